@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export PATH := $(PATH):$(CURDIR)/.tools/bin
+
+.PHONY: serve test lint constraints
+
+# Flags go in ARGS: make serve ARGS="--port 9000"
+serve: .venv/installed
+	@exec $(BIN)/briskgate serve $(ARGS)
+
+# The second run compiles the kernels for a processor without AVX2.
+test: .venv/installed-dev
+	@scripts/get-redis.sh
+	$(BIN)/pytest
+	NUMBA_CPU_NAME=generic $(BIN)/pytest tests/runners/cpu
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Pins what is installed in .venv, less the CUDA libraries, which torch pins itself.
+constraints: .venv/installed-dev
+	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' \
+		| grep -Eiv '^(nvidia-|cuda-|triton=)' > constraints.txt
+
+.venv/installed: pyproject.toml constraints.txt
+	@scripts/make-venv.sh "$(PYTHON)"
+	$(BIN)/pip install -c constraints.txt -e .
+	@touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+	@touch $@

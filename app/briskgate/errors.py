@@ -1,0 +1,38 @@
+"""The failures that users are told about. Anything else is a bug and keeps its traceback."""
+
+
+class StartupError(Exception):
+    """Briskgate cannot start as configured. The message gives the cause and the fix."""
+
+
+class RequestError(Exception):
+    """A request cannot be answered. Subclasses say whose fault that is."""
+
+    def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+
+
+class InvalidRequestError(RequestError):
+    """The request is wrong, and would be wrong again."""
+
+
+class TooLargeError(RequestError):
+    """The body is over the limit."""
+
+
+class UnknownModelError(RequestError):
+    """No model of that name is served."""
+
+
+class OverloadedError(RequestError):
+    """The queue is full."""
+
+
+class UnavailableError(RequestError):
+    """No worker can take the request at the moment."""
+
+
+class GenerationError(RequestError):
+    """An accepted request could not be finished."""

@@ -1,0 +1,143 @@
+"""The messages between the gateway and a worker: msgpack, each behind a 4-byte length."""
+
+import struct
+from typing import Generic, TypeVar
+
+import msgspec
+
+_LENGTH = struct.Struct("<I")
+
+
+class Sampling(msgspec.Struct, frozen=True, kw_only=True):
+    """How a token is chosen. The defaults change nothing and choose greedily."""
+
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    min_tokens: int = 0
+    logprobs: int | None = None  # how many alternatives to report beside the chosen token
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature < 1e-5 or self.top_k == 1 or self.top_p < 1e-6
+
+
+class Load(msgspec.Struct, frozen=True, tag=True, kw_only=True):
+    """The gateway's first message."""
+
+    model: str
+    cache_dir: str
+    threads: int
+    max_context: int | None
+    kv_bytes: int
+    step_tokens: int
+    max_batch: int
+
+
+class Generate(msgspec.Struct, frozen=True, tag=True, kw_only=True):
+    id: int
+    prompt: list[int]
+    max_tokens: int
+    end_tokens: list[int]
+    seed: int
+    sampling: Sampling
+
+
+class Cancel(msgspec.Struct, frozen=True, tag=True):
+    id: int
+
+
+class ModelFacts(msgspec.Struct, frozen=True, kw_only=True):
+    """What a runner loaded, read from the loaded arrays."""
+
+    fingerprint: str  # equal fingerprints give bit-identical logits
+    runner: str
+    device: str
+    kernels: str
+    threads: int
+    dtype: str
+    quantization: str
+    weight_bytes: int
+    vocab_size: int
+    context: int
+    block_tokens: int
+    kv_blocks: int
+    kv_bytes: int
+
+
+class Loaded(msgspec.Struct, frozen=True, tag=True):
+    folder: str
+    facts: ModelFacts
+
+
+class LoadFailed(msgspec.Struct, frozen=True, tag=True):
+    reason: str
+
+
+class Logprobs(msgspec.Struct, frozen=True, array_like=True):
+    chosen: float
+    top: list[tuple[int, float]]
+
+
+class Token(msgspec.Struct, frozen=True, array_like=True):
+    id: int  # of the Generate
+    token: int
+    logprobs: Logprobs | None
+    cached_tokens: int
+    last: bool
+
+
+class Failure(msgspec.Struct, frozen=True, array_like=True):
+    id: int
+    reason: str
+
+
+class Counters(msgspec.Struct, frozen=True, array_like=True):
+    running: int = 0
+    waiting: int = 0
+    kv_blocks_used: int = 0
+    steps: int = 0
+    computed_tokens: int = 0
+    preemptions: int = 0
+
+
+class Frame(msgspec.Struct, frozen=True, tag=True):
+    """All that one step produced."""
+
+    tokens: list[Token]
+    failures: list[Failure]
+    counters: Counters
+
+
+ToWorker = Load | Generate | Cancel
+ToGateway = Loaded | LoadFailed | Frame
+Message = TypeVar("Message")
+
+
+def encode(message: ToWorker | ToGateway) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return _LENGTH.pack(len(body)) + body
+
+
+class Decoder(Generic[Message]):
+    """Turns bytes, split anywhere, back into messages."""
+
+    def __init__(self, messages: object) -> None:
+        self._decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(messages)
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[Message]:
+        self._buffer += data
+        messages = []
+        while len(self._buffer) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(self._buffer)[0]
+            if len(self._buffer) < end:
+                break
+            messages.append(self._decoder.decode(self._buffer[_LENGTH.size : end]))
+            del self._buffer[:end]
+        return messages

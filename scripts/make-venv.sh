@@ -1,0 +1,20 @@
+#!/bin/sh
+# Creates .venv. PyPI's torch for Linux brings gigabytes of CUDA, so a machine without an NVIDIA
+# GPU gets the CPU build first: from the configured index if it has one, else from PyTorch's.
+set -eu
+python=$1
+
+"$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' || {
+  echo "Briskgate needs Python 3.11 or later. Name one with: make PYTHON=python3.12 ..." >&2
+  exit 1
+}
+[ -x .venv/bin/pip ] || "$python" -m venv .venv
+
+if [ "$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then
+  torch="$(grep '^torch==' constraints.txt)+cpu"
+  echo "No NVIDIA GPU found: installing $torch"
+  .venv/bin/pip install --no-deps "$torch" 2>/dev/null ||
+    .venv/bin/pip install --no-deps --retries 1 "$torch" \
+      --index-url https://download.pytorch.org/whl/cpu ||
+    echo "The CPU build is out of reach, so PyPI's much larger build will be installed." >&2
+fi
