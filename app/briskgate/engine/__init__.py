@@ -1,0 +1,1 @@
+"""Scheduling and KV bookkeeping. Integers only: no tensors and no I/O."""

@@ -1,0 +1,19 @@
+"""What the scheduler asks a runner to compute in one step."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """Consecutive tokens of one sequence. The KV of all before `start` is in `blocks` already."""
+
+    tokens: list[int]
+    start: int
+    blocks: list[int]
+    wants_logits: bool  # of the last token
+
+
+@dataclass(slots=True)
+class Batch:
+    spans: list[Span] = field(default_factory=list)
+    copies: list[tuple[int, int]] = field(default_factory=list)  # (from, to) blocks, done first

@@ -1,0 +1,22 @@
+"""One prompt and its reply so far."""
+
+from dataclasses import dataclass, field
+
+from briskgate.engine.blocks import ROOT, chain
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    id: int
+    tokens: list[int]
+    computed: int = 0  # how many tokens have their KV in `blocks`
+    blocks: list[int] = field(default_factory=list)
+    cached_tokens: int | None = None  # of the prompt, found when it was first admitted
+    _names: list[bytes] = field(default_factory=lambda: [ROOT])
+
+    def prefix_name(self, blocks: int, block_tokens: int) -> bytes:
+        """The name of its first so many full blocks."""
+        while (known := len(self._names) - 1) < blocks:
+            tokens = self.tokens[known * block_tokens : (known + 1) * block_tokens]
+            self._names.append(chain(self._names[-1], tokens))
+        return self._names[blocks]

@@ -1,0 +1,1 @@
+"""Model execution: token ids in, logits out."""

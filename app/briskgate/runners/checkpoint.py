@@ -1,0 +1,85 @@
+"""A model folder's config and safetensors, read without torch."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from briskgate.errors import StartupError
+from briskgate.hashing import digest
+from briskgate.model_files import read_json
+
+log = logging.getLogger(__name__)
+
+Tensor = Callable[[], np.ndarray]  # read on demand: a start that finds packed weights reads none
+FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.config: dict[str, Any] = read_json(folder / "config.json")
+        self._files = _weight_files(folder)
+        self._headers: dict[str, tuple[Path, str, tuple[int, ...]]] = {}
+        for file in self._files:
+            try:
+                with safe_open(file, "np") as tensors:
+                    for name in tensors.keys():  # noqa: SIM118  (not a dict)
+                        header = tensors.get_slice(name)
+                        self._headers[name] = (file, header.get_dtype(), tuple(header.get_shape()))
+            except (OSError, SafetensorError) as error:
+                raise StartupError(f"Cannot read {file}: {error}. Download it again.") from None
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._headers
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        if name not in self:
+            raise StartupError(f"The weights in {self.folder} lack the tensor {name}.")
+        file, dtype, found = self._headers[name]
+        if dtype not in FLOAT_TYPES:
+            raise StartupError(f"{name} is stored as {dtype}. Use the model's unquantized release.")
+        if found != shape:
+            raise StartupError(f"{name} has shape {found}, but config.json implies {shape}.")
+
+        def read() -> np.ndarray:
+            with safe_open(file, "np") as tensors:
+                return np.asarray(tensors.get_tensor(name))
+
+        return read
+
+    def digest(self, cache_dir: Path) -> str:
+        """Of the contents, so that it is the same on every machine that has this model."""
+        files = [_file_digest(file, cache_dir / "digests") for file in self._files]
+        return digest(json.dumps(self.config, sort_keys=True), files)
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (single := folder / "model.safetensors").exists():
+        return [single]
+    if (index := folder / "model.safetensors.index.json").exists():
+        return [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
+    raise StartupError(
+        f"{folder} has no model.safetensors. Convert other formats by loading the model in "
+        "transformers and calling save_pretrained."
+    )
+
+
+def _file_digest(file: Path, notes: Path) -> str:
+    """Hashing gigabytes takes seconds, so the result is noted until the file is touched."""
+    stat = file.stat()
+    note = notes / digest(str(file.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    if note.exists() and len(known := note.read_text()) == 2 * hashlib.sha256().digest_size:
+        return known
+    log.info("Fingerprinting %s", file.name)
+    with file.open("rb") as stream:
+        found = hashlib.file_digest(stream, "sha256").hexdigest()
+    notes.mkdir(parents=True, exist_ok=True)
+    note.write_text(found)
+    return found

@@ -1,0 +1,150 @@
+"""The forward pass of a decoder, written out as the list of ops that the kernels execute."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from briskgate.errors import StartupError
+from briskgate.runners.cpu.decoder import Decoder
+from briskgate.runners.cpu.kernels.activate import FUNCTIONS, IDENTITY, Activate
+from briskgate.runners.cpu.kernels.attention import Attend, scratch_length
+from briskgate.runners.cpu.kernels.embed import Embed
+from briskgate.runners.cpu.kernels.execute import Op
+from briskgate.runners.cpu.kernels.kv_cache import Remember
+from briskgate.runners.cpu.kernels.matmul import GROUP, Matmul
+from briskgate.runners.cpu.kernels.memory import aligned_zeros
+from briskgate.runners.cpu.kernels.normalize import Normalize
+from briskgate.runners.cpu.kernels.vector import LANES
+from briskgate.runners.cpu.padding import head_width, pad_heads, round_up
+from briskgate.runners.cpu.rope import Rope
+
+
+class ForwardPass:
+    """The ops and the buffers between them. `body` covers every row, `head` the output rows."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        weights: dict[str, np.ndarray],
+        cache: np.ndarray,  # [blocks, layers, kv_heads, page]
+        context: int,
+        max_rows: int,
+    ) -> None:
+        if decoder.activation not in FUNCTIONS:
+            raise StartupError(f"The CPU runner lacks the activation {decoder.activation!r}.")
+        self._decoder, self._weights, self._cache, self._context = decoder, weights, cache, context
+        self._head_width = width = head_width(decoder.head_size)
+        hidden, mlp = round_up(decoder.hidden_size, GROUP), round_up(decoder.mlp_size, GROUP)
+        head = "head" if decoder.head else "embedding"
+        mixed, vocab = round_up(decoder.heads * width, GROUP), len(weights[head]) * LANES
+        widest = max(hidden, mlp, mixed)
+
+        def rows_of(length: int) -> np.ndarray:
+            return aligned_zeros((max_rows, length), np.float32)
+
+        self._x = rows_of(hidden)
+        self._qkv = rows_of((decoder.heads + 2 * decoder.kv_heads) * width)
+        self._queries = rows_of(decoder.heads * width)
+        self._mixed = rows_of(mixed)
+        self._up = rows_of(2 * mlp)
+        self._rounded = aligned_zeros((max_rows, widest), np.int16)  # every matmul's input
+        self._scales = rows_of(1)
+        self._zeros = aligned_zeros((max(vocab, 3 * widest),), np.float32)  # for absent biases
+        self._rotations = self._zeros
+        if isinstance(decoder.positions, Rope):
+            table = pad_heads(decoder.positions.rotations(context).T, decoder.head_size).T
+            self._rotations = np.ascontiguousarray(table)
+
+        self._logits = rows_of(vocab)
+        self.scratch_length = max(widest, scratch_length(width, context))
+        self.body = list(self._body())
+        self.head: list[Op] = [self._normalize("final_norm"), self._matmul(head, self._logits)]
+
+    def take_logits(self, rows: int) -> np.ndarray:
+        logits, vocab = self._logits[:rows], self._decoder.vocab_size
+        if self._decoder.standardize_head:  # softmax ignores a shift, but penalties do not
+            logits[:, :vocab] += logits[:, vocab, None]
+        return logits[:, :vocab]
+
+    def _body(self) -> Iterator[Op]:
+        x, out = self._x, (self._rounded, self._scales)
+        yield self._embed("embedding")
+        if "positions" in self._weights:
+            yield self._embed("positions")
+
+        mlp, function = self._up.shape[1] // 2, FUNCTIONS[self._decoder.activation]
+        for index, layer in enumerate(self._decoder.layers):
+            yield self._normalize(f"{index}.attention_norm")
+            yield self._matmul(f"{index}.qkv", self._qkv)
+            yield from self._attention(index)
+            yield Activate(self._mixed, self._mixed.shape[1], IDENTITY, False, *out)
+            yield self._matmul(f"{index}.output", x, accumulate=True)
+
+            yield self._normalize(f"{index}.mlp_norm")
+            yield self._matmul(f"{index}.up", self._up)
+            yield Activate(self._up, mlp, function, layer.gate is not None, *out)
+            yield self._matmul(f"{index}.down", x, accumulate=True)
+
+    def _embed(self, name: str) -> Embed:
+        width = self._x.shape[1]
+        plain = (self._zeros, np.ones(width, np.float32))
+        means, spreads = self._weights.get(f"{name}.columns", plain)
+        return Embed(self._weights[name], width, means, spreads, name == "positions", self._x)
+
+    def _normalize(self, name: str) -> Normalize:
+        return Normalize(
+            x=self._x,
+            width=self._x.shape[1],
+            size=self._decoder.hidden_size,
+            gain=self._weights[name],
+            bias=self._weights.get(f"{name}.bias", self._zeros),
+            eps=float(self._decoder.eps),
+            centered=f"{name}.bias" in self._weights,
+            out=self._rounded,
+            out_scales=self._scales,
+        )
+
+    def _matmul(self, name: str, y: np.ndarray, *, accumulate: bool = False) -> Matmul:
+        matrix, bias = self._weights[name], self._weights.get(f"{name}.bias", self._zeros)
+        panels, groups = matrix.shape
+        return Matmul(
+            matrix, bias, panels, groups * GROUP, self._rounded, self._scales, y, accumulate
+        )
+
+    def _attention(self, index: int) -> Iterator[Op]:
+        decoder, layer = self._decoder, self._decoder.layers[index]
+        share = decoder.heads // decoder.kv_heads
+        pages, page_stride, block_stride = (
+            self._cache[0, index],
+            self._cache.shape[3],
+            self._cache[0].size,
+        )
+        yield Remember(
+            qkv=self._qkv,
+            kv_heads=decoder.kv_heads,
+            share=share,
+            head_width=self._head_width,
+            head_size=decoder.head_size,
+            normalized=layer.head_norms is not None,
+            gains=self._weights.get(f"{index}.head_norms", self._zeros),
+            eps=float(decoder.eps),
+            rotary=isinstance(decoder.positions, Rope),
+            rotations=self._rotations,
+            queries=self._queries,
+            pages=pages,
+            page_stride=page_stride,
+            block_stride=block_stride,
+        )
+        yield Attend(
+            queries=self._queries,
+            kv_heads=decoder.kv_heads,
+            share=share,
+            head_width=self._head_width,
+            pages=pages,
+            page_stride=page_stride,
+            block_stride=block_stride,
+            score_scale=float(layer.score_scale),
+            window=min(layer.window or self._context, self._context),
+            out=self._mixed,
+            out_width=self._mixed.shape[1],
+        )

@@ -1,0 +1,139 @@
+"""Pointers and atomics for kernels, and the way arguments reach them from Python."""
+
+import operator
+from collections.abc import Callable
+from typing import Annotated, Any, get_type_hints
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import overload
+
+from briskgate.runners.cpu.kernels.jit import primitive, target
+
+# Each is a NumPy array in Python and a bare pointer in a kernel, where `p + n` skips n elements.
+Bytes = Annotated[Any, types.CPointer(types.int8)]
+Shorts = Annotated[Any, types.CPointer(types.int16)]
+Longs = Annotated[Any, types.CPointer(types.int64)]
+Floats = Annotated[Any, types.CPointer(types.float32)]
+
+CACHE_LINE = 64
+I32 = ir.IntType(32)
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: type[np.generic]) -> np.ndarray:
+    """Zeros that start on a cache line. Their pages cost nothing until they are written."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    raw = np.zeros(size + CACHE_LINE, np.uint8)
+    start = -raw.ctypes.data % CACHE_LINE
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def to_slots(arguments: tuple[Any, ...]) -> list[int]:
+    """One integer per field, for `from_slots`. The caller keeps the arrays alive."""
+
+    def slot(value: Any) -> int:
+        if isinstance(value, np.ndarray):
+            return int(value.ctypes.data)
+        if isinstance(value, float):
+            return int(np.float32(value).view(np.int32))
+        return int(value)
+
+    return [slot(value) for value in arguments]
+
+
+def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+@primitive
+def from_slots(_: Any, layout: Any, slots: Any) -> Any:
+    """Rebuild the NamedTuple of class `layout` that `to_slots` flattened."""
+    scalars = {int: types.int64, bool: types.int64, float: types.float32}
+    hints = get_type_hints(layout.instance_class, include_extras=True).values()
+    fields = [scalars.get(hint) or hint.__metadata__[0] for hint in hints]
+    result = types.BaseTuple.from_types(fields, layout.instance_class)
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        def field(index: int, kind: Any) -> Any:
+            slot = builder.load(builder.gep(arguments[1], [I32(index)]))
+            if kind == types.float32:
+                return builder.bitcast(builder.trunc(slot, I32), ir.FloatType())
+            if kind == types.int64:
+                return slot
+            return builder.inttoptr(slot, context.get_value_type(kind))
+
+        return context.make_tuple(builder, result, [field(*each) for each in enumerate(fields)])
+
+    return result(layout, slots), emit
+
+
+@primitive
+def pointer(_: Any, address: Any, element: Any) -> Any:
+    """View an address, or another pointer, as a pointer to `element`."""
+    result = types.CPointer(element.instance_type)
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        convert = builder.inttoptr if isinstance(address, types.Integer) else builder.bitcast
+        return convert(arguments[0], context.get_value_type(result))
+
+    return result(address, element), emit
+
+
+@primitive
+def _advance(_: Any, start: Any, count: Any) -> Any:
+    return start(start, types.int64), lambda _, builder, __, a: builder.gep(a[0], [a[1]])
+
+
+def _add_to_pointer(start: Any, count: Any) -> Callable[..., Any] | None:
+    def add(start: Any, count: Any) -> Any:
+        return _advance(start, count)
+
+    return add if isinstance(start, types.CPointer) else None
+
+
+for _operator in (operator.add, operator.iadd):
+    overload(_operator, jit_options={"forceinline": True})(_add_to_pointer)
+
+
+@primitive
+def prefetch(_: Any, at: Any) -> Any:
+    """Ask for a cache line. Any address is safe."""
+
+    def emit(_: Any, builder: Any, __: Any, arguments: Any) -> None:
+        line = builder.bitcast(arguments[0], cgutils.voidptr_t)
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
+
+    return types.void(at), emit
+
+
+@primitive
+def increment(_: Any, counter: Any) -> Any:
+    """Atomically add one and return the old value, publishing this thread's earlier writes."""
+
+    def emit(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
+        return builder.atomic_rmw("add", arguments[0], ir.IntType(64)(1), "acq_rel")
+
+    return types.int64(counter), emit
+
+
+@primitive
+def observe(_: Any, counter: Any) -> Any:
+    """Read a counter, and with it all that was written before its increments."""
+    return types.int64(counter), lambda _, builder, __, a: builder.load_atomic(a[0], "acquire", 8)
+
+
+@primitive
+def pause(_: Any) -> Any:
+    """Tell the processor that this is a spin loop."""
+
+    def emit(_: Any, builder: Any, __: Any, ___: Any) -> None:
+        if target()[0].startswith("x86"):
+            call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+
+    return types.void(), emit
+
+
+yield_cpu = types.ExternalFunction("sched_yield", types.int32())

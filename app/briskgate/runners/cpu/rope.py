@@ -1,0 +1,82 @@
+"""Rotary position embeddings and the ways that models stretch them."""
+
+import logging
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from briskgate.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: np.ndarray  # [head size / 2] radians per position
+    context: int
+    magnitude: float = 1.0
+
+    def rotations(self, positions: int) -> np.ndarray:
+        """[positions, head size]: the cosines, then the sines."""
+        angles = np.outer(np.arange(positions), self.frequencies)
+        return np.asarray(np.hstack([np.cos(angles), np.sin(angles)]) * self.magnitude, np.float32)
+
+
+def read_rope(config: dict[str, Any], head_size: int) -> Rope:
+    """Older configs have `rope_theta` and `rope_scaling`; newer ones have `rope_parameters`."""
+    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    rope = {name: value for name, value in given.items() if value is not None}
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    theta = rope.get("rope_theta", config.get("rope_theta", 10_000.0))
+    context = config["max_position_embeddings"]
+    trained = config.get("original_max_position_embeddings") or rope.get(
+        "original_max_position_embeddings", context
+    )
+    factor = rope.get("factor", context / trained)
+    if rope.get("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):
+        raise StartupError("The CPU runner does not support partial_rotary_factor.")
+    frequencies = theta ** -(np.arange(0, head_size, 2) / head_size)
+
+    match kind:
+        case "default" | "dynamic":  # dynamic scaling only begins past the context
+            return Rope(frequencies, context)
+        case "linear":
+            return Rope(frequencies / factor, context)
+        case "llama3":
+            turns = trained * frequencies / (2 * math.pi)
+            kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
+            return Rope(frequencies * (kept + (1 - kept) / factor), context)
+        case "yarn":
+            kept = _yarn_ramp(rope, theta, head_size, trained)
+            stretched = frequencies * (kept + (1 - kept) / factor)
+            magnitude = rope.get("attention_factor", _yarn_magnitude(rope, factor))
+            return Rope(stretched, max(context, int(trained * factor)), magnitude)
+        case "longrope":
+            # Its long factors rotate the whole history anew, which a KV cache cannot follow.
+            log.warning("A longrope model is served up to its original %d tokens", trained)
+            usual = math.sqrt(1 + math.log(max(factor, 1)) / math.log(trained))
+            stretched = frequencies / np.array(rope["short_factor"])
+            return Rope(stretched, trained, rope.get("attention_factor", usual))
+    raise StartupError(f"The CPU runner does not support RoPE of type {kind!r}.")
+
+
+def _yarn_ramp(rope: dict[str, Any], theta: float, head_size: int, trained: int) -> np.ndarray:
+    """1 for the frequencies that turn often within the trained length, down to 0 for the rest."""
+
+    def index_turning(turns: float) -> float:
+        return head_size / 2 * math.log(trained / (2 * math.pi * turns), theta)
+
+    fast, slow = index_turning(rope.get("beta_fast", 32)), index_turning(rope.get("beta_slow", 1))
+    if rope.get("truncate", True):
+        fast, slow = math.floor(fast), math.ceil(slow)
+    fast, slow = max(fast, 0), min(slow, head_size - 1)
+    return np.interp(np.arange(head_size // 2), [fast, max(slow, fast + 1e-3)], [1, 0])
+
+
+def _yarn_magnitude(rope: dict[str, Any], factor: float) -> float:
+    growth = 0.1 * math.log(max(factor, 1))
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return float((1 + growth * rope["mscale"]) / (1 + growth * rope["mscale_all_dim"]))
+    return 1 + growth

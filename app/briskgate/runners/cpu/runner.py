@@ -1,0 +1,111 @@
+"""Loads a checkpoint onto the int8 kernels and runs batches through them."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+
+from briskgate.engine.batch import Batch, Span
+from briskgate.hashing import digest, source_digest
+from briskgate.protocol import Load, ModelFacts
+from briskgate.runners.checkpoint import Checkpoint
+from briskgate.runners.context import fit_context
+from briskgate.runners.cpu import families
+from briskgate.runners.cpu.compiler import kernel_version, load_kernels
+from briskgate.runners.cpu.forward import ForwardPass
+from briskgate.runners.cpu.kernels import jit
+from briskgate.runners.cpu.kernels.attention import BUNDLE
+from briskgate.runners.cpu.kernels.kv_cache import BLOCK_TOKENS, page_length
+from briskgate.runners.cpu.kernels.matmul import GROUP_LAYOUT
+from briskgate.runners.cpu.kernels.memory import aligned_zeros
+from briskgate.runners.cpu.kernels.step import Step
+from briskgate.runners.cpu.packing import pack_decoder
+from briskgate.runners.cpu.padding import head_width
+from briskgate.runners.cpu.program import Program
+from briskgate.runners.cpu.weight_file import open_weights
+
+HERE = Path(__file__).parent
+PACKING_SOURCES = [HERE / name for name in ("families", "packing.py", "padding.py")]
+
+
+class CpuRunner:
+    def __init__(self, folder: Path, load: Load) -> None:
+        cache_dir = Path(load.cache_dir)
+        checkpoint = Checkpoint(folder)
+        decoder = families.describe(checkpoint)
+        self._share = decoder.heads // decoder.kv_heads
+
+        block = (len(decoder.layers), decoder.kv_heads, page_length(head_width(decoder.head_size)))
+        block_bytes = math.prod(block) * np.dtype(np.int16).itemsize
+        context = fit_context(load, decoder.context, BLOCK_TOKENS, block_bytes)
+        self._cache = aligned_zeros((load.kv_bytes // block_bytes, *block), np.int16)
+
+        packing = digest(
+            checkpoint.digest(cache_dir), source_digest(*PACKING_SOURCES), str(GROUP_LAYOUT)
+        )
+        path = cache_dir / "weights" / f"{packing}.packed"
+        self.weights = open_weights(path, lambda: pack_decoder(decoder))
+
+        forward = ForwardPass(decoder, self.weights, self._cache, context, load.step_tokens)
+        self._pass, self._max_rows = forward, load.step_tokens
+        self._program = Program(
+            load_kernels(cache_dir),
+            forward.body,
+            forward.head,
+            load.threads,
+            forward.scratch_length,
+        )
+        weight_type = self.weights["embedding"]["weights"].dtype
+        self.facts = ModelFacts(
+            fingerprint=digest(packing, kernel_version(), source_digest(HERE), jit.target()),
+            runner="cpu",
+            device="cpu",
+            kernels=jit.instruction_set(),
+            threads=load.threads,
+            dtype=weight_type.name,
+            quantization=f"{8 * weight_type.itemsize}bit",
+            weight_bytes=sum(array.nbytes for array in self.weights.values()),
+            vocab_size=decoder.vocab_size,
+            context=context,
+            block_tokens=BLOCK_TOKENS,
+            kv_blocks=len(self._cache),
+            kv_bytes=self._cache.nbytes,
+        )
+
+    def forward(self, batch: Batch) -> np.ndarray:
+        for source, target in batch.copies:
+            self._cache[target] = self._cache[source]
+        step = make_step(batch.spans, self._share)
+        if step.rows > self._max_rows:  # the kernels check no bounds
+            raise ValueError(f"{step.rows} tokens in a step made for {self._max_rows}")
+        self._program.run(step)
+        return self._pass.take_logits(step.outputs)
+
+
+def make_step(spans: list[Span], share: int) -> Step:
+    tokens: list[int] = []
+    positions: list[int] = []
+    table_starts: list[int] = []
+    tables: list[int] = []
+    output_rows: list[int] = []
+    bundle_starts: list[int] = []
+    for span in spans:
+        first, count = len(tokens), len(span.tokens)
+        tokens += span.tokens
+        positions += range(span.start, span.start + count)
+        table_starts += [len(tables)] * count
+        tables += span.blocks
+        bundle_starts += range(first * share, (first + count) * share, BUNDLE)
+        if span.wants_logits:
+            output_rows.append(first + count - 1)
+    return Step(
+        rows=len(tokens),
+        tokens=np.array(tokens, np.int64),
+        positions=np.array(positions, np.int64),
+        table_starts=np.array(table_starts, np.int64),
+        tables=np.array(tables, np.int64),
+        outputs=len(output_rows),
+        output_rows=np.array(output_rows, np.int64),
+        bundles=len(bundle_starts),
+        bundle_starts=np.array([*bundle_starts, len(tokens) * share], np.int64),
+    )

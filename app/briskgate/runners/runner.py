@@ -1,0 +1,15 @@
+"""What a worker needs from a way of running a model."""
+
+from typing import Protocol
+
+import numpy as np
+
+from briskgate.engine.batch import Batch
+from briskgate.protocol import ModelFacts
+
+
+class Runner(Protocol):
+    facts: ModelFacts
+
+    def forward(self, batch: Batch) -> np.ndarray:
+        """float32 [spans that want logits, vocabulary], the caller's until the next call."""
