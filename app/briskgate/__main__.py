@@ -1,0 +1,3 @@
+from briskgate.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""HTTP only: routes, wire schemas, SSE and errors."""

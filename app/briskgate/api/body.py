@@ -1,0 +1,55 @@
+"""Reads a request body within its limits, and says exactly what is wrong with a bad one."""
+
+from typing import TypeVar
+
+import pydantic
+import pydantic_core
+from fastapi import Request
+from starlette.requests import ClientDisconnect
+
+from briskgate.errors import InvalidRequestError, TooLargeError
+
+Body = TypeVar("Body", bound=pydantic.BaseModel)
+MAX_NESTING = 200  # the parser's own limit
+
+
+async def read_body(request: Request, schema: type[Body]) -> Body:
+    try:
+        return schema.model_validate(_parse(await _read(request, request.app.state.max_body_bytes)))
+    except pydantic.ValidationError as error:
+        first = error.errors(include_input=False, include_url=False)[0]
+        steps = [step for step in first["loc"] if step != "[key]"]
+        path = "".join(f"[{s}]" if isinstance(s, int) else f".{s[:50]}" for s in steps)[1:]
+        problem = first["msg"].removeprefix("Value error, ")
+        raise InvalidRequestError(f"{path}: {problem}", param=path) from None
+
+
+async def _read(request: Request, limit: int) -> bytes:
+    size, chunks = int(request.headers.get("content-length", 0)), []
+    if size <= limit:
+        size = 0
+        try:
+            async for chunk in request.stream():
+                chunks.append(chunk)
+                if (size := size + len(chunk)) > limit:
+                    break
+        except ClientDisconnect:
+            raise InvalidRequestError("The connection closed before the body ended.") from None
+    if size > limit:
+        raise TooLargeError(
+            f"The body is over the limit of {limit:,} bytes.", code="body_too_large"
+        )
+    return b"".join(chunks)
+
+
+def _parse(raw: bytes) -> object:
+    """Refuses NaN, and half a surrogate pair, which could be neither hashed nor tokenized."""
+    try:
+        body = pydantic_core.from_json(raw.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+    except ValueError as error:
+        if "recursion" in str(error):
+            raise InvalidRequestError(f"The body nests over {MAX_NESTING} levels deep.") from None
+        raise InvalidRequestError(f"The body is not valid JSON: {error}.") from None
+    if not isinstance(body, dict):
+        raise InvalidRequestError("The body must be a JSON object.")
+    return body

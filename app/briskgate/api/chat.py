@@ -1,0 +1,97 @@
+"""/v1/chat/completions on the wire."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field
+
+from briskgate.api.schemas import MAX_TOP_LOGPROBS, GenerationBody, Schema
+from briskgate.api.wire import Json, WireFormat, token_text
+from briskgate.errors import InvalidRequestError
+from briskgate.gateway.events import Candidate, Delta
+from briskgate.gateway.request import Chat, Message, Request
+
+MAX_MESSAGES = 8192
+
+
+def _join_parts(content: object) -> object:
+    if not isinstance(content, list):
+        return content
+    for part in content:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind != "text":
+            raise ValueError(f"only text parts are supported, not {str(kind)[:50]}")
+        if not isinstance(part.get("text"), str):
+            raise ValueError("a text part needs a string in `text`")
+    return "\n".join(part["text"] for part in content)
+
+
+class ChatMessage(Schema):
+    unsupported: ClassVar[dict[str, list[Any]]] = {
+        "tool_calls": [[]],
+        "function_call": [],
+        "audio": [],
+    }
+
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Annotated[
+        str | None, BeforeValidator(_join_parts, json_schema_input_type=str | list[dict[str, str]])
+    ] = None
+    name: str | None = None
+
+
+class ChatBody(GenerationBody):
+    unsupported: ClassVar[dict[str, list[Any]]] = GenerationBody.unsupported | {
+        "tools": [[]],
+        "tool_choice": ["none", "auto"],
+        "functions": [[]],
+        "function_call": ["none", "auto"],
+        "modalities": [["text"]],
+        "audio": [],
+        "moderation": [],
+        "reasoning_effort": ["none"],
+        "verbosity": ["medium"],
+        "web_search_options": [],
+        "store": [False],
+    }
+
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    logprobs: bool = False
+    top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
+
+    def to_request(self) -> Request:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequestError("top_logprobs needs logprobs: true.", param="top_logprobs")
+        messages = []
+        for index, message in enumerate(self.messages):
+            if message.content is None and message.role != "assistant":
+                param = f"messages[{index}].content"
+                raise InvalidRequestError(f"{param}: Field required", param=param)
+            role = "system" if message.role == "developer" else message.role
+            messages.append(Message(role, message.content or "", message.name))
+        return self._request([Chat(messages)], self.top_logprobs if self.logprobs else None)
+
+
+class ChatFormat(WireFormat):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def opening_chunks(self) -> list[Json]:
+        role = {"delta": {"role": "assistant", "content": ""}}
+        return [self._chunk([self._choice(Delta(i, ""), role)]) for i in range(self.reply.choices)]
+
+    def _whole_text(self, text: str) -> Json:
+        return {"message": {"role": "assistant", "content": text, "refusal": None}}
+
+    def _chunk_text(self, text: str) -> Json:
+        return {"delta": {"content": text} if text else {}}
+
+    def _logprobs(self, delta: Delta) -> Json:
+        content = [
+            _candidate(entry.chosen) | {"top_logprobs": [_candidate(each) for each in entry.top]}
+            for entry in delta.logprobs
+        ]
+        return {"content": content, "refusal": None}
+
+
+def _candidate(candidate: Candidate) -> Json:
+    piece = candidate.piece
+    return {"token": token_text(piece), "logprob": candidate.logprob, "bytes": list(piece)}

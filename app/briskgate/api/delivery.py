@@ -1,0 +1,83 @@
+"""Sends a reply to its client, streamed or whole, and cancels it if the client leaves."""
+
+import asyncio
+import logging
+
+import msgspec
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from briskgate.api.errors import error_response, report
+from briskgate.api.json_response import json_response
+from briskgate.api.wire import Json, WireFormat
+from briskgate.errors import RequestError
+from briskgate.telemetry.metrics import Metrics
+
+log = logging.getLogger(__name__)
+
+DONE = b"data: [DONE]\n\n"
+STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds chunks back
+]
+
+
+class Delivery(Response):
+    """Starlette's StreamingResponse notices a lost client only when it next writes, which a
+    queued or non-streamed request does not do for a long time."""
+
+    def __init__(self, wire: WireFormat, metrics: Metrics, *, stream: bool) -> None:
+        super().__init__()
+        self._wire, self._reply, self._metrics, self._stream = wire, wire.reply, metrics, stream
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        watcher = None if self._reply.outcome else asyncio.create_task(self._watch(receive))
+        try:
+            if self._stream:
+                await self._send_events(send)
+            elif response := await self._collect():
+                await response(scope, receive, send)
+        finally:
+            self._reply.cancel()
+            if watcher:
+                watcher.cancel()
+
+    async def _watch(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._reply.cancel()
+
+    async def _collect(self) -> Response | None:
+        try:
+            async for _ in self._reply.stream():
+                pass
+        except RequestError as error:
+            return error_response(error, self._metrics)
+        if self._reply.outcome == "cancelled":
+            return None
+        return json_response(self._wire.whole(), headers={"X-Cache": self._reply.cache.upper()})
+
+    async def _send_events(self, send: Send) -> None:
+        async def write(body: bytes, *, more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": body, "more_body": more})
+
+        headers = [*STREAM_HEADERS, (b"x-cache", self._reply.cache.upper().encode())]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        unsent = _events(self._wire.opening_chunks())
+        try:
+            async for deltas in self._reply.stream():
+                unsent += _events([self._wire.chunk(delta) for delta in deltas])
+                if not self._reply.outcome:  # else the end follows at once, in the same packet
+                    await write(unsent)
+                    unsent = b""
+            unsent += _events(self._wire.closing_chunks()) + DONE
+        except Exception as error:  # clients take a stream that merely ends for a success
+            if not isinstance(error, RequestError):
+                log.exception("A stream failed")
+            unsent += _events([report(error, self._metrics)[1]])
+        await write(unsent, more=False)
+
+
+def _events(chunks: list[Json]) -> bytes:
+    return b"".join(b"data: %b\n\n" % msgspec.json.encode(chunk) for chunk in chunks)

@@ -1,0 +1,117 @@
+"""The request fields that chat and text completions share."""
+
+import re
+from typing import Annotated, Any, ClassVar
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from briskgate.errors import InvalidRequestError
+from briskgate.gateway.request import Prompt, Request
+from briskgate.protocol import Sampling
+
+MAX_CHOICES = 128
+MAX_LOGIT_BIASES = 4096
+MAX_TOP_LOGPROBS = 20
+
+
+def _token_id(key: str) -> str:
+    if not re.fullmatch(r"-?[0-9]{1,12}", key):
+        raise ValueError("a key must be a token id")
+    return key
+
+
+TokenId = Annotated[str, AfterValidator(_token_id)]
+Bias = Annotated[float, Field(ge=-100, le=100)]
+TokenCount = Annotated[int, Field(ge=1, lt=2**63)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Stops = Annotated[
+    list[Annotated[str, Field(max_length=256)]],
+    Field(max_length=32, fail_fast=True),
+    BeforeValidator(
+        lambda value: [value] if isinstance(value, str) else value,
+        json_schema_input_type=str | list[str],
+    ),
+]
+
+
+class Schema(BaseModel):
+    """Unknown fields are ignored, and null is the same as absent."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    # Fields that Briskgate cannot honour, with the values that ask for nothing.
+    unsupported: ClassVar[dict[str, list[Any]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            return given
+        for name, harmless in cls.unsupported.items():
+            if given.get(name) is not None and given[name] not in harmless:
+                raise InvalidRequestError(
+                    f"{name} is not supported.", param=name, code="unsupported_parameter"
+                )
+        return {name: value for name, value in given.items() if value is not None}
+
+
+class StreamOptions(Schema):
+    include_usage: bool = False
+
+
+class GenerationBody(Schema):
+    unsupported: ClassVar[dict[str, list[Any]]] = {
+        "response_format": [{"type": "text"}],
+        "conversation": [],
+        "early_stop": [{}],
+        "priority": [0],
+        "truncation": ["disabled"],
+    }
+
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: int = Field(default=1, ge=1, le=MAX_CHOICES)
+    max_tokens: TokenCount | None = None
+    max_completion_tokens: TokenCount | None = None
+    min_tokens: int = Field(default=0, ge=0, lt=2**63)
+    stop: Stops = []
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
+    temperature: float | None = Field(default=None, ge=0, le=2)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    top_k: int | None = Field(default=None, ge=-1, lt=2**63)
+    min_p: float | None = Field(default=None, ge=0, le=1)
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
+    logit_bias: dict[TokenId, Bias] = Field(default={}, max_length=MAX_LOGIT_BIASES, fail_fast=True)
+
+    def _request(
+        self,
+        prompts: list[Prompt],
+        logprobs: int | None,
+        default_max_tokens: int | None = None,
+        echo: bool = False,
+    ) -> Request:
+        max_tokens = self.max_completion_tokens or self.max_tokens
+        if max_tokens and self.min_tokens > max_tokens:
+            raise InvalidRequestError(
+                f"min_tokens is {self.min_tokens}, above the limit of {max_tokens} tokens.",
+                param="min_tokens",
+            )
+        if not max_tokens and default_max_tokens:
+            max_tokens = max(default_max_tokens, self.min_tokens)
+        if len(prompts) * self.n > MAX_CHOICES:
+            raise InvalidRequestError(f"A call may have {MAX_CHOICES} choices in all.", param="n")
+        sampling = {name: getattr(self, name, None) for name in Sampling.__struct_fields__}
+        sampling["logit_bias"] = {int(id_): bias for id_, bias in sorted(self.logit_bias.items())}
+        sampling["logprobs"] = logprobs
+        return Request(
+            prompts=prompts,
+            n=self.n,
+            max_tokens=max_tokens,
+            stop=[stop for stop in self.stop if stop],
+            seed=self.seed,
+            echo=echo,
+            sampling={name: value for name, value in sampling.items() if value is not None},
+        )

@@ -1,0 +1,68 @@
+"""Runs the application under uvicorn, with the gateway's start and stop around it."""
+
+import asyncio
+import gc
+import socket
+from collections.abc import Callable
+
+import uvicorn
+
+from briskgate.api.app import create_app
+from briskgate.errors import StartupError
+from briskgate.gateway.gateway import Gateway
+
+GRACE_SECONDS = 10  # for replies under way at shutdown
+
+
+def listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family)
+    except OSError as error:
+        cause = str(error.strerror).partition(" (")[0]
+        raise StartupError(
+            f"Cannot listen on {host}:{port}: {cause}. Choose another --host or --port."
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return listener
+
+
+class Server(uvicorn.Server):
+    """Answers /health while the models load, and stops if they cannot."""
+
+    def __init__(self, gateway: Gateway, max_body_bytes: int, on_ready: Callable[[], None]) -> None:
+        config = uvicorn.Config(
+            create_app(gateway, max_body_bytes),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            timeout_keep_alive=75,  # longer than clients and proxies keep an idle connection
+            timeout_graceful_shutdown=GRACE_SECONDS + 2,
+        )
+        super().__init__(config)
+        self._gateway, self._on_ready = gateway, on_ready
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._loading = asyncio.create_task(self._load())
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._loading.cancel()
+        draining = asyncio.create_task(super().shutdown(sockets))
+        await asyncio.wait([draining], timeout=GRACE_SECONDS)
+        await self._gateway.stop_workers()  # what is still running ends with an error event
+        await draining
+        await self._gateway.close()
+        if not self._loading.cancelled():
+            await self._loading  # raises what stopped it
+
+    async def _load(self) -> None:
+        try:
+            await self._gateway.start()
+        except Exception:
+            self.should_exit = True
+            raise
+        gc.freeze()  # keeps later collections, which pause every stream, short
+        self._on_ready()

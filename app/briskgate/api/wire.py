@@ -1,0 +1,80 @@
+"""How a reply is written as JSON: the part that chat and text completions share."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from briskgate.gateway.events import Delta, Usage
+from briskgate.gateway.reply import Reply
+
+Json = dict[str, Any]
+FINISH_REASONS = {
+    None: None,
+    "end_token": "stop",
+    "stop_sequence": "stop",
+    "max_tokens": "length",
+    "context_length": "length",
+}
+
+
+class WireFormat(ABC):
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, reply: Reply, *, with_logprobs: bool, with_usage: bool) -> None:
+        self.reply, self._with_logprobs, self._with_usage = reply, with_logprobs, with_usage
+        id_ = f"{self.id_prefix}-{secrets.token_hex(12)}"
+        self._head = {"id": id_, "created": int(time.time()), "model": reply.model}
+
+    def whole(self) -> Json:
+        choices = [
+            self._choice(d, self._whole_text(d.text)) for d in self.reply.completion().choices
+        ]
+        body = {"object": self.whole_object, "choices": choices, "usage": _usage(self.reply.usage)}
+        return self._head | body
+
+    def opening_chunks(self) -> list[Json]:
+        return []
+
+    def chunk(self, delta: Delta) -> Json:
+        return self._chunk([self._choice(delta, self._chunk_text(delta.text))])
+
+    def closing_chunks(self) -> list[Json]:
+        return [self._chunk([]) | {"usage": _usage(self.reply.usage)}] if self._with_usage else []
+
+    def _chunk(self, choices: list[Json]) -> Json:
+        return self._head | {"object": self.chunk_object, "choices": choices}
+
+    def _choice(self, delta: Delta, text: Json) -> Json:
+        return {
+            "index": delta.index,
+            **text,
+            "logprobs": self._logprobs(delta) if self._with_logprobs else None,
+            "finish_reason": FINISH_REASONS[delta.stop_reason],
+            "stop_reason": delta.stop_reason,
+        }
+
+    @abstractmethod
+    def _whole_text(self, text: str) -> Json: ...
+
+    @abstractmethod
+    def _chunk_text(self, text: str) -> Json: ...
+
+    @abstractmethod
+    def _logprobs(self, delta: Delta) -> Json: ...
+
+
+def token_text(piece: bytes) -> str:
+    """Part of a character is spelled out, as `\\xf0\\x9f`, so that tokens stay distinct."""
+    return piece.decode(errors="backslashreplace")
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }

@@ -1,0 +1,55 @@
+"""What a reply is made of. These are also the stored form of a cached reply."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+import msgspec
+
+StopReason = Literal["end_token", "stop_sequence", "max_tokens", "context_length"]
+
+
+class Candidate(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    piece: bytes  # a token can be part of a character
+    logprob: float
+
+
+class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    chosen: Candidate
+    top: list[Candidate]
+    offset: int  # characters of the choice's text before this token
+
+
+class Delta(msgspec.Struct, frozen=True, array_like=True):
+    """More of one choice. Its last delta has a stop reason."""
+
+    index: int
+    text: str
+    logprobs: list[TokenLogprobs] = []
+    stop_reason: StopReason | None = None
+
+
+class Usage(msgspec.Struct):
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class Completion(msgspec.Struct, frozen=True):
+    choices: list[Delta]
+    usage: Usage
+
+
+def merge(deltas: Iterable[Delta]) -> list[Delta]:
+    """One delta per choice, in order of index."""
+    by_index: dict[int, list[Delta]] = {}
+    for delta in deltas:
+        by_index.setdefault(delta.index, []).append(delta)
+    return [
+        Delta(
+            index,
+            "".join(part.text for part in parts),
+            [entry for part in parts for entry in part.logprobs],
+            parts[-1].stop_reason,
+        )
+        for index, parts in sorted(by_index.items())
+    ]

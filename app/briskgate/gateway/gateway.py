@@ -1,0 +1,138 @@
+"""A request's way through: look in the cache, encode, admit, submit."""
+
+import asyncio
+import itertools
+import logging
+import secrets
+from functools import partial
+
+import msgspec
+
+from briskgate.errors import InvalidRequestError, UnavailableError, UnknownModelError
+from briskgate.gateway.cache import ResponseCache
+from briskgate.gateway.choice import Choice
+from briskgate.gateway.model import Model
+from briskgate.gateway.reply import CacheResult, Reply
+from briskgate.gateway.request import CachePolicy, Chat, Request
+from briskgate.hashing import digest
+from briskgate.pool.pool import Pool
+from briskgate.protocol import Generate, Sampling
+from briskgate.telemetry.metrics import Metrics
+
+log = logging.getLogger(__name__)
+
+MAX_REPLY_ENTRIES = 4_000_000  # tokens and their alternatives, over all choices
+
+
+class Gateway:
+    def __init__(self, pools: list[Pool], cache: ResponseCache | None, metrics: Metrics) -> None:
+        self.pools = {pool.name: pool for pool in pools}
+        self.cache, self.metrics = cache, metrics
+        self._models: dict[str, Model] = {}
+        self._job_ids = itertools.count()
+
+    @property
+    def is_ready(self) -> bool:
+        return all(name in self._models and pool.ready_workers for name, pool in self.pools.items())
+
+    async def start(self) -> None:
+        if self.cache:
+            await self.cache.get("probe")  # connects, and warns now if the store is down
+        for name, pool in self.pools.items():
+            loaded = await pool.start()
+            self._models[name] = await asyncio.to_thread(Model, name, loaded)
+            facts = loaded.facts
+            log.info(
+                "Loaded %s: %s weights (%.0f MB), %s kernels, %d x %d threads, context %d",
+                *(name, facts.dtype, facts.weight_bytes / 2**20, facts.kernels),
+                *(len(pool.workers), facts.threads, facts.context),
+            )
+
+    async def stop_workers(self) -> None:
+        await asyncio.gather(*(pool.close() for pool in self.pools.values()))
+
+    async def close(self) -> None:
+        await self.stop_workers()
+        if self.cache:
+            await self.cache.close()
+
+    def resolve(self, name: str | None) -> str:
+        if name in self.pools or (not name and len(self.pools) == 1):
+            return name or next(iter(self.pools))
+        served = f"Served here: {', '.join(self.pools)}."
+        if not name:
+            raise InvalidRequestError(f"Name a model. {served}", param="model")
+        raise UnknownModelError(
+            f"The model {name[:200]!r} does not exist. {served}",
+            param="model",
+            code="model_not_found",
+        )
+
+    async def open(
+        self, name: str | None, request: Request, policy: CachePolicy, arrived: float
+    ) -> Reply:
+        """Raises RequestError for all that can be refused before the first event."""
+        name = self.resolve(name)
+        if not (model := self._models.get(name)):
+            raise UnavailableError(f"{name} is still loading.", code="model_loading")
+        sampling, choices = model.sampling(request), len(request.prompts) * request.n
+        cache = self.cache if sampling.is_greedy or request.seed is not None else None
+        key = digest(model.fingerprint, model.template.date, request) if cache else ""
+
+        if cache and policy.read and (found := await cache.get(key)):
+            reply = Reply(name, choices, "hit", arrived, self.metrics)
+            reply.usage = found.usage
+            for delta in found.choices:
+                reply.push(delta)
+            return reply
+
+        pool = self.pools[name]
+        pool.check_room(choices)  # before the cost of tokenizing, and again after its await
+        jobs = self._jobs(model, request, sampling, await model.encode(request.prompts))
+        pool.check_room(choices)
+        result: CacheResult = "miss" if cache and policy.read else "bypass"
+        reply = Reply(name, choices, result, arrived, self.metrics)
+        reply.on_end.append(partial(self._settle, reply, cache if policy.write else None, key))
+        if isinstance(request.prompts[0], Chat):
+            request = msgspec.structs.replace(request, stop=request.stop + model.template.stops)
+        for index, job in enumerate(jobs):
+            choice = Choice(index, request, job, model.tokenizer, reply)
+            choice.cancel = pool.submit(job, choice)
+            reply.on_end.append(choice.cancel)
+        return reply
+
+    def _jobs(
+        self, model: Model, request: Request, sampling: Sampling, prompts: list[list[int]]
+    ) -> list[Generate]:
+        context = model.facts.context
+        jobs = [
+            Generate(
+                id=next(self._job_ids),
+                prompt=prompt,
+                max_tokens=min(request.max_tokens or context, context - len(prompt)),
+                end_tokens=model.end_tokens,
+                seed=_choice_seed(request.seed, choice),
+                sampling=sampling,
+            )
+            for prompt in prompts
+            for choice in range(request.n)
+        ]
+        entries = sum(job.max_tokens for job in jobs) * (1 + (sampling.logprobs or 0))
+        if entries > MAX_REPLY_ENTRIES:
+            raise InvalidRequestError(
+                f"This reply could hold {entries:,} tokens and logprobs, and the limit is "
+                f"{MAX_REPLY_ENTRIES:,}. Lower max_tokens or n.",
+                param="max_tokens",
+            )
+        return jobs
+
+    def _settle(self, reply: Reply, cache: ResponseCache | None, key: str) -> None:
+        self.metrics.prompt_tokens.labels(reply.model).inc(reply.usage.prompt_tokens)
+        self.metrics.cached_tokens.labels(reply.model).inc(reply.usage.cached_tokens)
+        self.metrics.generation_tokens.labels(reply.model).inc(reply.usage.completion_tokens)
+        if cache and reply.outcome == "completed":
+            cache.put(key, reply.completion())
+
+
+def _choice_seed(seed: int | None, choice: int) -> int:
+    return secrets.randbits(64) if seed is None else int(digest(seed, choice)[:16], 16)

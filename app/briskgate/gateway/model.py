@@ -1,0 +1,111 @@
+"""The gateway's side of a loaded model: its text, its defaults and its limits."""
+
+import asyncio
+import logging
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+import briskgate
+from briskgate.errors import InvalidRequestError, StartupError
+from briskgate.gateway.request import Chat, Prompt, Request
+from briskgate.gateway.text.template import ChatTemplate
+from briskgate.gateway.text.tokenizer import Tokenizer
+from briskgate.hashing import digest, source_digest
+from briskgate.model_files import read_json
+from briskgate.protocol import Loaded, Sampling
+
+log = logging.getLogger(__name__)
+
+INLINE_CHARACTERS = 4000  # more is tokenized on a thread, so that other streams keep flowing
+SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+class Model:
+    def __init__(self, name: str, loaded: Loaded) -> None:
+        folder = Path(loaded.folder)
+        self.name, self.facts = name, loaded.facts
+        self.tokenizer = Tokenizer(folder)
+        self.template = ChatTemplate(folder, self.tokenizer)
+        config = read_json(folder / "config.json")
+        generation = read_json(folder / "generation_config.json", optional=True) or config
+        self._defaults = _default_sampling(generation, folder)
+        ends = {self.tokenizer.token_id("eos_token"), *_end_ids(generation), *_end_ids(config)}
+        self.end_tokens = sorted(id_ for id_ in ends if id_ is not None and self._has_token(id_))
+        self.fingerprint = digest(
+            self.facts.fingerprint,
+            self.facts.context,
+            self.tokenizer.fingerprint,
+            self.template.source,
+            self._defaults,
+            self.end_tokens,
+            source_digest(Path(briskgate.__file__).parent),  # sampling and stopping are code too
+        )
+        if self.template.is_plain:
+            log.warning("%s has no chat template, so chats use plain User:/Assistant: turns", name)
+
+    def sampling(self, request: Request) -> Sampling:
+        sampling = msgspec.structs.replace(self._defaults, **request.sampling)
+        self._check_tokens(list(sampling.logit_bias), "logit_bias")
+        return sampling
+
+    async def encode(self, prompts: list[Prompt]) -> list[list[int]]:
+        """Each result leaves room in the context for at least one token of reply."""
+        if sum(map(_size, prompts)) <= INLINE_CHARACTERS:
+            return [self._encode(prompt) for prompt in prompts]
+        return await asyncio.to_thread(lambda: [self._encode(prompt) for prompt in prompts])
+
+    def _encode(self, prompt: Prompt) -> list[int]:
+        param, context = "messages" if isinstance(prompt, Chat) else "prompt", self.facts.context
+        ids: list[int] | None
+        if isinstance(prompt, Chat):  # a model's own template writes its BOS itself
+            text, plain = self.template.render(prompt), self.template.is_plain
+            ids = self.tokenizer.encode(text, add_special_tokens=plain, limit=context)
+        elif isinstance(prompt, str):
+            ids = self.tokenizer.encode(prompt, add_special_tokens=True, limit=context)
+        else:
+            ids = prompt
+        if ids is None or len(ids) >= context:
+            raise InvalidRequestError(
+                f"This model's maximum context length is {context} tokens, and the prompt has "
+                f"{len(ids) if ids else 'more than that'}, which leaves no room for a reply.",
+                param=param,
+                code="context_length_exceeded",
+            )
+        if not ids:
+            raise InvalidRequestError("The prompt has no tokens.", param=param)
+        self._check_tokens(ids, param)  # the kernels check no bounds
+        return ids
+
+    def _has_token(self, id_: int) -> bool:
+        return 0 <= id_ < self.facts.vocab_size
+
+    def _check_tokens(self, ids: list[int], param: str) -> None:
+        for id_ in (min(ids), max(ids)) if ids else ():
+            if not self._has_token(id_):
+                raise InvalidRequestError(
+                    f"{param} has the token id {id_}, but this model's ids are 0 to "
+                    f"{self.facts.vocab_size - 1}.",
+                    param=param,
+                )
+
+
+def _size(prompt: Prompt) -> int:
+    if isinstance(prompt, Chat):
+        return sum(len(message.content) + 20 for message in prompt.messages)
+    return len(prompt)
+
+
+def _end_ids(config: dict[str, Any]) -> list[int | None]:
+    ids = config.get("eos_token_id")
+    return ids if isinstance(ids, list) else [ids]
+
+
+def _default_sampling(generation: dict[str, Any], folder: Path) -> Sampling:
+    given = {key: generation[key] for key in SAMPLING_DEFAULTS if generation.get(key) is not None}
+    given["temperature"] = given.get("temperature", 1.0) if generation.get("do_sample") else 0.0
+    try:
+        return msgspec.convert(given, Sampling)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"The generation config in {folder} is not valid: {error}") from None

@@ -1,0 +1,35 @@
+"""The one request type that every API is translated to."""
+
+from typing import Any, Literal
+
+import msgspec
+
+
+class Message(msgspec.Struct, frozen=True, omit_defaults=True):
+    role: Literal["system", "user", "assistant"]
+    content: str
+    name: str | None = None
+
+
+class Chat(msgspec.Struct, frozen=True):
+    messages: list[Message]
+
+
+Prompt = Chat | str | list[int]
+
+
+class Request(msgspec.Struct, frozen=True, kw_only=True):
+    """All that decides a reply, and nothing else: the whole of it is the response cache's key."""
+
+    prompts: list[Prompt]
+    n: int = 1  # choices per prompt
+    max_tokens: int | None = None
+    stop: list[str] = []
+    seed: int | None = None
+    echo: bool = False
+    sampling: dict[str, Any] = {}  # fields of Sampling that replace the model's defaults
+
+
+class CachePolicy(msgspec.Struct, frozen=True):
+    read: bool = True
+    write: bool = True

@@ -1,0 +1,1 @@
+"""Text to tokens and back, without importing transformers, which would bring torch."""

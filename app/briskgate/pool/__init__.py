@@ -1,0 +1,1 @@
+"""Worker processes: their CPUs, their supervision, and who gets which request."""

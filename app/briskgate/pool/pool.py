@@ -1,0 +1,115 @@
+"""The workers of one model: started, watched, replaced, and kept from overload."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from functools import partial
+
+import msgspec
+
+from briskgate.errors import (
+    GenerationError,
+    InvalidRequestError,
+    OverloadedError,
+    StartupError,
+    UnavailableError,
+)
+from briskgate.pool.process import Listener, WorkerProcess
+from briskgate.pool.routing import Router
+from briskgate.protocol import Generate, Load, Loaded
+from briskgate.telemetry.metrics import Metrics
+
+log = logging.getLogger(__name__)
+
+RESTART_PAUSES = (0, 0.5, 1, 2, 5, 10, 30)  # seconds, by how many workers in a row died young
+YOUNG_SECONDS = 10
+
+
+class Pool:
+    def __init__(self, load: Load, size: int, max_queue: int, metrics: Metrics) -> None:
+        self.name, self._load, self._max_queue = load.model, load, max_queue
+        self.workers = [WorkerProcess() for _ in range(size)]
+        self._supervisors: list[asyncio.Task[None]] = []
+        self._restarts = metrics.worker_restarts.labels(self.name)
+        metrics.running.labels(self.name).set_function(partial(self._total, "running"))
+        metrics.waiting.labels(self.name).set_function(partial(self._total, "waiting"))
+        metrics.kv_usage.labels(self.name).set_function(self._kv_usage)
+
+    @property
+    def ready_workers(self) -> list[WorkerProcess]:
+        return [worker for worker in self.workers if worker.state == "ready"]
+
+    async def start(self) -> Loaded:
+        """The first worker downloads, packs and compiles. The others start from what it left."""
+        loaded = await self.workers[0].start(self._load)
+        self._load = msgspec.structs.replace(self._load, model=loaded.folder)
+        self._facts = loaded.facts
+        self._router = Router(loaded.facts.block_tokens, loaded.facts.kv_blocks)
+        await asyncio.gather(*(self._start_alike(worker) for worker in self.workers[1:]))
+        self._supervisors = [
+            asyncio.create_task(self._supervise(slot)) for slot in range(len(self.workers))
+        ]
+        return loaded
+
+    def check_room(self, sequences: int) -> None:
+        """Raise unless so many can be submitted now."""
+        if not (workers := self.ready_workers):
+            raise UnavailableError(f"No worker for {self.name} is ready.", code="no_worker")
+        if sequences > (most := len(self.workers) * self._load.max_batch + self._max_queue):
+            raise InvalidRequestError(
+                f"This call asks for {sequences} choices, and the server takes {most}.", param="n"
+            )
+        taken = sum(len(worker.listeners) for worker in workers)
+        if taken + sequences > len(workers) * self._load.max_batch + self._max_queue:
+            raise OverloadedError(f"The queue for {self.name} is full.", code="queue_full")
+
+    def submit(self, request: Generate, listener: Listener) -> Callable[[], None]:
+        """Returns what cancels it."""
+        workers = self.ready_workers
+        worker = self._router.choose(workers, request.prompt) if self.workers[1:] else workers[0]
+        worker.submit(request, listener)
+        return partial(worker.cancel, request.id)
+
+    async def close(self) -> None:
+        for supervisor in self._supervisors:
+            supervisor.cancel()
+        await asyncio.gather(*self._supervisors, return_exceptions=True)
+        for worker in self.workers:
+            worker.fail_all(UnavailableError("The server is shutting down.", code="shutting_down"))
+        await asyncio.gather(*(worker.stop() for worker in self.workers))
+
+    async def _start_alike(self, worker: WorkerProcess) -> None:
+        if (await worker.start(self._load)).facts != self._facts:
+            # Its replies would be cached under the fingerprint of the first.
+            raise StartupError(f"{self.name} has changed on disk. Restart Briskgate to serve it.")
+
+    async def _supervise(self, slot: int) -> None:
+        early_deaths = 0
+        while True:
+            worker, started = self.workers[slot], time.monotonic()
+            try:
+                if worker.state == "loading":
+                    await self._start_alike(worker)
+                    log.info("Worker %s of %s is ready", worker.pid, self.name)
+                await worker.serve()
+            except (StartupError, OSError) as error:
+                log.error("%s", error)
+            except Exception:
+                log.exception("Worker %s of %s cannot be followed", worker.pid, self.name)
+            worker.fail_all(GenerationError("The worker died mid-reply.", code="worker_died"))
+            ending = await worker.stop()
+            log.warning("Worker %s of %s %s and will be replaced", worker.pid, self.name, ending)
+            self._restarts.inc()
+            if time.monotonic() - started > YOUNG_SECONDS:
+                early_deaths = 0
+            await asyncio.sleep(RESTART_PAUSES[min(early_deaths, len(RESTART_PAUSES) - 1)])
+            early_deaths += 1
+            self.workers[slot] = WorkerProcess()
+
+    def _total(self, counter: str) -> int:
+        return sum(getattr(worker.counters, counter) for worker in self.workers)
+
+    def _kv_usage(self) -> float:
+        blocks = sum(worker.loaded.facts.kv_blocks for worker in self.workers if worker.loaded)
+        return self._total("kv_blocks_used") / blocks if blocks else 0.0

@@ -1,0 +1,116 @@
+"""The gateway's handle on one worker process."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import sys
+from collections.abc import AsyncIterator
+from typing import Literal, Protocol
+
+from briskgate import protocol
+from briskgate.errors import GenerationError, RequestError, StartupError
+from briskgate.protocol import Cancel, Counters, Frame, Generate, Load, Loaded, LoadFailed, Token
+
+COMMAND = [sys.executable, "-P", "-m", "briskgate.worker"]  # -P: not from the working folder
+EXIT_SECONDS = 3.0
+
+
+class Listener(Protocol):
+    """Hears a sequence's tokens up to the last, or one failure, unless it cancels first."""
+
+    def on_token(self, token: Token) -> None: ...
+
+    def on_failure(self, error: RequestError) -> None: ...
+
+
+class WorkerProcess:
+    def __init__(self) -> None:
+        self.state: Literal["loading", "ready", "stopped"] = "loading"
+        self.loaded: Loaded | None = None
+        self.counters = Counters()
+        self.listeners: dict[int, Listener] = {}
+        self._process: asyncio.subprocess.Process | None = None
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process else None
+
+    async def start(self, load: Load) -> Loaded:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            reader, self._writer = await asyncio.open_connection(sock=ours)
+            self._process = await asyncio.create_subprocess_exec(
+                *COMMAND,
+                str(theirs.fileno()),
+                pass_fds=[theirs.fileno()],
+                stdin=asyncio.subprocess.PIPE,  # the worker exits when this closes
+                start_new_session=True,  # Ctrl-C is for the gateway, which lets streams finish
+                env={"OPENBLAS_NUM_THREADS": "1", **os.environ},  # NumPy's pool would sit unused
+            )
+        self._messages = _read_messages(reader)
+        self._writer.write(protocol.encode(load))
+        match await anext(self._messages, None):
+            case Loaded() as loaded:
+                self.loaded, self.state = loaded, "ready"
+                return loaded
+            case LoadFailed(reason):
+                raise StartupError(reason)
+        raise StartupError(f"The worker {await self.stop()} while loading {load.model}.")
+
+    async def serve(self) -> None:
+        """Pass tokens on until the worker is gone."""
+        async for frame in self._messages:
+            if isinstance(frame, Frame):
+                self._deliver(frame)
+
+    def submit(self, request: Generate, listener: Listener) -> None:
+        self.listeners[request.id] = listener
+        self._send(request)
+
+    def cancel(self, id_: int) -> None:
+        if self.listeners.pop(id_, None):
+            self._send(Cancel(id_))
+
+    def fail_all(self, error: RequestError) -> None:
+        self.state, self.counters = "stopped", Counters()
+        while self.listeners:
+            self.listeners.popitem()[1].on_failure(error)
+
+    async def stop(self) -> str:
+        """End the process, and say how it ended."""
+        self.state = "stopped"
+        if not (process := self._process) or not process.stdin:
+            return "never started"
+        process.stdin.close()
+        self._writer.close()
+        try:
+            await asyncio.wait_for(process.wait(), EXIT_SECONDS)
+        except TimeoutError:
+            process.kill()
+        code = await process.wait()
+        return f"ended ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
+
+    def _send(self, message: Generate | Cancel) -> None:
+        if not self._writer.is_closing():  # else `serve` is about to return
+            self._writer.write(protocol.encode(message))
+
+    def _deliver(self, frame: Frame) -> None:
+        self.counters = frame.counters
+        for token in frame.tokens:
+            if listener := self.listeners.get(token.id):
+                if token.last:
+                    del self.listeners[token.id]
+                listener.on_token(token)
+        for failure in frame.failures:
+            if listener := self.listeners.pop(failure.id, None):
+                listener.on_failure(GenerationError(failure.reason, code="generation_failed"))
+
+
+async def _read_messages(reader: asyncio.StreamReader) -> AsyncIterator[protocol.ToGateway]:
+    decoder = protocol.Decoder[protocol.ToGateway](protocol.ToGateway)
+    with contextlib.suppress(ConnectionError):
+        while data := await reader.read(1 << 16):
+            for message in decoder.feed(data):
+                yield message

@@ -1,0 +1,1 @@
+"""The worker process: read messages, step, send one frame."""
