@@ -1,0 +1,61 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.support import scripted
+from tests.support.redis_server import RedisServer
+from tests.support.server import Server
+
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def cache_dir(tmp_path_factory):
+    """Shared, so that the kernels are compiled once a run."""
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture(scope="session")
+def scripted_model(tmp_path_factory):
+    return scripted.write_model(tmp_path_factory.mktemp("scripted"))
+
+
+@pytest.fixture(scope="session")
+def scripted_server(scripted_model, cache_dir, tmp_path_factory):
+    """For tests that leave a server as they found it."""
+    folder = tmp_path_factory.mktemp("server")
+    with Server(folder, cache_dir, "--model", scripted_model, scripted=True) as server:
+        yield server.wait_until_ready()
+
+
+@pytest.fixture
+def serve(cache_dir, tmp_path):
+    """Starts servers that end with the test."""
+    servers = []
+
+    def start(*flags, wait=True, **options):
+        servers.append(Server(tmp_path / f"server{len(servers)}", cache_dir, *flags, **options))
+        return servers[-1].wait_until_ready() if wait else servers[-1]
+
+    yield start
+    for server in servers:
+        server.close()
+
+
+@pytest.fixture
+def serve_scripted(serve, tmp_path_factory):
+    def start(*flags, step_seconds=0.0, **options):
+        model = scripted.write_model(tmp_path_factory.mktemp("scripted"), step_seconds=step_seconds)
+        return serve("--model", model, *flags, scripted=True, **options)
+
+    return start
+
+
+@pytest.fixture
+def redis_server(tmp_path):
+    server = RedisServer(tmp_path)
+    yield server
+    server.stop()

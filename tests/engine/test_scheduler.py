@@ -1,0 +1,124 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from briskgate.engine.blocks import BlockPool
+from briskgate.engine.scheduler import Scheduler
+from briskgate.engine.sequence import Sequence
+from tests.support.scripted import PagedTokens
+
+BLOCK = 4
+
+
+class Engine:
+    """Checks at each step that every sequence would attend to exactly its own tokens."""
+
+    def __init__(self, blocks=100, step_tokens=10, max_batch=4):
+        self.scheduler = Scheduler(BlockPool(blocks, BLOCK), step_tokens, max_batch)
+        self.kv, self.budget, self.final_lengths = PagedTokens(blocks, BLOCK), step_tokens, {}
+
+    def add(self, prompt, reply_length=1):
+        sequence = Sequence(0, list(prompt))
+        self.final_lengths[sequence] = len(prompt) + reply_length
+        self.scheduler.add(sequence)
+        return sequence
+
+    def remove(self, sequence):
+        self.scheduler.remove(sequence)
+        del self.final_lengths[sequence]
+
+    def step(self):
+        batch = self.scheduler.schedule()
+        sizes = [len(span.tokens) for span in batch.spans]
+        assert bool(sizes) == bool(self.final_lengths)
+        assert sum(sizes) <= self.budget
+        for sequence, seen in zip(self.scheduler.running, self.kv.write(batch), strict=True):
+            assert seen == sequence.tokens[: len(seen)]
+        for sequence in self.scheduler.commit(batch):
+            sequence.tokens.append(sum(sequence.tokens) % 2)
+            if len(sequence.tokens) == self.final_lengths[sequence]:
+                self.remove(sequence)
+        return sizes
+
+    def finish(self):
+        steps = []
+        while self.final_lengths:
+            steps.append(self.step())
+            assert len(steps) < 2000
+        return steps
+
+
+def test_streams_get_a_token_every_step_while_a_long_prompt_is_read():
+    engine = Engine()
+    engine.add([7, 8], reply_length=5)
+    engine.add(range(100, 125))
+    assert engine.finish() == [[2, 8], [1, 9], [1, 8], [1], [1]]
+
+
+def test_the_next_turn_computes_only_what_is_new():
+    engine = Engine()
+    first = engine.add(range(10, 17), reply_length=4)
+    engine.finish()
+    second = engine.add([*first.tokens, 50, 51])
+    assert engine.finish() == [[3]]  # the reply's last token was chosen but never read
+    assert second.cached_tokens == 10
+
+
+def test_equal_prompts_that_arrive_together_are_computed_once():
+    engine = Engine(step_tokens=100)
+    sequences = [engine.add(range(21)) for _ in range(3)]
+    assert engine.finish() == [[21], [1, 1]]
+    assert [sequence.cached_tokens for sequence in sequences] == [0, 20, 20]
+
+
+def test_no_more_than_max_batch_run():
+    engine = Engine(max_batch=2)
+    for token in range(3):
+        engine.add([token], reply_length=2)
+    assert engine.finish() == [[1, 1], [1, 1], [1], [1]]
+
+
+def test_eviction_takes_the_ends_of_the_least_recently_used():
+    engine, old, recent = Engine(blocks=7), range(12), range(20, 32)
+    for prompt in (old, recent, range(40, 48)):
+        engine.add(prompt)
+        engine.finish()
+    for prompt, cached in ((recent, 11), (old, 4)):
+        sequence = engine.add(prompt)
+        engine.finish()
+        assert sequence.cached_tokens == cached
+
+
+@settings(max_examples=400)
+@given(
+    blocks=st.integers(8, 16),
+    step_tokens=st.integers(1, 20),
+    actions=st.lists(
+        st.one_of(
+            st.tuples(
+                st.integers(0, 14),
+                st.lists(st.integers(0, 1), min_size=1, max_size=6),
+                st.integers(1, 12),
+            ),
+            st.sampled_from(["step", "steps", "cancel oldest", "cancel newest"]),
+        ),
+        min_size=10,
+        max_size=50,
+    ),
+)
+def test_any_mix_of_arrivals_and_cancels_finishes_and_frees_every_block(
+    blocks, step_tokens, actions
+):
+    engine = Engine(blocks, step_tokens)
+    for action in actions:
+        if isinstance(action, tuple):
+            shared, own, reply_length = action
+            engine.add([1] * shared + own, reply_length)
+        elif action.startswith("step"):
+            for _ in range(1 if action == "step" else 5):
+                engine.step()
+        elif engine.final_lengths:
+            engine.remove(list(engine.final_lengths)[0 if "oldest" in action else -1])
+    engine.finish()
+    pool = engine.scheduler.pool
+    assert pool.used == 0
+    assert sorted(pool.allocate() for _ in range(blocks)) == list(range(blocks))

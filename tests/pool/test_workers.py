@@ -1,0 +1,137 @@
+"""Worker processes seen from outside: sharing, dying, and ending with the gateway."""
+
+import asyncio
+import json
+import os
+import signal
+from pathlib import Path
+
+import openai
+import psutil
+import pytest
+
+from tests.support.server import CHAT, UNCACHED, user
+from tests.support.waiting import eventually
+
+LONG = {"messages": user("x"), "min_tokens": 900, "max_tokens": 900}
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def children(server):
+    return psutil.Process(server.process.pid).children(recursive=True)
+
+
+async def test_a_dead_worker_fails_its_calls_and_is_replaced(serve_scripted):
+    server = serve_scripted("--max-batch", 1, step_seconds=0.02)
+    (worker,) = server.workers()
+    with server.sdk.chat.completions.create(
+        model="", messages=user("x" * 900), stream=True
+    ) as stream:
+        next(stream)
+        queued = asyncio.create_task(asyncio.to_thread(server.chat, "queued"))
+        await asyncio.to_thread(eventually, lambda: server.workers()[0]["waiting"])
+        os.kill(worker["pid"], signal.SIGKILL)
+        with pytest.raises(openai.APIError, match="worker died"):
+            list(stream)
+    response = await queued
+    assert (response.status_code, response.json()["error"]["code"]) == (500, "worker_died")
+
+    eventually(lambda: server.http.get("/ready").status_code == 200)
+    assert server.workers()[0]["pid"] != worker["pid"]
+    again = server.chat("queued")
+    assert (again.headers["x-cache"], again.json()["choices"][0]["message"]["content"]) == (
+        "MISS",
+        "queued",
+    )
+    assert server.metric("worker_restarts_total") == 1
+
+
+def test_a_model_changed_on_disk_is_not_served_as_the_old_one(serve_scripted):
+    server = serve_scripted()
+    (worker,) = server.workers()
+    Path(worker["model"], "config.json").write_text(json.dumps({"step_seconds": 0.001}))
+    os.kill(worker["pid"], signal.SIGKILL)
+    eventually(lambda: "has changed on disk" in server.log)
+    assert server.http.get("/ready").status_code == 503
+    assert server.http.get("/health").status_code == 200
+    refused = server.chat("hi")
+    assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
+
+
+async def test_load_spreads_over_workers_and_a_chat_stays_with_its_history(serve_scripted):
+    server = serve_scripted("--workers", 2, step_seconds=0.002)
+    chats = [user(letter * 100) for letter in "abcd"]
+    async with server.async_http() as http:
+        await asyncio.gather(*(http.post(CHAT, json={"messages": chat}) for chat in chats))
+    assert [worker["computed_tokens"] > 300 for worker in server.workers()] == [True, True]
+    for chat in chats:
+        reply = server.http.post(CHAT, json={"messages": chat + user("more")}).json()
+        assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] > 100
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="this system has no CPU affinity")
+def test_threads_follow_affinity(serve_scripted):
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(allowed)})
+    try:
+        server = serve_scripted()
+    finally:
+        os.sched_setaffinity(0, allowed)
+    assert server.workers()[0]["threads"] == 1
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_no_worker_outlives_the_gateway(serve_scripted, ending):
+    server = serve_scripted("--workers", 2)
+    workers = children(server)
+    assert len(workers) == 2
+    os.killpg(server.process.pid, ending)  # as a terminal does
+    server.process.wait(30)
+    eventually(lambda: all(map(is_gone, workers)))
+    assert "Traceback" not in server.log
+
+
+def test_ctrl_c_lets_a_stream_finish(serve_scripted):
+    server = serve_scripted(step_seconds=0.02)
+    with server.sdk.chat.completions.create(
+        model="", messages=user("y" * 40), stream=True
+    ) as stream:
+        next(stream)
+        os.killpg(server.process.pid, signal.SIGINT)
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == "y" * 40
+    assert server.process.wait(30) == 130
+
+
+def test_a_second_ctrl_c_ends_a_stream_with_an_error(serve_scripted):
+    server = serve_scripted(step_seconds=0.05)
+    with server.http.stream(
+        "POST", CHAT, json=LONG | {"stream": True}, headers=UNCACHED
+    ) as response:
+        lines = response.iter_lines()
+        for _ in range(2):
+            [next(lines) for _ in range(10)]
+            os.killpg(server.process.pid, signal.SIGINT)
+        assert "shutting_down" in list(filter(None, lines))[-1]
+    server.process.wait(30)
+    assert "Traceback" not in server.log
+
+
+@pytest.mark.parametrize("stage", ["Fingerprinting", "Packing", "Compiling"])
+def test_ctrl_c_while_loading_leaves_nothing_behind(serve, tmp_path, stage):
+    server = serve("--cache-dir", tmp_path / "fresh", wait=False)
+    eventually(lambda: stage in server.log, 600)
+    assert server.http.get("/health").status_code == 200
+    assert server.http.get("/ready").status_code == 503
+    assert server.chat("hi").json()["error"]["code"] == "model_loading"
+    workers = children(server)
+    os.killpg(server.process.pid, signal.SIGINT)
+    assert server.process.wait(30) == 130
+    assert [is_gone(worker) for worker in workers] == [True]
+    assert not list(tmp_path.rglob("*.partial"))
+    assert "Traceback" not in server.log

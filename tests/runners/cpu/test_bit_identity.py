@@ -1,0 +1,99 @@
+"""A token does not depend on its batch, its chunking, the thread count or the cache's state."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from briskgate.engine.batch import Batch, Span
+from briskgate.protocol import Generate, Sampling
+from briskgate.worker.worker import Worker
+from tests.support.tiny_models import all_logits, load_runner, random_tokens, write_model
+
+P, A, B = random_tokens(50, 1), random_tokens(9, 2), random_tokens(30, 3)
+
+
+@pytest.fixture(
+    scope="module",
+    params=[("llama", {}), ("mistral", {"sliding_window": 21}), ("qwen3", {}), ("gpt2", {})],
+    ids=lambda param: param[0],
+)
+def model(request, tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("model"), request.param[0], **request.param[1])
+
+
+@pytest.fixture(scope="module")
+def runner(model, cache_dir):
+    return load_runner(model, cache_dir)
+
+
+def job(prompt, seed=7, max_tokens=20):
+    sampling = Sampling(temperature=1.0, top_p=0.9, logprobs=3)
+    return {"prompt": prompt, "seed": seed, "max_tokens": max_tokens, "sampling": sampling}
+
+
+def generate(worker, *arrivals):
+    """Run (step, job) pairs. Returns each one's (token, logprobs) list and its cached tokens."""
+    replies, cached = [[] for _ in arrivals], {}
+    for step in itertools.count():
+        for id_, (at, fields) in enumerate(arrivals):
+            if at == step:
+                worker.start(Generate(id=id_, end_tokens=[], **fields))
+        for token in worker.step().tokens:
+            replies[token.id].append((token.token, token.logprobs))
+            cached[token.id] = token.cached_tokens
+        if len(cached) == len(arrivals) and worker.is_idle:
+            return replies, [cached[id_] for id_ in range(len(arrivals))]
+    raise AssertionError
+
+
+def cold(runner, fields, step_tokens=512):
+    return generate(Worker(runner, step_tokens, 8), (0, fields))[0][0]
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.parametrize("chunk", [1, 5, 16, 80])
+def test_any_chunking_on_any_threads(model, runner, cache_dir, threads, chunk):
+    tokens, other = P + B, load_runner(model, cache_dir, threads=threads)
+    expected = all_logits(runner, tokens)
+    for start in range(0, len(tokens), chunk):
+        span = Span(tokens[start : start + chunk], start, [9, 3, 7, 1, 5], True)
+        assert other.forward(Batch([span])).tobytes() == expected[start + chunk - 1].tobytes()
+
+
+def test_alone_beside_a_long_prompt_or_joining_mid_decode(runner):
+    others = [(0, job(random_tokens(200, 4), seed=1)), (2, job(B, seed=2, max_tokens=60))]
+    expected = cold(runner, job(P))
+    for arrival in (0, 3, 20):
+        replies, _ = generate(Worker(runner, 24, 8), *others, (arrival, job(P)))
+        assert replies[-1] == expected
+    assert cold(runner, job(P, seed=8)) != expected
+
+
+def test_warm_prefixes_equal_cold_ones(runner):
+    prompts = [P + A, P + B, P + A, P]
+    expected = [cold(runner, job(prompt)) for prompt in prompts]
+    arrivals = [(30 * turn, job(prompt)) for turn, prompt in enumerate(prompts)]
+    replies, cached = generate(Worker(runner, 64, 8), *arrivals)
+    assert replies == expected
+    assert cached == [0, len(P), len(P + A) - 1, len(P) - 1]
+
+
+def test_thirty_long_prompts_in_a_small_kv_budget(model, runner, cache_dir):
+    budget = runner.facts.kv_bytes // runner.facts.kv_blocks * 17
+    small = load_runner(model, cache_dir, kv_bytes=budget)
+    jobs = [job(random_tokens(60 + 3 * n, n), max_tokens=50) for n in range(30)]
+    worker = Worker(small, 64, 8)
+    replies, _ = generate(worker, *((0, fields) for fields in jobs))
+    counters = worker.step().counters
+    assert (small.facts.kv_bytes, counters.kv_blocks_used) == (budget, 0)
+    assert counters.preemptions > 0
+    assert replies == [cold(runner, fields) for fields in jobs]
+
+
+def test_a_late_helper_never_disturbs_the_next_pass(model, cache_dir):
+    crowded = load_runner(model, cache_dir, threads=8)
+    batches = [Batch([Span(tokens, 0, [0], True)]) for tokens in (A, B[:3])]
+    expected = [crowded.forward(batch).copy() for batch in batches]
+    for turn in range(300):
+        assert np.array_equal(crowded.forward(batches[turn % 2]), expected[turn % 2])

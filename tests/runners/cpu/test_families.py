@@ -1,0 +1,138 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import load_file, save_file
+
+from briskgate.errors import StartupError
+from briskgate.runners.cpu.kernels.matmul import GROUP_LAYOUT
+from tests.support.tiny_models import (
+    all_logits,
+    load_runner,
+    random_tokens,
+    reference_logits,
+    write_model,
+)
+
+WINDOWS = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}
+STRETCH = {"factor": 4.0, "original_max_position_embeddings": 64}
+
+
+def rope(kind, **parameters):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **parameters}}
+
+
+MODELS = {
+    "llama": ("llama", {}),
+    "llama tied": ("llama", {"tie_word_embeddings": True}),
+    "llama biased": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama bf16 shards": ("llama", {"dtype": torch.bfloat16, "shard": "50KB"}),
+    "llama fp16": ("llama", {"dtype": torch.float16}),
+    "wide heads": ("llama", {"head_dim": 80, "num_key_value_heads": 6}),
+    "seven to a KV head": (
+        "llama",
+        {"hidden_size": 70, "num_attention_heads": 7, "num_key_value_heads": 1},
+    ),
+    "no padding": ("llama", {"hidden_size": 192, "intermediate_size": 128, "vocab_size": 320}),
+    "linear rope": ("llama", rope("linear", factor=3.0)),
+    "dynamic rope": ("llama", rope("dynamic", factor=2.0)),
+    "llama3 rope": ("llama", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **STRETCH)),
+    "yarn": ("qwen2", rope("yarn", **STRETCH)),
+    "yarn options": (
+        "qwen2",
+        rope("yarn", beta_fast=4.0, truncate=False, mscale=3.0, mscale_all_dim=0.5, **STRETCH),
+    ),
+    "longrope": (
+        "llama",
+        rope(
+            "longrope",
+            factor=2.0,
+            original_max_position_embeddings=128,
+            short_factor=[1.0, 1.5, 2.0, 2.5, 3.0, 3.5],
+            long_factor=[9.0] * 6,
+        ),
+    ),
+    "mistral": ("mistral", {"sliding_window": None}),
+    "mistral window": ("mistral", {"sliding_window": 21}),
+    "qwen2": ("qwen2", {"tie_word_embeddings": True}),
+    "qwen2 windows": ("qwen2", WINDOWS),
+    "qwen3": ("qwen3", {"head_dim": 20}),
+    "qwen3 biased windows": ("qwen3", {"head_dim": 32, "attention_bias": True, **WINDOWS}),
+    "gpt2": ("gpt2", {}),
+    "gpt2 untied gelu": ("gpt2", {"tie_word_embeddings": False, "activation_function": "gelu"}),
+    "gpt2 odd heads": ("gpt2", {"n_embd": 51, "n_inner": 37, "activation_function": "relu"}),
+    "gpt2 layer scale": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+}
+
+
+def edit_config(folder, remove=(), **changes):
+    config = json.loads((folder / "config.json").read_text()) | changes
+    kept = {key: value for key, value in config.items() if key not in remove}
+    (folder / "config.json").write_text(json.dumps(kept))
+
+
+def assert_matches_transformers(folder, cache_dir):
+    tokens = random_tokens(100)
+    expected = reference_logits(folder, tokens)
+    error = all_logits(load_runner(folder, cache_dir), tokens) - expected
+    rounds_head = "n_embd" in (folder / "config.json").read_text()  # GPT-2's is standardized first
+    assert np.sqrt(np.mean(error**2)) / expected.std() < (0.01 if rounds_head else 0.001)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_match_transformers(name, tmp_path, cache_dir):
+    family, config = MODELS[name]
+    assert_matches_transformers(write_model(tmp_path, family, **config), cache_dir)
+
+
+def test_configs_from_before_rope_parameters_and_layer_types(tmp_path, cache_dir):
+    write_model(tmp_path, "qwen2", **WINDOWS)
+    scaling = {"type": "yarn", **STRETCH}
+    edit_config(
+        tmp_path, ["rope_parameters", "layer_types"], rope_theta=300.0, rope_scaling=scaling
+    )
+    assert_matches_transformers(tmp_path, cache_dir)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_every_matrix_is_int8_and_nothing_else_is_large(family, tmp_path, cache_dir):
+    runner = load_runner(write_model(tmp_path, family, tie_word_embeddings=True), cache_dir)
+    matrices = {name for name, array in runner.weights.items() if array.dtype == GROUP_LAYOUT}
+    projections = {f"{n}.{name}" for n in (0, 1) for name in ("qkv", "output", "up", "down")}
+    assert matrices - {"positions"} == projections | {"embedding"}
+    assert all(runner.weights[name]["weights"].dtype == np.int8 for name in matrices)
+    assert max(a.size for name, a in runner.weights.items() if name not in matrices) < 400
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        ({"model_type": "bloom"}, "does not support model_type 'bloom'. It supports gpt2, llama"),
+        ({"remove": ["hidden_size"]}, "config.json lacks 'hidden_size'"),
+        ({"intermediate_size": 99}, r"has shape \(100, 72\), but config.json implies \(99, 72\)"),
+        ({"num_hidden_layers": 3}, "lack the tensor model.layers.2"),
+        ({"hidden_act": "mish"}, "lacks the activation 'mish'"),
+        (rope("spiral"), "RoPE of type 'spiral'"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "already quantized"),
+    ],
+)
+def test_what_cannot_run_is_refused_with_the_cause(edit, message, tmp_path, cache_dir):
+    edit_config(write_model(tmp_path), **edit)
+    with pytest.raises(StartupError, match=message):
+        load_runner(tmp_path, cache_dir)
+
+
+def test_damaged_checkpoints_are_refused(tmp_path, cache_dir):
+    file = write_model(tmp_path) / "model.safetensors"
+    tensors = load_file(file)
+    tensors["lm_head.weight"][3, 3] = np.nan
+    save_file(tensors, file)
+    with pytest.raises(StartupError, match="NaN or infinite weights"):
+        load_runner(tmp_path, cache_dir)
+    file.write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(StartupError, match="Download it again"):
+        load_runner(tmp_path, cache_dir)
+    file.unlink()
+    with pytest.raises(StartupError, match=r"no model\.safetensors"):
+        load_runner(tmp_path, cache_dir)

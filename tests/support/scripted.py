@@ -1,0 +1,103 @@
+"""A model that says the last user message back, token for token, so a test can choose its reply.
+
+Run as a module, this is `briskgate` with that model in place of the CPU runner. Everything else,
+worker processes included, is the real thing.
+"""
+
+import json
+import sys
+import time
+
+import numpy as np
+
+from briskgate.protocol import ModelFacts
+from tests.support.tokenizers import CONTROLS, write_byte_level
+
+END, USER, REPLY = (CONTROLS.index(f"<|{name}|>") for name in ("end", "user", "reply"))
+WORDS = ["red", " gre", "en", " blue", "<nan>", "<seven>", "<nine>"]
+VOCAB = len(CONTROLS) + 256 + len(WORDS)
+NAN, SEVEN, NINE = range(VOCAB - 3, VOCAB)
+CONTEXT, BLOCK = 1024, 16
+
+
+def write_model(folder, step_seconds=0.0):
+    write_byte_level(folder, WORDS)
+    (folder / "config.json").write_text(json.dumps({"step_seconds": step_seconds}))
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [SEVEN, NINE]}))
+    return folder
+
+
+def prompt(text):
+    """For /v1/completions."""
+    return f"<|user|>{text}<|end|><|reply|>"
+
+
+class PagedTokens:
+    """A KV cache whose entries are the token ids, so what a sequence sees can be read back."""
+
+    def __init__(self, blocks, block_tokens):
+        self.cache = np.full((blocks, block_tokens), -1)
+
+    def write(self, batch):
+        """Returns the whole history of each span, as attention would find it."""
+        size = self.cache.shape[1]
+        for source, target in batch.copies:
+            self.cache[target] = self.cache[source]
+        for span in batch.spans:
+            for position, token in enumerate(span.tokens, span.start):
+                self.cache[span.blocks[position // size], position % size] = token
+        return [
+            self.cache[span.blocks].ravel()[: span.start + len(span.tokens)].tolist()
+            for span in batch.spans
+        ]
+
+
+class ScriptedRunner:
+    def __init__(self, folder, load):
+        self._pause = json.loads((folder / "config.json").read_text())["step_seconds"]
+        self._kv = PagedTokens(1024, BLOCK)
+        self.facts = ModelFacts(
+            fingerprint=str(self._pause),
+            runner="scripted",
+            device="cpu",
+            kernels="none",
+            threads=load.threads,
+            dtype="none",
+            quantization="none",
+            weight_bytes=0,
+            vocab_size=VOCAB,
+            context=CONTEXT,
+            block_tokens=BLOCK,
+            kv_blocks=len(self._kv.cache),
+            kv_bytes=self._kv.cache.nbytes,
+        )
+
+    def forward(self, batch):
+        time.sleep(self._pause)
+        seen = zip(batch.spans, self._kv.write(batch), strict=True)
+        return np.array([_logits(tokens) for span, tokens in seen if span.wants_logits])
+
+
+def _logits(tokens):
+    token = END
+    if USER in tokens and REPLY in tokens:
+        said = len(tokens) - 1 - tokens.index(REPLY)
+        script = tokens[len(tokens) - tokens[::-1].index(USER) : tokens.index(REPLY)]
+        token = script[min(said, len(script) - 1)]
+    logits = np.zeros(VOCAB, np.float32)
+    logits[: len(CONTROLS)] = -1  # when the end is barred, the reply goes on with "!"
+    logits[token] = np.nan if token == NAN else 30
+    return logits
+
+
+if __name__ == "__main__":
+    if sys.argv[1].isdigit():
+        from briskgate.worker.process import main
+
+        main(ScriptedRunner)
+    else:
+        from briskgate.cli import main
+        from briskgate.pool import process
+
+        process.COMMAND = [sys.executable, "-m", "tests.support.scripted"]
+        main()

@@ -1,0 +1,100 @@
+"""`briskgate serve` as a real process on a real socket."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.redis_server import free_port
+from tests.support.waiting import eventually
+
+ROOT = Path(__file__).parents[2]
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+UNCACHED = {"Cache-Control": "no-cache, no-store"}
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+def events(response):
+    """The JSON events of an SSE body, and whether it ended with [DONE]."""
+    assert response.headers["content-type"].startswith("text/event-stream")
+    *blocks, rest = response.text.split("\n\n")
+    assert rest == ""
+    assert all(block.startswith("data: ") for block in blocks)
+    done = blocks[-1] == "data: [DONE]"
+    return [json.loads(block[6:]) for block in blocks[: -1 if done else None]], done
+
+
+class Server:
+    def __init__(self, folder, cache_dir, *flags, scripted=False, env=None, command=None):
+        folder.mkdir(exist_ok=True)
+        self.port, self._log = free_port(), folder / "log"
+        self.url = f"http://127.0.0.1:{self.port}"
+        module = "tests.support.scripted" if scripted else "briskgate"
+        own = ["--port", self.port, "--data-dir", folder / "data", "--cache-dir", cache_dir]
+        clean = {k: v for k, v in os.environ.items() if not k.startswith("BRISKGATE_")}
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [*(command or [sys.executable, "-m", module]), "serve", *map(str, [*own, *flags])],
+                cwd=ROOT if scripted else folder,
+                env=clean | (env or {}),
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        self.sdk = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def wait_until_ready(self):
+        eventually(lambda: "is ready at" in self.log or self.process.poll() is not None, 600)
+        assert self.process.poll() is None, self.log
+        return self
+
+    def close(self):
+        self.http.close()
+        self.sdk.close()
+        self.process.terminate()
+        self.process.wait(30)
+
+    def async_http(self):
+        return httpx.AsyncClient(base_url=self.url, timeout=120, trust_env=False)
+
+    def chat(self, text, headers=None, **fields):
+        return self.http.post(CHAT, json={"messages": user(text), **fields}, headers=headers)
+
+    def complete(self, prompt, headers=None, **fields):
+        return self.http.post(COMPLETIONS, json={"prompt": prompt, **fields}, headers=headers)
+
+    def workers(self):
+        return self.http.get("/status").json()["workers"]
+
+    def is_idle(self):
+        return not any(w["running"] or w["waiting"] or w["kv_blocks_used"] for w in self.workers())
+
+    def samples(self):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        return [sample for family in families for sample in family.samples]
+
+    def metric(self, name, **labels):
+        return sum(
+            sample.value
+            for sample in self.samples()
+            if sample.name == f"briskgate_{name}" and labels.items() <= sample.labels.items()
+        )

@@ -1,0 +1,86 @@
+import re
+import socket
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+from briskgate.settings import Settings
+from tests.support.server import ROOT
+from tests.support.tiny_models import write_model
+
+
+def failure(server):
+    assert server.process.wait(120) == 1
+    assert "Traceback" not in server.log
+    return server.log.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "words"),
+    [
+        (["--workers", "0"], {}, "--workers is '0'"),
+        ([], {"BRISKGATE_MAX_QUEUE": "many"}, "BRISKGATE_MAX_QUEUE is 'many'"),
+        (["--model", ""], {}, "name is empty"),
+        (["--model", "./missing"], {}, "./missing does not exist"),
+        (["--model", "not a name"], {}, "neither a folder nor a model"),
+        (["--model", "some/model"], {"HF_HUB_OFFLINE": "1"}, "Cannot download some/model"),
+        (["--model", "."], {}, "has no config.json"),
+        (["--redis-url", "localhost"], {}, "redis://host:6379"),
+        (["--data-dir", "/dev/null/data"], {}, "Choose another --data-dir"),
+        (["--cache-dir", "/dev/null/cache"], {}, "--cache-dir"),
+    ],
+)
+def test_a_start_that_cannot_work_ends_with_one_clear_line(serve, flags, env, words):
+    assert words in failure(serve(*flags, env=env, wait=False))
+
+
+def test_a_port_in_use(serve):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        server = serve("--port", taken.getsockname()[1], wait=False)
+        assert "already in use" in failure(server)
+
+
+def test_flags_win_over_variables(serve_scripted):
+    env = {"BRISKGATE_WORKERS": "2", "BRISKGATE_THREADS": "3", "BRISKGATE_REDIS_URL": ""}
+    server = serve_scripted("--threads", 1, env=env)
+    assert [worker["threads"] for worker in server.workers()] == [1, 1]
+
+
+def test_models_in_a_variable_are_separated_by_commas(monkeypatch):
+    monkeypatch.setenv("BRISKGATE_MODEL", "a/b, c")
+    assert Settings().model == ["a/b", "c"]
+
+
+def test_the_docs_list_every_setting():
+    listed = re.findall(r"^\| `--([a-z-]+)`", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
+    assert listed == [name.replace("_", "-") for name in Settings.model_fields]
+
+
+def test_a_built_wheel_serves_outside_the_checkout(serve, tmp_path):
+    def run(*command):
+        return subprocess.run(
+            command, check=True, capture_output=True, text=True, cwd=tmp_path
+        ).stdout
+
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT)
+    venv.create(tmp_path / "env")
+    python, (wheel,) = tmp_path / "env/bin/python", tmp_path.glob("*.whl")
+    run(
+        sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", "--no-index", wheel
+    )
+    # Borrow the dependencies. A folder named in a .pth file does not pass on the editable install.
+    (site,) = tmp_path.glob("env/lib/*/site-packages")
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    installed = run(python, "-c", "import briskgate; print(briskgate.__file__)")
+    assert Path(installed).resolve().is_relative_to(site.resolve())
+
+    server = serve(
+        "--model", write_model(tmp_path / "model"), command=[tmp_path / "env/bin/briskgate"]
+    )
+    reply = server.chat("hi", min_tokens=3, max_tokens=3).json()
+    assert reply["usage"]["completion_tokens"] == 3
+    assert f"curl {server.url}/v1/chat/completions" in server.log

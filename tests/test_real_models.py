@@ -1,0 +1,128 @@
+"""The whole product, on real models, through the official SDK."""
+
+import asyncio
+import json
+import shutil
+
+import openai
+import psutil
+import pytest
+
+from briskgate.runners.download import find_model
+from briskgate.settings import DEFAULT_MODEL
+from tests.support.server import UNCACHED, Server, user
+
+QUESTION = user("What is the capital of France?")
+
+
+@pytest.fixture(scope="module")
+def smol(tmp_path_factory, cache_dir):
+    with Server(tmp_path_factory.mktemp("smol"), cache_dir) as server:
+        yield server.wait_until_ready()
+
+
+@pytest.fixture(scope="module")
+def gpt2(tmp_path_factory, cache_dir):
+    folder = tmp_path_factory.mktemp("gpt2")
+    with Server(folder, cache_dir, "--model", "openai-community/gpt2", "--workers", 2) as server:
+        yield server.wait_until_ready()
+
+
+def ask(server, messages, **fields):
+    create = server.sdk.chat.completions.create
+    return create(model=DEFAULT_MODEL, messages=messages, extra_headers=UNCACHED, **fields)
+
+
+def test_the_sdk_streams_a_chat(smol):
+    chunks = list(ask(smol, QUESTION, stream=True, max_tokens=60))
+    assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+    assert chunks[-1].choices[0].finish_reason == "stop"
+
+
+def test_status_reports_what_was_loaded(smol):
+    (worker,) = smol.workers()
+    assert (worker["model"], worker["state"], worker["runner"]) == (DEFAULT_MODEL, "ready", "cpu")
+    assert (worker["dtype"], worker["quantization"]) == ("int8", "8bit")
+    assert 134.5e6 < worker["weight_bytes"] < 134.5e6 * 1.07  # a byte a parameter, and the scales
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="only Linux lists a process's mapped files")
+def test_no_process_loads_torch_and_workers_share_their_weights(gpt2):
+    def mapped(pid):
+        return {region.path for region in psutil.Process(pid).memory_maps()}
+
+    gateway, workers = mapped(gpt2.process.pid), [mapped(w["pid"]) for w in gpt2.workers()]
+    assert not any("llvmlite" in path for path in gateway)
+    assert not any("libtorch" in path for path in gateway.union(*workers))
+    assert sum(path.endswith(".packed") for path in set.intersection(*workers)) == 1
+
+
+def test_the_next_turn_computes_only_what_is_new(smol):
+    history = user("Name three rivers in Europe.")
+    first = ask(smol, history, max_tokens=20)
+    history += [{"role": "assistant", "content": first.choices[0].message.content}, *user("More?")]
+    before = smol.workers()[0]["computed_tokens"]
+    usage = ask(smol, history, max_tokens=1).usage
+    assert usage.prompt_tokens_details.cached_tokens == first.usage.total_tokens - 1
+    computed = smol.workers()[0]["computed_tokens"] - before
+    assert computed == usage.prompt_tokens - usage.prompt_tokens_details.cached_tokens
+
+
+async def test_logprobs_are_bit_identical_however_a_request_is_run(smol, serve):
+    fields = {"seed": 3, "temperature": 0.9, "max_tokens": 16, "logprobs": True, "top_logprobs": 5}
+    story = user("Tell me a story about a lighthouse keeper and the winter of the great storm.")
+    cold = ask(smol, story, **fields)
+    async with openai.AsyncOpenAI(base_url=f"{smol.url}/v1", api_key="unused") as client:
+        create = client.chat.completions.create
+        *_, crowded = await asyncio.gather(
+            *(
+                create(model="", messages=user("Count. " * n), temperature=1, max_tokens=20)
+                for n in (1, 9, 90)
+            ),
+            create(model="", messages=story, **fields),
+        )
+    chunked = ask(serve("--threads", 1, "--step-tokens", 7), story, **fields)
+    assert crowded.usage.prompt_tokens_details.cached_tokens == cold.usage.prompt_tokens - 1
+    assert cold.choices == crowded.choices == chunked.choices
+
+
+def test_choices_differ_from_each_other_and_repeat_under_a_seed(smol):
+    def texts(**fields):
+        reply = ask(smol, user("Invent a name."), temperature=1.5, max_tokens=8, **fields)
+        return [choice.message.content for choice in reply.choices]
+
+    three = texts(n=3, seed=1)
+    assert len(set(three)) == 3
+    assert texts(seed=1) == three[:1]
+    assert texts(n=3) != texts(n=3)
+
+
+def test_omitted_fields_come_from_the_generation_config(serve, tmp_path):
+    folder = shutil.copytree(find_model(DEFAULT_MODEL), tmp_path / "model")
+    config = {"do_sample": True, "temperature": 1.9, "top_k": 40, "eos_token_id": 2}
+    (folder / "generation_config.json").write_text(json.dumps(config))
+    server = serve("--model", folder)
+
+    def choices(**fields):
+        return server.chat("Invent a name.", max_tokens=12, seed=1, **fields).json()["choices"]
+
+    assert choices() == choices(temperature=1.9, top_k=40)
+    assert choices() != choices(top_k=0)
+    assert choices() != choices(temperature=0)
+
+
+def test_a_model_without_a_template_chats_and_stops_at_the_next_turn(gpt2):
+    turns = [*user("Hi"), {"role": "assistant", "content": "Hello"}] * 3 + user("Hi")
+    (choice,) = gpt2.chat("", messages=turns, max_tokens=30).json()["choices"]
+    assert (choice["message"]["content"], choice["stop_reason"]) == (" Hello", "stop_sequence")
+    assert "has no chat template" in gpt2.log
+
+
+def test_gpt2_at_the_end_of_its_context(gpt2):
+    refused = gpt2.complete(" the" * 1100, stream=True)
+    assert (refused.status_code, refused.json()["error"]["code"]) == (
+        400,
+        "context_length_exceeded",
+    )
+    cut = gpt2.complete(" the" * 1020, max_tokens=20).json()
+    assert (cut["choices"][0]["finish_reason"], cut["usage"]["total_tokens"]) == ("length", 1024)
