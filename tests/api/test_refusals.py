@@ -80,6 +80,7 @@ def test_completion_fields_that_cannot_be_honoured(scripted_server, fields):
     [
         b"",
         b"[]",
+        pytest.param(b'{"prompt": "hi", "x": [%b1]}' % (b"[]," * 200_000), id="many lists"),
         b'{"prompt": "hi"',
         b'{"prompt": "\xff"}',
         b'{"prompt": "hi", "temperature": NaN}',

@@ -123,7 +123,7 @@ def test_token_id_prompts_and_echo(server):
     ids = [scripted.USER, scripted.NAN - 4, scripted.END, scripted.REPLY]
     assert server.complete(ids).json()["choices"][0]["text"] == "red"
     assert [c["text"] for c in server.complete([ids, ids], echo=True).json()["choices"]] == [
-        "redred"
+        scripted.prompt("red") + "red"
     ] * 2
     text = scripted.prompt("hi")
     assert server.complete(text, echo=True).json()["choices"][0]["text"] == text + "hi"

@@ -31,7 +31,8 @@ class Engine:
         sizes = [len(span.tokens) for span in batch.spans]
         assert bool(sizes) == bool(self.final_lengths)
         assert sum(sizes) <= self.budget
-        for sequence, seen in zip(self.scheduler.running, self.kv.write(batch), strict=True):
+        for span, seen in zip(batch.spans, self.kv.write(batch), strict=True):
+            (sequence,) = (each for each in self.scheduler.running if each.blocks is span.blocks)
             assert seen == sequence.tokens[: len(seen)]
         for sequence in self.scheduler.commit(batch):
             sequence.tokens.append(sum(sequence.tokens) % 2)
@@ -52,6 +53,24 @@ def test_streams_get_a_token_every_step_while_a_long_prompt_is_read():
     engine.add([7, 8], reply_length=5)
     engine.add(range(100, 125))
     assert engine.finish() == [[2, 8], [1, 9], [1, 8], [1], [1]]
+
+
+def test_a_short_prompt_does_not_wait_behind_long_ones():
+    engine = Engine()
+    for _ in range(2):  # the second waits to share the first's blocks
+        engine.add(range(100, 200))
+    engine.step()
+    engine.add([1, 2, 3])
+    assert [engine.step(), engine.step()] == [[7, 3], [10]]
+
+
+def test_short_prompts_cannot_starve_a_long_one():
+    engine = Engine()
+    long = engine.add(range(100, 200))
+    for n in range(8):
+        engine.add(range(300 + 10 * n, 309 + 10 * n))
+        engine.step()
+    assert long.computed == 8 * 5
 
 
 def test_the_next_turn_computes_only_what_is_new():

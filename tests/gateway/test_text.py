@@ -85,7 +85,7 @@ def test_a_raw_prompt_may_spell_control_tokens(pair, before, after):
 @given(prompt=TEXTS, reply=TEXTS)
 def test_prompt_plus_deltas_is_one_decode_of_all_ids(pair, prompt, reply):
     start, rest = pair.encode(prompt), pair.theirs(reply, add_special_tokens=False).input_ids
-    detokenizer = Detokenizer(pair.ours.pieces, start)
+    detokenizer = Detokenizer(pair.ours.pieces, at_start=not any(map(pair.ours.pieces.text, start)))
     streamed = pair.theirs.decode(start, skip_special_tokens=True) + "".join(
         map(detokenizer.add, rest)
     )
@@ -94,7 +94,7 @@ def test_prompt_plus_deltas_is_one_decode_of_all_ids(pair, prompt, reply):
 
 def test_every_token_of_a_real_vocabulary_is_spelled_right(smol):
     ids = range(len(smol.theirs))
-    expected = smol.theirs.backend_tokenizer.decode_batch([[id_] for id_ in ids])
+    expected = smol.theirs.backend_tokenizer.decode_batch([[id_] for id_ in ids], False)
     assert [smol.ours.decode([id_]) for id_ in ids] == expected
     assert smol.ours.decode([len(ids), len(ids) + 99]) == ""
 

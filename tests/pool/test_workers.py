@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import signal
+import socket
 from pathlib import Path
 
 import openai
@@ -106,6 +107,18 @@ def test_ctrl_c_lets_a_stream_finish(serve_scripted):
         os.killpg(server.process.pid, signal.SIGINT)
         assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == "y" * 40
     assert server.process.wait(30) == 130
+
+
+def test_an_unfinished_upload_does_not_hold_up_the_exit(serve_scripted):
+    server = serve_scripted()
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nContent-Length: 99\r\n\r\n{")
+        assert server.http.head("/health").status_code == 200
+        os.killpg(server.process.pid, signal.SIGINT)
+        eventually(lambda: "Finishing 1 requests" in server.log)
+        os.killpg(server.process.pid, signal.SIGINT)
+        assert server.process.wait(30) == 130
+    assert "Traceback" not in server.log
 
 
 def test_a_second_ctrl_c_ends_a_stream_with_an_error(serve_scripted):

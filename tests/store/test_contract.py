@@ -59,6 +59,12 @@ async def test_concurrent_writes_keep_the_budget(open_store):
     assert len(await kept(stores[0], keys)) == 10
 
 
+async def test_a_burst_of_reads_all_succeed(open_store):
+    store = open_store()
+    await store.put("popular", b"1", 60)
+    assert await asyncio.gather(*(store.get("popular") for _ in range(150))) == [b"1"] * 150
+
+
 async def test_a_rewrite_counts_once_and_an_oversized_value_evicts_nothing(open_store):
     store = open_store()
     await store.put("other", bytes(500), 60)

@@ -11,6 +11,7 @@ from briskgate.errors import InvalidRequestError, TooLargeError
 
 Body = TypeVar("Body", bound=pydantic.BaseModel)
 MAX_NESTING = 200  # the parser's own limit
+MAX_BRACKETS = 200_000  # building that many lists would hold up every stream
 
 
 async def read_body(request: Request, schema: type[Body]) -> Body:
@@ -44,6 +45,8 @@ async def _read(request: Request, limit: int) -> bytes:
 
 def _parse(raw: bytes) -> object:
     """Refuses NaN, and half a surrogate pair, which could be neither hashed nor tokenized."""
+    if raw.count(b"[") + raw.count(b"{") > MAX_BRACKETS:
+        raise InvalidRequestError(f"The body has over {MAX_BRACKETS:,} opening brackets.")
     try:
         body = pydantic_core.from_json(raw.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
     except ValueError as error:

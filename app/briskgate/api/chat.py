@@ -1,7 +1,9 @@
 """/v1/chat/completions on the wire."""
 
+from functools import lru_cache
 from typing import Annotated, Any, ClassVar, Literal
 
+import msgspec
 from pydantic import BeforeValidator, Field
 
 from briskgate.api.schemas import MAX_TOP_LOGPROBS, GenerationBody, Schema
@@ -36,7 +38,7 @@ class ChatMessage(Schema):
     content: Annotated[
         str | None, BeforeValidator(_join_parts, json_schema_input_type=str | list[dict[str, str]])
     ] = None
-    name: str | None = None
+    name: str | None = Field(default=None, max_length=256)
 
 
 class ChatBody(GenerationBody):
@@ -86,12 +88,27 @@ class ChatFormat(WireFormat):
 
     def _logprobs(self, delta: Delta) -> Json:
         content = [
-            _candidate(entry.chosen) | {"top_logprobs": [_candidate(each) for each in entry.top]}
-            for entry in delta.logprobs
+            _Logprob(*_spell(e.chosen), [_Top(*_spell(c)) for c in e.top]) for e in delta.logprobs
         ]
         return {"content": content, "refusal": None}
 
 
-def _candidate(candidate: Candidate) -> Json:
-    piece = candidate.piece
-    return {"token": token_text(piece), "logprob": candidate.logprob, "bytes": list(piece)}
+class _Top(msgspec.Struct, gc=False):
+    """Not a dict, since a long reply has a million of these."""
+
+    token: str
+    bytes: tuple[int, ...]
+    logprob: float
+
+
+class _Logprob(_Top):
+    top_logprobs: list[_Top]
+
+
+def _spell(candidate: Candidate) -> tuple[str, tuple[int, ...], float]:
+    return *_spell_piece(candidate.piece), candidate.logprob
+
+
+@lru_cache(maxsize=2**14)
+def _spell_piece(piece: bytes) -> tuple[str, tuple[int, ...]]:
+    return token_text(piece), tuple(piece)

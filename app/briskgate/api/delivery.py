@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
+from typing import TypeVar
 
 import msgspec
 from fastapi import Response
@@ -11,10 +13,13 @@ from briskgate.api.errors import error_response, report
 from briskgate.api.json_response import json_response
 from briskgate.api.wire import Json, WireFormat
 from briskgate.errors import RequestError
+from briskgate.gateway.events import Delta
 from briskgate.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
+Formatted = TypeVar("Formatted")
+INLINE_LOGPROBS = 200  # more are formatted on a thread, so that other streams keep flowing
 DONE = b"data: [DONE]\n\n"
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -56,7 +61,8 @@ class Delivery(Response):
             return error_response(error, self._metrics)
         if self._reply.outcome == "cancelled":
             return None
-        return json_response(self._wire.whole(), headers={"X-Cache": self._reply.cache.upper()})
+        body = await _format(self._wire.whole, self._reply.completion().choices)
+        return json_response(body, headers={"X-Cache": self._reply.cache.upper()})
 
     async def _send_events(self, send: Send) -> None:
         async def write(body: bytes, *, more: bool = True) -> None:
@@ -67,7 +73,7 @@ class Delivery(Response):
         unsent = _events(self._wire.opening_chunks())
         try:
             async for deltas in self._reply.stream():
-                unsent += _events([self._wire.chunk(delta) for delta in deltas])
+                unsent += _events(await _format(self._wire.chunks, deltas))
                 if not self._reply.outcome:  # else the end follows at once, in the same packet
                     await write(unsent)
                     unsent = b""
@@ -77,6 +83,12 @@ class Delivery(Response):
                 log.exception("A stream failed")
             unsent += _events([report(error, self._metrics)[1]])
         await write(unsent, more=False)
+
+
+async def _format(formatter: Callable[[list[Delta]], Formatted], deltas: list[Delta]) -> Formatted:
+    if sum(len(delta.logprobs) for delta in deltas) > INLINE_LOGPROBS:
+        return await asyncio.to_thread(formatter, deltas)
+    return formatter(deltas)
 
 
 def _events(chunks: list[Json]) -> bytes:

@@ -35,6 +35,7 @@ async def completions(request: Request) -> Response:
 
 
 @router.get("/models")
+@router.get("/models/", include_in_schema=False)
 async def list_models(request: Request) -> Response:
     models = [_model(request, name) for name in request.app.state.gateway.pools]
     return json_response({"object": "list", "data": models})

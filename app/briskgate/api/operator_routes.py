@@ -15,12 +15,14 @@ router = APIRouter()
 
 
 @router.get("/health")
+@router.head("/health", include_in_schema=False)
 async def health() -> Response:
     """The gateway is running."""
     return json_response({"status": "ok"})
 
 
 @router.get("/ready")
+@router.head("/ready", include_in_schema=False)
 async def ready(request: Request) -> Response:
     """Every model has a worker that can answer."""
     if request.app.state.gateway.is_ready:

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import socket
 from collections.abc import Callable
 
@@ -10,6 +11,8 @@ import uvicorn
 from briskgate.api.app import create_app
 from briskgate.errors import StartupError
 from briskgate.gateway.gateway import Gateway
+
+log = logging.getLogger(__name__)
 
 GRACE_SECONDS = 10  # for replies under way at shutdown
 
@@ -39,7 +42,6 @@ class Server(uvicorn.Server):
             access_log=False,
             server_header=False,
             timeout_keep_alive=75,  # longer than clients and proxies keep an idle connection
-            timeout_graceful_shutdown=GRACE_SECONDS + 2,
         )
         super().__init__(config)
         self._gateway, self._on_ready = gateway, on_ready
@@ -50,10 +52,17 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._loading.cancel()
+        if running := len(self.server_state.tasks):
+            log.info(
+                "Finishing %d requests, for up to %d s. Ctrl-C stops them.", running, GRACE_SECONDS
+            )
         draining = asyncio.create_task(super().shutdown(sockets))
         await asyncio.wait([draining], timeout=GRACE_SECONDS)
         await self._gateway.stop_workers()  # what is still running ends with an error event
-        await draining
+        await asyncio.wait([draining], timeout=0.5)
+        for connection in list(self.server_state.connections):  # still uploading, or not reading
+            connection.transport.abort()
+        await asyncio.gather(draining, *self.server_state.tasks)
         await self._gateway.close()
         if not self._loading.cancelled():
             await self._loading  # raises what stopped it

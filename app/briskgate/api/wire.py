@@ -28,18 +28,16 @@ class WireFormat(ABC):
         id_ = f"{self.id_prefix}-{secrets.token_hex(12)}"
         self._head = {"id": id_, "created": int(time.time()), "model": reply.model}
 
-    def whole(self) -> Json:
-        choices = [
-            self._choice(d, self._whole_text(d.text)) for d in self.reply.completion().choices
-        ]
+    def whole(self, deltas: list[Delta]) -> Json:
+        choices = [self._choice(d, self._whole_text(d.text)) for d in deltas]
         body = {"object": self.whole_object, "choices": choices, "usage": _usage(self.reply.usage)}
         return self._head | body
 
     def opening_chunks(self) -> list[Json]:
         return []
 
-    def chunk(self, delta: Delta) -> Json:
-        return self._chunk([self._choice(delta, self._chunk_text(delta.text))])
+    def chunks(self, deltas: list[Delta]) -> list[Json]:
+        return [self._chunk([self._choice(d, self._chunk_text(d.text))]) for d in deltas]
 
     def closing_chunks(self) -> list[Json]:
         return [self._chunk([]) | {"usage": _usage(self.reply.usage)}] if self._with_usage else []

@@ -2,17 +2,20 @@
 
 import math
 from collections import deque
+from itertools import islice
 
 from briskgate.engine.batch import Batch, Span
 from briskgate.engine.blocks import BlockPool
 from briskgate.engine.sequence import Sequence
 
+LONG_PROMPTS = 4  # read at once
+LOOKAHEAD = 8  # waiting sequences to try, past those that wait for a shared prefix
+
 
 class Scheduler:
-    """Spends one token budget per step, on running sequences first and then on new prompts.
+    """Spends one token budget per step: a token for each running stream, then chunks of prompts.
 
-    A prompt is admitted only when budget is left over, so only the newest running sequence can
-    be part-way through its prompt, and with `max_batch <= step_tokens` no stream skips a step.
+    With `max_batch <= step_tokens`, no stream skips a step.
     """
 
     def __init__(self, pool: BlockPool, step_tokens: int, max_batch: int) -> None:
@@ -20,6 +23,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # oldest first
         self.waiting: deque[Sequence] = deque()
         self.preemptions = 0
+        self._scheduled: list[Sequence] = []  # whose spans the last batch holds
         self._size = pool.block_tokens
         self._step_tokens, self._max_batch = step_tokens, min(max_batch, step_tokens)
 
@@ -33,21 +37,28 @@ class Scheduler:
             self.waiting.remove(sequence)
 
     def schedule(self) -> Batch:
-        """Span i of the batch belongs to running[i]."""
-        batch, budget = Batch(), self._step_tokens
+        batch = Batch()
         self._grow_running()
-        while budget and (len(batch.spans) < len(self.running) or self._admit(batch)):
-            sequence = self.running[len(batch.spans)]
-            tokens = sequence.tokens[sequence.computed : sequence.computed + budget]
-            is_last = sequence.computed + len(tokens) == len(sequence.tokens)
-            batch.spans.append(Span(tokens, sequence.computed, sequence.blocks, is_last))
-            budget -= len(tokens)
+        grants = {sequence: 1 for sequence in self.running if sequence.unread == 1}
+        budget = self._step_tokens - len(grants)
+        prompts = [sequence for sequence in self.running if sequence.unread > 1]
+        while sum(min(prompt.unread, budget / LONG_PROMPTS) for prompt in prompts) < budget:
+            if not (admitted := self._admit_next(batch)):
+                break
+            prompts.append(admitted)
+        grants |= _share_out(budget, prompts)
+
+        self._scheduled = list(grants)
+        for sequence, count in grants.items():
+            start = sequence.computed
+            tokens = sequence.tokens[start : start + count]
+            batch.spans.append(Span(tokens, start, sequence.blocks, count == sequence.unread))
         return batch
 
     def commit(self, batch: Batch) -> list[Sequence]:
         """Record a computed batch, and return the sequences that are due a token, in order."""
         due = []
-        for sequence, span in zip(self.running, batch.spans, strict=False):
+        for sequence, span in zip(self._scheduled, batch.spans, strict=True):
             sequence.computed += len(span.tokens)
             for index in range(span.start // self._size, sequence.computed // self._size):
                 self._publish(sequence, index)
@@ -67,20 +78,27 @@ class Scheduler:
                     self.waiting.appendleft(newest)
                     self.preemptions += 1
 
-    def _admit(self, batch: Batch) -> bool:
-        if not self.waiting or len(self.running) == self._max_batch:
-            return False
-        sequence, pool = self.waiting[0], self.pool
-        reusable = len(sequence.tokens) - 1  # the last token is always computed, for its logits
-        shared: list[int] = []
-        while len(shared) < reusable // self._size:
-            name = sequence.prefix_name(len(shared) + 1, self._size)
-            if (block := pool.find(name)) is None:
-                if self._is_being_computed(name, len(shared) + 1):
-                    return False  # one step from now it can be shared
-                break
-            shared.append(block)
+    def _admit_next(self, batch: Batch) -> Sequence | None:
+        if len(self.running) == self._max_batch:
+            return None
+        for sequence in islice(self.waiting, LOOKAHEAD):
+            if (shared := self._find_prefix(sequence)) is not None:
+                return sequence if self._admit(sequence, shared, batch) else None
+        return None
 
+    def _find_prefix(self, sequence: Sequence) -> list[int] | None:
+        """Its full blocks that are cached, or None if waiting for another prompt will give more."""
+        shared: list[int] = []
+        while len(shared) < (len(sequence.tokens) - 1) // self._size:
+            name = sequence.prefix_name(len(shared) + 1, self._size)
+            if (block := self.pool.find(name)) is None:
+                return None if self._is_being_computed(name, len(shared) + 1) else shared
+            shared.append(block)
+        return shared
+
+    def _admit(self, sequence: Sequence, shared: list[int], batch: Batch) -> bool:
+        pool = self.pool
+        reusable = len(sequence.tokens) - 1  # the last token is always computed, for its logits
         fresh = math.ceil(len(sequence.tokens) / self._size) - len(shared)
         revived = sum(not pool.is_held(block) for block in shared)
         if fresh + revived + len(self.running) > pool.available:  # a spare block for each stream
@@ -97,7 +115,8 @@ class Scheduler:
             sequence.computed += partial[1]
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
-        self.running.append(self.waiting.popleft())
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
         return True
 
     def _is_being_computed(self, name: bytes, blocks: int) -> bool:
@@ -118,3 +137,14 @@ class Scheduler:
         start = index * self._size
         tokens = sequence.tokens[start : min(start + self._size, sequence.computed)]
         self.pool.publish(sequence.blocks[index], sequence.prefix_name(index, self._size), tokens)
+
+
+def _share_out(budget: int, prompts: list[Sequence]) -> dict[Sequence, int]:
+    """The oldest prompt is sure of half. The rest goes to the shortest first, so that a one-line
+    question does not wait behind a book."""
+    grants = dict.fromkeys(prompts, 0)
+    if prompts:
+        grants[prompts[0]] = min(prompts[0].unread, (budget + 1) // 2)
+    for prompt in sorted(prompts, key=lambda prompt: prompt.unread):
+        grants[prompt] += min(prompt.unread - grants[prompt], budget - sum(grants.values()))
+    return {prompt: count for prompt, count in grants.items() if count}

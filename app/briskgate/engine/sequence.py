@@ -14,6 +14,10 @@ class Sequence:
     cached_tokens: int | None = None  # of the prompt, found when it was first admitted
     _names: list[bytes] = field(default_factory=lambda: [ROOT])
 
+    @property
+    def unread(self) -> int:
+        return len(self.tokens) - self.computed
+
     def prefix_name(self, blocks: int, block_tokens: int) -> bytes:
         """The name of its first so many full blocks."""
         while (known := len(self._names) - 1) < blocks:

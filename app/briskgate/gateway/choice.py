@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 from briskgate.errors import RequestError
 from briskgate.gateway.events import Candidate, Delta, StopReason, TokenLogprobs
+from briskgate.gateway.model import EncodedPrompt
 from briskgate.gateway.reply import Reply
 from briskgate.gateway.request import Request
-from briskgate.gateway.text.detokenizer import Detokenizer
+from briskgate.gateway.text.detokenizer import Detokenizer, Pieces
 from briskgate.gateway.text.stops import StopScanner
-from briskgate.gateway.text.tokenizer import Tokenizer
 from briskgate.protocol import Generate, Logprobs, Token
 
 
@@ -16,17 +16,20 @@ class Choice:
     cancel: Callable[[], None]  # set once it is submitted
 
     def __init__(
-        self, index: int, request: Request, job: Generate, tokenizer: Tokenizer, reply: Reply
+        self,
+        index: int,
+        request: Request,
+        job: Generate,
+        prompt: EncodedPrompt,
+        pieces: Pieces,
+        reply: Reply,
     ) -> None:
         self._index, self._request, self._job, self._reply = index, request, job, reply
-        self._pieces = tokenizer.pieces
-        self._detokenizer = Detokenizer(tokenizer.pieces, job.prompt)
+        self._pieces = pieces
+        self._detokenizer = Detokenizer(pieces, at_start=prompt.is_blank)
         self._stops = StopScanner(request.stop)
         self._generated = self._length = 0
-        self._echo = ""
-        if request.echo:
-            prompt = request.prompts[index // request.n]
-            self._echo = prompt if isinstance(prompt, str) else tokenizer.decode(job.prompt)
+        self._echo = prompt.echo
 
     def on_token(self, token: Token) -> None:
         usage = self._reply.usage

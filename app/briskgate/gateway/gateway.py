@@ -88,7 +88,8 @@ class Gateway:
 
         pool = self.pools[name]
         pool.check_room(choices)  # before the cost of tokenizing, and again after its await
-        jobs = self._jobs(model, request, sampling, await model.encode(request.prompts))
+        prompts = await model.encode(request)
+        jobs = self._jobs(model, request, sampling, [prompt.ids for prompt in prompts])
         pool.check_room(choices)
         result: CacheResult = "miss" if cache and policy.read else "bypass"
         reply = Reply(name, choices, result, arrived, self.metrics)
@@ -96,7 +97,9 @@ class Gateway:
         if isinstance(request.prompts[0], Chat):
             request = msgspec.structs.replace(request, stop=request.stop + model.template.stops)
         for index, job in enumerate(jobs):
-            choice = Choice(index, request, job, model.tokenizer, reply)
+            choice = Choice(
+                index, request, job, prompts[index // request.n], model.tokenizer.pieces, reply
+            )
             choice.cancel = pool.submit(job, choice)
             reply.on_end.append(choice.cancel)
         return reply

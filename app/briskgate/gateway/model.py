@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -20,6 +20,12 @@ log = logging.getLogger(__name__)
 
 INLINE_CHARACTERS = 4000  # more is tokenized on a thread, so that other streams keep flowing
 SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+class EncodedPrompt(NamedTuple):
+    ids: list[int]
+    echo: str
+    is_blank: bool  # it has only control tokens
 
 
 class Model:
@@ -50,11 +56,18 @@ class Model:
         self._check_tokens(list(sampling.logit_bias), "logit_bias")
         return sampling
 
-    async def encode(self, prompts: list[Prompt]) -> list[list[int]]:
+    async def encode(self, request: Request) -> list[EncodedPrompt]:
         """Each result leaves room in the context for at least one token of reply."""
-        if sum(map(_size, prompts)) <= INLINE_CHARACTERS:
-            return [self._encode(prompt) for prompt in prompts]
-        return await asyncio.to_thread(lambda: [self._encode(prompt) for prompt in prompts])
+
+        def encode_one(prompt: Prompt) -> EncodedPrompt:
+            ids, echo = self._encode(prompt), ""
+            if request.echo:
+                echo = prompt if isinstance(prompt, str) else self.tokenizer.decode(ids)
+            return EncodedPrompt(ids, echo, not any(map(self.tokenizer.pieces.text, ids)))
+
+        if sum(map(_size, request.prompts)) <= INLINE_CHARACTERS:
+            return list(map(encode_one, request.prompts))
+        return await asyncio.to_thread(lambda: list(map(encode_one, request.prompts)))
 
     def _encode(self, prompt: Prompt) -> list[int]:
         param, context = "messages" if isinstance(prompt, Chat) else "prompt", self.facts.context

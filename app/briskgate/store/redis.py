@@ -6,7 +6,7 @@ from collections.abc import Awaitable
 from typing import TypeVar, cast
 
 from redis import RedisError
-from redis.asyncio import Redis
+from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
@@ -16,6 +16,7 @@ from briskgate.store.store import StoreError
 PREFIX = "briskgate:{cache}:v1:"  # the braces keep the script's keys in one cluster slot
 READ_SECONDS = 0.25  # a reply waits for this
 WRITE_SECONDS = 2.0
+CONNECTIONS = 16
 Result = TypeVar("Result")
 
 # Redis's own maxmemory would evict other people's keys too, so the cache keeps its own account:
@@ -58,9 +59,13 @@ class RedisStore:
     def __init__(self, url: str, budget: int) -> None:
         try:
             # The one retry replaces a pooled connection that a restart of Redis has closed.
-            self._redis = Redis.from_url(url, retry=Retry(NoBackoff(), 1), socket_timeout=None)
+            # The default pool fails a burst of calls where this one makes them take turns.
+            pool = BlockingConnectionPool.from_url(
+                url, max_connections=CONNECTIONS, retry=Retry(NoBackoff(), 1), socket_timeout=None
+            )
         except ValueError:  # its message may quote the password
             raise StartupError("--redis-url should look like redis://host:6379/0.") from None
+        self._redis = Redis.from_pool(pool)
         self._put, self._budget = self._redis.register_script(PUT), budget
 
     async def get(self, key: str) -> bytes | None:

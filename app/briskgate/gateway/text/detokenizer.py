@@ -39,8 +39,7 @@ class Pieces:
     def opening(self, token: int) -> bytes:
         """At the very start of a text, where SentencePiece drops its leading space."""
         piece = self.text(token)
-        kept = not piece.startswith(b" ") or self._tokenizer.decode([token]).startswith(" ")
-        return piece if kept else piece[1:]
+        return piece[1:] if piece == f" {self._tokenizer.decode([token])}".encode() else piece
 
     def _spell(self, token: int) -> bytes:
         name = self._tokenizer.id_to_token(token) if token < self._count else None
@@ -60,10 +59,11 @@ class Pieces:
 class Detokenizer:
     """Emits whole characters only. One that the reply's end cuts short is left out."""
 
-    def __init__(self, pieces: Pieces, prompt: list[int]) -> None:
+    def __init__(self, pieces: Pieces, *, at_start: bool) -> None:
+        """`at_start` is for a prompt of control tokens alone."""
         self._pieces = pieces
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-        self._at_start = not any(map(pieces.text, prompt))
+        self._at_start = at_start
 
     def add(self, token: int) -> str:
         piece = self._pieces.text(token)

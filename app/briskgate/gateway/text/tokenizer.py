@@ -81,7 +81,8 @@ class Tokenizer:
         return ids[1:] if doubled else ids
 
     def decode(self, ids: list[int]) -> str:
-        return b"".join(map(self.pieces.text, ids)).decode(errors="replace")
+        """With control tokens spelled out."""
+        return b"".join(map(self.pieces.label, ids)).decode(errors="replace")
 
     def _add_configured_tokens(self) -> None:
         """As transformers does, since tokenizer.json can lag behind tokenizer_config.json."""
