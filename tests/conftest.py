@@ -8,6 +8,7 @@ from tests.support.redis_server import RedisServer
 from tests.support.server import Server
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+os.environ.pop("HF_TOKEN", None)  # the tests use public models, and a hub of their own
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -29,6 +29,10 @@ def failure(server):
         (["--model", "not a name"], {}, "neither a folder nor a model"),
         (["--model", "some/model"], {"HF_HUB_OFFLINE": "1"}, "Cannot download some/model"),
         (["--model", "."], {}, "has no config.json"),
+        (["--device", "gpu"], {}, "'cuda:N'"),
+        (["--device", "cuda:99"], {}, "--device cuda:99 is not available"),
+        (["--config", "missing.yaml"], {}, "Cannot read missing.yaml"),
+        (["--memory-budget-mb", "100"], {}, "--memory-budget-mb leaves 100"),
         (["--redis-url", "localhost"], {}, "redis://host:6379"),
         (["--data-dir", "/dev/null/data"], {}, "Choose another --data-dir"),
         (["--cache-dir", "/dev/null/cache"], {}, "--cache-dir"),
@@ -57,7 +61,7 @@ def test_models_in_a_variable_are_separated_by_commas(monkeypatch):
 
 def test_the_docs_list_every_setting():
     listed = re.findall(r"^\| `--([a-z-]+)`", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
-    assert listed == [name.replace("_", "-") for name in Settings.model_fields]
+    assert sorted(listed) == sorted(name.replace("_", "-") for name in Settings.model_fields)
 
 
 def test_a_built_wheel_serves_outside_the_checkout(serve, tmp_path):

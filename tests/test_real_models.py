@@ -42,7 +42,10 @@ def test_the_sdk_streams_a_chat(smol):
 def test_status_reports_what_was_loaded(smol):
     (worker,) = smol.workers()
     assert (worker["model"], worker["state"], worker["runner"]) == (DEFAULT_MODEL, "ready", "cpu")
-    assert (worker["dtype"], worker["quantization"]) == ("int8", "8bit")
+    assert (worker["dtype"], worker["quantization"]) == ("float32", "8bit")
+    assert worker["weight_types"]["int8"] > 0.99 * worker["weight_bytes"]
+    assert "8bit is the fastest accurate form" in worker["reason"]
+    assert worker["reason"] in smol.log
     assert 134.5e6 < worker["weight_bytes"] < 134.5e6 * 1.07  # a byte a parameter, and the scales
 
 
@@ -55,6 +58,15 @@ def test_no_process_loads_torch_and_workers_share_their_weights(gpt2):
     assert not any("llvmlite" in path for path in gateway)
     assert not any("libtorch" in path for path in gateway.union(*workers))
     assert sum(path.endswith(".packed") for path in set.intersection(*workers)) == 1
+
+
+def test_the_torch_runner_serves_a_chat_and_reuses_its_prefix(serve):
+    server = serve("--quantization", "none", "--device", "cpu")
+    first, again = (ask(server, QUESTION, max_tokens=12) for _ in range(2))
+    assert "Paris" in first.choices[0].message.content
+    assert again.usage.prompt_tokens_details.cached_tokens == again.usage.prompt_tokens - 1
+    (worker,) = server.workers()
+    assert (worker["runner"], worker["weight_types"]) == ("torch", {"float32": 134_515_008 * 4})
 
 
 def test_the_next_turn_computes_only_what_is_new(smol):

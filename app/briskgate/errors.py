@@ -5,6 +5,19 @@ class StartupError(Exception):
     """Briskgate cannot start as configured. The message gives the cause and the fix."""
 
 
+class UnsupportedModelError(StartupError):
+    """The CPU kernels cannot run this model. The message is what they lack, as a noun phrase."""
+
+
+class Float16OverflowError(StartupError):
+    """The model's activations pass float16's range."""
+
+
+def first_line(error: BaseException) -> str:
+    """Of another library's message, for quoting in one of ours."""
+    return str(error).strip().partition("\n")[0][:400] or type(error).__name__
+
+
 class RequestError(Exception):
     """A request cannot be answered. Subclasses say whose fault that is."""
 

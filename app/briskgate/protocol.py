@@ -1,7 +1,7 @@
 """The messages between the gateway and a worker: msgpack, each behind a 4-byte length."""
 
 import struct
-from typing import Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
 
@@ -27,16 +27,45 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
         return self.temperature < 1e-5 or self.top_k == 1 or self.top_p < 1e-6
 
 
+class Source(msgspec.Struct, frozen=True):
+    """A model on the local disk, with its adapter merged."""
+
+    folder: str
+    tokenizer_folder: str
+
+
+class Plan(msgspec.Struct, frozen=True, kw_only=True):
+    """How all the workers of a model will run it."""
+
+    runner: Literal["cpu", "torch"]
+    devices: list[str]  # one for each worker
+    dtype: str
+    quantization: str
+    kv_bytes: int  # for each worker
+    weight_bytes: int  # an estimate, for one copy
+    reason: str
+
+
 class Load(msgspec.Struct, frozen=True, tag=True, kw_only=True):
-    """The gateway's first message."""
+    """Without a plan, a worker answers with one. With a plan, it loads the model and serves it."""
 
     model: str
     cache_dir: str
+    adapter: str | None = None
+    device: str = "auto"
+    dtype: str = "auto"
+    quantization: str = "auto"
+    trust_remote_code: bool = False
+    model_kwargs: dict[str, Any] = {}
+    workers: int = 1
     threads: int
     max_context: int | None
     kv_bytes: int
     step_tokens: int
     max_batch: int
+    source: Source | None = None  # once it is known, nothing is downloaded
+    plan: Plan | None = None
+    slot: int = 0  # which of the workers this is
 
 
 class Generate(msgspec.Struct, frozen=True, tag=True, kw_only=True):
@@ -55,7 +84,7 @@ class Cancel(msgspec.Struct, frozen=True, tag=True):
 class ModelFacts(msgspec.Struct, frozen=True, kw_only=True):
     """What a runner loaded, read from the loaded arrays."""
 
-    fingerprint: str  # equal fingerprints give bit-identical logits
+    fingerprint: str  # on the CPU runner, equal fingerprints give bit-identical logits
     runner: str
     device: str
     kernels: str
@@ -63,6 +92,8 @@ class ModelFacts(msgspec.Struct, frozen=True, kw_only=True):
     dtype: str
     quantization: str
     weight_bytes: int
+    weight_types: dict[str, int]  # bytes of each
+    batching: bool = True  # else one sequence at a time, and no prefix reuse
     vocab_size: int
     context: int
     block_tokens: int
@@ -70,8 +101,13 @@ class ModelFacts(msgspec.Struct, frozen=True, kw_only=True):
     kv_bytes: int
 
 
+class Planned(msgspec.Struct, frozen=True, tag=True):
+    source: Source
+    plan: Plan
+
+
 class Loaded(msgspec.Struct, frozen=True, tag=True):
-    folder: str
+    plan: Plan  # as carried out
     facts: ModelFacts
 
 
@@ -115,7 +151,7 @@ class Frame(msgspec.Struct, frozen=True, tag=True):
 
 
 ToWorker = Load | Generate | Cancel
-ToGateway = Loaded | LoadFailed | Frame
+ToGateway = Planned | Loaded | LoadFailed | Frame
 Message = TypeVar("Message")
 
 

@@ -1,33 +1,64 @@
-"""Every setting. Each is a flag of `briskgate serve` and a BRISKGATE_* variable; flags win."""
+"""Every setting. Flags win over BRISKGATE_* variables, which win over the config file."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import platformdirs
-from pydantic import AfterValidator, Field, SecretStr, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    JsonValue,
+    SecretStr,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEGABYTE = 2**20
 
+
+def _name(name: str) -> str:
+    if not name.strip():
+        raise ValueError("a name is empty")
+    return name.strip()
+
+
+def _device(device: str) -> str:
+    kind, _, index = device.partition(":")
+    if kind == "cuda" and index.isdecimal():
+        return f"cuda:{int(index)}"
+    if device not in ("auto", "cpu", "cuda", "mps"):
+        raise ValueError("Input should be 'auto', 'cpu', 'cuda', 'cuda:N' or 'mps'")
+    return device
+
+
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+Name = Annotated[str, AfterValidator(_name)]
 
 
-class Settings(BaseSettings):
-    model_config = SettingsConfigDict(
-        env_prefix="BRISKGATE_",
-        env_ignore_empty=True,
+class ModelOptions(BaseModel):
+    """What can be set for all models, and in the config file for each."""
+
+    model_config = ConfigDict(
         use_attribute_docstrings=True,
         allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        extra="forbid",
         frozen=True,
     )
 
-    model: Annotated[list[str], NoDecode] = Field(default=[DEFAULT_MODEL], min_length=1)
-    """A Hugging Face model name or a folder. Repeat it to serve several."""
-    host: str = "127.0.0.1"
-    """The address to listen on."""
-    port: int = Field(default=8000, ge=0, le=65535)
-    """The port to listen on; 0 takes a free one."""
+    device: Annotated[str, AfterValidator(_device)] = "auto"
+    """auto, cpu, cuda, cuda:N or mps."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """auto, float32, bfloat16 or float16."""
+    quantization: Literal["auto", "none", "8bit", "4bit"] = "auto"
+    """auto, none, 8bit or 4bit."""
+    trust_remote_code: bool = False
+    """Let a model run Python code from its own repository."""
     workers: int = Field(default=1, ge=1, le=256)
     """Worker processes per model."""
     threads: int | None = Field(default=None, ge=1, le=256)
@@ -35,13 +66,70 @@ class Settings(BaseSettings):
     max_context: int | None = Field(default=None, ge=2)
     """Tokens of prompt and reply together. By default the model's own limit."""
     kv_cache_mb: float = Field(default=1024, gt=0, le=2**22)
-    """KV cache per worker. Memory is taken only as it fills."""
+    """KV cache per worker. On a CPU, memory is taken only as it fills."""
     step_tokens: int = Field(default=128, ge=1, le=8192)
     """Tokens computed per step. Fewer keep streams smoother while a prompt is read."""
     max_batch: int = Field(default=64, ge=1)
     """Sequences that a worker runs at once; at most --step-tokens are."""
     max_queue: int = Field(default=256, ge=0)
     """Sequences per model that may wait beyond those. More get 429."""
+    lazy: bool = False
+    """Load a model on first use, and unload it when it is idle or its memory is needed."""
+    idle_timeout: float = Field(default=600, ge=0)
+    """Seconds of idleness after which a lazy model unloads; 0 is never."""
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_stray_booleans(cls, value: object, info: ValidationInfo) -> object:
+        """YAML reads yes and off as booleans, which would pass for the numbers 1 and 0."""
+        if (
+            isinstance(value, bool)
+            and cls.model_fields[str(info.field_name)].annotation is not bool
+        ):
+            raise ValueError("this is not a yes-or-no setting")
+        return value
+
+
+class ModelEntry(ModelOptions):
+    """An item of the config file's `models`."""
+
+    model: Name
+    name: Name | None = None
+    aliases: list[Name] = []
+    adapter: Name | None = None
+    model_kwargs: dict[str, JsonValue] = {}
+
+    @property
+    def served_name(self) -> str:
+        return self.name or self.model
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lift_kwargs(cls, given: object) -> object:
+        """Some of transformers' options are ours too, and must not be chosen twice."""
+        if not isinstance(given, dict) or not isinstance(given.get("model_kwargs"), dict):
+            return given
+        entry, kwargs = dict(given), dict(given["model_kwargs"])
+        for theirs in kwargs.keys() & {"dtype", "torch_dtype", "trust_remote_code"}:
+            ours, value = theirs.removeprefix("torch_"), kwargs.pop(theirs)
+            if entry.setdefault(ours, value) != value:
+                raise ValueError(f"{ours} is set twice, once in model_kwargs")
+        return entry | {"model_kwargs": kwargs}
+
+
+class Settings(BaseSettings, ModelOptions):
+    model_config = SettingsConfigDict(env_prefix="BRISKGATE_", env_ignore_empty=True)
+
+    model: Annotated[list[Name], NoDecode] = Field(default=[DEFAULT_MODEL], min_length=1)
+    """A Hugging Face model name or a folder. Repeat it to serve several."""
+    config: Path | None = None
+    """A YAML file of these settings, and of settings for each model."""
+    host: str = "127.0.0.1"
+    """The address to listen on."""
+    port: int = Field(default=8000, ge=0, le=65535)
+    """The port to listen on; 0 takes a free one."""
+    memory_budget_mb: float | None = Field(default=None, gt=0)
+    """The most that the loaded models' weights and KV caches may add up to."""
     max_body_mb: float = Field(default=4, gt=0)
     """The largest request body. A larger one gets 413."""
     redis_url: SecretStr | None = None
@@ -59,10 +147,3 @@ class Settings(BaseSettings):
     @classmethod
     def _split_commas(cls, value: object) -> object:
         return value.split(",") if isinstance(value, str) else value
-
-    @field_validator("model")
-    @classmethod
-    def _tidy_names(cls, names: list[str]) -> list[str]:
-        if not all(name.strip() for name in names):
-            raise ValueError("a model's name is empty")
-        return list(dict.fromkeys(name.strip() for name in names))

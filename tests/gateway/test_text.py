@@ -153,7 +153,7 @@ def test_a_template_may_refuse_and_may_not_leave_its_sandbox(tmp_path, source, m
 
 
 def test_broken_files_are_named(tmp_path):
-    with pytest.raises(StartupError, match=r"no tokenizer\.json"):
+    with pytest.raises(StartupError, match=r"tokenizer\.json"):
         Tokenizer(tmp_path)
     with pytest.raises(StartupError, match=r"chat template .* is not valid"):
         template_of(tmp_path, "{% for %}")

@@ -7,10 +7,12 @@ worker processes included, is the real thing.
 import json
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 
-from briskgate.protocol import ModelFacts
+from briskgate.model_files import read_json
+from briskgate.protocol import ModelFacts, Plan, Planned, Source
 from tests.support.tokenizers import CONTROLS, write_byte_level
 
 END, USER, REPLY = (CONTROLS.index(f"<|{name}|>") for name in ("end", "user", "reply"))
@@ -54,7 +56,7 @@ class PagedTokens:
 
 class ScriptedRunner:
     def __init__(self, folder, load):
-        self._pause = json.loads((folder / "config.json").read_text())["step_seconds"]
+        self._pause = read_json(folder / "config.json")["step_seconds"]
         self._kv = PagedTokens(1024, BLOCK)
         self.facts = ModelFacts(
             fingerprint=str(self._pause),
@@ -65,6 +67,7 @@ class ScriptedRunner:
             dtype="none",
             quantization="none",
             weight_bytes=0,
+            weight_types={},
             vocab_size=VOCAB,
             context=CONTEXT,
             block_tokens=BLOCK,
@@ -76,6 +79,16 @@ class ScriptedRunner:
         time.sleep(self._pause)
         seen = zip(batch.spans, self._kv.write(batch), strict=True)
         return np.array([_logits(tokens) for span, tokens in seen if span.wants_logits])
+
+
+def _plan(load):
+    form = {"runner": "cpu", "dtype": "none", "quantization": "none", "reason": "scripted"}
+    plan = Plan(devices=["cpu"] * load.workers, kv_bytes=load.kv_bytes, weight_bytes=0, **form)
+    return Planned(Source(load.model, load.model), plan)
+
+
+def _load(load, source, plan):
+    return ScriptedRunner(Path(source.folder), load), plan
 
 
 def _logits(tokens):
@@ -94,7 +107,7 @@ if __name__ == "__main__":
     if sys.argv[1].isdigit():
         from briskgate.worker.process import main
 
-        main(ScriptedRunner)
+        main(_plan, _load)
     else:
         from briskgate.cli import main
         from briskgate.pool import process

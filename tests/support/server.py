@@ -40,6 +40,7 @@ class Server:
         module = "tests.support.scripted" if scripted else "briskgate"
         own = ["--port", self.port, "--data-dir", folder / "data", "--cache-dir", cache_dir]
         clean = {k: v for k, v in os.environ.items() if not k.startswith("BRISKGATE_")}
+        clean["BRISKGATE_DEVICE"] = "cpu"  # also on a machine that has a GPU
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [*(command or [sys.executable, "-m", module]), "serve", *map(str, [*own, *flags])],

@@ -37,13 +37,14 @@ async def completions(request: Request) -> Response:
 @router.get("/models")
 @router.get("/models/", include_in_schema=False)
 async def list_models(request: Request) -> Response:
-    models = [_model(request, name) for name in request.app.state.gateway.pools]
+    models = [_model(request, name) for name in request.app.state.gateway.catalog.by_name]
     return json_response({"object": "list", "data": models})
 
 
 @router.get("/models/{name:path}")
 async def retrieve_model(request: Request, name: str) -> Response:
-    return json_response(_model(request, request.app.state.gateway.resolve(name)))
+    request.app.state.gateway.catalog.resolve(name)
+    return json_response(_model(request, name))
 
 
 async def _generate(

@@ -8,6 +8,7 @@ from briskgate import __version__
 from briskgate.api.json_response import json_response
 from briskgate.api.wire import Json
 from briskgate.gateway.gateway import Gateway
+from briskgate.gateway.served import Served
 from briskgate.pool.process import WorkerProcess
 from briskgate.protocol import ModelFacts
 
@@ -24,8 +25,8 @@ async def health() -> Response:
 @router.get("/ready")
 @router.head("/ready", include_in_schema=False)
 async def ready(request: Request) -> Response:
-    """Every model has a worker that can answer."""
-    if request.app.state.gateway.is_ready:
+    """Every model that is not lazy has a worker that can answer."""
+    if request.app.state.gateway.catalog.is_ready:
         return json_response({"status": "ready"})
     return json_response({"status": "not ready"}, 503, {"Retry-After": "1"})
 
@@ -34,10 +35,18 @@ async def ready(request: Request) -> Response:
 async def status(request: Request) -> Response:
     """What each worker has loaded, and what it is doing."""
     gateway: Gateway = request.app.state.gateway
-    workers = [_worker(name, each) for name, pool in gateway.pools.items() for each in pool.workers]
+    models = gateway.catalog.models
+    workers = [_worker(served, each) for served in models for each in served.pool.workers]
     cache = gateway.cache
     store = {"kind": cache.store.kind, "healthy": cache.is_healthy} if cache else None
-    return json_response({"version": __version__, "workers": workers, "store": store})
+    return json_response(
+        {
+            "version": __version__,
+            "models": list(map(_model, models)),
+            "workers": workers,
+            "store": store,
+        }
+    )
 
 
 @router.get("/metrics", response_class=Response)
@@ -45,9 +54,22 @@ async def metrics(request: Request) -> Response:
     return Response(request.app.state.gateway.metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
 
-def _worker(model: str, worker: WorkerProcess) -> Json:
+def _model(served: Served) -> Json:
+    entry = served.entry
+    return {
+        "name": served.name,
+        "aliases": entry.aliases,
+        "adapter": entry.adapter,
+        "lazy": entry.lazy,
+        "state": served.state,
+        "memory_bytes": served.memory_bytes,
+    }
+
+
+def _worker(served: Served, worker: WorkerProcess) -> Json:
     facts = dict.fromkeys(ModelFacts.__struct_fields__)
-    if worker.loaded:
-        facts = msgspec.structs.asdict(worker.loaded.facts)
-    identity = {"model": model, "pid": worker.pid, "state": worker.state}
+    if worker.facts:
+        facts = msgspec.structs.asdict(worker.facts)
+    reason = served.pool.plan.reason if served.pool.plan else None
+    identity = {"model": served.name, "pid": worker.pid, "state": worker.state, "reason": reason}
     return identity | facts | msgspec.structs.asdict(worker.counters)

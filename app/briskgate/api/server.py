@@ -52,18 +52,20 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._loading.cancel()
+        await asyncio.wait([self._loading])
         if running := len(self.server_state.tasks):
             log.info(
                 "Finishing %d requests, for up to %d s. Ctrl-C stops them.", running, GRACE_SECONDS
             )
         draining = asyncio.create_task(super().shutdown(sockets))
         await asyncio.wait([draining], timeout=GRACE_SECONDS)
-        await self._gateway.stop_workers()  # what is still running ends with an error event
+        await self._gateway.catalog.close()  # what is still running ends with an error event
         await asyncio.wait([draining], timeout=0.5)
         for connection in list(self.server_state.connections):  # still uploading, or not reading
             connection.transport.abort()
         await asyncio.gather(draining, *self.server_state.tasks)
-        await self._gateway.close()
+        if self._gateway.cache:
+            await self._gateway.cache.close()
         if not self._loading.cancelled():
             await self._loading  # raises what stopped it
 

@@ -24,8 +24,8 @@ class Contents(NamedTuple):
 class BlockPool:
     """A block is held, idle or empty. An idle one keeps its contents until the space is needed."""
 
-    def __init__(self, count: int, block_tokens: int) -> None:
-        self.count, self.block_tokens = count, block_tokens
+    def __init__(self, count: int, block_tokens: int, *, reuse: bool = True) -> None:
+        self.count, self.block_tokens, self._reuse = count, block_tokens, reuse
         self._holders: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._empty = list(reversed(range(count)))
@@ -83,7 +83,7 @@ class BlockPool:
     def publish(self, block: int, parent: bytes, tokens: list[int]) -> None:
         """Offer a block that will not be written again, unless another has the same contents."""
         name = chain(parent, tokens)
-        if name not in self._by_name:
+        if self._reuse and name not in self._by_name:
             self._contents[block] = Contents(name, parent, tokens)
             self._by_name[name] = block
             self._by_start.setdefault((parent, tokens[0]), {})[block] = None

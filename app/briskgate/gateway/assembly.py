@@ -2,12 +2,15 @@
 
 import logging
 
+from briskgate.configuration import Configuration
 from briskgate.gateway.cache import ResponseCache
+from briskgate.gateway.catalog import Catalog
 from briskgate.gateway.gateway import Gateway
+from briskgate.gateway.served import Served
 from briskgate.pool import cpus
 from briskgate.pool.pool import Pool
 from briskgate.protocol import Load
-from briskgate.settings import MEGABYTE, Settings
+from briskgate.settings import MEGABYTE, ModelEntry, Settings
 from briskgate.store.sqlite import SqliteStore
 from briskgate.store.store import Store
 from briskgate.telemetry.metrics import Metrics
@@ -15,35 +18,43 @@ from briskgate.telemetry.metrics import Metrics
 log = logging.getLogger(__name__)
 
 
-def build_gateway(settings: Settings) -> Gateway:
-    metrics, threads = Metrics(), _threads(settings)
-    pools = [
-        Pool(_load(settings, name, threads), settings.workers, settings.max_queue, metrics)
-        for name in settings.model
+def build_gateway(configuration: Configuration) -> Gateway:
+    settings, metrics = configuration.settings, Metrics()
+    models = [
+        Served(entry, Pool(entry.served_name, _load(entry, settings), entry.max_queue, metrics))
+        for entry in configuration.models
     ]
+    budget = settings.memory_budget_mb and settings.memory_budget_mb * MEGABYTE
     cache = None
     if settings.response_cache_mb:
         cache = ResponseCache(_store(settings), settings.response_cache_ttl, metrics)
-    return Gateway(pools, cache, metrics)
+    return Gateway(Catalog(models, budget), cache, metrics)
 
 
-def _threads(settings: Settings) -> int:
+def _threads(entry: ModelEntry) -> int:
     cores, quota = cpus.allowed_cores(), cpus.cpu_quota()
-    threads = settings.threads or cpus.threads_per_worker(settings.workers, cores, quota)
-    if (total := threads * settings.workers) > max(1, allowed := min(cores, quota or cores)):
+    threads = entry.threads or cpus.threads_per_worker(entry.workers, cores, quota)
+    if (total := threads * entry.workers) > max(1, allowed := min(cores, quota or cores)):
         log.warning("%d worker threads will share %g cores, which slows them all", total, allowed)
     return threads
 
 
-def _load(settings: Settings, model: str, threads: int) -> Load:
+def _load(entry: ModelEntry, settings: Settings) -> Load:
     return Load(
-        model=model,
+        model=entry.model,
         cache_dir=str(settings.cache_dir),
-        threads=threads,
-        max_context=settings.max_context,
-        kv_bytes=int(settings.kv_cache_mb * MEGABYTE),
-        step_tokens=settings.step_tokens,
-        max_batch=min(settings.max_batch, settings.step_tokens),
+        adapter=entry.adapter,
+        device=entry.device,
+        dtype=entry.dtype,
+        quantization=entry.quantization,
+        trust_remote_code=entry.trust_remote_code,
+        model_kwargs=entry.model_kwargs,
+        workers=entry.workers,
+        threads=_threads(entry),
+        max_context=entry.max_context,
+        kv_bytes=int(entry.kv_cache_mb * MEGABYTE),
+        step_tokens=entry.step_tokens,
+        max_batch=min(entry.max_batch, entry.step_tokens),
     )
 
 

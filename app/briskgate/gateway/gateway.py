@@ -1,15 +1,15 @@
 """A request's way through: look in the cache, encode, admit, submit."""
 
-import asyncio
 import itertools
-import logging
 import secrets
+from contextlib import ExitStack
 from functools import partial
 
 import msgspec
 
-from briskgate.errors import InvalidRequestError, UnavailableError, UnknownModelError
+from briskgate.errors import InvalidRequestError
 from briskgate.gateway.cache import ResponseCache
+from briskgate.gateway.catalog import Catalog
 from briskgate.gateway.choice import Choice
 from briskgate.gateway.model import Model
 from briskgate.gateway.reply import CacheResult, Reply
@@ -19,80 +19,52 @@ from briskgate.pool.pool import Pool
 from briskgate.protocol import Generate, Sampling
 from briskgate.telemetry.metrics import Metrics
 
-log = logging.getLogger(__name__)
-
 MAX_REPLY_ENTRIES = 4_000_000  # tokens and their alternatives, over all choices
 
 
 class Gateway:
-    def __init__(self, pools: list[Pool], cache: ResponseCache | None, metrics: Metrics) -> None:
-        self.pools = {pool.name: pool for pool in pools}
-        self.cache, self.metrics = cache, metrics
-        self._models: dict[str, Model] = {}
+    def __init__(self, catalog: Catalog, cache: ResponseCache | None, metrics: Metrics) -> None:
+        self.catalog, self.cache, self.metrics = catalog, cache, metrics
         self._job_ids = itertools.count()
-
-    @property
-    def is_ready(self) -> bool:
-        return all(name in self._models and pool.ready_workers for name, pool in self.pools.items())
 
     async def start(self) -> None:
         if self.cache:
             await self.cache.get("probe")  # connects, and warns now if the store is down
-        for name, pool in self.pools.items():
-            loaded = await pool.start()
-            self._models[name] = await asyncio.to_thread(Model, name, loaded)
-            facts = loaded.facts
-            log.info(
-                "Loaded %s: %s weights (%.0f MB), %s kernels, %d x %d threads, context %d",
-                *(name, facts.dtype, facts.weight_bytes / 2**20, facts.kernels),
-                *(len(pool.workers), facts.threads, facts.context),
-            )
-
-    async def stop_workers(self) -> None:
-        await asyncio.gather(*(pool.close() for pool in self.pools.values()))
-
-    async def close(self) -> None:
-        await self.stop_workers()
-        if self.cache:
-            await self.cache.close()
-
-    def resolve(self, name: str | None) -> str:
-        if name in self.pools or (not name and len(self.pools) == 1):
-            return name or next(iter(self.pools))
-        served = f"Served here: {', '.join(self.pools)}."
-        if not name:
-            raise InvalidRequestError(f"Name a model. {served}", param="model")
-        raise UnknownModelError(
-            f"The model {name[:200]!r} does not exist. {served}",
-            param="model",
-            code="model_not_found",
-        )
+        await self.catalog.start()
 
     async def open(
         self, name: str | None, request: Request, policy: CachePolicy, arrived: float
     ) -> Reply:
         """Raises RequestError for all that can be refused before the first event."""
-        name = self.resolve(name)
-        if not (model := self._models.get(name)):
-            raise UnavailableError(f"{name} is still loading.", code="model_loading")
+        served = self.catalog.resolve(name)
+        model = await self.catalog.acquire(served)
+        with ExitStack() as held:
+            held.callback(self.catalog.release, served)
+            reply = await self._answer(model, served.pool, request, policy, arrived)
+            if not reply.outcome:
+                reply.on_end.append(held.pop_all().close)
+            return reply
+
+    async def _answer(
+        self, model: Model, pool: Pool, request: Request, policy: CachePolicy, arrived: float
+    ) -> Reply:
         sampling, choices = model.sampling(request), len(request.prompts) * request.n
         cache = self.cache if sampling.is_greedy or request.seed is not None else None
         key = digest(model.fingerprint, model.template.date, request) if cache else ""
 
         if cache and policy.read and (found := await cache.get(key)):
-            reply = Reply(name, choices, "hit", arrived, self.metrics)
+            reply = Reply(model.name, choices, "hit", arrived, self.metrics)
             reply.usage = found.usage
             for delta in found.choices:
                 reply.push(delta)
             return reply
 
-        pool = self.pools[name]
         pool.check_room(choices)  # before the cost of tokenizing, and again after its await
         prompts = await model.encode(request)
         jobs = self._jobs(model, request, sampling, [prompt.ids for prompt in prompts])
         pool.check_room(choices)
         result: CacheResult = "miss" if cache and policy.read else "bypass"
-        reply = Reply(name, choices, result, arrived, self.metrics)
+        reply = Reply(model.name, choices, result, arrived, self.metrics)
         reply.on_end.append(partial(self._settle, reply, cache if policy.write else None, key))
         if isinstance(request.prompts[0], Chat):
             request = msgspec.structs.replace(request, stop=request.stop + model.template.stops)

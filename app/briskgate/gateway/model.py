@@ -14,7 +14,7 @@ from briskgate.gateway.text.template import ChatTemplate
 from briskgate.gateway.text.tokenizer import Tokenizer
 from briskgate.hashing import digest, source_digest
 from briskgate.model_files import read_json
-from briskgate.protocol import Loaded, Sampling
+from briskgate.protocol import ModelFacts, Sampling, Source
 
 log = logging.getLogger(__name__)
 
@@ -29,11 +29,11 @@ class EncodedPrompt(NamedTuple):
 
 
 class Model:
-    def __init__(self, name: str, loaded: Loaded) -> None:
-        folder = Path(loaded.folder)
-        self.name, self.facts = name, loaded.facts
-        self.tokenizer = Tokenizer(folder)
-        self.template = ChatTemplate(folder, self.tokenizer)
+    def __init__(self, name: str, source: Source, facts: ModelFacts) -> None:
+        folder, tokenizer_folder = Path(source.folder), Path(source.tokenizer_folder)
+        self.name, self.facts = name, facts
+        self.tokenizer = Tokenizer(tokenizer_folder)
+        self.template = ChatTemplate(tokenizer_folder, self.tokenizer)
         config = read_json(folder / "config.json")
         generation = read_json(folder / "generation_config.json", optional=True) or config
         self._defaults = _default_sampling(generation, folder)

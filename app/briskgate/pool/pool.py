@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-import msgspec
+from msgspec.structs import replace
 
 from briskgate.errors import (
     GenerationError,
@@ -17,7 +17,7 @@ from briskgate.errors import (
 )
 from briskgate.pool.process import Listener, WorkerProcess
 from briskgate.pool.routing import Router
-from briskgate.protocol import Generate, Load, Loaded
+from briskgate.protocol import Generate, Load, ModelFacts, Plan, Source
 from briskgate.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -27,9 +27,9 @@ YOUNG_SECONDS = 10
 
 
 class Pool:
-    def __init__(self, load: Load, size: int, max_queue: int, metrics: Metrics) -> None:
-        self.name, self._load, self._max_queue = load.model, load, max_queue
-        self.workers = [WorkerProcess() for _ in range(size)]
+    def __init__(self, name: str, load: Load, max_queue: int, metrics: Metrics) -> None:
+        self.name, self._load, self._max_queue = name, load, max_queue
+        self.workers: list[WorkerProcess] = []
         self._supervisors: list[asyncio.Task[None]] = []
         self._restarts = metrics.worker_restarts.labels(self.name)
         metrics.running.labels(self.name).set_function(partial(self._total, "running"))
@@ -40,28 +40,42 @@ class Pool:
     def ready_workers(self) -> list[WorkerProcess]:
         return [worker for worker in self.workers if worker.state == "ready"]
 
-    async def start(self) -> Loaded:
-        """The first worker downloads, packs and compiles. The others start from what it left."""
-        loaded = await self.workers[0].start(self._load)
-        self._load = msgspec.structs.replace(self._load, model=loaded.folder)
-        self._facts = loaded.facts
+    @property
+    def plan(self) -> Plan | None:
+        return self._load.plan
+
+    async def make_plan(self) -> Plan:
+        """Only the first call can download anything. Follow it with `start` or `stop`."""
+        self.workers = self.workers or [WorkerProcess()]
+        planned = await self.workers[0].make_plan(self._load)
+        self._load = replace(self._load, source=planned.source)
+        self._source = planned.source
+        return planned.plan
+
+    async def start(self, plan: Plan) -> tuple[Source, ModelFacts]:
+        """The first worker packs and compiles. The others start from what it left."""
+        loaded = await self.workers[0].start(replace(self._load, plan=plan))
+        self._load, self._facts = replace(self._load, plan=loaded.plan), loaded.facts
         self._router = Router(loaded.facts.block_tokens, loaded.facts.kv_blocks)
-        await asyncio.gather(*(self._start_alike(worker) for worker in self.workers[1:]))
+        for slot in range(1, self._load.workers):  # in turn, since loading has a peak of memory
+            self.workers.append(WorkerProcess())
+            await self._start_alike(slot)
         self._supervisors = [
             asyncio.create_task(self._supervise(slot)) for slot in range(len(self.workers))
         ]
-        return loaded
+        return self._source, self._facts
 
     def check_room(self, sequences: int) -> None:
         """Raise unless so many can be submitted now."""
         if not (workers := self.ready_workers):
             raise UnavailableError(f"No worker for {self.name} is ready.", code="no_worker")
-        if sequences > (most := len(self.workers) * self._load.max_batch + self._max_queue):
+        batch = self._load.max_batch if self._facts.batching else 1
+        if sequences > (most := len(self.workers) * batch + self._max_queue):
             raise InvalidRequestError(
                 f"This call asks for {sequences} choices, and the server takes {most}.", param="n"
             )
         taken = sum(len(worker.listeners) for worker in workers)
-        if taken + sequences > len(workers) * self._load.max_batch + self._max_queue:
+        if taken + sequences > len(workers) * batch + self._max_queue:
             raise OverloadedError(f"The queue for {self.name} is full.", code="queue_full")
 
     def submit(self, request: Generate, listener: Listener) -> Callable[[], None]:
@@ -71,16 +85,18 @@ class Pool:
         worker.submit(request, listener)
         return partial(worker.cancel, request.id)
 
-    async def close(self) -> None:
+    async def stop(self) -> None:
         for supervisor in self._supervisors:
             supervisor.cancel()
         await asyncio.gather(*self._supervisors, return_exceptions=True)
         for worker in self.workers:
             worker.fail_all(UnavailableError("The server is shutting down.", code="shutting_down"))
         await asyncio.gather(*(worker.stop() for worker in self.workers))
+        self.workers, self._supervisors, self._load = [], [], replace(self._load, plan=None)
 
-    async def _start_alike(self, worker: WorkerProcess) -> None:
-        if (await worker.start(self._load)).facts != self._facts:
+    async def _start_alike(self, slot: int) -> None:
+        facts = (await self.workers[slot].start(replace(self._load, slot=slot))).facts
+        if (facts.fingerprint, facts.context) != (self._facts.fingerprint, self._facts.context):
             # Its replies would be cached under the fingerprint of the first.
             raise StartupError(f"{self.name} has changed on disk. Restart Briskgate to serve it.")
 
@@ -90,7 +106,7 @@ class Pool:
             worker, started = self.workers[slot], time.monotonic()
             try:
                 if worker.state == "loading":
-                    await self._start_alike(worker)
+                    await self._start_alike(slot)
                     log.info("Worker %s of %s is ready", worker.pid, self.name)
                 await worker.serve()
             except (StartupError, OSError) as error:
@@ -111,5 +127,5 @@ class Pool:
         return sum(getattr(worker.counters, counter) for worker in self.workers)
 
     def _kv_usage(self) -> float:
-        blocks = sum(worker.loaded.facts.kv_blocks for worker in self.workers if worker.loaded)
+        blocks = sum(worker.facts.kv_blocks for worker in self.workers if worker.facts)
         return self._total("kv_blocks_used") / blocks if blocks else 0.0

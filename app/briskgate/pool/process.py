@@ -7,14 +7,26 @@ import signal
 import socket
 import sys
 from collections.abc import AsyncIterator
-from typing import Literal, Protocol
+from typing import Literal, Protocol, TypeVar
 
 from briskgate import protocol
 from briskgate.errors import GenerationError, RequestError, StartupError
-from briskgate.protocol import Cancel, Counters, Frame, Generate, Load, Loaded, LoadFailed, Token
+from briskgate.protocol import (
+    Cancel,
+    Counters,
+    Frame,
+    Generate,
+    Load,
+    Loaded,
+    LoadFailed,
+    ModelFacts,
+    Planned,
+    Token,
+)
 
 COMMAND = [sys.executable, "-P", "-m", "briskgate.worker"]  # -P: not from the working folder
 EXIT_SECONDS = 3.0
+Answer = TypeVar("Answer", Planned, Loaded)
 
 
 class Listener(Protocol):
@@ -28,7 +40,7 @@ class Listener(Protocol):
 class WorkerProcess:
     def __init__(self) -> None:
         self.state: Literal["loading", "ready", "stopped"] = "loading"
-        self.loaded: Loaded | None = None
+        self.facts: ModelFacts | None = None
         self.counters = Counters()
         self.listeners: dict[int, Listener] = {}
         self._process: asyncio.subprocess.Process | None = None
@@ -37,7 +49,34 @@ class WorkerProcess:
     def pid(self) -> int | None:
         return self._process.pid if self._process else None
 
+    async def make_plan(self, load: Load) -> Planned:
+        return await self._ask(load, Planned)
+
     async def start(self, load: Load) -> Loaded:
+        loaded = await self._ask(load, Loaded)
+        self.facts, self.state = loaded.facts, "ready"
+        return loaded
+
+    async def _ask(self, load: Load, expected: type[Answer]) -> Answer:
+        if not self._process:
+            await self._spawn(may_download=load.source is None)
+        self._writer.write(protocol.encode(load))
+        answer = await anext(self._messages, None)
+        if isinstance(answer, expected):
+            return answer
+        if isinstance(answer, LoadFailed):
+            raise StartupError(answer.reason)
+        ending = await self.stop()
+        was_killed = self._process and self._process.returncode == -signal.SIGKILL
+        advice = (
+            " It may have run out of memory: try a smaller --quantization." if was_killed else ""
+        )
+        raise StartupError(f"The worker {ending} while loading {load.model}.{advice}")
+
+    async def _spawn(self, *, may_download: bool) -> None:
+        env = {"OPENBLAS_NUM_THREADS": "1", **os.environ}  # NumPy's pool would sit unused
+        if not may_download:  # not even what transformers or a model's own code would fetch
+            env["HF_HUB_OFFLINE"] = "1"
         ours, theirs = socket.socketpair()
         with theirs:
             reader, self._writer = await asyncio.open_connection(sock=ours)
@@ -47,17 +86,9 @@ class WorkerProcess:
                 pass_fds=[theirs.fileno()],
                 stdin=asyncio.subprocess.PIPE,  # the worker exits when this closes
                 start_new_session=True,  # Ctrl-C is for the gateway, which lets streams finish
-                env={"OPENBLAS_NUM_THREADS": "1", **os.environ},  # NumPy's pool would sit unused
+                env=env,
             )
         self._messages = _read_messages(reader)
-        self._writer.write(protocol.encode(load))
-        match await anext(self._messages, None):
-            case Loaded() as loaded:
-                self.loaded, self.state = loaded, "ready"
-                return loaded
-            case LoadFailed(reason):
-                raise StartupError(reason)
-        raise StartupError(f"The worker {await self.stop()} while loading {load.model}.")
 
     async def serve(self) -> None:
         """Pass tokens on until the worker is gone."""

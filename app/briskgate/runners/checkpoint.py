@@ -24,10 +24,14 @@ FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
+            raise StartupError(
+                f"{folder} is an adapter. Name it as `adapter` beside its base model."
+            )
         self.config: dict[str, Any] = read_json(folder / "config.json")
-        self._files = _weight_files(folder)
+        self.files = _weight_files(folder)
         self._headers: dict[str, tuple[Path, str, tuple[int, ...]]] = {}
-        for file in self._files:
+        for file in (file for file in self.files if file.suffix == ".safetensors"):
             try:
                 with safe_open(file, "np") as tensors:
                     for name in tensors.keys():  # noqa: SIM118  (not a dict)
@@ -35,6 +39,11 @@ class Checkpoint:
                         self._headers[name] = (file, header.get_dtype(), tuple(header.get_shape()))
             except (OSError, SafetensorError) as error:
                 raise StartupError(f"Cannot read {file}: {error}. Download it again.") from None
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Empty for pickled weights, which only torch can read."""
+        return {name: shape for name, (_, _, shape) in self._headers.items()}
 
     def __contains__(self, name: str) -> bool:
         return name in self._headers
@@ -56,24 +65,28 @@ class Checkpoint:
 
     def digest(self, cache_dir: Path) -> str:
         """Of the contents, so that it is the same on every machine that has this model."""
-        files = [_file_digest(file, cache_dir / "digests") for file in self._files]
+        files = [file_digest(file, cache_dir) for file in self.files]
         return digest(json.dumps(self.config, sort_keys=True), files)
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    if (single := folder / "model.safetensors").exists():
-        return [single]
-    if (index := folder / "model.safetensors.index.json").exists():
-        return [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
-    raise StartupError(
-        f"{folder} has no model.safetensors. Convert other formats by loading the model in "
-        "transformers and calling save_pretrained."
-    )
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if (single := folder / name).exists():
+            return [single]
+        if (index := folder / f"{name}.index.json").exists():
+            files = [
+                folder / name
+                for name in sorted(set(read_json(index).get("weight_map", {}).values()))
+            ]
+            if missing := [file.name for file in files if not file.exists()]:
+                raise StartupError(f"{folder} lacks {missing[0]}, which {index.name} lists.")
+            return files
+    raise StartupError(f"{folder} has no model.safetensors or pytorch_model.bin.")
 
 
-def _file_digest(file: Path, notes: Path) -> str:
+def file_digest(file: Path, cache_dir: Path) -> str:
     """Hashing gigabytes takes seconds, so the result is noted until the file is touched."""
-    stat = file.stat()
+    stat, notes = file.stat(), cache_dir / "digests"
     note = notes / digest(str(file.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
     if note.exists() and len(known := note.read_text()) == 2 * hashlib.sha256().digest_size:
         return known

@@ -2,28 +2,44 @@
 
 import logging
 import math
+from typing import Any
 
 from briskgate.errors import StartupError
-from briskgate.protocol import Load
 
 log = logging.getLogger(__name__)
 
+CONTEXT_KEYS = (
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "seq_length",
+    "context_length",
+)
+UNSTATED_CONTEXT = 2048  # for models with no limit of their own, such as BLOOM and Mamba
 
-def fit_context(load: Load, model_context: int, block_tokens: int, block_bytes: int) -> int:
+
+def fit_context(
+    max_context: int | None, kv_bytes: int, model_context: int, block_tokens: int, block_bytes: int
+) -> int:
     """The result fits the KV cache, so that any accepted request can finish."""
-    if load.max_context and load.max_context > model_context:
+    if max_context and max_context > model_context:
         raise StartupError(
-            f"--max-context is {load.max_context}, but this model has {model_context} positions."
+            f"--max-context is {max_context}, but this model has {model_context} positions."
         )
-    wanted = load.max_context or model_context
-    room = load.kv_bytes // block_bytes * block_tokens
+    wanted = max_context or model_context
+    room = kv_bytes // block_bytes * block_tokens
     if room >= wanted:
         return wanted
     needed = math.ceil(math.ceil(wanted / block_tokens) * block_bytes / 2**20)
     advice = (
         f"The KV cache holds {room} tokens; a context of {wanted} needs --kv-cache-mb {needed}."
     )
-    if load.max_context or not room:
+    if max_context or not room:
         raise StartupError(advice)
     log.warning("The context is cut to %d tokens. %s", room, advice)
     return room
+
+
+def stated_context(config: dict[str, Any]) -> int:
+    stated = (config.get(name) for name in CONTEXT_KEYS)
+    return next((size for size in stated if isinstance(size, int) and size > 0), UNSTATED_CONTEXT)

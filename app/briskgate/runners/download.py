@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from briskgate.errors import StartupError
+from briskgate.errors import StartupError, first_line
 
 log = logging.getLogger(__name__)
 
@@ -18,29 +18,36 @@ FILES = [
     "model.safetensors",
     "model.safetensors.index.json",
     "model*-of-*.safetensors",
+    "adapter_config.json",
+    "adapter_model.safetensors",
 ]
+OLDER_WEIGHTS = ["pytorch_model*.bin", "pytorch_model.bin.index.json", "adapter_model.bin"]
+OLDER_TOKENIZERS = ["vocab.*", "merges.txt", "added_tokens.json", "*.model", "*.tiktoken"]
 
 
-def find_model(name: str) -> Path:
+def find_model(name: str, *, with_code: bool = False) -> Path:
     path = Path(name).expanduser()
     if path.is_dir():
         return path.resolve()
     if path.exists():
         raise StartupError(f"{name} is a file. Name the folder that holds config.json.")
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
-        raise StartupError(f"The model folder {name} does not exist.")
-    return _download(name)
+        raise StartupError(f"The folder {name} does not exist.")
+    log.info("Fetching %s from the Hugging Face Hub", name)
+    folder = _download(name, [*FILES, "*.py"] if with_code else FILES)
+    older = [] if any(folder.glob("*.safetensors")) else OLDER_WEIGHTS
+    older = older if (folder / "tokenizer.json").exists() else older + OLDER_TOKENIZERS
+    return _download(name, older) if older else folder
 
 
-def _download(name: str) -> Path:
+def _download(name: str, patterns: list[str]) -> Path:
     from huggingface_hub import errors, snapshot_download  # slow, and local folders do without it
 
-    log.info("Fetching %s from the Hugging Face Hub", name)
     try:
-        return Path(snapshot_download(name, allow_patterns=FILES))
+        return Path(snapshot_download(name, allow_patterns=patterns))
     except errors.GatedRepoError:
         raise StartupError(
-            f"{name} is gated. Accept its terms at huggingface.co/{name}, then set HF_TOKEN."
+            f"{name} is gated. Accept its terms on the Hugging Face Hub, then set HF_TOKEN."
         ) from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise StartupError(
@@ -48,7 +55,6 @@ def _download(name: str) -> Path:
             "Check the spelling, and set HF_TOKEN if it is private."
         ) from None
     except Exception as error:  # the hub lets its HTTP client's errors through
-        cause = str(error).strip().partition("\n")[0]
         raise StartupError(
-            f"Cannot download {name}. Check the name and the connection. The cause: {cause}"
+            f"Cannot download {name}. Check the name and the connection. {first_line(error)}"
         ) from None

@@ -9,28 +9,27 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 from briskgate.errors import StartupError
-from briskgate.protocol import Cancel, Generate, Load, Loaded, LoadFailed
-from briskgate.runners.download import find_model
+from briskgate.protocol import Cancel, Generate, Load, Loaded, LoadFailed, Plan, Planned, Source
 from briskgate.runners.runner import Runner
 from briskgate.telemetry.logs import configure_logging
 from briskgate.worker.channel import Channel
 from briskgate.worker.worker import Worker
 
-LoadRunner = Callable[[Path, Load], Runner]
+Planner = Callable[[Load], Planned]
+Loader = Callable[[Load, Source, Plan], tuple[Runner, Plan]]
 UNWIND_SECONDS = 1.0
 
 
-def main(load_runner: LoadRunner) -> None:
+def main(planner: Planner, loader: Loader) -> None:
     """The one argument is the descriptor of a socket to the gateway."""
     configure_logging()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     threading.Thread(target=_follow_gateway, daemon=True).start()
     channel = Channel(socket.socket(fileno=int(sys.argv[1])))
     with contextlib.suppress(ConnectionError):
-        if worker := _load(channel, load_runner):
+        if worker := _load(channel, planner, loader):
             gc.freeze()  # or a full collection of all that Numba imported stalls a step
             _serve(channel, worker)
 
@@ -43,23 +42,26 @@ def _follow_gateway() -> None:
     os._exit(0)
 
 
-def _load(channel: Channel, load_runner: LoadRunner) -> Worker | None:
-    (load,) = channel.receive(wait=True)
-    if not isinstance(load, Load):
-        raise TypeError(f"the first message was {load}")
-    try:
-        folder = find_model(load.model)
-        runner = load_runner(folder, load)
-    except StartupError as error:
-        channel.send(LoadFailed(str(error)))
-    except OSError as error:
-        channel.send(LoadFailed(f"{error}. Is --cache-dir {load.cache_dir} writable, with room?"))
-    except MemoryError as error:
-        channel.send(LoadFailed(f"Out of memory: {error}. Try a lower --kv-cache-mb."))
-    else:
-        channel.send(Loaded(str(folder), runner.facts))
-        return Worker(runner, load.step_tokens, load.max_batch)
-    return None
+def _load(channel: Channel, planner: Planner, loader: Loader) -> Worker | None:
+    while True:
+        (load,) = channel.receive(wait=True)
+        if not isinstance(load, Load):
+            raise TypeError(f"{load} came before a model was loaded")
+        try:
+            if load.source and load.plan:
+                runner, plan = loader(load, load.source, load.plan)
+                channel.send(Loaded(plan, runner.facts))
+                return Worker(runner, load.step_tokens, load.max_batch)
+            channel.send(planner(load))
+            continue
+        except StartupError as error:
+            reason = str(error)
+        except OSError as error:
+            reason = f"{error}. Is --cache-dir {load.cache_dir} writable, with room?"
+        except MemoryError as error:
+            reason = f"Out of memory: {error}. Try a lower --kv-cache-mb."
+        channel.send(LoadFailed(reason))
+        return None
 
 
 def _serve(channel: Channel, worker: Worker) -> None:

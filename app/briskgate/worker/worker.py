@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from briskgate.engine.blocks import BlockPool
 from briskgate.engine.scheduler import Scheduler
 from briskgate.engine.sequence import Sequence
@@ -18,8 +20,9 @@ class Job(NamedTuple):
 
 class Worker:
     def __init__(self, runner: Runner, step_tokens: int, max_batch: int) -> None:
-        pool = BlockPool(runner.facts.kv_blocks, runner.facts.block_tokens)
-        self._runner, self._scheduler = runner, Scheduler(pool, step_tokens, max_batch)
+        facts, self._runner = runner.facts, runner
+        pool = BlockPool(facts.kv_blocks, facts.block_tokens, reuse=facts.batching)
+        self._scheduler = Scheduler(pool, step_tokens, max_batch if facts.batching else 1)
         self._jobs: dict[int, Job] = {}
         self._steps = self._computed_tokens = 0
 
@@ -37,29 +40,43 @@ class Worker:
             self._scheduler.remove(job.sequence)
 
     def step(self) -> Frame:
-        tokens: list[Token] = []
-        failures: list[Failure] = []
+        outcomes: list[Token | Failure] = []
         batch = self._scheduler.schedule()
         if batch.spans:
-            logits = self._runner.forward(batch)
-            self._steps += 1
-            self._computed_tokens += sum(len(span.tokens) for span in batch.spans)
-            for sequence, row in zip(self._scheduler.commit(batch), logits, strict=True):
-                request, _, sampler = self._jobs[sequence.id]
-                try:
-                    token, logprobs = sampler.choose(row)
-                except NonFiniteLogitsError:
-                    failures.append(
-                        Failure(request.id, "The model produced NaN or infinite logits.")
-                    )
-                    self.stop(request.id)
-                    continue
-                sequence.tokens.append(token)
-                last = token in request.end_tokens or sampler.generated == request.max_tokens
-                tokens.append(Token(request.id, token, logprobs, sequence.cached_tokens or 0, last))
-                if last:
-                    self.stop(request.id)
-        return Frame(tokens, failures, self._counters())
+            try:
+                logits = self._runner.forward(batch)
+            except MemoryError as error:  # nothing is committed, so the others just try again
+                longest = max(self._scheduler.running, key=lambda sequence: len(sequence.tokens))
+                outcomes.append(self._fail(longest.id, str(error) or "Out of memory."))
+            else:
+                self._steps += 1
+                self._computed_tokens += sum(len(span.tokens) for span in batch.spans)
+                due = zip(self._scheduler.commit(batch), logits, strict=True)
+                outcomes = [self._advance(self._jobs[sequence.id], row) for sequence, row in due]
+        return Frame(
+            [each for each in outcomes if isinstance(each, Token)],
+            [each for each in outcomes if isinstance(each, Failure)],
+            self._counters(),
+        )
+
+    def _advance(self, job: Job, logits: np.ndarray) -> Token | Failure:
+        request, sequence, sampler = job
+        try:
+            token, logprobs = sampler.choose(logits)
+        except NonFiniteLogitsError:
+            advice = (
+                " Serve it with a wider --dtype." if self._runner.facts.dtype == "float16" else ""
+            )
+            return self._fail(request.id, f"The model produced NaN or infinite logits.{advice}")
+        sequence.tokens.append(token)
+        last = token in request.end_tokens or sampler.generated == request.max_tokens
+        if last:
+            self.stop(request.id)
+        return Token(request.id, token, logprobs, sequence.cached_tokens or 0, last)
+
+    def _fail(self, id_: int, reason: str) -> Failure:
+        self.stop(id_)
+        return Failure(id_, reason)
 
     def _counters(self) -> Counters:
         return Counters(

@@ -1,15 +1,22 @@
-from pathlib import Path
-
 import pytest
 
-from benchmarks.accuracy import measure
+from benchmarks import accuracy
+from benchmarks.local import load_local
 
-PROSE = (Path(__file__).parents[3] / "benchmarks" / "prose.txt").read_text()
+NF4_KL = 0.17  # of bitsandbytes' 4-bit form, on SmolLM2-135M
 
 
 @pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
-def test_real_models_stay_close_to_float32(model, cache_dir):
-    accuracy = measure(model, PROSE, cache_dir)
-    assert accuracy.tokens == 512
-    assert 0 < accuracy.mean_kl <= 0.005
-    assert accuracy.same_top_token >= 0.96
+def test_real_models_stay_close_to_float32_in_a_fraction_of_its_bytes(model, cache_dir):
+    reference = accuracy.reference(model, accuracy.PROSE.read_text())
+    eight, four = (load_local(model, cache_dir, quantization=q) for q in ("auto", "4bit"))
+    assert len(reference.tokens) == 512
+
+    kl, same_top_token = accuracy.measure(eight, reference)
+    assert 0 < kl <= 0.005
+    assert same_top_token >= 0.96
+    assert kl < accuracy.measure(four, reference)[0] < NF4_KL * 0.6
+
+    assert (eight.facts.quantization, four.facts.quantization) == ("8bit", "4bit")
+    assert four.facts.weight_bytes <= 0.75 * eight.facts.weight_bytes
+    assert four.facts.weight_types["int4"] > 0.3 * four.facts.weight_bytes

@@ -1,13 +1,14 @@
 """A token does not depend on its batch, its chunking, the thread count or the cache's state."""
 
-import itertools
+from functools import partial
 
 import numpy as np
 import pytest
 
 from briskgate.engine.batch import Batch, Span
-from briskgate.protocol import Generate, Sampling
+from briskgate.protocol import Sampling
 from briskgate.worker.worker import Worker
+from tests.support.stepping import generate
 from tests.support.tiny_models import all_logits, load_runner, random_tokens, write_model
 
 P, A, B = random_tokens(50, 1), random_tokens(9, 2), random_tokens(30, 3)
@@ -15,36 +16,30 @@ P, A, B = random_tokens(50, 1), random_tokens(9, 2), random_tokens(30, 3)
 
 @pytest.fixture(
     scope="module",
-    params=[("llama", {}), ("mistral", {"sliding_window": 21}), ("qwen3", {}), ("gpt2", {})],
-    ids=lambda param: param[0],
+    params=[
+        ("llama", {}, "8bit"),
+        ("llama", {}, "4bit"),
+        ("mistral", {"sliding_window": 21}, "8bit"),
+        ("qwen3", {}, "8bit"),
+        ("gpt2", {}, "8bit"),
+        ("gpt2", {}, "4bit"),
+    ],
+    ids=lambda param: f"{param[0]} {param[2]}",
 )
-def model(request, tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("model"), request.param[0], **request.param[1])
+def load(request, tmp_path_factory, cache_dir):
+    family, config, quantization = request.param
+    model = write_model(tmp_path_factory.mktemp("model"), family, **config)
+    return partial(load_runner, model, cache_dir, quantization=quantization)
 
 
 @pytest.fixture(scope="module")
-def runner(model, cache_dir):
-    return load_runner(model, cache_dir)
+def runner(load):
+    return load()
 
 
 def job(prompt, seed=7, max_tokens=20):
     sampling = Sampling(temperature=1.0, top_p=0.9, logprobs=3)
     return {"prompt": prompt, "seed": seed, "max_tokens": max_tokens, "sampling": sampling}
-
-
-def generate(worker, *arrivals):
-    """Run (step, job) pairs. Returns each one's (token, logprobs) list and its cached tokens."""
-    replies, cached = [[] for _ in arrivals], {}
-    for step in itertools.count():
-        for id_, (at, fields) in enumerate(arrivals):
-            if at == step:
-                worker.start(Generate(id=id_, end_tokens=[], **fields))
-        for token in worker.step().tokens:
-            replies[token.id].append((token.token, token.logprobs))
-            cached[token.id] = token.cached_tokens
-        if len(cached) == len(arrivals) and worker.is_idle:
-            return replies, [cached[id_] for id_ in range(len(arrivals))]
-    raise AssertionError
 
 
 def cold(runner, fields, step_tokens=512):
@@ -53,8 +48,8 @@ def cold(runner, fields, step_tokens=512):
 
 @pytest.mark.parametrize("threads", [1, 2, 5])
 @pytest.mark.parametrize("chunk", [1, 5, 16, 80])
-def test_any_chunking_on_any_threads(model, runner, cache_dir, threads, chunk):
-    tokens, other = P + B, load_runner(model, cache_dir, threads=threads)
+def test_any_chunking_on_any_threads(load, runner, threads, chunk):
+    tokens, other = P + B, load(threads=threads)
     expected = all_logits(runner, tokens)
     for start in range(0, len(tokens), chunk):
         span = Span(tokens[start : start + chunk], start, [9, 3, 7, 1, 5], True)
@@ -79,9 +74,9 @@ def test_warm_prefixes_equal_cold_ones(runner):
     assert cached == [0, len(P), len(P + A) - 1, len(P) - 1]
 
 
-def test_thirty_long_prompts_in_a_small_kv_budget(model, runner, cache_dir):
+def test_thirty_long_prompts_in_a_small_kv_budget(load, runner):
     budget = runner.facts.kv_bytes // runner.facts.kv_blocks * 17
-    small = load_runner(model, cache_dir, kv_bytes=budget)
+    small = load(kv_bytes=budget)
     jobs = [job(random_tokens(60 + 3 * n, n), max_tokens=50) for n in range(30)]
     worker = Worker(small, 64, 8)
     replies, _ = generate(worker, *((0, fields) for fields in jobs))
@@ -91,8 +86,8 @@ def test_thirty_long_prompts_in_a_small_kv_budget(model, runner, cache_dir):
     assert replies == [cold(runner, fields) for fields in jobs]
 
 
-def test_a_late_helper_never_disturbs_the_next_pass(model, cache_dir):
-    crowded = load_runner(model, cache_dir, threads=8)
+def test_a_late_helper_never_disturbs_the_next_pass(load):
+    crowded = load(threads=8)
     batches = [Batch([Span(tokens, 0, [0], True)]) for tokens in (A, B[:3])]
     expected = [crowded.forward(batch).copy() for batch in batches]
     for turn in range(300):

@@ -18,7 +18,7 @@ ARRAYS = [("a", np.arange(5, dtype=np.float32)), ("b", np.ones((2, 3), np.float3
 
 def test_a_second_start_maps_the_packed_file_and_packs_nothing(tmp_path, cache_dir, monkeypatch):
     first = load_runner(write_model(tmp_path / "model"), cache_dir)
-    monkeypatch.setattr(runner, "pack_decoder", lambda _: pytest.fail("packed again"))
+    monkeypatch.setattr(runner, "pack_decoder", lambda *_: pytest.fail("packed again"))
     second = load_runner(shutil.copytree(tmp_path / "model", tmp_path / "copy"), cache_dir)
     assert second.facts == first.facts
     assert not any(

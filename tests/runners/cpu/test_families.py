@@ -1,14 +1,15 @@
-import json
-
 import numpy as np
 import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 
-from briskgate.errors import StartupError
-from briskgate.runners.cpu.kernels.matmul import GROUP_LAYOUT
+from briskgate.errors import StartupError, UnsupportedModelError
+from briskgate.runners.checkpoint import Checkpoint
+from briskgate.runners.cpu import families
+from briskgate.runners.cpu.kernels.groups import INT8
 from tests.support.tiny_models import (
     all_logits,
+    edit_config,
     load_runner,
     random_tokens,
     reference_logits,
@@ -66,16 +67,12 @@ MODELS = {
 }
 
 
-def edit_config(folder, remove=(), **changes):
-    config = json.loads((folder / "config.json").read_text()) | changes
-    kept = {key: value for key, value in config.items() if key not in remove}
-    (folder / "config.json").write_text(json.dumps(kept))
-
-
 def assert_matches_transformers(folder, cache_dir):
     tokens = random_tokens(100)
     expected = reference_logits(folder, tokens)
-    error = all_logits(load_runner(folder, cache_dir), tokens) - expected
+    runner = load_runner(folder, cache_dir)
+    assert runner.facts.runner == "cpu"
+    error = all_logits(runner, tokens) - expected
     rounds_head = "n_embd" in (folder / "config.json").read_text()  # GPT-2's is standardized first
     assert np.sqrt(np.mean(error**2)) / expected.std() < (0.01 if rounds_head else 0.001)
 
@@ -98,23 +95,45 @@ def test_configs_from_before_rope_parameters_and_layer_types(tmp_path, cache_dir
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_every_matrix_is_int8_and_nothing_else_is_large(family, tmp_path, cache_dir):
     runner = load_runner(write_model(tmp_path, family, tie_word_embeddings=True), cache_dir)
-    matrices = {name for name, array in runner.weights.items() if array.dtype == GROUP_LAYOUT}
+    matrices = {name for name, array in runner.weights.items() if array.dtype == INT8}
     projections = {f"{n}.{name}" for n in (0, 1) for name in ("qkv", "output", "up", "down")}
     assert matrices - {"positions"} == projections | {"embedding"}
     assert all(runner.weights[name]["weights"].dtype == np.int8 for name in matrices)
     assert max(a.size for name, a in runner.weights.items() if name not in matrices) < 400
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2"])
+def test_four_bit_models_follow_transformers(family, tmp_path, cache_dir):
+    """int4 holds these weights exactly too, so the tolerance is for GPT-2's standardized head."""
+    tokens = random_tokens(60)
+    runner = load_runner(write_model(tmp_path, family), cache_dir, quantization="4bit")
+    expected = reference_logits(tmp_path, tokens)
+    assert {"int4", "int8"} <= runner.facts.weight_types.keys()
+    assert np.std(all_logits(runner, tokens) - expected) / expected.std() < 0.02
+
+
+@pytest.mark.parametrize(
+    ("edit", "lack"),
+    [
+        ({"model_type": "bloom"}, "the bloom architecture"),
+        ({"remove": ["hidden_size"]}, "a config without 'hidden_size'"),
+        ({"hidden_act": "mish"}, "the activation 'mish'"),
+        (rope("proportional"), "RoPE of type 'proportional'"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "already quantized"),
+    ],
+)
+def test_what_the_kernels_lack_is_named(edit, lack, tmp_path):
+    edit_config(write_model(tmp_path), **edit)
+    with pytest.raises(UnsupportedModelError, match=lack):
+        families.describe(Checkpoint(tmp_path))
+
+
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        ({"model_type": "bloom"}, "does not support model_type 'bloom'. It supports gpt2, llama"),
-        ({"remove": ["hidden_size"]}, "config.json lacks 'hidden_size'"),
         ({"intermediate_size": 99}, r"has shape \(100, 72\), but config.json implies \(99, 72\)"),
         ({"num_hidden_layers": 3}, "lack the tensor model.layers.2"),
-        ({"hidden_act": "mish"}, "lacks the activation 'mish'"),
-        (rope("spiral"), "RoPE of type 'spiral'"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "already quantized"),
     ],
 )
 def test_what_cannot_run_is_refused_with_the_cause(edit, message, tmp_path, cache_dir):
@@ -134,5 +153,5 @@ def test_damaged_checkpoints_are_refused(tmp_path, cache_dir):
     with pytest.raises(StartupError, match="Download it again"):
         load_runner(tmp_path, cache_dir)
     file.unlink()
-    with pytest.raises(StartupError, match=r"no model\.safetensors"):
+    with pytest.raises(StartupError, match=r"no model\.safetensors or"):
         load_runner(tmp_path, cache_dir)

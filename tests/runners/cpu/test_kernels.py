@@ -3,6 +3,7 @@
 import math
 import os
 
+import ml_dtypes
 import numba
 import numpy as np
 import pytest
@@ -17,8 +18,8 @@ from briskgate.runners.cpu.kernels.kv_cache import Remember, page_length
 from briskgate.runners.cpu.kernels.matmul import Matmul
 from briskgate.runners.cpu.kernels.memory import pointer
 from briskgate.runners.cpu.kernels.normalize import Normalize
-from briskgate.runners.cpu.packing import pack_matrix
 from briskgate.runners.cpu.program import Program
+from briskgate.runners.cpu.rounding import bits_of, pack_matrix
 from briskgate.runners.cpu.runner import make_step
 
 
@@ -38,8 +39,15 @@ def normal(*shape):
 
 
 def unpack(packed):
-    weights = packed["weights"] * packed["scales"][:, :, None, :, None].astype(np.float64)
-    return weights.transpose(0, 3, 1, 2, 4).reshape(len(packed) * 16, -1)
+    weights, scales = packed["weights"], packed["scales"]
+    if bits_of(packed) == 4:
+        nibbles = np.stack([(weights >> 4 * n) & 15 for n in range(4)], axis=3).astype(int)
+        weights = np.where(nibbles < 8, nibbles, nibbles - 16).reshape(*packed.shape, 32, 16, 2)
+        scales = scales.view(ml_dtypes.bfloat16).repeat(16, axis=2)
+    else:
+        scales = scales[:, :, None]
+    restored = weights * scales[..., None].astype(np.float64)
+    return restored.transpose(0, 3, 1, 2, 4).reshape(len(packed) * 16, -1)
 
 
 def rounded_rows(rows, width):
@@ -70,26 +78,38 @@ def test_packing_rounds_each_weight_to_half_a_step():
     assert not restored[:, 70:].any()
 
 
+def test_int4_takes_half_a_byte_and_its_search_beats_plain_rounding():
+    matrix = normal(64, 256)
+    matrix[5] = 0
+    packed, groups = pack_matrix(matrix, 4), matrix.reshape(-1, 32)
+    steps = np.abs(groups).max(axis=1, keepdims=True) / 7 + 1e-30
+    plain_error = np.mean((np.rint(groups / steps) * steps - groups) ** 2)
+    assert np.mean((unpack(packed) - matrix) ** 2) < 0.75 * plain_error
+    assert packed["weights"].nbytes == matrix.size / 2
+
+
 @pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 11])
 @pytest.mark.parametrize("accumulate", [False, True])
-def test_matmul(run, rows, accumulate):
-    packed, bias, y = pack_matrix(normal(48, 192)), normal(48), normal(rows, 48)
+@pytest.mark.parametrize("bits", [8, 4])
+def test_matmul(run, rows, accumulate, bits):
+    packed, bias, y = pack_matrix(normal(48, 192), bits), normal(48), normal(rows, 48)
     x, scales = (normal(rows, 192) * 5000).astype(np.int16), np.abs(normal(rows, 1)) / 5000
     expected = (x * scales) @ unpack(packed).T + bias + y * accumulate
-    run(Matmul(packed, bias, 3, 192, x, scales, y, accumulate), tokens=range(rows))
+    run(Matmul(packed, bits, bias, 3, 192, x, scales, y, 48, accumulate), tokens=range(rows))
     np.testing.assert_allclose(y, expected, atol=1e-4)
 
 
 def test_matmul_does_not_overflow_at_the_extremes(run):
     x, y = np.full((1, 128), -32767, np.int16), np.zeros((1, 16), np.float32)
     zero, one = np.zeros(16, np.float32), np.ones(1, np.float32)
-    run(Matmul(pack_matrix(np.ones((16, 128))), zero, 1, 128, x, one, y, False), tokens=[0])
+    run(Matmul(pack_matrix(np.ones((16, 128))), 8, zero, 1, 128, x, one, y, 16, False), tokens=[0])
     np.testing.assert_allclose(y, -32767 * 128, rtol=1e-6)
 
 
-def test_embed(run):
-    table, x, (means, spreads) = pack_matrix(normal(40, 128)), normal(3, 128), normal(2, 128)
-    ops = [Embed(table, 128, means, spreads, by_position, x) for by_position in (False, True)]
+@pytest.mark.parametrize("bits", [8, 4])
+def test_embed(run, bits):
+    table, x, (means, spreads) = pack_matrix(normal(40, 128), bits), normal(3, 128), normal(2, 128)
+    ops = [Embed(table, bits, 128, means, spreads, by_position, x) for by_position in (False, True)]
     run(*ops, tokens=[39, 0, 17])
     rows = unpack(table) * spreads + means
     np.testing.assert_allclose(x, rows[[39, 0, 17]] + rows[:3], atol=1e-5)

@@ -114,11 +114,6 @@ class Tokenizer:
 
 
 def _open(path: Path) -> tuple[bytes, tokenizers.Tokenizer]:
-    if not path.exists():
-        raise StartupError(
-            f"{path.parent} has no tokenizer.json. Write one by loading the tokenizer in "
-            "transformers and calling save_pretrained."
-        )
     try:
         source = path.read_bytes()
         tokenizer = tokenizers.Tokenizer.from_buffer(source)

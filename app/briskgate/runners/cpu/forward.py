@@ -4,19 +4,20 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from briskgate.errors import StartupError
 from briskgate.runners.cpu.decoder import Decoder
 from briskgate.runners.cpu.kernels.activate import FUNCTIONS, IDENTITY, Activate
 from briskgate.runners.cpu.kernels.attention import Attend, scratch_length
 from briskgate.runners.cpu.kernels.embed import Embed
 from briskgate.runners.cpu.kernels.execute import Op
+from briskgate.runners.cpu.kernels.groups import GROUP
 from briskgate.runners.cpu.kernels.kv_cache import Remember
-from briskgate.runners.cpu.kernels.matmul import GROUP, Matmul
+from briskgate.runners.cpu.kernels.matmul import Matmul
 from briskgate.runners.cpu.kernels.memory import aligned_zeros
 from briskgate.runners.cpu.kernels.normalize import Normalize
 from briskgate.runners.cpu.kernels.vector import LANES
 from briskgate.runners.cpu.padding import head_width, pad_heads, round_up
 from briskgate.runners.cpu.rope import Rope
+from briskgate.runners.cpu.rounding import bits_of
 
 
 class ForwardPass:
@@ -30,8 +31,6 @@ class ForwardPass:
         context: int,
         max_rows: int,
     ) -> None:
-        if decoder.activation not in FUNCTIONS:
-            raise StartupError(f"The CPU runner lacks the activation {decoder.activation!r}.")
         self._decoder, self._weights, self._cache, self._context = decoder, weights, cache, context
         self._head_width = width = head_width(decoder.head_size)
         hidden, mlp = round_up(decoder.hidden_size, GROUP), round_up(decoder.mlp_size, GROUP)
@@ -46,7 +45,7 @@ class ForwardPass:
         self._qkv = rows_of((decoder.heads + 2 * decoder.kv_heads) * width)
         self._queries = rows_of(decoder.heads * width)
         self._mixed = rows_of(mixed)
-        self._up = rows_of(2 * mlp)
+        self._up = rows_of(len(weights["0.up"]) * LANES)
         self._rounded = aligned_zeros((max_rows, widest), np.int16)  # every matmul's input
         self._scales = rows_of(1)
         self._zeros = aligned_zeros((max(vocab, 3 * widest),), np.float32)  # for absent biases
@@ -72,10 +71,14 @@ class ForwardPass:
         if "positions" in self._weights:
             yield self._embed("positions")
 
-        mlp, function = self._up.shape[1] // 2, FUNCTIONS[self._decoder.activation]
+        mlp, function = round_up(self._decoder.mlp_size, GROUP), FUNCTIONS[self._decoder.activation]
         for index, layer in enumerate(self._decoder.layers):
             yield self._normalize(f"{index}.attention_norm")
-            yield self._matmul(f"{index}.qkv", self._qkv)
+            if f"{index}.qkv" in self._weights:
+                yield self._matmul(f"{index}.qkv", self._qkv)
+            else:  # the two parts have different bit widths
+                yield self._matmul(f"{index}.q", self._qkv)
+                yield self._matmul(f"{index}.kv", self._qkv[:, self._queries.shape[1] :])
             yield from self._attention(index)
             yield Activate(self._mixed, self._mixed.shape[1], IDENTITY, False, *out)
             yield self._matmul(f"{index}.output", x, accumulate=True)
@@ -89,7 +92,8 @@ class ForwardPass:
         width = self._x.shape[1]
         plain = (self._zeros, np.ones(width, np.float32))
         means, spreads = self._weights.get(f"{name}.columns", plain)
-        return Embed(self._weights[name], width, means, spreads, name == "positions", self._x)
+        table = self._weights[name]
+        return Embed(table, bits_of(table), width, means, spreads, name == "positions", self._x)
 
     def _normalize(self, name: str) -> Normalize:
         return Normalize(
@@ -108,7 +112,16 @@ class ForwardPass:
         matrix, bias = self._weights[name], self._weights.get(f"{name}.bias", self._zeros)
         panels, groups = matrix.shape
         return Matmul(
-            matrix, bias, panels, groups * GROUP, self._rounded, self._scales, y, accumulate
+            weights=matrix,
+            bits=bits_of(matrix),
+            bias=bias,
+            panels=panels,
+            inputs=groups * GROUP,
+            x=self._rounded,
+            x_scales=self._scales,
+            y=y,
+            y_stride=y.strides[0] // y.itemsize,
+            accumulate=accumulate,
         )
 
     def _attention(self, index: int) -> Iterator[Op]:

@@ -5,46 +5,28 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from tqdm import tqdm
 
-from briskgate.errors import StartupError
+from briskgate.runners.cpu.bit_widths import BitWidths
 from briskgate.runners.cpu.decoder import Decoder, Layer, Linear, Norm
-from briskgate.runners.cpu.kernels.matmul import GROUP, GROUP_LAYOUT
-from briskgate.runners.cpu.kernels.vector import LANES
+from briskgate.runners.cpu.kernels.groups import GROUP
 from briskgate.runners.cpu.padding import pad, pad_heads
 from briskgate.runners.cpu.rope import Rope
+from briskgate.runners.cpu.rounding import pack_matrix
 
 NamedArrays = Iterator[tuple[str, np.ndarray]]
-PANELS_AT_ONCE = 64  # bounds the float32 working copy
 
 
-def pack_matrix(matrix: np.ndarray) -> np.ndarray:
-    """[outputs, inputs] floats to [panels, groups] of GROUP_LAYOUT."""
-    matrix = pad(pad(matrix, LANES), GROUP, axis=1)
-    grouped = matrix.reshape(-1, LANES, matrix.shape[1] // GROUP, GROUP)
-    packed = np.empty((grouped.shape[0], grouped.shape[2]), GROUP_LAYOUT)
-    for start in range(0, len(packed), PANELS_AT_ONCE):
-        part = slice(start, start + PANELS_AT_ONCE)
-        groups = grouped[part].astype(np.float32)  # [panel, output, group, input]
-        scales = np.abs(groups).max(axis=3) / np.float32(127)
-        if not np.isfinite(scales).all():
-            raise StartupError("The checkpoint holds NaN or infinite weights.")
-        weights = np.rint(groups / np.maximum(scales, 1e-30)[..., None]).astype(np.int8)
-        packed["weights"][part] = weights.reshape(*scales.shape, -1, 2).transpose(0, 2, 3, 1, 4)
-        packed["scales"][part] = scales.transpose(0, 2, 1)
-    return packed
-
-
-def pack_decoder(decoder: Decoder) -> NamedArrays:
+def pack_decoder(decoder: Decoder, widths: BitWidths) -> NamedArrays:
     if decoder.head:
-        yield "embedding", pack_matrix(decoder.embedding())
+        yield "embedding", pack_matrix(decoder.embedding(), widths.tables)
     if not isinstance(decoder.positions, Rope):
         yield "positions", pack_matrix(decoder.positions())
-    for index, layer in enumerate(tqdm(decoder.layers, "Packing weights to int8", unit="layer")):
-        for name, array in _pack_layer(layer, decoder.head_size):
+    for index, layer in enumerate(tqdm(decoder.layers, "Packing weights", unit="layer")):
+        for name, array in _pack_layer(layer, decoder.head_size, widths):
             yield f"{index}.{name}", array
-    yield from _pack_head(decoder)
+    yield from _pack_head(decoder, widths)
 
 
-def _pack_head(decoder: Decoder) -> NamedArrays:
+def _pack_head(decoder: Decoder, widths: BitWidths) -> NamedArrays:
     name, matrix = ("head", decoder.head()) if decoder.head else ("embedding", decoder.embedding())
     spreads = np.ones(decoder.hidden_size, np.float32)
     if decoder.standardize_head:
@@ -57,10 +39,10 @@ def _pack_head(decoder: Decoder) -> NamedArrays:
         matrix = np.vstack([matrix - means, means]) / spreads
         yield f"{name}.columns", pad(np.stack([means, spreads]), GROUP, axis=1)
     yield from _pack_norm("final_norm", decoder.final_norm, spreads)
-    yield name, pack_matrix(matrix)
+    yield name, pack_matrix(matrix, widths.tables)
 
 
-def _pack_layer(layer: Layer, head_size: int) -> NamedArrays:
+def _pack_layer(layer: Layer, head_size: int, widths: BitWidths) -> NamedArrays:
     def by_head(array: np.ndarray) -> np.ndarray:
         return pad_heads(array, head_size)
 
@@ -68,22 +50,33 @@ def _pack_layer(layer: Layer, head_size: int) -> NamedArrays:
         return pad(array, GROUP)
 
     yield from _pack_norm("attention_norm", layer.attention_norm)
-    yield from _pack_linears("qkv", [layer.query, layer.key, layer.value], by_head)
+    if widths.keys_and_values == widths.others:
+        yield from _pack_linears(
+            "qkv", [layer.query, layer.key, layer.value], by_head, widths.others
+        )
+    else:
+        yield from _pack_linears("q", [layer.query], by_head, widths.others)
+        yield from _pack_linears("kv", [layer.key, layer.value], by_head, widths.keys_and_values)
     if layer.head_norms:
         gains = [by_head(norm.gain()) for norm in layer.head_norms]
         yield "head_norms", np.stack(gains).astype(np.float32)
     output = Linear(lambda: by_head(layer.output.weight().T).T, layer.output.bias)
-    yield from _pack_linears("output", [output], by_group)
+    yield from _pack_linears("output", [output], by_group, widths.others)
     yield from _pack_norm("mlp_norm", layer.mlp_norm)
-    yield from _pack_linears("up", [layer.gate, layer.up] if layer.gate else [layer.up], by_group)
-    yield from _pack_linears("down", [layer.down], by_group)
+    yield from _pack_linears(
+        "up", [layer.gate, layer.up] if layer.gate else [layer.up], by_group, widths.others
+    )
+    yield from _pack_linears("down", [layer.down], by_group, widths.down)
 
 
 def _pack_linears(
-    name: str, linears: list[Linear], pad_outputs: Callable[[np.ndarray], np.ndarray]
+    name: str, linears: list[Linear], pad_outputs: Callable[[np.ndarray], np.ndarray], bits: int
 ) -> NamedArrays:
     """Projections of the same input become one matrix."""
-    yield name, pack_matrix(np.concatenate([pad_outputs(linear.weight()) for linear in linears]))
+    yield (
+        name,
+        pack_matrix(np.concatenate([pad_outputs(linear.weight()) for linear in linears]), bits),
+    )
     if biases := [pad_outputs(linear.bias()) for linear in linears if linear.bias]:
         yield f"{name}.bias", np.concatenate(biases).astype(np.float32)
 

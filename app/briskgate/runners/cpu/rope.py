@@ -1,15 +1,12 @@
 """Rotary position embeddings and the ways that models stretch them."""
 
-import logging
 import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from briskgate.errors import StartupError
-
-log = logging.getLogger(__name__)
+from briskgate.errors import UnsupportedModelError
 
 
 @dataclass(frozen=True)
@@ -36,7 +33,7 @@ def read_rope(config: dict[str, Any], head_size: int) -> Rope:
     )
     factor = rope.get("factor", context / trained)
     if rope.get("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):
-        raise StartupError("The CPU runner does not support partial_rotary_factor.")
+        raise UnsupportedModelError("partial_rotary_factor")
     frequencies = theta ** -(np.arange(0, head_size, 2) / head_size)
 
     match kind:
@@ -55,11 +52,10 @@ def read_rope(config: dict[str, Any], head_size: int) -> Rope:
             return Rope(stretched, max(context, int(trained * factor)), magnitude)
         case "longrope":
             # Its long factors rotate the whole history anew, which a KV cache cannot follow.
-            log.warning("A longrope model is served up to its original %d tokens", trained)
             usual = math.sqrt(1 + math.log(max(factor, 1)) / math.log(trained))
             stretched = frequencies / np.array(rope["short_factor"])
             return Rope(stretched, trained, rope.get("attention_factor", usual))
-    raise StartupError(f"The CPU runner does not support RoPE of type {kind!r}.")
+    raise UnsupportedModelError(f"RoPE of type {kind!r}")
 
 
 def _yarn_ramp(rope: dict[str, Any], theta: float, head_size: int, trained: int) -> np.ndarray:

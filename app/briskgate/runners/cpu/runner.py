@@ -1,50 +1,61 @@
-"""Loads a checkpoint onto the int8 kernels and runs batches through them."""
+"""Loads a checkpoint onto the integer kernels and runs batches through them."""
 
+import logging
 import math
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 
 from briskgate.engine.batch import Batch, Span
 from briskgate.hashing import digest, source_digest
-from briskgate.protocol import Load, ModelFacts
+from briskgate.protocol import Load, ModelFacts, Plan
 from briskgate.runners.checkpoint import Checkpoint
 from briskgate.runners.context import fit_context
 from briskgate.runners.cpu import families
+from briskgate.runners.cpu.bit_widths import choose_bit_widths
 from briskgate.runners.cpu.compiler import kernel_version, load_kernels
 from briskgate.runners.cpu.forward import ForwardPass
 from briskgate.runners.cpu.kernels import jit
 from briskgate.runners.cpu.kernels.attention import BUNDLE
 from briskgate.runners.cpu.kernels.kv_cache import BLOCK_TOKENS, page_length
-from briskgate.runners.cpu.kernels.matmul import GROUP_LAYOUT
 from briskgate.runners.cpu.kernels.memory import aligned_zeros
 from briskgate.runners.cpu.kernels.step import Step
 from briskgate.runners.cpu.packing import pack_decoder
 from briskgate.runners.cpu.padding import head_width
 from briskgate.runners.cpu.program import Program
+from briskgate.runners.cpu.rounding import bits_of
 from briskgate.runners.cpu.weight_file import open_weights
 
+log = logging.getLogger(__name__)
+
 HERE = Path(__file__).parent
-PACKING_SOURCES = [HERE / name for name in ("families", "packing.py", "padding.py")]
+PACKING_SOURCES = [
+    HERE / name
+    for name in ("families", "packing.py", "padding.py", "rounding.py", "kernels/groups.py")
+]
 
 
 class CpuRunner:
-    def __init__(self, folder: Path, load: Load) -> None:
+    def __init__(self, folder: Path, load: Load, plan: Plan) -> None:
         cache_dir = Path(load.cache_dir)
         checkpoint = Checkpoint(folder)
         decoder = families.describe(checkpoint)
+        if decoder.context < checkpoint.config.get("max_position_embeddings", 0):
+            log.warning("Past %d tokens this model needs --quantization none", decoder.context)
         self._share = decoder.heads // decoder.kv_heads
 
         block = (len(decoder.layers), decoder.kv_heads, page_length(head_width(decoder.head_size)))
         block_bytes = math.prod(block) * np.dtype(np.int16).itemsize
-        context = fit_context(load, decoder.context, BLOCK_TOKENS, block_bytes)
-        self._cache = aligned_zeros((load.kv_bytes // block_bytes, *block), np.int16)
-
-        packing = digest(
-            checkpoint.digest(cache_dir), source_digest(*PACKING_SOURCES), str(GROUP_LAYOUT)
+        context = fit_context(
+            load.max_context, plan.kv_bytes, decoder.context, BLOCK_TOKENS, block_bytes
         )
+        self._cache = aligned_zeros((plan.kv_bytes // block_bytes, *block), np.int16)
+
+        widths = choose_bit_widths(decoder, 4 if plan.quantization == "4bit" else 8)
+        packing = digest(checkpoint.digest(cache_dir), source_digest(*PACKING_SOURCES), widths)
         path = cache_dir / "weights" / f"{packing}.packed"
-        self.weights = open_weights(path, lambda: pack_decoder(decoder))
+        self.weights = open_weights(path, lambda: pack_decoder(decoder, widths))
 
         forward = ForwardPass(decoder, self.weights, self._cache, context, load.step_tokens)
         self._pass, self._max_rows = forward, load.step_tokens
@@ -55,16 +66,21 @@ class CpuRunner:
             load.threads,
             forward.scratch_length,
         )
-        weight_type = self.weights["embedding"]["weights"].dtype
+        weight_types: Counter[str] = Counter()
+        for array in self.weights.values():
+            weight_types[f"int{bits_of(array)}" if array.dtype.names else array.dtype.name] += (
+                array.nbytes
+            )
         self.facts = ModelFacts(
             fingerprint=digest(packing, kernel_version(), source_digest(HERE), jit.target()),
             runner="cpu",
             device="cpu",
             kernels=jit.instruction_set(),
             threads=load.threads,
-            dtype=weight_type.name,
-            quantization=f"{8 * weight_type.itemsize}bit",
-            weight_bytes=sum(array.nbytes for array in self.weights.values()),
+            dtype=self.weights["final_norm"].dtype.name,
+            quantization="4bit" if "int4" in weight_types else "8bit",
+            weight_bytes=weight_types.total(),
+            weight_types=dict(weight_types),
             vocab_size=decoder.vocab_size,
             context=context,
             block_tokens=BLOCK_TOKENS,

@@ -15,14 +15,14 @@ import msgspec
 import numpy as np
 from filelock import FileLock
 
-from briskgate.runners.cpu.kernels.matmul import GROUP_LAYOUT
+from briskgate.runners.cpu.kernels.groups import INT4, INT8
 from briskgate.runners.cpu.kernels.memory import CACHE_LINE
 from briskgate.runners.cpu.packing import NamedArrays
 
 log = logging.getLogger(__name__)
 
 VERSION = 1
-LAYOUTS = {"int8": GROUP_LAYOUT, "float32": np.dtype(np.float32)}
+LAYOUTS = {"int8": INT8, "int4": INT4, "float32": np.dtype(np.float32)}
 LENGTH_BYTES = 8
 
 

@@ -1,9 +1,10 @@
 """Model families. Each is one file that maps a checkpoint's config and names onto a Decoder."""
 
-from briskgate.errors import StartupError
+from briskgate.errors import UnsupportedModelError
 from briskgate.runners.checkpoint import Checkpoint
 from briskgate.runners.cpu.decoder import Decoder
 from briskgate.runners.cpu.families import gpt2, llama, mistral, qwen2, qwen3
+from briskgate.runners.cpu.kernels.activate import FUNCTIONS
 
 FAMILIES = {
     "gpt2": gpt2.describe,
@@ -17,13 +18,15 @@ FAMILIES = {
 def describe(checkpoint: Checkpoint) -> Decoder:
     family = checkpoint.config.get("model_type")
     if family not in FAMILIES:
-        raise StartupError(
-            f"The CPU runner does not support model_type {family!r}. "
-            f"It supports {', '.join(FAMILIES)}."
-        )
+        raise UnsupportedModelError(f"the {family} architecture")
     if checkpoint.config.get("quantization_config"):
-        raise StartupError("This checkpoint is already quantized. Use its unquantized release.")
+        raise UnsupportedModelError("a checkpoint that is already quantized")
+    if not checkpoint.shapes:
+        raise UnsupportedModelError("weights that are not safetensors")
     try:
-        return FAMILIES[family](checkpoint)
+        decoder = FAMILIES[family](checkpoint)
     except KeyError as missing:
-        raise StartupError(f"{checkpoint.folder / 'config.json'} lacks {missing}.") from None
+        raise UnsupportedModelError(f"a config without {missing}") from None
+    if decoder.activation not in FUNCTIONS:
+        raise UnsupportedModelError(f"the activation {decoder.activation!r}")
+    return decoder

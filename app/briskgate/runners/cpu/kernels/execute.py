@@ -64,7 +64,7 @@ def run_job(stage: Longs, step: Step, job: int, jobs: int, scratch: Floats) -> N
             elif kind == REMEMBER:
                 remember(from_slots(Remember, op), step, row, scratch)
             else:
-                embed(from_slots(Embed, op), step, row)
+                embed(from_slots(Embed, op), step, row, scratch)
 
 
 @kernel

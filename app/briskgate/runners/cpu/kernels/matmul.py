@@ -1,42 +1,22 @@
-"""int8 weights by int16 activations.
-
-A matrix is stored as panels of 16 outputs. A panel is a run of groups, each holding 64 inputs'
-weights and then their 16 scales, so that a product reads memory strictly in order.
-"""
+"""int8 or int4 weights by int16 activations."""
 
 from typing import NamedTuple
 
-import numpy as np
 from numba import float32, int32
 
+from briskgate.runners.cpu.kernels.groups import GROUP, add_int4_group, add_int8_group, group_bytes
 from briskgate.runners.cpu.kernels.jit import inlined, kernel
-from briskgate.runners.cpu.kernels.memory import (
-    CACHE_LINE,
-    Bytes,
-    Floats,
-    Shorts,
-    pointer,
-    prefetch,
-)
+from briskgate.runners.cpu.kernels.memory import CACHE_LINE, Bytes, Floats, Shorts, pointer
 from briskgate.runners.cpu.kernels.vector import (
     LANES,
     load,
-    load_pairs,
     load_rows,
     multiply_add,
-    pair_dot,
     spread,
     store_rows,
-    to_floats,
     zeros,
 )
 
-GROUP = 64  # inputs per scale; 64 * 127 * 32767 fits in an int32, so a group's sum is exact
-GROUP_LAYOUT = np.dtype(
-    [("weights", np.int8, (GROUP // 2, LANES, 2)), ("scales", np.float32, (LANES,))]
-)
-GROUP_BYTES = GROUP_LAYOUT.itemsize
-SCALES_AT = GROUP * LANES
 TILE_ROWS = 4
 STREAM_AHEAD = 2048  # bytes
 
@@ -44,19 +24,21 @@ STREAM_AHEAD = 2048  # bytes
 class Matmul(NamedTuple):
     """y = x @ weights.T + bias, or y += that."""
 
-    weights: Bytes  # [panels, inputs / GROUP] of GROUP_LAYOUT
+    weights: Bytes  # [panels, inputs / GROUP] groups
+    bits: int
     bias: Floats  # [panels * LANES]
     panels: int
     inputs: int
     x: Shorts  # [rows, inputs]
     x_scales: Floats  # [rows]
     y: Floats  # [rows, panels * LANES]
+    y_stride: int
     accumulate: bool
 
 
 @inlined
 def panel_bytes(op: Matmul) -> int:
-    return op.inputs // GROUP * GROUP_BYTES
+    return op.inputs // GROUP * group_bytes(op.bits)
 
 
 @inlined
@@ -65,26 +47,22 @@ def multiply_tile(op: Matmul, panel: int, row: int, rows: int, ahead: Bytes, pac
     weights = op.weights + panel * panel_bytes(op)
     x, x_stride = pointer(op.x + row * op.inputs, int32), op.inputs // 2
     total = zeros(rows, float32)
-    for _ in range(op.inputs // GROUP):
-        exact = zeros(rows, int32)
-        for line in range(SCALES_AT // CACHE_LINE):
-            prefetch(ahead)
-            at = weights + line * CACHE_LINE
-            exact += pair_dot(load_pairs(at), spread(x, x_stride, rows))
-            exact += pair_dot(load_pairs(at + 2 * LANES), spread(x + 1, x_stride, rows))
-            ahead += pace
-            x += 2
-        prefetch(ahead)
-        total = multiply_add(to_floats(exact), load(pointer(weights + SCALES_AT, float32)), total)
-        ahead += pace
-        weights += GROUP_BYTES
+    size = group_bytes(op.bits)
+    advance = size // CACHE_LINE * pace
+    if op.bits == 8:
+        for n in range(op.inputs // GROUP):
+            group, pairs = weights + n * size, x + n * (GROUP // 2)
+            total = add_int8_group(total, rows, group, pairs, x_stride, ahead + n * advance, pace)
+    else:
+        for n in range(op.inputs // GROUP):
+            group, pairs = weights + n * size, x + n * (GROUP // 2)
+            total = add_int4_group(total, rows, group, pairs, x_stride, ahead + n * advance, pace)
 
-    y_stride = op.panels * LANES
-    y = op.y + row * y_stride + panel * LANES
+    y = op.y + row * op.y_stride + panel * LANES
     total = multiply_add(total, spread(op.x_scales + row, 1, rows), load(op.bias + panel * LANES))
     if op.accumulate:
-        total += load_rows(y, y_stride, rows)
-    store_rows(y, y_stride, total)
+        total += load_rows(y, op.y_stride, rows)
+    store_rows(y, op.y_stride, total)
 
 
 @kernel

@@ -15,6 +15,7 @@ from briskgate.runners.cpu.kernels.jit import primitive, target
 # Each is a NumPy array in Python and a bare pointer in a kernel, where `p + n` skips n elements.
 Bytes = Annotated[Any, types.CPointer(types.int8)]
 Shorts = Annotated[Any, types.CPointer(types.int16)]
+Ints = Annotated[Any, types.CPointer(types.int32)]
 Longs = Annotated[Any, types.CPointer(types.int64)]
 Floats = Annotated[Any, types.CPointer(types.float32)]
 

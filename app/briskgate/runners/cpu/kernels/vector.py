@@ -226,6 +226,30 @@ def load_pairs(_: Any, start: Any) -> Any:
     return TileType(types.int32, 1)(start), emit
 
 
+@primitive
+def load_nibble_pairs(_: Any, start: Any, nibble: Any) -> Any:
+    """One signed 4-bit field from each of 32 int16s, as a row of pairs for `pair_dot`."""
+
+    def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        shorts = _read(builder, values[0], 2 * LANES)
+        raised = builder.shl(shorts, PAIRS([12 - 4 * nibble.literal_value] * PAIRS.count))
+        pairs = builder.ashr(raised, PAIRS([12] * PAIRS.count))
+        return cgutils.pack_array(builder, [builder.bitcast(pairs, INTS)])
+
+    return TileType(types.int32, 1)(start, nibble), emit
+
+
+@primitive
+def load_bfloats(_: Any, start: Any) -> Any:
+    """One row of floats from bfloat16, which is the top half of a float32."""
+
+    def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        bits = builder.shl(builder.zext(_read(builder, values[0]), INTS), INTS([16] * LANES))
+        return cgutils.pack_array(builder, [builder.bitcast(bits, FLOATS)])
+
+    return TileType(types.float32, 1)(start), emit
+
+
 def _gather(start: Any, rows: Any, read_row: Callable[..., Any]) -> Any:
     def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
         starts = _row_starts(builder, values[0], values[1], rows.literal_value)

@@ -1,0 +1,70 @@
+"""Lays flags over variables over the config file, and works out each model's settings."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import pydantic
+
+from briskgate.config_file import Section, read_config
+from briskgate.errors import StartupError
+from briskgate.settings import ModelEntry, ModelOptions, Settings
+
+Schema = TypeVar("Schema", bound=pydantic.BaseModel)
+
+
+class Configuration(NamedTuple):
+    settings: Settings
+    models: list[ModelEntry]
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def configure(flags: dict[str, Any]) -> Configuration:
+    given = _validate(
+        Settings, flags, lambda key: flag(key) if key in flags else f"BRISKGATE_{key.upper()}"
+    )
+    overrides = {name: getattr(given, name) for name in given.model_fields_set}
+    top, items = read_config(given.config.expanduser()) if given.config else ({}, list[Section]())
+    settings = _validate(Settings, top | overrides, lambda key: f"{given.config}: {key}")
+
+    def entry(index: int, item: Section) -> ModelEntry:
+        return _validate(
+            ModelEntry, item, lambda key: f"{given.config}: models[{index}].{key}".rstrip(".")
+        )
+
+    entries = [entry(index, item) for index, item in enumerate(items)]
+    if "model" in overrides or not entries:  # --model picks from the file's, or adds its own
+        known = {each.model: each for each in entries} | {
+            each.served_name: each for each in entries
+        }
+        entries = [
+            known.get(name) or ModelEntry(model=name) for name in dict.fromkeys(settings.model)
+        ]
+
+    def with_shared_options(entry: ModelEntry) -> ModelEntry:
+        own = entry.model_fields_set - overrides.keys()
+        return entry.model_copy(
+            update={
+                name: getattr(settings, name) for name in ModelOptions.model_fields.keys() - own
+            }
+        )
+
+    names = Counter(name for each in entries for name in {each.served_name, *each.aliases})
+    if repeated := [name for name, count in names.items() if count > 1]:
+        raise StartupError(f"Two models are called {repeated[0]}. Give each its own name.")
+    return Configuration(settings, [with_shared_options(each) for each in entries])
+
+
+def _validate(schema: type[Schema], values: Section, locate: Callable[[str], str]) -> Schema:
+    try:
+        return schema(**values)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        key = str(first["loc"][0]) if first["loc"] else ""
+        is_quotable = key not in ("", "redis_url") and first["type"] != "missing"
+        value = f" is {first['input']!r}" if is_quotable else ""
+        problem = first["msg"].removeprefix("Value error, ")
+        raise StartupError(f"{locate(key)}{value}: {problem}.") from None

@@ -1,0 +1,42 @@
+"""One configured model, loaded or not."""
+
+import asyncio
+import logging
+import time
+from typing import Literal
+
+from briskgate.gateway.model import Model
+from briskgate.pool.pool import Pool
+from briskgate.protocol import ModelFacts
+from briskgate.settings import MEGABYTE, ModelEntry
+
+log = logging.getLogger(__name__)
+
+
+class Served:
+    def __init__(self, entry: ModelEntry, pool: Pool) -> None:
+        self.entry, self.name, self.pool = entry, entry.served_name, pool
+        self.model: Model | None = None  # set exactly while requests can use it
+        self.loading: asyncio.Task[None] | None = None
+        self.users = 0  # requests that are waiting for it, or running on it
+        self.last_used = time.monotonic()
+        self.memory_bytes = 0  # its share of the budget
+
+    @property
+    def state(self) -> Literal["loaded", "loading", "unloaded"]:
+        return "loaded" if self.model else "loading" if self.loading else "unloaded"
+
+    @property
+    def can_unload(self) -> bool:
+        return self.entry.lazy and self.model is not None and not self.users
+
+    def log_loaded(self, facts: ModelFacts) -> None:
+        types = ", ".join(
+            f"{name} {size / MEGABYTE:.1f} MB" for name, size in facts.weight_types.items()
+        )
+        devices = ", ".join(dict.fromkeys(w.facts.device for w in self.pool.workers if w.facts))
+        log.info(
+            "Loaded %s on %s with the %s runner (%s): %s; %d x %d threads; context %d",
+            *(self.name, devices, facts.runner, facts.kernels, types),
+            *(len(self.pool.workers), facts.threads, facts.context),
+        )

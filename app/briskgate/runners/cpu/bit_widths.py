@@ -1,0 +1,39 @@
+"""Which matrices of a 4-bit model stay at 8 bits."""
+
+from typing import NamedTuple
+
+from briskgate.runners.cpu.decoder import Decoder
+from briskgate.runners.cpu.kernels.groups import INT4, INT8
+
+MOST_OF_8_BIT_SIZE = 0.745
+SMALL_MODEL = 1e9  # weights
+
+
+class BitWidths(NamedTuple):
+    tables: int = 8  # the embedding and the head
+    keys_and_values: int = 8
+    down: int = 8
+    others: int = 8
+
+
+def choose_bit_widths(decoder: Decoder, bits: int) -> BitWidths:
+    """At 4 bits, the kinds that cost most accuracy per byte get 8, as far as the size allows."""
+    if bits == 8:
+        return BitWidths()
+    per_unit = len(decoder.layers) * decoder.hidden_size
+    mlp, attention = per_unit * decoder.mlp_size, per_unit * decoder.head_size
+    weights = {
+        "tables": decoder.vocab_size * decoder.hidden_size * (2 if decoder.head else 1),
+        "keys_and_values": 2 * attention * decoder.kv_heads,
+        "down": mlp,
+        "others": 2 * attention * decoder.heads + mlp * (2 if decoder.layers[0].gate else 1),
+    }
+    total = sum(weights.values())
+    # Small models suffer most from rounding, and their bytes matter least.
+    sensitive = ["tables", "keys_and_values", *(["down"] if total < SMALL_MODEL else [])]
+    widths, int4_size = dict.fromkeys(weights, 4), INT4.itemsize / INT8.itemsize
+    size = int4_size
+    for kind in sensitive:
+        if (grown := size + (1 - int4_size) * weights[kind] / total) <= MOST_OF_8_BIT_SIZE:
+            widths[kind], size = 8, grown
+    return BitWidths(**widths)

@@ -1,0 +1,63 @@
+"""Rounds a float matrix into one of the packed forms."""
+
+import ml_dtypes
+import numpy as np
+
+from briskgate.errors import StartupError
+from briskgate.runners.cpu.kernels.groups import GROUP, HALF_GROUP, LAYOUTS
+from briskgate.runners.cpu.kernels.vector import LANES
+from briskgate.runners.cpu.padding import pad
+
+WEIGHTS_AT_ONCE = 2**17  # the working copies stay in the processor's cache
+PEAK_LEVELS = (7.0, 7.5, 8.0, 8.5, 9.0)  # int4 levels to try for a group's largest weight
+
+
+def pack_matrix(matrix: np.ndarray, bits: int = 8) -> np.ndarray:
+    """[outputs, inputs] floats to [panels, groups]."""
+    matrix = pad(pad(matrix, LANES), GROUP, axis=1)
+    grouped = matrix.reshape(-1, LANES, matrix.shape[1] // GROUP, GROUP)
+    packed = np.empty((grouped.shape[0], grouped.shape[2]), LAYOUTS[bits])
+    panels = max(1, WEIGHTS_AT_ONCE // grouped[0].size)
+    for start in range(0, len(packed), panels):
+        part = slice(start, start + panels)
+        groups = np.ascontiguousarray(grouped[part].transpose(0, 2, 3, 1), np.float32)
+        if not np.isfinite(groups).all():
+            raise StartupError("The checkpoint holds NaN or infinite weights.")
+        round_groups = _to_int8 if bits == 8 else _to_int4
+        packed["weights"][part], packed["scales"][part] = round_groups(groups)
+    return packed
+
+
+def bits_of(packed: np.ndarray) -> int:
+    return next(bits for bits, layout in LAYOUTS.items() if packed.dtype == layout)
+
+
+def _to_int8(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`groups` is [panel, group, input, output]."""
+    scales = np.abs(groups).max(axis=2) / np.float32(127)
+    levels = np.rint(groups / np.maximum(scales, 1e-30)[:, :, None]).astype(np.int8)
+    return levels.reshape(*groups.shape[:2], -1, 2, LANES).swapaxes(3, 4), scales
+
+
+def _to_int4(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Search each half-group's scale for the least squared error, which may clip its peak."""
+    halves = groups.reshape(-1, HALF_GROUP, LANES)
+    high, low = halves.max(axis=1), halves.min(axis=1)
+    peaks = np.where(high > -low, high, low)  # takes the negative side, which has the extra level
+
+    def to_levels(scales: np.ndarray) -> np.ndarray:
+        return np.asarray(np.rint(halves / np.where(scales, scales, 1)[:, None]).clip(-8, 7))
+
+    best, most_explained = np.zeros_like(peaks), np.zeros_like(peaks)
+    for level in PEAK_LEVELS:
+        levels = to_levels(peaks / -level)
+        overlap = np.einsum("hio,hio->ho", levels, halves)
+        fitted = overlap / np.maximum(np.einsum("hio,hio->ho", levels, levels), 1)
+        best = np.where(fitted * overlap > most_explained, fitted, best)
+        most_explained = np.maximum(fitted * overlap, most_explained)
+
+    scales = best.astype(ml_dtypes.bfloat16)
+    nibbles = to_levels(scales.astype(np.float32)).astype(np.int16).view(np.uint16) & 15
+    nibbles = nibbles.reshape(*groups.shape[:2], -1, 4, 2, LANES)
+    words = np.bitwise_or.reduce([nibbles[:, :, :, n] << 4 * n for n in range(4)])
+    return words.swapaxes(3, 4), scales.view(np.uint16).reshape(*groups.shape[:2], 2, LANES)

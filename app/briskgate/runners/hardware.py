@@ -1,0 +1,23 @@
+"""Finds the machine's GPUs, without paying for torch's import on a machine that can have none."""
+
+import importlib.util
+import platform
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from briskgate.runners.errand import run_errand
+from briskgate.runners.plan import Gpu, Hardware
+
+GPU_DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd", "/dev/nvmap")  # NVIDIA, WSL, ROCm, Jetson
+
+
+def detect(device: str) -> Hardware:
+    is_apple_silicon = (platform.system(), platform.machine()) == ("Darwin", "arm64")
+    may_have_gpu = is_apple_silicon or any(Path(driver).exists() for driver in GPU_DRIVERS)
+    gpus = []
+    if device != "cpu" and (device != "auto" or may_have_gpu):
+        gpus = msgspec.convert(run_errand("find_gpus"), list[Gpu])
+    has_bitsandbytes = importlib.util.find_spec("bitsandbytes") is not None
+    return Hardware(psutil.virtual_memory().available, gpus, has_bitsandbytes)

@@ -1,0 +1,46 @@
+"""From settings to a plan, and from a plan to a runner. Each runner is imported only if chosen."""
+
+import gc
+import logging
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from briskgate.errors import Float16OverflowError
+from briskgate.protocol import Load, Plan, Planned, Source
+from briskgate.runners import hardware
+from briskgate.runners.checkpoint import Checkpoint
+from briskgate.runners.plan import choose
+from briskgate.runners.runner import Runner
+from briskgate.runners.source import prepare
+from briskgate.runners.survey import survey
+
+log = logging.getLogger(__name__)
+
+
+def plan_model(load: Load) -> Planned:
+    source = load.source or prepare(load)
+    model = survey(Checkpoint(Path(source.folder)), load)
+    return Planned(source, choose(load, model, hardware.detect(load.device)))
+
+
+def load_runner(load: Load, source: Source, plan: Plan) -> tuple[Runner, Plan]:
+    """Also returns the plan, which changes if `auto` chose float16 and the model overflows it."""
+    folder = Path(source.folder)
+    if plan.runner == "cpu":
+        from briskgate.runners.cpu.runner import CpuRunner
+
+        return CpuRunner(folder, load, plan), plan
+
+    from briskgate.runners.torch.runner import TorchRunner, release_memory
+
+    try:
+        return TorchRunner(folder, load, plan), plan
+    except Float16OverflowError:
+        if load.dtype != "auto":
+            raise
+    log.warning("%s overflows float16, and will be loaded again in a wider type", load.model)
+    gc.collect()
+    release_memory()
+    model = replace(survey(Checkpoint(folder), load), overflows_float16=True)
+    return load_runner(load, source, choose(load, model, hardware.detect(load.device)))

@@ -1,0 +1,213 @@
+"""Chooses the runner, the devices and the precision: a pure function of plain facts."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import msgspec
+
+from briskgate.errors import StartupError
+from briskgate.protocol import Load, Plan
+
+FLOAT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+BITSANDBYTES_BYTES = {"8bit": 1.0, "4bit": 0.5625}  # per weight, with the scales
+KERNEL_BYTES = {"8bit": 1.0625, "4bit": 0.79}
+GPU_RESERVE = 600 * 2**20  # for each worker's CUDA context and activations
+KV_ROOM_TOKENS = 4096  # a form fits if it leaves KV for this many
+
+
+class Gpu(msgspec.Struct, frozen=True):
+    name: str  # "cuda:0" or "mps"
+    free_bytes: int
+    has_bfloat16: bool
+
+
+class Hardware(msgspec.Struct, frozen=True):
+    free_ram: int
+    gpus: list[Gpu] = []
+    has_bitsandbytes: bool = True
+
+
+class Survey(msgspec.Struct, frozen=True, kw_only=True):
+    """What can be known of a model without loading it."""
+
+    parameters: int
+    float_parameters: int  # those that bitsandbytes leaves alone: embeddings, the head and experts
+    dtype: str
+    kv_values_per_token: int
+    context: int
+    overflows_float16: bool = False
+    kernels_lack: str | None = None  # why the CPU kernels cannot run it
+    quantized_as: str | None = None  # for a checkpoint that is quantized already
+    file_bytes: int = 0
+
+
+class Form(NamedTuple):
+    dtype: str
+    quantization: str
+
+    def __str__(self) -> str:
+        return self.dtype if self.quantization == "none" else self.quantization
+
+
+def choose(load: Load, model: Survey, hardware: Hardware) -> Plan:
+    if model.quantized_as and load.quantization not in ("auto", model.quantized_as):
+        raise StartupError(
+            f"This checkpoint is already quantized ({model.quantized_as}), so it cannot be served "
+            f"with --quantization {load.quantization}. Use auto, or the unquantized release."
+        )
+    gpus = _allowed_gpus(load.device, hardware)
+    if not gpus:
+        why = "the CPU was asked for" if load.device == "cpu" else "no GPU was found"
+        return _on_cpu(load, model, hardware, why)
+    is_quantized = load.quantization in BITSANDBYTES_BYTES
+    if load.device == "auto" and gpus[0].name == "mps" and is_quantized and not model.kernels_lack:
+        return _on_cpu(load, model, hardware, "quantized weights run on the CPU kernels, not MPS")
+
+    forms = list(_gpu_forms(load, model, gpus, hardware))
+    for tokens in (KV_ROOM_TOKENS, 1):  # with a short context rather than not at all
+        for form in forms:
+            if plan := _on_gpus(load, model, gpus, form, tokens, tried=forms[: forms.index(form)]):
+                return plan
+    least = _torch_bytes(model, forms[-1]) + GPU_RESERVE
+    shortage = (
+        f"as {forms[-1]} a worker needs {_gigabytes(least)}, "
+        f"and {gpus[0].name} has {_gigabytes(gpus[0].free_bytes)} free"
+    )
+    if load.device == "auto":
+        return _on_cpu(load, model, hardware, shortage)
+    fixes = "fewer --workers, " * (load.workers > 1) + "--quantization 4bit, " * (
+        forms[-1].quantization != "4bit"
+    )
+    raise StartupError(
+        f"Out of GPU memory: {shortage}. Try {fixes}a smaller model or --device cpu."
+    )
+
+
+def _allowed_gpus(device: str, hardware: Hardware) -> list[Gpu]:
+    """The most free first."""
+    gpus = [gpu for gpu in hardware.gpus if device in ("auto", gpu.name, gpu.name.split(":")[0])]
+    if not gpus and device not in ("auto", "cpu"):
+        found = ", ".join(gpu.name for gpu in hardware.gpus) or "no GPU"
+        raise StartupError(
+            f"--device {device} is not available: torch finds {found}. Check the driver and that "
+            "torch is not a CPU build, or use --device auto."
+        )
+    return sorted(gpus, key=lambda gpu: -gpu.free_bytes)
+
+
+def _gpu_forms(load: Load, model: Survey, gpus: list[Gpu], hardware: Hardware) -> Iterator[Form]:
+    """What the settings allow, the most accurate first."""
+    has_bfloat16 = all(gpu.has_bfloat16 for gpu in gpus)
+    if load.dtype != "auto":
+        dtype = load.dtype
+    elif has_bfloat16 and (model.dtype != "float16" or model.overflows_float16):
+        dtype = "bfloat16"
+    else:
+        dtype = "float32" if model.overflows_float16 else "float16"
+
+    if model.quantized_as:
+        yield Form(dtype, model.quantized_as)
+    elif load.quantization in BITSANDBYTES_BYTES:
+        _require_bitsandbytes(hardware)
+        yield Form(dtype, load.quantization)
+    else:
+        if load.dtype == "auto" and model.dtype == "float32" != dtype:
+            yield Form("float32", "none")
+        yield Form(dtype, "none")
+        if load.quantization == "auto" and hardware.has_bitsandbytes and gpus[0].name != "mps":
+            yield from (Form(dtype, quantization) for quantization in BITSANDBYTES_BYTES)
+
+
+def _on_gpus(
+    load: Load, model: Survey, gpus: list[Gpu], form: Form, tokens: int, tried: list[Form]
+) -> Plan | None:
+    weights = _torch_bytes(model, form)
+    kv_per_token = model.kv_values_per_token * FLOAT_BYTES[form.dtype]
+    kv_room = min(load.kv_bytes, min(tokens, load.max_context or model.context) * kv_per_token)
+    needed, devices = weights + GPU_RESERVE + kv_room, list[str]()
+    for _ in range(load.workers):
+        roomy = [gpu for gpu in gpus if gpu.free_bytes >= needed * (devices.count(gpu.name) + 1)]
+        if not roomy:
+            return None
+        devices.append(min(roomy, key=lambda gpu: devices.count(gpu.name)).name)
+    share = min(gpu.free_bytes // devices.count(gpu.name) for gpu in gpus if gpu.name in devices)
+
+    if model.quantized_as:
+        why = "the checkpoint is quantized already"
+    elif tried:
+        why = f"{' and '.join(map(str, tried))} would not fit in {_gigabytes(share)}"
+    elif load.dtype != "auto" or load.quantization in BITSANDBYTES_BYTES:
+        why = f"{form} was asked for"
+    elif form.dtype == model.dtype:
+        why = f"the checkpoint's {model.dtype} fits"
+    elif model.overflows_float16:
+        why = f"this model overflows float16, and {form.dtype} fits"
+    else:
+        why = f"{form.dtype} is the half precision that this GPU runs natively"
+    where = "the most free GPU memory" if len(gpus) > 1 else "the GPU"
+    return Plan(
+        runner="torch",
+        devices=devices,
+        dtype=form.dtype,
+        quantization=form.quantization,
+        kv_bytes=min(load.kv_bytes, share - weights - GPU_RESERVE),
+        weight_bytes=weights,
+        reason=f"using {where}; {why}",
+    )
+
+
+def _on_cpu(load: Load, model: Survey, hardware: Hardware, why_cpu: str) -> Plan:
+    def plan(form: Form, why: str, *, on_kernels: bool = False) -> Plan:
+        packed = int(model.parameters * KERNEL_BYTES.get(form.quantization, 0))
+        return Plan(
+            runner="cpu" if on_kernels else "torch",
+            devices=["cpu"] * load.workers,
+            dtype=form.dtype,
+            quantization=form.quantization,
+            kv_bytes=load.kv_bytes,
+            weight_bytes=packed if on_kernels else _torch_bytes(model, form),
+            reason=f"{why_cpu}; {why}",
+        )
+
+    dtype = "float32" if load.dtype == "auto" else load.dtype
+    lack = model.kernels_lack or (f"{dtype} arithmetic" if dtype != "float32" else None)
+    if model.quantized_as:
+        return plan(Form(dtype, model.quantized_as), "the checkpoint is quantized already")
+    if load.quantization in KERNEL_BYTES:
+        form = Form(dtype, load.quantization)
+        if not lack:
+            return plan(form, f"{form} was asked for", on_kernels=True)
+        _require_bitsandbytes(hardware)
+        return plan(form, f"our kernels do not support {lack}, so bitsandbytes runs {form}, slowly")
+    if load.dtype != "auto":
+        return plan(Form(dtype, "none"), f"{dtype} was asked for")
+    if load.quantization == "auto" and not lack:
+        return plan(Form(dtype, "8bit"), "8bit is the fastest accurate form", on_kernels=True)
+
+    why = "" if load.quantization == "none" else f"our kernels do not support {lack}; "
+    full = Form("float32", "none")
+    if model.dtype != "float32" and _torch_bytes(model, full) * load.workers > hardware.free_ram:
+        why += f"float32 would be faster, but not fit in {_gigabytes(hardware.free_ram)}"
+        return plan(Form("bfloat16", "none"), why)
+    return plan(full, why + "float32 reads prompts faster than half precision on most CPUs")
+
+
+def _torch_bytes(model: Survey, form: Form) -> int:
+    if model.quantized_as:
+        return model.file_bytes
+    width = FLOAT_BYTES[form.dtype]
+    others = model.parameters - model.float_parameters
+    return int(
+        model.float_parameters * width + others * BITSANDBYTES_BYTES.get(form.quantization, width)
+    )
+
+
+def _require_bitsandbytes(hardware: Hardware) -> None:
+    if not hardware.has_bitsandbytes:
+        raise StartupError(
+            "Quantizing this model here needs bitsandbytes. Install it, or use --quantization none."
+        )
+
+
+def _gigabytes(size: int) -> str:
+    return f"{size / 2**30:.1f} GB"

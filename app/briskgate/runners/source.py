@@ -1,0 +1,71 @@
+"""Brings a model to the local disk in the form that the runners and the gateway read."""
+
+import logging
+import shutil
+from pathlib import Path
+
+from filelock import FileLock
+
+from briskgate.errors import StartupError
+from briskgate.hashing import digest
+from briskgate.model_files import read_json
+from briskgate.protocol import Load, Source
+from briskgate.runners.checkpoint import Checkpoint, file_digest
+from briskgate.runners.download import OLDER_TOKENIZERS, find_model
+from briskgate.runners.errand import run_errand
+
+log = logging.getLogger(__name__)
+
+VERSION = 1  # of the derived folders
+
+
+def prepare(load: Load) -> Source:
+    folder = text_folder = find_model(load.model, with_code=load.trust_remote_code)
+    checkpoint = Checkpoint(folder)
+    if load.adapter:
+        adapter = find_model(load.adapter)
+        folder = _merge(load, checkpoint, adapter)
+        if (adapter / "tokenizer.json").exists():  # it may have been tuned with its own template
+            text_folder = adapter
+    if not (text_folder / "tokenizer.json").exists():
+        text_folder = _convert_tokenizer(load, text_folder)
+    return Source(str(folder), str(text_folder))
+
+
+def _merge(load: Load, base: Checkpoint, adapter: Path) -> Path:
+    config, cache_dir = read_json(adapter / "adapter_config.json"), Path(load.cache_dir)
+    if not (weights := sorted(adapter.glob("adapter_model.*"))):
+        raise StartupError(f"{adapter} has no adapter_model.safetensors.")
+    generation = read_json(base.folder / "generation_config.json", optional=True)
+    inputs = [base.digest(cache_dir), generation, config, file_digest(weights[-1], cache_dir)]
+    return _derive(load, "merge_adapter", inputs, base=str(base.folder), adapter=str(adapter))
+
+
+def _convert_tokenizer(load: Load, folder: Path) -> Path:
+    if not (files := sorted(file for pattern in OLDER_TOKENIZERS for file in folder.glob(pattern))):
+        raise StartupError(f"{folder} has no tokenizer.json, nor an older tokenizer's files.")
+    settings = (
+        "config.json",
+        "tokenizer_config.json",
+        "special_tokens_map.json",
+        "chat_template.jinja",
+    )
+    files += [folder / name for name in settings if (folder / name).exists()]
+    return _derive(load, "convert_tokenizer", [f.read_bytes() for f in files], folder=str(folder))
+
+
+def _derive(load: Load, errand: str, inputs: object, **arguments: str) -> Path:
+    """The folder that `errand` writes for these inputs: made once, and never seen half-made."""
+    folder = Path(load.cache_dir) / "derived" / digest(VERSION, errand, inputs)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            log.info("%s for %s, once only", errand.replace("_", " ").capitalize(), load.model)
+            partial = folder.with_suffix(".partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            try:
+                run_errand(errand, out=str(partial), trust=load.trust_remote_code, **arguments)
+                partial.rename(folder)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+    return folder

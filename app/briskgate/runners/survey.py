@@ -1,0 +1,72 @@
+"""Sizes up a model from its config and the headers of its weights."""
+
+import math
+from typing import Any
+
+from briskgate.errors import StartupError, UnsupportedModelError
+from briskgate.protocol import Load
+from briskgate.runners.checkpoint import Checkpoint
+from briskgate.runners.context import stated_context
+from briskgate.runners.plan import FLOAT_BYTES, Survey
+
+# Families whose activations are known to pass float16's range. Others are caught while loading.
+OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "glm4")
+
+
+def survey(checkpoint: Checkpoint, load: Load) -> Survey:
+    config = checkpoint.config | (checkpoint.config.get("text_config") or {})
+    if config.get("is_encoder_decoder"):
+        raise StartupError(f"{load.model} is an encoder-decoder model, not a GPT-style one.")
+    dtype = config.get("dtype") or config.get("torch_dtype")
+    dtype = dtype if dtype in FLOAT_BYTES else "float32"
+    file_bytes = sum(file.stat().st_size for file in checkpoint.files)
+    sizes = {name: math.prod(shape) for name, shape in checkpoint.shapes.items()}
+    tables = {
+        name for name, shape in checkpoint.shapes.items() if config.get("vocab_size") in shape
+    }
+    return Survey(
+        parameters=sum(sizes.values()) or file_bytes // FLOAT_BYTES[dtype],
+        float_parameters=sum(
+            n for name, n in sizes.items() if name in tables or ".experts." in name
+        ),
+        dtype=dtype,
+        kv_values_per_token=_kv_values_per_token(config),
+        context=stated_context(config),
+        overflows_float16=str(config.get("model_type")).startswith(OVERFLOW_FLOAT16),
+        kernels_lack=_kernels_lack(checkpoint, load),
+        quantized_as=_quantized_as(config.get("quantization_config")),
+        file_bytes=file_bytes,
+    )
+
+
+def _kernels_lack(checkpoint: Checkpoint, load: Load) -> str | None:
+    from briskgate.runners.cpu import families  # imports Numba
+
+    if load.model_kwargs:
+        return "model_kwargs"
+    if load.trust_remote_code and "auto_map" in checkpoint.config:
+        return "remote code"
+    try:
+        families.describe(checkpoint)
+    except UnsupportedModelError as error:
+        return str(error)
+    return None
+
+
+def _kv_values_per_token(config: dict[str, Any]) -> int:
+    """An estimate: the runner measures the real figure."""
+
+    def first(*names: str) -> int:
+        return next((config[n] for n in names if isinstance(config.get(n), int) and config[n]), 1)
+
+    heads = ("num_attention_heads", "n_head", "n_heads", "num_heads")
+    head_size = config.get("head_dim") or first("hidden_size", "n_embd", "d_model") // first(*heads)
+    layers = first("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+    return 2 * layers * first("num_key_value_heads", *heads) * head_size
+
+
+def _quantized_as(config: dict[str, Any] | None) -> str | None:
+    if not config:
+        return None
+    bits = [f"{n}bit" for n in (4, 8) if config.get(f"load_in_{n}bit") or config.get("bits") == n]
+    return bits[0] if bits else str(config.get("quant_method", "unknown"))

@@ -1,0 +1,1 @@
+"""The torch runner: transformers' model code, for GPUs, floats and any architecture."""

@@ -1,0 +1,86 @@
+"""One-off jobs that need torch. `runners/errand.py` runs each as: python -m THIS NAME JSON."""
+
+import json
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from briskgate.errors import StartupError, first_line
+from briskgate.runners.checkpoint import Checkpoint
+
+
+def find_gpus() -> list[dict[str, Any]]:
+    gpus = []
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        try:
+            with torch.cuda.device(index):
+                free = torch.cuda.mem_get_info()[0]
+                native = torch.cuda.is_bf16_supported(including_emulation=False)
+        except RuntimeError:  # too full even for a context
+            free, native = 0, True
+        gpus.append({"name": f"cuda:{index}", "free_bytes": free, "has_bfloat16": native})
+    if torch.backends.mps.is_available():  # its memory is the system's
+        free = min(torch.mps.recommended_max_memory(), psutil.virtual_memory().available)
+        native = torch.backends.mps.is_macos_or_newer(14, 0)
+        gpus.append({"name": "mps", "free_bytes": free, "has_bfloat16": native})
+    return gpus
+
+
+def merge_adapter(base: str, adapter: str, out: str, trust: bool) -> None:
+    """In float32 if that fits, since half precision would round small updates away."""
+    import peft
+
+    from briskgate.runners.torch.pretrained import load_pretrained
+
+    checkpoint = Checkpoint(Path(base))
+    if checkpoint.config.get("quantization_config"):
+        raise StartupError("An adapter is merged before quantizing. Name the unquantized base.")
+    file_bytes = sum(file.stat().st_size for file in checkpoint.files)
+    fits = 3 * file_bytes < psutil.virtual_memory().available
+    if not fits:
+        warnings.warn("Short of memory: merging in the checkpoint's own precision", stacklevel=1)
+    model = load_pretrained(
+        Path(base), dtype="float32" if fits else "auto", trust_remote_code=trust
+    )
+    try:
+        adapted = peft.PeftModel(model, peft.PeftConfig.from_pretrained(adapter))
+        loaded = adapted.load_adapter(adapter, "default", torch_device="cpu")
+        if strays := [*loaded.missing_keys, *loaded.unexpected_keys]:  # peft would go on without
+            raise ValueError(f"{strays[0]} is in only one of them")
+        adapted.merge_and_unload(safe_merge=True).save_pretrained(out)
+    except (ValueError, RuntimeError, AttributeError) as error:
+        cause = " ".join(str(error).split())[:300]
+        raise StartupError(f"The adapter {adapter} cannot be merged into {base}: {cause}") from None
+    # The original's config, so that --dtype auto still sees the precision that it was trained in.
+    (Path(out) / "config.json").write_text(
+        json.dumps(checkpoint.config | {"tie_word_embeddings": _is_tied(model)})
+    )
+    for code in Path(base).glob("*.py"):
+        (Path(out) / code.name).write_bytes(code.read_bytes())
+
+
+def convert_tokenizer(folder: str, out: str, trust: bool) -> None:
+    from transformers import AutoTokenizer
+
+    AutoTokenizer.from_pretrained(folder, trust_remote_code=trust).save_pretrained(out)
+    if not (Path(out) / "tokenizer.json").exists():
+        raise StartupError(f"The tokenizer in {folder} cannot be converted to a tokenizer.json.")
+
+
+def _is_tied(model: Any) -> bool:
+    return model.get_input_embeddings().weight is model.get_output_embeddings().weight
+
+
+if __name__ == "__main__":
+    name, arguments = sys.argv[1:]
+    try:
+        answer = {"result": globals()[name](**json.loads(arguments))}
+    except StartupError as error:
+        answer = {"error": str(error)}
+    except Exception as error:
+        answer = {"error": f"Cannot {name.replace('_', ' ')}: {first_line(error)}"}
+    print(f"\n{json.dumps(answer)}")

@@ -1,0 +1,37 @@
+"""Loads a model with transformers, and turns its many ways of failing into one message."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from briskgate.errors import StartupError, first_line
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA has a class for it."""
+    words = ("out of memory", "can't allocate memory")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
+        each in str(error) for each in words
+    )
+
+
+def load_pretrained(folder: Path, **options: Any) -> Any:
+    try:
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            folder, **options | {"output_loading_info": True}
+        )
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        if "trust_remote_code" in str(error):
+            raise StartupError(
+                "This model runs code from its own repository. If you trust it, pass "
+                "--trust-remote-code."
+            ) from None
+        raise StartupError(f"transformers cannot load {folder}: {first_line(error)}") from None
+    model, report = loaded
+    if missing := sorted(report["missing_keys"]):  # transformers fills them in at random
+        raise StartupError(f"The weights in {folder} lack the tensor {missing[0]}.")
+    return model.eval()

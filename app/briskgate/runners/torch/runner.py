@@ -1,0 +1,183 @@
+"""Loads a model as planned, checks what was loaded, and picks the fastest correct way to run it."""
+
+import logging
+import math
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from briskgate.engine.batch import Batch
+from briskgate.errors import StartupError, first_line
+from briskgate.hashing import digest, source_digest
+from briskgate.protocol import Load, ModelFacts, Plan
+from briskgate.runners.checkpoint import Checkpoint
+from briskgate.runners.context import CONTEXT_KEYS, fit_context, stated_context
+from briskgate.runners.torch.cpu_linear import speed_up_projections
+from briskgate.runners.torch.layout import BLOCK_TOKENS
+from briskgate.runners.torch.paged import PagedModel
+from briskgate.runners.torch.pretrained import is_out_of_memory, load_pretrained
+from briskgate.runners.torch.probe import Probe
+from briskgate.runners.torch.sequential import SequentialModel
+from briskgate.runners.torch.weights import Weights, inspect_weights
+
+log = logging.getLogger(__name__)
+
+
+class TorchRunner:
+    def __init__(self, folder: Path, load: Load, plan: Plan) -> None:
+        torch.set_num_threads(load.threads)
+        warnings.filterwarnings("ignore", "MatMul8bitLt: inputs will be cast")  # at every layer
+        device = plan.devices[load.slot]
+        if device.startswith("cuda"):
+            torch.cuda.set_device(device)
+        try:
+            checkpoint = Checkpoint(folder)
+            self.model = load_pretrained(folder, **_options(checkpoint, load, plan, device))
+            with torch.inference_mode():
+                self._start(checkpoint, load, plan)
+        except (StartupError, OSError):
+            raise
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise StartupError(
+                    f"transformers cannot run this model as {plan.dtype} on {device}: {first_line(error)}"
+                ) from None
+            raise StartupError(
+                f"Out of memory on {device} while loading. Try a smaller --quantization, a lower "
+                "--kv-cache-mb, fewer --workers or another --device."
+            ) from None
+
+    @torch.inference_mode()
+    def forward(self, batch: Batch) -> np.ndarray:
+        try:
+            logits = self._engine.forward(batch)[:, : self.facts.vocab_size]
+            return logits.float().cpu().numpy()  # the step's one host sync
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        release_memory()
+        raise MemoryError(
+            f"Out of memory on {self.facts.device}. Send a shorter prompt, or serve with a lower "
+            "--step-tokens, --max-batch or --kv-cache-mb."
+        )
+
+    def _start(self, checkpoint: Checkpoint, load: Load, plan: Plan) -> None:
+        model, weights = self.model, inspect_weights(self.model)
+        if not (checkpoint.config | load.model_kwargs).get("quantization_config"):
+            _verify(weights, plan)
+        speed_up_projections(model)
+        probe = Probe(model, is_exact=(weights.dtype, weights.quantization) == ("float32", "none"))
+        config = model.config.get_text_config().to_dict()
+        limit = _context_limit(config, load)
+        self._engine = _choose_engine(
+            model, probe, _rope_change(config), load.max_context or limit, load
+        )
+
+        if isinstance(self._engine, PagedModel):
+            block_bytes = self._engine.block_bytes
+            context = fit_context(load.max_context, plan.kv_bytes, limit, BLOCK_TOKENS, block_bytes)
+            blocks = plan.kv_bytes // block_bytes
+            self._engine.allocate(blocks)
+        else:  # its memory is the model's own affair, so blocks only count tokens
+            block_bytes, blocks = 0, math.ceil(limit / BLOCK_TOKENS)
+            context = fit_context(load.max_context, blocks, limit, BLOCK_TOKENS, 1)
+        versions = (
+            str(torch.__version__),
+            transformers.__version__,
+            source_digest(Path(__file__).parent),
+        )
+        self.facts = ModelFacts(
+            fingerprint=digest(
+                checkpoint.digest(Path(load.cache_dir)),
+                load.model_kwargs,
+                (weights.dtype, weights.quantization, model.device.type),
+                versions,
+            ),
+            runner="torch",
+            device=str(model.device).replace("mps:0", "mps"),
+            kernels=type(model).__name__,
+            threads=torch.get_num_threads(),
+            dtype=weights.dtype,
+            quantization=weights.quantization,
+            weight_bytes=sum(weights.bytes_by_type.values()),
+            weight_types=weights.bytes_by_type,
+            batching=isinstance(self._engine, PagedModel),
+            vocab_size=min(probe.logits.shape[1], model.get_input_embeddings().num_embeddings),
+            context=context,
+            block_tokens=BLOCK_TOKENS,
+            kv_blocks=blocks,
+            kv_bytes=blocks * block_bytes,
+        )
+
+
+def release_memory() -> None:
+    if torch.accelerator.is_available():
+        torch.accelerator.empty_cache()
+
+
+def _options(checkpoint: Checkpoint, load: Load, plan: Plan, device: str) -> dict[str, Any]:
+    options = {
+        "dtype": plan.dtype,
+        "device_map": {"": device},
+        "trust_remote_code": load.trust_remote_code,
+    }
+    if plan.quantization != "none" and not checkpoint.config.get("quantization_config"):
+        options["quantization_config"] = {
+            "quant_method": "bitsandbytes",
+            f"load_in_{plan.quantization}": True,
+            "bnb_4bit_quant_type": "nf4",
+            "bnb_4bit_compute_dtype": plan.dtype,
+        }
+    return options | load.model_kwargs
+
+
+def _verify(weights: Weights, plan: Plan) -> None:
+    if weights.quantization != plan.quantization:
+        raise StartupError(
+            f"bitsandbytes found nothing in this model to make {plan.quantization}. "
+            "Use --quantization none."
+        )
+    if weights.dtype != plan.dtype:
+        raise StartupError(
+            f"This model loads as {weights.dtype}, not {plan.dtype}. Use --dtype {weights.dtype}."
+        )
+
+
+def _choose_engine(
+    model: Any, probe: Probe, exact_until: int | None, context: int, load: Load
+) -> PagedModel | SequentialModel:
+    stock = model.config._attn_implementation
+    why = "model_kwargs names an attn_implementation"
+    if "attn_implementation" not in load.model_kwargs:
+        try:
+            return PagedModel(model, probe, exact_until, context)
+        except Exception as error:  # any model code may trip over a stand-in mask or a packed row
+            if is_out_of_memory(error):
+                raise
+            why = first_line(error)
+    if model.config._attn_implementation != stock:
+        model.set_attn_implementation(stock)
+    log.warning("%s will run one sequence at a time, with no prefix reuse: %s", load.model, why)
+    return SequentialModel(model, probe, exact_until)
+
+
+def _context_limit(config: dict[str, Any], load: Load) -> int:
+    if not any(config.get(name) for name in CONTEXT_KEYS) and load.max_context:
+        return load.max_context
+    rope = config.get("rope_parameters") or {}
+    if rope.get("rope_type") == "yarn" and rope.get("factor"):
+        return max(
+            stated_context(config), int(rope["factor"] * rope["original_max_position_embeddings"])
+        )
+    return stated_context(config)
+
+
+def _rope_change(config: dict[str, Any]) -> int | None:
+    """Where longrope switches its factors. Dynamic RoPE changes only past the context's end."""
+    rope = config.get("rope_parameters") or {}
+    has_long_factors = "long_factor" in rope or "long_mscale" in rope
+    return rope.get("original_max_position_embeddings") if has_long_factors else None

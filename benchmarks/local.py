@@ -1,0 +1,23 @@
+"""Loads a runner in this process, on the CPU, just as a worker would."""
+
+from pathlib import Path
+from typing import Any
+
+from briskgate.protocol import Load
+from briskgate.runners.loader import load_runner, plan_model
+from briskgate.runners.runner import Runner
+
+DEFAULTS: dict[str, Any] = {
+    "device": "cpu",
+    "threads": 2,
+    "max_context": None,
+    "kv_bytes": 2**30,
+    "step_tokens": 512,
+    "max_batch": 64,
+}
+
+
+def load_local(model: str, cache_dir: Path, **settings: Any) -> Runner:
+    load = Load(model=model, cache_dir=str(cache_dir), **DEFAULTS | settings)
+    planned = plan_model(load)
+    return load_runner(load, planned.source, planned.plan)[0]

@@ -1,0 +1,98 @@
+"""Adapters, older tokenizers and the hub's refusals."""
+
+import http.server
+import json
+import shutil
+import threading
+
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+from tokenizers import Tokenizer
+
+from briskgate.errors import StartupError
+from briskgate.runners.download import find_model
+from tests.support.tiny_models import all_logits, load_runner, random_tokens, write_model
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+TOKENS = random_tokens(30)
+
+
+def write_adapter(base, folder, **options):
+    """Returns the adapted model's logits, unmerged."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    config = peft.LoraConfig(r=4, init_lora_weights=False, target_modules="all-linear", **options)
+    adapted = peft.get_peft_model(model, config).eval()
+    adapted.save_pretrained(folder)
+    with torch.no_grad():
+        return adapted(torch.tensor([TOKENS])).logits[0].numpy()
+
+
+@pytest.mark.parametrize(("family", "options"), [("llama", {"use_rslora": True}), ("gpt2", {})])
+def test_an_adapter_is_merged_before_quantizing(family, options, tmp_path, cache_dir, caplog):
+    base, adapter = write_model(tmp_path / "base", family, dtype=torch.bfloat16), tmp_path / "lora"
+    expected = write_adapter(base, adapter, **options)
+    caplog.set_level("INFO", "briskgate")
+    plain, eight, full = (
+        load_runner(base, cache_dir),
+        load_runner(base, cache_dir, adapter=str(adapter)),
+        load_runner(base, cache_dir, adapter=str(adapter), dtype="float32"),
+    )
+    errors = [
+        np.std(all_logits(each, TOKENS) - expected) / expected.std()
+        for each in (plain, eight, full)
+    ]
+    assert errors[0] > 0.3
+    assert errors[1] < 0.06
+    assert errors[2] < 1e-4
+    assert eight.facts.weight_types == plain.facts.weight_types
+    assert eight.facts.fingerprint != plain.facts.fingerprint
+    assert caplog.text.count("Merge adapter") == 1
+
+
+def test_an_adapter_for_another_model_is_refused(tmp_path, cache_dir):
+    adapter = tmp_path / "lora"
+    write_adapter(write_model(tmp_path / "deep", num_hidden_layers=3), adapter)
+    with pytest.raises(StartupError, match=r"cannot be merged .*layers\.2"):
+        load_runner(write_model(tmp_path / "base"), cache_dir, adapter=str(adapter))
+    with pytest.raises(StartupError, match="is an adapter"):
+        load_runner(adapter, cache_dir)
+    with pytest.raises(StartupError, match=r"has no adapter_config\.json"):
+        load_runner(tmp_path / "base", cache_dir, adapter=str(tmp_path / "deep"))
+    assert not list(cache_dir.rglob("*.partial"))
+
+
+def test_an_older_tokenizer_is_converted(tmp_path, serve):
+    folder = shutil.copytree(find_model("distilbert/distilgpt2"), tmp_path / "model")
+    Tokenizer.from_file(str(folder / "tokenizer.json")).model.save(str(folder))
+    (folder / "tokenizer.json").unlink()
+    reply = serve("--model", folder).complete("Monday, Tuesday, Wednesday,", max_tokens=1).json()
+    assert (reply["choices"][0]["text"], reply["usage"]["prompt_tokens"]) == (" Thursday", 6)
+
+
+@pytest.mark.parametrize(
+    ("code", "words"), [("GatedRepo", "is gated"), ("RepoNotFound", "spelling")]
+)
+def test_the_hubs_refusals_get_one_clear_line(code, words, serve, tmp_path):
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            body = json.dumps({"error": code}).encode()
+            self.send_response(401)
+            self.send_header("X-Error-Code", code)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        env = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+            "HF_HOME": str(tmp_path / "hf"),
+        }
+        server = serve("--model", "some/model", wait=False, env=env)
+        assert server.process.wait(120) == 1
+        hub.shutdown()
+    assert words in server.log.splitlines()[-1]
+    assert "Traceback" not in server.log

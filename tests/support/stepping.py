@@ -1,0 +1,20 @@
+"""Drives a Worker by hand."""
+
+import itertools
+
+from briskgate.protocol import Generate
+
+
+def generate(worker, *arrivals):
+    """Run (step, job) pairs. Returns each one's (token, logprobs) list and its cached tokens."""
+    replies, cached = [[] for _ in arrivals], {}
+    for step in itertools.count():
+        for id_, (at, fields) in enumerate(arrivals):
+            if at == step:
+                worker.start(Generate(id=id_, end_tokens=[], **fields))
+        for token in worker.step().tokens:
+            replies[token.id].append((token.token, token.logprobs))
+            cached[token.id] = token.cached_tokens
+        if len(cached) == len(arrivals) and worker.is_idle:
+            return replies, [cached[id_] for id_ in range(len(arrivals))]
+    raise AssertionError

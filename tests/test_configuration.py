@@ -1,0 +1,114 @@
+import re
+
+import pytest
+
+from briskgate.configuration import configure
+from briskgate.errors import StartupError
+from tests.support.server import ROOT
+
+FILE = """\
+version: 1
+port: 9000
+dtype: float16
+max-queue: 5
+redis_url:
+models:
+  - a/plain
+  - model: ./local
+    aliases: [gpt-4o, 3.5, "café"]
+    adapter: ./lora
+    dtype: bfloat16
+    lazy: true
+"""
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, encoding="utf-8", **flags):
+        (tmp_path / "briskgate.yaml").write_bytes(text.encode(encoding))
+        return configure({"config": tmp_path / "briskgate.yaml", **flags})
+
+    return read
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_file_as_any_editor_saves_it(read, tmp_path, encoding, newline):
+    settings, (plain, local) = read(FILE.replace("\n", newline), encoding)
+    assert (settings.port, settings.redis_url) == (9000, None)
+    assert (plain.served_name, plain.dtype, plain.max_queue, plain.lazy) == (
+        "a/plain",
+        "float16",
+        5,
+        False,
+    )
+    assert (local.served_name, local.dtype, local.max_queue, local.lazy) == (
+        "./local",
+        "bfloat16",
+        5,
+        True,
+    )
+    assert (local.model, local.adapter) == (str(tmp_path / "local"), str(tmp_path / "lora"))
+    assert local.aliases == ["gpt-4o", "3.5", "café"]
+
+
+def test_flags_over_variables_over_the_file(read, monkeypatch):
+    monkeypatch.setenv("BRISKGATE_PORT", "9001")
+    monkeypatch.setenv("BRISKGATE_MAX_QUEUE", "6")
+    settings, models = read(FILE, port="9002", dtype="float32")
+    assert settings.port == 9002
+    assert [(each.max_queue, each.dtype) for each in models] == [(6, "float32")] * 2
+
+
+def test_the_model_flag_picks_from_the_file_or_adds_to_it(read):
+    _, (local, new) = read(FILE, model=["./local", "b/new"])
+    assert (local.dtype, new.model, new.dtype) == ("bfloat16", "b/new", "float16")
+
+
+def test_a_dtype_in_model_kwargs_counts_as_explicit(read):
+    _, (model,) = read("models: [{model: m, model_kwargs: {torch_dtype: float16, use_cache: no}}]")
+    assert (model.dtype, model.model_kwargs) == ("float16", {"use_cache": False})
+
+
+def test_an_empty_file_changes_nothing(read):
+    assert read("# nothing yet\n").models == configure({}).models
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("prot: 1", "unknown key 'prot'. Did you mean port?"),
+        (
+            "models: [{model: m, quantisation: 4bit}]",
+            "models[0] has the unknown key 'quantisation'. Did",
+        ),
+        ("models: [{model: m, port: 1}]", "belongs at the top level"),
+        ("aliases: [a]", "belongs to an item of models"),
+        (
+            "models: [m, {model: n, dtype: fp16}]",
+            "models[1].dtype is 'fp16': Input should be 'auto'",
+        ),
+        ("models: [{name: n}]", "models[0].model: Field required"),
+        ("models: {model: m}", "should be a list"),
+        ("model: m\nmodels: [n]", "both model and models"),
+        ("models: [m, {model: n, aliases: [m]}]", "Two models are called m"),
+        ("models: [{model: m, dtype: float32, model_kwargs: {dtype: float16}}]", "set twice"),
+        ("port: 1\nport: 2", "line 2: port is set twice"),
+        ("port: many", "briskgate.yaml: port is 'many'"),
+        ("port: yes", "briskgate.yaml: port is True"),
+        ("models:\n\t- m", "line 2"),
+        ("port=1", "should be a mapping"),
+        ("version: 2", "has version 2"),
+        ("host: !!python/name:os.system", "line 1"),
+    ],
+)
+def test_mistakes_are_named(read, text, words):
+    with pytest.raises(StartupError, match=re.escape(words)):
+        read(text)
+
+
+def test_the_example_in_the_docs_is_valid(read):
+    (example,) = re.findall(
+        r"```yaml\n(.*?)```", (ROOT / "docs/settings.md").read_text(), re.DOTALL
+    )
+    assert len(read(example).models) == 3
