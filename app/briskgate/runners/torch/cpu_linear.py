@@ -14,6 +14,8 @@ def speed_up_projections(model: Any) -> None:
             continue
         if isinstance(module, Conv1D):  # stored by input, half precision is ten times slower
             module.weight.data = module.weight.data.T.contiguous().T
+        elif module.weight.data_ptr() % 8:  # mapped from an unpadded file: five times slower
+            module.weight.data = module.weight.data.clone()
         if module.weight.dtype == torch.float32 and torch.backends.mkl.is_available():
             matrix = module.weight.T if isinstance(module, Conv1D) else module.weight
             module.forward = partial(_weights_first, matrix, module.bias)
@@ -23,6 +25,6 @@ def _weights_first(matrix: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
     """For a few rows, MKL does `matrix @ x.T` up to twice as fast as `x @ matrix.T`, and it does
     two rows faster than one."""
     rows = x.reshape(-1, x.shape[-1])
-    product = matrix @ (rows.repeat(2, 1) if len(rows) == 1 else rows).T
+    product = matrix @ (torch.cat([rows, rows]) if len(rows) == 1 else rows).T
     y = product.T[: len(rows)].contiguous().view(*x.shape[:-1], len(matrix))
     return y if bias is None else y.add_(bias)

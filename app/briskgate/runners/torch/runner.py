@@ -2,7 +2,6 @@
 
 import logging
 import math
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +29,8 @@ log = logging.getLogger(__name__)
 class TorchRunner:
     def __init__(self, folder: Path, load: Load, plan: Plan) -> None:
         torch.set_num_threads(load.threads)
-        warnings.filterwarnings("ignore", "MatMul8bitLt: inputs will be cast")  # at every layer
+        # It would report each cast to float16, at every layer of every step.
+        logging.getLogger("bitsandbytes.autograd").setLevel(logging.ERROR)
         device = plan.devices[load.slot]
         if device.startswith("cuda"):
             torch.cuda.set_device(device)
@@ -44,7 +44,7 @@ class TorchRunner:
         except Exception as error:
             if not is_out_of_memory(error):
                 raise StartupError(
-                    f"transformers cannot run this model as {plan.dtype} on {device}: {first_line(error)}"
+                    f"This model cannot run as {plan.dtype} on {device}: {first_line(error)}"
                 ) from None
             raise StartupError(
                 f"Out of memory on {device} while loading. Try a smaller --quantization, a lower "
