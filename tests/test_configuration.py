@@ -96,7 +96,7 @@ def test_an_empty_file_changes_nothing(read):
         ("port: 1\nport: 2", "line 2: port is set twice"),
         ("port: many", "briskgate.yaml: port is 'many'"),
         ("port: yes", "briskgate.yaml: port is True"),
-        ("models:\n\t- m", "line 2"),
+        ("models:\n\t- m", "spaces, not tabs"),
         ("port=1", "should be a mapping"),
         ("version: 2", "has version 2"),
         ("host: !!python/name:os.system", "line 1"),

@@ -30,7 +30,7 @@ def read_config(path: Path) -> tuple[Section, list[Section]]:
     top = _section(
         _parse(path), [*Settings.model_fields.keys() - {"config"}, "models", "version"], str(path)
     )
-    if (version := top.pop("version", VERSION)) != VERSION:
+    if str(version := top.pop("version", VERSION)) != str(VERSION):
         raise StartupError(f"{path} has version {version!r}, and this Briskgate reads {VERSION}.")
     if "model" in top and "models" in top:
         raise StartupError(f"{path} has both model and models. Keep one.")
@@ -67,7 +67,8 @@ def _parse(path: Path) -> object:
         raise StartupError(f"Cannot read {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        raise StartupError(f"{path}, line {line}: {error.problem}.") from None
+        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        raise StartupError(f"{path}, line {line}: {error.problem}.{hint}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise StartupError(f"{path} is not YAML in UTF-8: {first_line(error)}.") from None
 

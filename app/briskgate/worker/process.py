@@ -32,6 +32,7 @@ def main(planner: Planner, loader: Loader) -> None:
         if worker := _load(channel, planner, loader):
             gc.freeze()  # or a full collection of all that Numba imported stalls a step
             _serve(channel, worker)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # or it would break into an exit handler
 
 
 def _follow_gateway() -> None:

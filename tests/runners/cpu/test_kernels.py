@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 
 import ml_dtypes
 import numba
@@ -63,7 +64,8 @@ def test_the_reported_instruction_set_is_the_one_emitted():
     numbers = np.arange(-16, 16, dtype=np.int8)
     assert square(numbers.ctypes.data) == (numbers.astype(int) ** 2).sum()
     lines = square.inspect_asm(square.signatures[0]).splitlines()
-    uses_avx2 = any("vpmaddwd" in line and "ymm" in line for line in lines)
+    # Where the processor has VNNI or AVX-512, LLVM may fuse or widen the instruction.
+    uses_avx2 = any(re.search(r"(vpmaddwd|vpdpwssd).*[yz]mm", line) for line in lines)
     assert jit.instruction_set() == ("avx2" if uses_avx2 else "portable")
     assert not (uses_avx2 and os.environ.get("NUMBA_CPU_NAME") == "generic")
 
