@@ -59,7 +59,34 @@ def serve_scripted(serve, tmp_path_factory):
 
 
 @pytest.fixture
-def redis_server(tmp_path):
-    server = RedisServer(tmp_path)
-    yield server
-    server.stop()
+def start_redis(tmp_path):
+    servers = []
+
+    def start(*options):
+        servers.append(RedisServer(tmp_path, *options))
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.stop()
+
+
+@pytest.fixture
+def redis_server(start_redis):
+    return start_redis()
+
+
+@pytest.fixture(params=["sqlite", "redis"])
+def store_flags(request, tmp_path):
+    """For servers that share one store, of each kind in turn."""
+    if request.param == "redis":
+        return ["--redis-url", request.getfixturevalue("redis_server").url]
+    return ["--data-dir", tmp_path / "shared"]
+
+
+@pytest.fixture
+def replica(serve, scripted_model):
+    """Starts servers of one and the same scripted model."""
+    return lambda *flags, **options: serve(
+        "--model", scripted_model, *flags, scripted=True, **options
+    )

@@ -10,7 +10,7 @@ import pytest
 
 from briskgate.runners.download import find_model
 from briskgate.settings import DEFAULT_MODEL
-from tests.support.server import UNCACHED, Server, user
+from tests.support.server import UNCACHED, Server, cached_tokens, text, user
 
 QUESTION = user("What is the capital of France?")
 
@@ -138,3 +138,16 @@ def test_gpt2_at_the_end_of_its_context(gpt2):
     )
     cut = gpt2.complete(" the" * 1020, max_tokens=20).json()
     assert (cut["choices"][0]["finish_reason"], cut["usage"]["total_tokens"]) == ("length", 1024)
+
+
+def test_a_conversation_moves_to_a_fresh_replica_bit_for_bit(smol, serve, redis_server):
+    fields = {"max_tokens": 12, "logprobs": True, "top_logprobs": 5}
+    told = (
+        "My name is Ines, I live in Porto, and I repair old clocks for a living. Please say hello."
+    )
+    with serve("--redis-url", redis_server.url) as first:
+        greeting = text(first.chat(told, conversation="c", max_tokens=12))
+    moved = serve("--redis-url", redis_server.url).chat("Who am I?", conversation="c", **fields)
+    history = [*user(told), {"role": "assistant", "content": greeting}, *user("Who am I?")]
+    assert cached_tokens(moved) >= 64
+    assert moved.json()["choices"] == smol.chat("", messages=history, **fields).json()["choices"]

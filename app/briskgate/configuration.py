@@ -8,7 +8,7 @@ import pydantic
 
 from briskgate.config_file import Section, read_config
 from briskgate.errors import StartupError
-from briskgate.settings import ModelEntry, ModelOptions, Settings
+from briskgate.settings import SECRETS, ModelEntry, ModelOptions, Settings, split_key
 
 Schema = TypeVar("Schema", bound=pydantic.BaseModel)
 
@@ -52,6 +52,9 @@ def configure(flags: dict[str, Any]) -> Configuration:
             }
         )
 
+    owners = set(map(split_key, settings.api_key + settings.admin_key))
+    if len({key for _, key in owners}) < len(owners):
+        raise StartupError("Two tenants have the same key. Give each its own.")
     names = Counter(name for each in entries for name in {each.served_name, *each.aliases})
     if repeated := [name for name, count in names.items() if count > 1]:
         raise StartupError(f"Two models are called {repeated[0]}. Give each its own name.")
@@ -64,7 +67,7 @@ def _validate(schema: type[Schema], values: Section, locate: Callable[[str], str
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         key = str(first["loc"][0]) if first["loc"] else ""
-        is_quotable = key not in ("", "redis_url") and first["type"] != "missing"
+        is_quotable = key not in ("", *SECRETS) and first["type"] != "missing"
         value = f" is {first['input']!r}" if is_quotable else ""
         problem = first["msg"].removeprefix("Value error, ")
         raise StartupError(f"{locate(key)}{value}: {problem}.") from None

@@ -31,12 +31,24 @@ class InvalidRequestError(RequestError):
     """The request is wrong, and would be wrong again."""
 
 
+class UnknownKeyError(RequestError):
+    """The API key is missing or wrong."""
+
+
+class ForbiddenError(RequestError):
+    """The API key does not allow this."""
+
+
+class NotFoundError(RequestError):
+    """There is no such model, or the tenant has no such conversation, item or response."""
+
+
+class ConflictError(RequestError):
+    """Another call changed the same thing."""
+
+
 class TooLargeError(RequestError):
     """The body is over the limit."""
-
-
-class UnknownModelError(RequestError):
-    """No model of that name is served."""
 
 
 class OverloadedError(RequestError):
@@ -44,7 +56,7 @@ class OverloadedError(RequestError):
 
 
 class UnavailableError(RequestError):
-    """No worker can take the request at the moment."""
+    """A worker or a store that the request needs is away for the moment."""
 
 
 class GenerationError(RequestError):

@@ -46,6 +46,15 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     reason: str
 
 
+class ContextStore(msgspec.Struct, frozen=True, kw_only=True):
+    """The Redis in which workers keep KV blocks for each other."""
+
+    url: str
+    prefix: str
+    budget: int
+    ttl_seconds: float
+
+
 class Load(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     """Without a plan, a worker answers with one. With a plan, it loads the model and serves it."""
 
@@ -63,6 +72,7 @@ class Load(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     kv_bytes: int
     step_tokens: int
     max_batch: int
+    context_store: ContextStore | None = None
     source: Source | None = None  # once it is known, nothing is downloaded
     plan: Plan | None = None
     slot: int = 0  # which of the workers this is
@@ -75,6 +85,9 @@ class Generate(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     end_tokens: list[int]
     seed: int
     sampling: Sampling
+    scope: str = ""  # with whom it may share KV: a tenant and a model. "" is everyone
+    public_tokens: int = 0  # its first so many tokens are shared with everyone
+    is_spare: bool = False  # to be computed only while there is nothing else to do
 
 
 class Cancel(msgspec.Struct, frozen=True, tag=True):
@@ -148,6 +161,7 @@ class Frame(msgspec.Struct, frozen=True, tag=True):
     tokens: list[Token]
     failures: list[Failure]
     counters: Counters
+    context_blocks: dict[str, int] = {}  # the context cache's, by event, since the last frame
 
 
 ToWorker = Load | Generate | Cancel

@@ -1,5 +1,6 @@
 """Every setting. Flags win over BRISKGATE_* variables, which win over the config file."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -18,6 +19,9 @@ from pydantic import (
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_TENANT = "default"
+TENANT_PATTERN = r"[A-Za-z0-9._-]{1,64}"  # safe in a store's keys and key patterns
+SECRETS = ("api_key", "admin_key", "redis_url", "cache_redis_url")
 MEGABYTE = 2**20
 
 
@@ -36,6 +40,23 @@ def _device(device: str) -> str:
     return device
 
 
+def split_key(given: SecretStr) -> tuple[str, str]:
+    """[TENANT:]KEY as (tenant, key)."""
+    tenant, colon, key = given.get_secret_value().strip().partition(":")
+    return (tenant, key) if colon else (DEFAULT_TENANT, tenant)
+
+
+def _key(given: SecretStr) -> SecretStr:
+    tenant, key = split_key(given)
+    if not re.fullmatch(TENANT_PATTERN, tenant):
+        raise ValueError("a tenant's name is 1 to 64 letters, digits, dots, dashes or underscores")
+    if not re.fullmatch(r"[!-~]+", key):
+        raise ValueError("a key is printable ASCII, not empty and without spaces")
+    return given
+
+
+Key = Annotated[SecretStr, AfterValidator(_key)]
+Seconds = Annotated[float, Field(le=100 * 365 * 86400)]
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 Name = Annotated[str, AfterValidator(_name)]
 
@@ -65,6 +86,14 @@ class ModelOptions(BaseModel):
     """Threads per worker. By default the workers share the allowed cores, up to 8 each."""
     max_context: int | None = Field(default=None, ge=2)
     """Tokens of prompt and reply together. By default the model's own limit."""
+    max_prompt_tokens: int | None = Field(default=None, ge=1)
+    """A longer chat loses its oldest turns. By default the context less room for the reply."""
+    system_prompt: str | None = None
+    """For chats that bring none. It is computed at load."""
+    cache_sampled: bool = False
+    """Cache sampled replies too, so that a repeated question gets the same answer."""
+    cache_matching: Literal["exact", "loose"] = "exact"
+    """exact, or loose to ignore letter case and spacing in what users ask."""
     kv_cache_mb: float = Field(default=1024, gt=0, le=2**22)
     """KV cache per worker. On a CPU, memory is taken only as it fills."""
     step_tokens: int = Field(default=128, ge=1, le=8192)
@@ -132,18 +161,32 @@ class Settings(BaseSettings, ModelOptions):
     """The most that the loaded models' weights and KV caches may add up to."""
     max_body_mb: float = Field(default=4, gt=0)
     """The largest request body. A larger one gets 413."""
+    api_key: Annotated[list[Key], NoDecode] = []
+    """[TENANT:]KEY. Repeat it for more. Without any, every caller is the tenant `default`."""
+    admin_key: Annotated[list[Key], NoDecode] = []
+    """The same, for keys that may also purge other tenants' caches."""
     redis_url: SecretStr | None = None
-    """Keep the response cache in this Redis, not in SQLite under --data-dir."""
+    """Keep conversations and caches in this Redis, not in SQLite under --data-dir."""
+    cache_redis_url: SecretStr | None = None
+    """Keep the caches in this other Redis, which may evict and need not persist."""
+    redis_prefix: str = Field(default="briskgate:", pattern=r"^[A-Za-z0-9._:/-]{0,100}$")
+    """What every Redis key starts with."""
+    conversation_ttl: Seconds = Field(default=30 * 86400, ge=0)
+    """Seconds for which a conversation is kept after its last change; 0 is for ever."""
     response_cache_mb: float = Field(default=256, ge=0)
     """The size of the response cache; 0 turns it off."""
-    response_cache_ttl: float = Field(default=3600, gt=0, le=10 * 365 * 86400)
+    response_cache_ttl: Seconds = Field(default=3600, gt=0)
     """Seconds for which a cached reply is served."""
+    context_cache_mb: float = Field(default=1024, ge=0, le=2**30)
+    """KV blocks kept in Redis, for any replica to restore; 0 turns that off."""
+    context_cache_ttl: Seconds = Field(default=3600, gt=0)
+    """Seconds for which they are kept after their last use."""
     data_dir: Folder = platformdirs.user_data_path("briskgate")
     """Where the embedded store lives."""
     cache_dir: Folder = platformdirs.user_cache_path("briskgate")
     """Where packed weights and compiled kernels live."""
 
-    @field_validator("model", mode="before")
+    @field_validator("model", "api_key", "admin_key", mode="before")
     @classmethod
     def _split_commas(cls, value: object) -> object:
         return value.split(",") if isinstance(value, str) else value

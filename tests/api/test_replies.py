@@ -120,7 +120,7 @@ def test_a_list_of_prompts_is_several_requests(server):
 
 
 def test_token_id_prompts_and_echo(server):
-    ids = [scripted.USER, scripted.NAN - 4, scripted.END, scripted.REPLY]
+    ids = [scripted.USER, scripted.VOCAB - len(scripted.WORDS), scripted.END, scripted.REPLY]
     assert server.complete(ids).json()["choices"][0]["text"] == "red"
     assert [c["text"] for c in server.complete([ids, ids], echo=True).json()["choices"]] == [
         scripted.prompt("red") + "red"

@@ -1,12 +1,13 @@
+import asyncio
 import json
-import signal
+from contextlib import AsyncExitStack
 
 import pytest
 
 from briskgate.api.chat import ChatBody
 from briskgate.api.completions import CompletionBody
 from tests.support import scripted
-from tests.support.server import CHAT, COMPLETIONS, events, user
+from tests.support.server import CHAT, COMPLETIONS, bearer, events, text, user
 from tests.support.tokenizers import TEMPLATE, write_byte_level
 from tests.support.waiting import eventually
 
@@ -30,15 +31,9 @@ CHANGES = {
     "logprobs": False,
     "top_logprobs": 3,
     "echo": True,
+    "truncation": "disabled",
 }
-NOT_IN_THE_KEY = {"model", "stream", "stream_options", "best_of"}
-
-
-@pytest.fixture(params=["sqlite", "redis"])
-def store_flags(request, tmp_path):
-    if request.param == "redis":
-        return ["--redis-url", request.getfixturevalue("redis_server").url]
-    return ["--data-dir", tmp_path / "shared"]
+NOT_IN_THE_KEY = {"model", "stream", "stream_options", "best_of", "conversation"}  # its history is
 
 
 def result(response):
@@ -167,17 +162,98 @@ def test_the_ttl_and_the_size_cap_reach_the_store(serve_scripted):
     assert result(serve_scripted("--response-cache-mb", 0).chat("hello")) == "BYPASS"
 
 
-def test_chat_goes_on_while_redis_hangs_or_is_down(serve_scripted, redis_server):
-    server = serve_scripted("--redis-url", redis_server.url)
-    redis_server.process.send_signal(signal.SIGSTOP)
-    assert result(server.chat("hung")) == "MISS"
-    redis_server.stop()
-    assert result(server.chat("down")) == "MISS"
-    assert server.http.get("/status").json()["store"] == {"kind": "redis", "healthy": False}
-    assert server.http.get("/ready").status_code == 200
-    assert server.metric("store_errors_total", operation="read") == 2
-    assert server.log.count("uncached") == 1
+async def test_identical_calls_share_one_generation_and_outlive_the_first(serve_scripted):
+    server, script = serve_scripted(step_seconds=0.02), "abcdefghij" * 10
+    body = {"messages": user(script), "stream": True, "stream_options": {"include_usage": True}}
+    async with server.async_http() as http, AsyncExitStack() as streams:
+        async with http.stream("POST", CHAT, json=body) as first:
+            others = [
+                await streams.enter_async_context(http.stream("POST", CHAT, json=body))
+                for _ in range(2)
+            ]
+        await asyncio.gather(*(other.aread() for other in others))
+    assert [each.headers["x-cache"] for each in (first, *others)] == ["MISS", "HIT", "HIT"]
+    for other in others:
+        chunks, done = events(other)
+        assert done
+        assert "".join(c["choices"][0]["delta"].get("content", "") for c in chunks[:-1]) == script
+    assert server.metric("generation_tokens_total") == chunks[-1]["usage"]["completion_tokens"]
+    assert server.metric("requests_total", outcome="cancelled") == 1
+    assert server.metric("response_cache_requests_total", cache="shared") == 2
+    assert result(server.chat(script)) == "HIT"
 
-    redis_server.start()
-    assert [result(server.chat("back")) for _ in range(2)] == ["MISS", "HIT"]
-    assert "The store is back" in server.log
+
+async def test_a_burst_of_identical_calls_is_computed_once(serve_scripted, store_flags):
+    server = serve_scripted(*store_flags, step_seconds=0.01)
+    async with server.async_http() as http:
+        body = {"messages": user("y" * 50)}
+        replies = await asyncio.gather(*(http.post(CHAT, json=body) for _ in range(20)))
+    assert {text(reply) for reply in replies} == {"y" * 50}
+    assert server.metric("generation_tokens_total") == 51
+
+
+def test_a_failed_reply_is_not_cached(scripted_server):
+    assert [scripted_server.chat("once <nan>").status_code for _ in range(2)] == [500, 500]
+
+
+def test_an_operator_can_cache_sampled_replies(serve_scripted):
+    server = serve_scripted("--cache-sampled")
+    bias = {str(token): 30 for token in range(40, 60)}  # level with the scripted token
+    first, second = (server.chat("dice", temperature=1, logit_bias=bias) for _ in range(2))
+    assert (result(first), result(second), text(second)) == ("MISS", "HIT", text(first))
+
+
+def test_loose_matching_ignores_only_case_and_spacing(replica, store_flags):
+    loose, exact = replica(*store_flags, "--cache-matching", "loose"), replica(*store_flags)
+    asked = [
+        "Opening  hours, Straße 1?",
+        " opening hours,\nSTRASSE 1? ",
+        "Opening hours, Straße 2?",
+    ]
+    assert [result(loose.chat(each)) for each in asked] == ["MISS", "HIT", "MISS"]
+    assert result(exact.chat("opening hours, strasse 1?")) == "MISS"
+    echoes = [loose.complete(each, echo=True).json()["choices"][0]["text"] for each in "Aa"]
+    assert echoes == ["A", "a"]
+
+
+def test_purge_by_model_or_tenant(replica, store_flags, tmp_path):
+    other = scripted.write_model(tmp_path)
+    keys = ["--api-key", "a:ka", "--api-key", "b:kb", "--admin-key", "root"]
+    server = replica("--model", other, *store_flags, *keys)
+    models = [
+        each["id"] for each in server.http.get("/v1/models", headers=bearer("ka")).json()["data"]
+    ]
+
+    def misses_after(key, **query):
+        purged = server.http.delete("/v1/cache", params=query, headers=bearer(key)).json()
+        missed = [
+            f"{tenant}{index}"
+            for tenant in "ab"
+            for index, model in enumerate(models)
+            if result(server.chat("hi", bearer(f"k{tenant}"), model=model)) == "MISS"
+        ]
+        return purged["responses"], missed
+
+    assert misses_after("root") == (0, ["a0", "a1", "b0", "b1"])
+    assert misses_after("ka") == (2, ["a0", "a1"])
+    assert misses_after("kb", model=models[1]) == (1, ["b1"])
+    assert misses_after("root", tenant="b") == (2, ["b0", "b1"])
+    assert misses_after("root", model=models[0]) == (2, ["a0", "b0"])
+    assert misses_after("root") == (4, ["a0", "a1", "b0", "b1"])
+    refusals = [("ka", "tenant=b"), ("root", "tenant=*"), ("root", "modle=x"), ("root", "model=x")]
+    assert [
+        server.http.delete(f"/v1/cache?{query}", headers=bearer(key)).status_code
+        for key, query in refusals
+    ] == [403, 400, 400, 404]
+
+
+def test_a_reply_does_not_wait_for_its_write_which_is_finished_at_shutdown(replica, redis_server):
+    server = replica("--redis-url", redis_server.url)
+    redis_server.call("CLIENT", "PAUSE", 60_000, "WRITE")
+    assert result(server.chat("slow write")) == "MISS"
+    assert redis_server.call("DBSIZE") == 0
+    server.process.terminate()
+    eventually(lambda: not server.is_listening())
+    redis_server.call("CLIENT", "UNPAUSE")
+    server.process.wait(30)
+    assert result(replica("--redis-url", redis_server.url).chat("slow write")) == "HIT"

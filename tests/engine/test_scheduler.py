@@ -16,8 +16,8 @@ class Engine:
         self.scheduler = Scheduler(BlockPool(blocks, BLOCK), step_tokens, max_batch)
         self.kv, self.budget, self.final_lengths = PagedTokens(blocks, BLOCK), step_tokens, {}
 
-    def add(self, prompt, reply_length=1):
-        sequence = Sequence(0, list(prompt))
+    def add(self, prompt, reply_length=1, **fields):
+        sequence = Sequence(0, list(prompt), **fields)
         self.final_lengths[sequence] = len(prompt) + reply_length
         self.scheduler.add(sequence)
         return sequence
@@ -107,6 +107,24 @@ def test_eviction_takes_the_ends_of_the_least_recently_used():
         assert sequence.cached_tokens == cached
 
 
+def test_scopes_share_only_the_public_prefix():
+    engine = Engine()
+    engine.add(range(6))
+    engine.finish()
+    for scope, cached in (("a", 6), ("b", 6), ("a", 19)):
+        sequence = engine.add(range(20), scope=scope, public_blocks=1)
+        engine.finish()
+        assert sequence.cached_tokens == cached
+
+
+def test_spare_work_runs_alone_in_short_steps_and_loses_nothing_by_giving_way():
+    engine = Engine(step_tokens=20)
+    engine.add(range(100, 117), is_spare=True)
+    assert engine.step() == [5]
+    engine.add([1, 2], reply_length=2)
+    assert engine.finish() == [[2], [1], [5], [5], [2]]
+
+
 @settings(max_examples=400)
 @given(
     blocks=st.integers(8, 16),
@@ -117,6 +135,8 @@ def test_eviction_takes_the_ends_of_the_least_recently_used():
                 st.integers(0, 14),
                 st.lists(st.integers(0, 1), min_size=1, max_size=6),
                 st.integers(1, 12),
+                st.sampled_from(["a", "b"]),
+                st.booleans(),
             ),
             st.sampled_from(["step", "steps", "cancel oldest", "cancel newest"]),
         ),
@@ -130,8 +150,13 @@ def test_any_mix_of_arrivals_and_cancels_finishes_and_frees_every_block(
     engine = Engine(blocks, step_tokens)
     for action in actions:
         if isinstance(action, tuple):
-            shared, own, reply_length = action
-            engine.add([1] * shared + own, reply_length)
+            shared, own, reply_length, scope, is_spare = action
+            fields = {
+                "scope": scope,
+                "public_blocks": min(shared // BLOCK, 1),
+                "is_spare": is_spare,
+            }
+            engine.add([1] * shared + own, 1 if is_spare else reply_length, **fields)
         elif action.startswith("step"):
             for _ in range(1 if action == "step" else 5):
                 engine.step()

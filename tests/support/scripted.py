@@ -1,4 +1,5 @@
 """A model that says the last user message back, token for token, so a test can choose its reply.
+To "<recite>" it says the messages before that, as its KV cache has them, each ended by a bar.
 
 Run as a module, this is `briskgate` with that model in place of the CPU runner. Everything else,
 worker processes included, is the real thing.
@@ -16,9 +17,10 @@ from briskgate.protocol import ModelFacts, Plan, Planned, Source
 from tests.support.tokenizers import CONTROLS, write_byte_level
 
 END, USER, REPLY = (CONTROLS.index(f"<|{name}|>") for name in ("end", "user", "reply"))
-WORDS = ["red", " gre", "en", " blue", "<nan>", "<seven>", "<nine>"]
+WORDS = ["red", " gre", "en", " blue", "<recite>", "<nan>", "<seven>", "<nine>"]
 VOCAB = len(CONTROLS) + 256 + len(WORDS)
-NAN, SEVEN, NINE = range(VOCAB - 3, VOCAB)
+RECITE, NAN, SEVEN, NINE = range(VOCAB - 4, VOCAB)
+BAR = len(CONTROLS) + ord("|") - ord("!")
 CONTEXT, BLOCK = 1024, 16
 
 
@@ -80,6 +82,12 @@ class ScriptedRunner:
         seen = zip(batch.spans, self._kv.write(batch), strict=True)
         return np.array([_logits(tokens) for span, tokens in seen if span.wants_logits])
 
+    def read_blocks(self, blocks):
+        return [self._kv.cache[block].tobytes() for block in blocks]
+
+    def write_block(self, block, contents):
+        self._kv.cache[block] = np.frombuffer(contents, self._kv.cache.dtype)
+
 
 def _plan(load):
     form = {"runner": "cpu", "dtype": "none", "quantization": "none", "reason": "scripted"}
@@ -95,7 +103,11 @@ def _logits(tokens):
     token = END
     if USER in tokens and REPLY in tokens:
         said = len(tokens) - 1 - tokens.index(REPLY)
-        script = tokens[len(tokens) - tokens[::-1].index(USER) : tokens.index(REPLY)]
+        asked = len(tokens) - tokens[::-1].index(USER)
+        script = tokens[asked : tokens.index(REPLY)]
+        if script[:1] == [RECITE]:
+            before = [BAR if each == END else each for each in tokens[:asked]]
+            script = [each for each in before if each >= len(CONTROLS)] + [END]
         token = script[min(said, len(script) - 1)]
     logits = np.zeros(VOCAB, np.float32)
     logits[: len(CONTROLS)] = -1  # when the end is barred, the reply goes on with "!"

@@ -10,7 +10,7 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.redis_server import free_port
+from tests.support.redis_server import accepts, free_port
 from tests.support.waiting import eventually
 
 ROOT = Path(__file__).parents[2]
@@ -20,6 +20,20 @@ UNCACHED = {"Cache-Control": "no-cache, no-store"}
 
 def user(text):
     return [{"role": "user", "content": text}]
+
+
+def text(response):
+    assert response.status_code == 200, response.text
+    return response.json()["choices"][0]["message"]["content"]
+
+
+def cached_tokens(response):
+    assert response.status_code == 200, response.text
+    return response.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def bearer(key):
+    return {"Authorization": f"Bearer {key}"}
 
 
 def events(response):
@@ -73,6 +87,9 @@ class Server:
         self.sdk.close()
         self.process.terminate()
         self.process.wait(30)
+
+    def is_listening(self):
+        return accepts(self.port)
 
     def async_http(self):
         return httpx.AsyncClient(base_url=self.url, timeout=120, trust_env=False)

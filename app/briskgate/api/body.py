@@ -1,6 +1,7 @@
 """Reads a request body within its limits, and says exactly what is wrong with a bad one."""
 
-from typing import TypeVar
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import pydantic
 import pydantic_core
@@ -19,10 +20,19 @@ async def read_body(request: Request, schema: type[Body]) -> Body:
         return schema.model_validate(_parse(await _read(request, request.app.state.max_body_bytes)))
     except pydantic.ValidationError as error:
         first = error.errors(include_input=False, include_url=False)[0]
-        steps = [step for step in first["loc"] if step != "[key]"]
-        path = "".join(f"[{s}]" if isinstance(s, int) else f".{s[:50]}" for s in steps)[1:]
-        problem = first["msg"].removeprefix("Value error, ")
-        raise InvalidRequestError(f"{path}: {problem}", param=path) from None
+        raise invalid_field(first["loc"], first["msg"]) from None
+
+
+def invalid_field(location: Sequence[int | str], problem: str) -> InvalidRequestError:
+    steps = [step for step in location if step != "[key]"]
+    path = "".join(f"[{s}]" if isinstance(s, int) else f".{s[:50]}" for s in steps)[1:]
+    return InvalidRequestError(f"{path}: {problem.removeprefix('Value error, ')}", param=path)
+
+
+def documented(body: type[pydantic.BaseModel]) -> dict[str, Any]:
+    """For a route's `openapi_extra`, since FastAPI cannot see a body that `read_body` reads."""
+    schema = {"$ref": f"#/components/schemas/{body.__name__}"}
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
 
 async def _read(request: Request, limit: int) -> bytes:
@@ -48,7 +58,8 @@ def _parse(raw: bytes) -> object:
     if raw.count(b"[") + raw.count(b"{") > MAX_BRACKETS:
         raise InvalidRequestError(f"The body has over {MAX_BRACKETS:,} opening brackets.")
     try:
-        body = pydantic_core.from_json(raw.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+        text = raw.removeprefix(b"\xef\xbb\xbf") or b"{}"
+        body = pydantic_core.from_json(text, allow_inf_nan=False)
     except ValueError as error:
         if "recursion" in str(error):
             raise InvalidRequestError(f"The body nests over {MAX_NESTING} levels deep.") from None

@@ -1,30 +1,30 @@
 """/v1/chat/completions on the wire."""
 
-from functools import lru_cache
 from typing import Annotated, Any, ClassVar, Literal
 
-import msgspec
 from pydantic import BeforeValidator, Field
 
-from briskgate.api.schemas import MAX_TOP_LOGPROBS, GenerationBody, Schema
-from briskgate.api.wire import Json, WireFormat, token_text
+from briskgate.api.choices import ChoicesFormat
+from briskgate.api.items import text_parts
+from briskgate.api.logprobs import spell_logprobs
+from briskgate.api.schemas import (
+    MAX_MESSAGES,
+    MAX_TOP_LOGPROBS,
+    ConversationId,
+    GenerationBody,
+    Schema,
+    Truncation,
+)
+from briskgate.api.wire import Json
 from briskgate.errors import InvalidRequestError
-from briskgate.gateway.events import Candidate, Delta
+from briskgate.gateway.events import Delta
+from briskgate.gateway.history.records import Item
 from briskgate.gateway.request import Chat, Message, Request
-
-MAX_MESSAGES = 8192
 
 
 def _join_parts(content: object) -> object:
-    if not isinstance(content, list):
-        return content
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind != "text":
-            raise ValueError(f"only text parts are supported, not {str(kind)[:50]}")
-        if not isinstance(part.get("text"), str):
-            raise ValueError("a text part needs a string in `text`")
-    return "\n".join(part["text"] for part in content)
+    parts = text_parts(content, ("text",))
+    return "\n".join(parts) if isinstance(parts, list) else parts
 
 
 class ChatMessage(Schema):
@@ -57,12 +57,16 @@ class ChatBody(GenerationBody):
     }
 
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    conversation: ConversationId | None = None
+    truncation: Truncation = "auto"
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
 
     def to_request(self) -> Request:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError("top_logprobs needs logprobs: true.", param="top_logprobs")
+        if self.conversation and self.n > 1:
+            raise InvalidRequestError("A conversation takes one answer, so n must be 1.", param="n")
         messages = []
         for index, message in enumerate(self.messages):
             if message.content is None and message.role != "assistant":
@@ -70,10 +74,14 @@ class ChatBody(GenerationBody):
                 raise InvalidRequestError(f"{param}: Field required", param=param)
             role = "system" if message.role == "developer" else message.role
             messages.append(Message(role, message.content or "", message.name))
-        return self._request([Chat(messages)], self.top_logprobs if self.logprobs else None)
+        logprobs = self.top_logprobs if self.logprobs else None
+        return self._request([Chat(messages)], logprobs, truncate=self.truncation == "auto")
+
+    def to_items(self) -> list[Item]:
+        return [Item(role=m.role, parts=[m.content or ""], name=m.name) for m in self.messages]
 
 
-class ChatFormat(WireFormat):
+class ChatFormat(ChoicesFormat):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def opening_chunks(self) -> list[Json]:
@@ -87,28 +95,4 @@ class ChatFormat(WireFormat):
         return {"delta": {"content": text} if text else {}}
 
     def _logprobs(self, delta: Delta) -> Json:
-        content = [
-            _Logprob(*_spell(e.chosen), [_Top(*_spell(c)) for c in e.top]) for e in delta.logprobs
-        ]
-        return {"content": content, "refusal": None}
-
-
-class _Top(msgspec.Struct, gc=False):
-    """Not a dict, since a long reply has a million of these."""
-
-    token: str
-    bytes: tuple[int, ...]
-    logprob: float
-
-
-class _Logprob(_Top):
-    top_logprobs: list[_Top]
-
-
-def _spell(candidate: Candidate) -> tuple[str, tuple[int, ...], float]:
-    return *_spell_piece(candidate.piece), candidate.logprob
-
-
-@lru_cache(maxsize=2**14)
-def _spell_piece(piece: bytes) -> tuple[str, tuple[int, ...]]:
-    return token_text(piece), tuple(piece)
+        return {"content": spell_logprobs(delta), "refusal": None}

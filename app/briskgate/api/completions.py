@@ -4,8 +4,9 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, PlainValidator
 
+from briskgate.api.choices import ChoicesFormat
 from briskgate.api.schemas import MAX_CHOICES, MAX_TOP_LOGPROBS, GenerationBody
-from briskgate.api.wire import Json, WireFormat, token_text
+from briskgate.api.wire import Json, token_text
 from briskgate.errors import InvalidRequestError
 from briskgate.gateway.events import Delta
 from briskgate.gateway.request import Prompt, Request
@@ -30,7 +31,11 @@ def _list_prompts(value: object) -> list[Prompt]:
 
 
 class CompletionBody(GenerationBody):
-    unsupported: ClassVar[dict[str, list[Any]]] = GenerationBody.unsupported | {"suffix": [""]}
+    unsupported: ClassVar[dict[str, list[Any]]] = GenerationBody.unsupported | {
+        "suffix": [""],
+        "conversation": [],
+        "truncation": ["disabled"],
+    }
 
     prompt: Annotated[
         list[Any],
@@ -49,10 +54,10 @@ class CompletionBody(GenerationBody):
             )
         if self.echo and self.logprobs is not None:
             raise InvalidRequestError("echo is not supported together with logprobs.", param="echo")
-        return self._request(self.prompt, self.logprobs, DEFAULT_MAX_TOKENS, self.echo)
+        return self._request(self.prompt, self.logprobs, DEFAULT_MAX_TOKENS, echo=self.echo)
 
 
-class CompletionFormat(WireFormat):
+class CompletionFormat(ChoicesFormat):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def _whole_text(self, text: str) -> Json:

@@ -5,13 +5,12 @@ import logging
 from collections.abc import Callable
 from typing import TypeVar
 
-import msgspec
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from briskgate.api.errors import error_response, report
 from briskgate.api.json_response import json_response
-from briskgate.api.wire import Json, WireFormat
+from briskgate.api.wire import WireFormat
 from briskgate.errors import RequestError
 from briskgate.gateway.events import Delta
 from briskgate.telemetry.metrics import Metrics
@@ -20,7 +19,6 @@ log = logging.getLogger(__name__)
 
 Formatted = TypeVar("Formatted")
 INLINE_LOGPROBS = 200  # more are formatted on a thread, so that other streams keep flowing
-DONE = b"data: [DONE]\n\n"
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -49,8 +47,7 @@ class Delivery(Response):
                 watcher.cancel()
 
     async def _watch(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+        await disconnect(receive)
         self._reply.cancel()
 
     async def _collect(self) -> Response | None:
@@ -62,34 +59,42 @@ class Delivery(Response):
         if self._reply.outcome == "cancelled":
             return None
         body = await _format(self._wire.whole, self._reply.completion().choices)
-        return json_response(body, headers={"X-Cache": self._reply.cache.upper()})
+        return json_response(body, headers=self._headers_of_reply())
 
     async def _send_events(self, send: Send) -> None:
         async def write(body: bytes, *, more: bool = True) -> None:
             await send({"type": "http.response.body", "body": body, "more_body": more})
 
-        headers = [*STREAM_HEADERS, (b"x-cache", self._reply.cache.upper().encode())]
+        wire, own = self._wire, self._headers_of_reply()
+        headers = STREAM_HEADERS + [(name.encode(), value.encode()) for name, value in own.items()]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        unsent = _events(self._wire.opening_chunks())
+        unsent = wire.events(wire.opening_chunks())
         try:
             async for deltas in self._reply.stream():
-                unsent += _events(await _format(self._wire.chunks, deltas))
+                unsent += wire.events(await _format(wire.chunks, deltas))
                 if not self._reply.outcome:  # else the end follows at once, in the same packet
                     await write(unsent)
                     unsent = b""
-            unsent += _events(self._wire.closing_chunks()) + DONE
+            if self._reply.outcome == "completed":
+                unsent += wire.events(wire.closing_chunks()) + wire.terminator
         except Exception as error:  # clients take a stream that merely ends for a success
             if not isinstance(error, RequestError):
                 log.exception("A stream failed")
-            unsent += _events([report(error, self._metrics)[1]])
+            unsent += wire.events(wire.failure_chunks(report(error, self._metrics)[1]))
         await write(unsent, more=False)
+
+    def _headers_of_reply(self) -> dict[str, str]:
+        cache = "hit" if self._reply.cache == "shared" else self._reply.cache
+        return {"x-cache": cache.upper(), "x-dropped-turns": str(self._reply.dropped_turns)}
+
+
+async def disconnect(receive: Receive) -> None:
+    """Returns when the client has left. For after its body has been read."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 async def _format(formatter: Callable[[list[Delta]], Formatted], deltas: list[Delta]) -> Formatted:
     if sum(len(delta.logprobs) for delta in deltas) > INLINE_LOGPROBS:
         return await asyncio.to_thread(formatter, deltas)
     return formatter(deltas)
-
-
-def _events(chunks: list[Json]) -> bytes:
-    return b"".join(b"data: %b\n\n" % msgspec.json.encode(chunk) for chunk in chunks)

@@ -3,21 +3,30 @@
 from typing import Any
 
 from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from briskgate import errors
+from briskgate.api.body import invalid_field
 from briskgate.api.json_response import json_response
 from briskgate.telemetry.metrics import Metrics
 
 STATUSES: dict[type[Exception], int] = {
     errors.InvalidRequestError: 400,
-    errors.UnknownModelError: 404,
+    errors.UnknownKeyError: 401,
+    errors.ForbiddenError: 403,
+    errors.NotFoundError: 404,
+    errors.ConflictError: 409,
     errors.TooLargeError: 413,
     errors.OverloadedError: 429,
     errors.GenerationError: 500,
     errors.UnavailableError: 503,
 }
-RETRY_AFTER = {"Retry-After": "1"}
+HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "1"},
+}
 
 
 def report(error: Exception, metrics: Metrics) -> tuple[int, dict[str, Any]]:
@@ -40,11 +49,13 @@ def report(error: Exception, metrics: Metrics) -> tuple[int, dict[str, Any]]:
 
 def error_response(error: Exception, metrics: Metrics) -> Response:
     status, body = report(error, metrics)
-    headers = error.headers if isinstance(error, HTTPException) else None
-    return json_response(body, status, RETRY_AFTER if status in (429, 503) else headers)
+    headers = error.headers if isinstance(error, HTTPException) else HEADERS.get(status)
+    return json_response(body, status, headers)
 
 
 async def handle_error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):  # "Not Found" alone does not point to a wrong base URL
         error.detail = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
+    elif isinstance(error, RequestValidationError):  # of the query
+        error = invalid_field(error.errors()[0]["loc"][1:], error.errors()[0]["msg"])
     return error_response(error, request.app.state.gateway.metrics)

@@ -1,7 +1,7 @@
-"""The request fields that chat and text completions share."""
+"""The request fields that several routes share."""
 
 import re
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -11,6 +11,7 @@ from briskgate.protocol import Sampling
 
 MAX_CHOICES = 128
 MAX_LOGIT_BIASES = 4096
+MAX_MESSAGES = 8192
 MAX_TOP_LOGPROBS = 20
 
 
@@ -18,6 +19,12 @@ def _token_id(key: str) -> str:
     if not re.fullmatch(r"-?[0-9]{1,12}", key):
         raise ValueError("a key must be a token id")
     return key
+
+
+def _without_controls(id_: str) -> str:
+    if re.search(r"[\x00-\x1f]", id_):  # it could not be named in a path, to read or delete it
+        raise ValueError("an id cannot hold control characters")
+    return id_
 
 
 TokenId = Annotated[str, AfterValidator(_token_id)]
@@ -31,6 +38,20 @@ Stops = Annotated[
         lambda value: [value] if isinstance(value, str) else value,
         json_schema_input_type=str | list[str],
     ),
+]
+Truncation = Literal["auto", "disabled"]
+ConversationId = Annotated[
+    str,
+    Field(min_length=1, max_length=256),
+    AfterValidator(_without_controls),
+    BeforeValidator(
+        lambda value: value.get("id") if isinstance(value, dict) else value,
+        json_schema_input_type=str | dict[str, str],
+    ),
+]
+Metadata = Annotated[
+    dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]],
+    Field(max_length=16, fail_fast=True),
 ]
 
 
@@ -62,10 +83,8 @@ class StreamOptions(Schema):
 class GenerationBody(Schema):
     unsupported: ClassVar[dict[str, list[Any]]] = {
         "response_format": [{"type": "text"}],
-        "conversation": [],
         "early_stop": [{}],
         "priority": [0],
-        "truncation": ["disabled"],
     }
 
     model: str | None = None
@@ -86,14 +105,19 @@ class GenerationBody(Schema):
     repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
     logit_bias: dict[TokenId, Bias] = Field(default={}, max_length=MAX_LOGIT_BIASES, fail_fast=True)
 
+    def _token_limit(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
+
     def _request(
         self,
         prompts: list[Prompt],
         logprobs: int | None,
         default_max_tokens: int | None = None,
+        *,
         echo: bool = False,
+        truncate: bool = False,
     ) -> Request:
-        max_tokens = self.max_completion_tokens or self.max_tokens
+        max_tokens = self._token_limit()
         if max_tokens and self.min_tokens > max_tokens:
             raise InvalidRequestError(
                 f"min_tokens is {self.min_tokens}, above the limit of {max_tokens} tokens.",
@@ -113,5 +137,6 @@ class GenerationBody(Schema):
             stop=[stop for stop in self.stop if stop],
             seed=self.seed,
             echo=echo,
+            truncate=truncate,
             sampling={name: value for name, value in sampling.items() if value is not None},
         )

@@ -11,6 +11,7 @@ import uvicorn
 from briskgate.api.app import create_app
 from briskgate.errors import StartupError
 from briskgate.gateway.gateway import Gateway
+from briskgate.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -33,9 +34,9 @@ def listen(host: str, port: int) -> socket.socket:
 class Server(uvicorn.Server):
     """Answers /health while the models load, and stops if they cannot."""
 
-    def __init__(self, gateway: Gateway, max_body_bytes: int, on_ready: Callable[[], None]) -> None:
+    def __init__(self, gateway: Gateway, settings: Settings, on_ready: Callable[[], None]) -> None:
         config = uvicorn.Config(
-            create_app(gateway, max_body_bytes),
+            create_app(gateway, settings),
             lifespan="off",
             ws="none",
             log_config=None,
@@ -64,8 +65,7 @@ class Server(uvicorn.Server):
         for connection in list(self.server_state.connections):  # still uploading, or not reading
             connection.transport.abort()
         await asyncio.gather(draining, *self.server_state.tasks)
-        if self._gateway.cache:
-            await self._gateway.cache.close()
+        await self._gateway.close_stores()
         if not self._loading.cancelled():
             await self._loading  # raises what stopped it
 

@@ -1,78 +1,40 @@
-"""How a reply is written as JSON: the part that chat and text completions share."""
+"""How a reply is written as JSON. Each API has a format of its own."""
 
-import secrets
-import time
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
-from briskgate.gateway.events import Delta, Usage
+import msgspec
+
+from briskgate.gateway.events import Delta
 from briskgate.gateway.reply import Reply
 
 Json = dict[str, Any]
-FINISH_REASONS = {
-    None: None,
-    "end_token": "stop",
-    "stop_sequence": "stop",
-    "max_tokens": "length",
-    "context_length": "length",
-}
 
 
 class WireFormat(ABC):
-    id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
-    chunk_object: ClassVar[str]
-
-    def __init__(self, reply: Reply, *, with_logprobs: bool, with_usage: bool) -> None:
-        self.reply, self._with_logprobs, self._with_usage = reply, with_logprobs, with_usage
-        id_ = f"{self.id_prefix}-{secrets.token_hex(12)}"
-        self._head = {"id": id_, "created": int(time.time()), "model": reply.model}
-
-    def whole(self, deltas: list[Delta]) -> Json:
-        choices = [self._choice(d, self._whole_text(d.text)) for d in deltas]
-        body = {"object": self.whole_object, "choices": choices, "usage": _usage(self.reply.usage)}
-        return self._head | body
-
-    def opening_chunks(self) -> list[Json]:
-        return []
-
-    def chunks(self, deltas: list[Delta]) -> list[Json]:
-        return [self._chunk([self._choice(d, self._chunk_text(d.text))]) for d in deltas]
-
-    def closing_chunks(self) -> list[Json]:
-        return [self._chunk([]) | {"usage": _usage(self.reply.usage)}] if self._with_usage else []
-
-    def _chunk(self, choices: list[Json]) -> Json:
-        return self._head | {"object": self.chunk_object, "choices": choices}
-
-    def _choice(self, delta: Delta, text: Json) -> Json:
-        return {
-            "index": delta.index,
-            **text,
-            "logprobs": self._logprobs(delta) if self._with_logprobs else None,
-            "finish_reason": FINISH_REASONS[delta.stop_reason],
-            "stop_reason": delta.stop_reason,
-        }
+    reply: Reply
+    terminator: ClassVar[bytes] = b""  # of a stream that did not fail
 
     @abstractmethod
-    def _whole_text(self, text: str) -> Json: ...
+    def whole(self, deltas: list[Delta]) -> Json: ...
 
     @abstractmethod
-    def _chunk_text(self, text: str) -> Json: ...
+    def opening_chunks(self) -> list[Json]: ...
 
     @abstractmethod
-    def _logprobs(self, delta: Delta) -> Json: ...
+    def chunks(self, deltas: list[Delta]) -> list[Json]: ...
+
+    @abstractmethod
+    def closing_chunks(self) -> list[Json]: ...
+
+    @abstractmethod
+    def failure_chunks(self, error: Json) -> list[Json]:
+        """`error` is the body that an error reply would have had."""
+
+    def events(self, chunks: list[Json]) -> bytes:
+        return b"".join(b"data: %b\n\n" % msgspec.json.encode(chunk) for chunk in chunks)
 
 
 def token_text(piece: bytes) -> str:
     """Part of a character is spelled out, as `\\xf0\\x9f`, so that tokens stay distinct."""
     return piece.decode(errors="backslashreplace")
-
-
-def _usage(usage: Usage) -> Json:
-    return {
-        "prompt_tokens": usage.prompt_tokens,
-        "completion_tokens": usage.completion_tokens,
-        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-    }

@@ -7,7 +7,7 @@ import shlex
 from typing import Any
 
 from briskgate.configuration import configure, flag
-from briskgate.settings import MEGABYTE, ModelOptions, Settings
+from briskgate.settings import ModelOptions, Settings
 from briskgate.telemetry.logs import configure_logging
 
 
@@ -25,7 +25,7 @@ def register(parser: argparse.ArgumentParser) -> None:
         (for_each if name in ModelOptions.model_fields else parser).add_argument(
             flag(name),
             default=argparse.SUPPRESS,
-            help=f"{field.description}{'' if default is None else f' Default: {default}'}",
+            help=f"{field.description}{'' if default in (None, '') else f' Default: {default}'}",
             **form,
         )
     parser.set_defaults(run=run)
@@ -42,19 +42,17 @@ def run(flags: dict[str, Any]) -> None:
 
     with listen(settings.host, settings.port) as listener:
         greeting = _greeting(
-            settings.host, configuration.models[0].served_name, listener.getsockname()[1]
+            settings, configuration.models[0].served_name, listener.getsockname()[1]
         )
-        max_body_bytes = int(settings.max_body_mb * MEGABYTE)
-        server = Server(
-            build_gateway(configuration), max_body_bytes, lambda: print(greeting, flush=True)
-        )
+        server = Server(build_gateway(configuration), settings, lambda: print(greeting, flush=True))
         server.run([listener])
 
 
-def _greeting(host: str, model: str, port: int) -> str:
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+def _greeting(settings: Settings, model: str, port: int) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
     url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
     messages = [{"role": "user", "content": "Why is the sky blue?"}]
     body = json.dumps({"model": model, "messages": messages, "max_tokens": 100})
     curl = ["curl", f"{url}/chat/completions", "-H", "Content-Type: application/json", "-d", body]
-    return f"\nBriskgate is ready at {url}\n\n  {shlex.join(curl)}\n"
+    key = ' -H "Authorization: Bearer $KEY"' if settings.api_key or settings.admin_key else ""
+    return f"\nBriskgate is ready at {url}\n\n  {shlex.join(curl)}{key}\n"

@@ -15,6 +15,11 @@ def chain(parent: bytes, tokens: list[int]) -> bytes:
     return hashlib.blake2b(parent + array("I", tokens).tobytes(), digest_size=16).digest()
 
 
+def salted(name: bytes, scope: str) -> bytes:
+    """A name that no chain of tokens leads to, outside this scope."""
+    return hashlib.blake2b(name + scope.encode(), digest_size=16, person=b"scope").digest()
+
+
 class Contents(NamedTuple):
     name: bytes
     parent: bytes
@@ -54,7 +59,7 @@ class BlockPool:
         neighbours = islice(
             reversed(self._by_start.get((parent, tokens[0]), {})), NEIGHBOURS_SEARCHED
         )
-        matches = [(b, _common_length(self._contents[b].tokens, tokens)) for b in neighbours]
+        matches = [(b, common_length(self._contents[b].tokens, tokens)) for b in neighbours]
         return max(matches, key=lambda match: match[1], default=None)
 
     def allocate(self) -> int:
@@ -80,6 +85,21 @@ class BlockPool:
                 else:
                     self._empty.append(block)
 
+    def refresh(self, blocks: list[int]) -> None:
+        """Make these the last that would be evicted."""
+        for block in blocks:
+            self.hold(block)
+        self.release(blocks)
+
+    def adopt(self, parent: bytes, tokens: list[int]) -> int | None:
+        """An idle block for these contents, to be filled before the next step. None if needless."""
+        if not self.available or chain(parent, tokens) in self._by_name:
+            return None
+        block = self.allocate()
+        self.publish(block, parent, tokens)
+        self.release([block])
+        return block
+
     def publish(self, block: int, parent: bytes, tokens: list[int]) -> None:
         """Offer a block that will not be written again, unless another has the same contents."""
         name = chain(parent, tokens)
@@ -97,6 +117,6 @@ class BlockPool:
             del self._by_start[parent, tokens[0]]
 
 
-def _common_length(a: list[int], b: list[int]) -> int:
+def common_length(a: list[int], b: list[int]) -> int:
     differences = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
     return next(differences, min(len(a), len(b)))

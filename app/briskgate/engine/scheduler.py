@@ -10,6 +10,9 @@ from briskgate.engine.sequence import Sequence
 
 LONG_PROMPTS = 4  # read at once
 LOOKAHEAD = 8  # waiting sequences to try, past those that wait for a shared prefix
+SPARE_SHARE = (
+    4  # spare work takes steps this much shorter, since a request may have to wait one out
+)
 
 
 class Scheduler:
@@ -22,25 +25,33 @@ class Scheduler:
         self.pool = pool
         self.running: list[Sequence] = []  # oldest first
         self.waiting: deque[Sequence] = deque()
+        self.spare: list[Sequence] = []  # holding no blocks; the last is the next
         self.preemptions = 0
         self._scheduled: list[Sequence] = []  # whose spans the last batch holds
         self._size = pool.block_tokens
         self._step_tokens, self._max_batch = step_tokens, min(max_batch, step_tokens)
 
+    @property
+    def is_idle(self) -> bool:
+        return not (self.running or self.waiting or self.spare)
+
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        (self.spare if sequence.is_spare else self.waiting).append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence.blocks:
             self._stop_running(sequence)
         else:
-            self.waiting.remove(sequence)
+            (self.spare if sequence.is_spare else self.waiting).remove(sequence)
 
     def schedule(self) -> Batch:
         batch = Batch()
+        is_spare_step = self._fit_in_spare_work(batch)
         self._grow_running()
         grants = {sequence: 1 for sequence in self.running if sequence.unread == 1}
         budget = self._step_tokens - len(grants)
+        if is_spare_step:
+            budget = math.ceil(budget / SPARE_SHARE)
         prompts = [sequence for sequence in self.running if sequence.unread > 1]
         while sum(min(prompt.unread, budget / LONG_PROMPTS) for prompt in prompts) < budget:
             if not (admitted := self._admit_next(batch)):
@@ -65,6 +76,16 @@ class Scheduler:
             if span.wants_logits:
                 due.append(sequence)
         return due
+
+    def _fit_in_spare_work(self, batch: Batch) -> bool:
+        """It runs alone. When it gives way, what it has computed is there for others to use."""
+        if self.running and self.running[0].is_spare and self.waiting:
+            self.spare.append(self.running[0])
+            self._stop_running(self.running[0])
+        if self.spare and not self.running and not self.waiting:
+            self.waiting.append(self.spare.pop())
+            self._admit_next(batch)  # alone, any sequence fits
+        return bool(self.running) and self.running[0].is_spare
 
     def _grow_running(self) -> None:
         """Give a block to each sequence that has filled its last, at the newest ones' expense."""
@@ -98,15 +119,13 @@ class Scheduler:
 
     def _admit(self, sequence: Sequence, shared: list[int], batch: Batch) -> bool:
         pool = self.pool
-        reusable = len(sequence.tokens) - 1  # the last token is always computed, for its logits
         fresh = math.ceil(len(sequence.tokens) / self._size) - len(shared)
         revived = sum(not pool.is_held(block) for block in shared)
         if fresh + revived + len(self.running) > pool.available:  # a spare block for each stream
             return False
 
         sequence.computed = len(shared) * self._size
-        rest = sequence.tokens[sequence.computed : min(sequence.computed + self._size, reusable)]
-        partial = pool.find_partial(sequence.prefix_name(len(shared), self._size), rest)
+        partial = self._find_partial(sequence, len(shared))
         for block in shared:
             pool.hold(block)
         sequence.blocks = shared + [pool.allocate() for _ in range(fresh)]
@@ -118,6 +137,14 @@ class Scheduler:
         self.waiting.remove(sequence)
         self.running.append(sequence)
         return True
+
+    def _find_partial(self, sequence: Sequence, index: int) -> tuple[int, int] | None:
+        """Among its own scope's blocks and, where the public prefix ends, the public ones."""
+        reusable = len(sequence.tokens) - 1  # the last token is always computed, for its logits
+        rest = sequence.tokens[index * self._size : min((index + 1) * self._size, reusable)]
+        parents = {sequence.parent_name(index, self._size), sequence.prefix_name(index, self._size)}
+        matches = filter(None, (self.pool.find_partial(parent, rest) for parent in parents))
+        return max(matches, key=lambda match: match[1], default=None)
 
     def _is_being_computed(self, name: bytes, blocks: int) -> bool:
         return any(
@@ -136,7 +163,7 @@ class Scheduler:
     def _publish(self, sequence: Sequence, index: int) -> None:
         start = index * self._size
         tokens = sequence.tokens[start : min(start + self._size, sequence.computed)]
-        self.pool.publish(sequence.blocks[index], sequence.prefix_name(index, self._size), tokens)
+        self.pool.publish(sequence.blocks[index], sequence.parent_name(index, self._size), tokens)
 
 
 def _share_out(budget: int, prompts: list[Sequence]) -> dict[Sequence, int]:

@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass, field
 
-from briskgate.engine.blocks import ROOT, chain
+from briskgate.engine.blocks import ROOT, chain, salted
 
 
 @dataclass(slots=True, eq=False)
 class Sequence:
     id: int
     tokens: list[int]
+    scope: str = ""  # past its public blocks, it shares KV only within this; "" is public
+    public_blocks: int = 0
+    is_spare: bool = False  # computed only while there is nothing else to do
     computed: int = 0  # how many tokens have their KV in `blocks`
     blocks: list[int] = field(default_factory=list)
     cached_tokens: int | None = None  # of the prompt, found when it was first admitted
@@ -22,5 +25,10 @@ class Sequence:
         """The name of its first so many full blocks."""
         while (known := len(self._names) - 1) < blocks:
             tokens = self.tokens[known * block_tokens : (known + 1) * block_tokens]
-            self._names.append(chain(self._names[-1], tokens))
+            self._names.append(chain(self.parent_name(known, block_tokens), tokens))
         return self._names[blocks]
+
+    def parent_name(self, index: int, block_tokens: int) -> bytes:
+        """What the block at this index is chained to. The first private one takes the salt."""
+        name = self.prefix_name(index, block_tokens)
+        return salted(name, self.scope) if self.scope and index == self.public_blocks else name

@@ -3,7 +3,6 @@
 import logging
 
 from briskgate.configuration import Configuration
-from briskgate.gateway.cache import ResponseCache
 from briskgate.gateway.catalog import Catalog
 from briskgate.gateway.gateway import Gateway
 from briskgate.gateway.served import Served
@@ -11,8 +10,7 @@ from briskgate.pool import cpus
 from briskgate.pool.pool import Pool
 from briskgate.protocol import Load
 from briskgate.settings import MEGABYTE, ModelEntry, Settings
-from briskgate.store.sqlite import SqliteStore
-from briskgate.store.store import Store
+from briskgate.store.stores import Stores
 from briskgate.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -20,15 +18,15 @@ log = logging.getLogger(__name__)
 
 def build_gateway(configuration: Configuration) -> Gateway:
     settings, metrics = configuration.settings, Metrics()
+    stores = Stores(settings)
     models = [
-        Served(entry, Pool(entry.served_name, _load(entry, settings), entry.max_queue, metrics))
+        Served(
+            entry, Pool(entry.served_name, _load(entry, settings, stores), entry.max_queue, metrics)
+        )
         for entry in configuration.models
     ]
     budget = settings.memory_budget_mb and settings.memory_budget_mb * MEGABYTE
-    cache = None
-    if settings.response_cache_mb:
-        cache = ResponseCache(_store(settings), settings.response_cache_ttl, metrics)
-    return Gateway(Catalog(models, budget), cache, metrics)
+    return Gateway(Catalog(models, budget), stores, metrics)
 
 
 def _threads(entry: ModelEntry) -> int:
@@ -39,7 +37,7 @@ def _threads(entry: ModelEntry) -> int:
     return threads
 
 
-def _load(entry: ModelEntry, settings: Settings) -> Load:
+def _load(entry: ModelEntry, settings: Settings, stores: Stores) -> Load:
     return Load(
         model=entry.model,
         cache_dir=str(settings.cache_dir),
@@ -55,13 +53,5 @@ def _load(entry: ModelEntry, settings: Settings) -> Load:
         kv_bytes=int(entry.kv_cache_mb * MEGABYTE),
         step_tokens=entry.step_tokens,
         max_batch=min(entry.max_batch, entry.step_tokens),
+        context_store=stores.for_workers,
     )
-
-
-def _store(settings: Settings) -> Store:
-    budget = int(settings.response_cache_mb * MEGABYTE)
-    if settings.redis_url:
-        from briskgate.store.redis import RedisStore  # a slow import that most starts do without
-
-        return RedisStore(settings.redis_url.get_secret_value(), budget)
-    return SqliteStore(settings.data_dir, budget)

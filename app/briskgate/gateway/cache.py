@@ -1,44 +1,115 @@
 """The response cache. A store that fails makes it miss, and never fails a reply."""
 
 import asyncio
-import logging
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from functools import partial
 
 import msgspec
 
 from briskgate.gateway.events import Completion
-from briskgate.store.store import Store, StoreError
+from briskgate.gateway.generation import Generation
+from briskgate.gateway.model import Model
+from briskgate.gateway.request import Chat, Prompt, Request
+from briskgate.hashing import digest
+from briskgate.protocol import Sampling
+from briskgate.store.breaker import Breaker
+from briskgate.store.contracts import Cache, StoreError
 from briskgate.telemetry.metrics import Metrics
 
-log = logging.getLogger(__name__)
-
 MAX_ENTRY_BYTES = 2**20
-MAX_PENDING_WRITES = 64
+MAX_PENDING_WRITES = 256
 
 _decoder = msgspec.msgpack.Decoder(Completion)
 
 
+def cache_key(scope: str, model: Model, request: Request, sampling: Sampling) -> str | None:
+    """None if the reply is not to be cached."""
+    entry = model.entry
+    if not (sampling.is_greedy or request.seed is not None or entry.cache_sampled):
+        return None
+    if is_loose := entry.cache_matching == "loose" and not request.echo:
+        request = msgspec.structs.replace(request, prompts=list(map(_loosen, request.prompts)))
+    return f"{scope}:{digest(model.template.date, entry.max_prompt_tokens, is_loose, request)}"
+
+
+def _loosen(prompt: Prompt) -> Prompt:
+    def fold(text: str) -> str:
+        return " ".join(text.casefold().split())
+
+    if isinstance(prompt, Chat):
+        replace, messages = msgspec.structs.replace, prompt.messages
+        return Chat(
+            [replace(m, content=fold(m.content)) if m.role == "user" else m for m in messages]
+        )
+    return fold(prompt) if isinstance(prompt, str) else prompt
+
+
 class ResponseCache:
-    def __init__(self, store: Store, ttl_seconds: float, metrics: Metrics) -> None:
-        self.store, self.is_healthy = store, True
-        self._ttl_seconds, self._errors = ttl_seconds, metrics.store_errors
+    """An answer is found at each stage of its life: in flight, waiting to be written, stored."""
+
+    def __init__(self, store: Cache, metrics: Metrics) -> None:
+        self.store, self.breaker = store, Breaker(store, "response cache")
+        self._errors = metrics.store_errors
+        self._in_flight: dict[str, Generation] = {}
         self._pending: dict[str, tuple[bytes, asyncio.Task[None]]] = {}
 
-    async def get(self, key: str) -> Completion | None:
-        if key in self._pending:  # so that a repeat sent at once still hits
-            return _decoder.decode(self._pending[key][0])
+    def find_here(self, key: str) -> Generation | None:
+        """Without the store, and so without letting another request slip in."""
+        if key in self._pending:
+            return Generation.replay(_decoder.decode(self._pending[key][0]))
+        return self._in_flight.get(key)
+
+    async def find(self, key: str) -> Generation | None:
+        if (found := self.find_here(key)) or not self.breaker.is_healthy:
+            return found
         try:
-            value = await self.store.get(key)
-            self._note_success()
-            return _decoder.decode(value) if value else None
-        except StoreError as error:
-            self._note_failure("read", error)
+            with self.breaker.guard():
+                value = await self.store.get(key)
+            return Generation.replay(_decoder.decode(value)) if value else None
+        except StoreError:
+            self._errors.labels("read").inc()
         except msgspec.DecodeError:
             self._errors.labels("decode").inc()
         return None
 
-    def put(self, key: str, completion: Completion) -> None:
-        """Returns at once; the write follows in the background."""
-        value = msgspec.msgpack.encode(completion)
+    def track(self, key: str, generation: Generation) -> None:
+        """Share it while it runs, and store it in the background if it completes."""
+        self._in_flight[key] = generation
+        generation.on_end.append(partial(self._land, key, generation))
+
+    async def forget(self, keys: list[str]) -> None:
+        """If the store is down, they are left to expire."""
+        await self._recall_writes(set(keys).__contains__)
+        try:
+            with self.breaker.guard():
+                await self.store.drop(keys)
+        except StoreError:
+            self._errors.labels("write").inc()
+
+    async def purge(self, pattern: str) -> int:
+        """Raises StoreError."""
+        await self._recall_writes(lambda key: fnmatchcase(key, pattern))
+        return await self.store.purge(pattern)
+
+    async def close(self) -> None:
+        await self._recall_writes(lambda _: True)
+        await self.breaker.close()
+
+    async def _recall_writes(self, matches: Callable[[str], bool]) -> None:
+        """After this, no matching key reaches the store from a request that began before."""
+        for key in list(filter(matches, self._in_flight)):
+            del self._in_flight[key]
+        if writes := [task for key, (_, task) in self._pending.items() if matches(key)]:
+            await asyncio.wait(writes)
+
+    def _land(self, key: str, generation: Generation) -> None:
+        if self._in_flight.get(key) is not generation:
+            return
+        del self._in_flight[key]
+        if generation.outcome != "completed" or not self.breaker.is_healthy:
+            return
+        value = msgspec.msgpack.encode(generation.completion())
         if len(value) > MAX_ENTRY_BYTES or key in self._pending:
             return
         if len(self._pending) == MAX_PENDING_WRITES:
@@ -46,26 +117,11 @@ class ResponseCache:
             return
         self._pending[key] = value, asyncio.create_task(self._write(key, value))
 
-    async def close(self) -> None:
-        await asyncio.gather(*(task for _, task in self._pending.values()))
-        await self.store.close()
-
     async def _write(self, key: str, value: bytes) -> None:
         try:
-            await self.store.put(key, value, self._ttl_seconds)
-            self._note_success()
-        except StoreError as error:
-            self._note_failure("write", error)
+            with self.breaker.guard():
+                await self.store.put(key, value)
+        except StoreError:
+            self._errors.labels("write").inc()
         finally:
             del self._pending[key]
-
-    def _note_failure(self, operation: str, error: StoreError) -> None:
-        self._errors.labels(operation).inc()
-        if self.is_healthy:
-            log.warning("Replies go uncached until the store is back. %s", error)
-        self.is_healthy = False
-
-    def _note_success(self) -> None:
-        if not self.is_healthy:
-            log.info("The store is back")
-        self.is_healthy = True

@@ -8,13 +8,16 @@ import time
 
 from briskgate.errors import (
     InvalidRequestError,
+    NotFoundError,
     OverloadedError,
+    RequestError,
     StartupError,
     UnavailableError,
-    UnknownModelError,
 )
+from briskgate.gateway.jobs import warming_job
 from briskgate.gateway.model import Model
 from briskgate.gateway.served import Served
+from briskgate.pool.pool import Pool
 from briskgate.protocol import Plan
 from briskgate.settings import MEGABYTE
 
@@ -61,7 +64,7 @@ class Catalog:
         served_here = f"Served here: {', '.join(self.by_name)}."
         if not name:
             raise InvalidRequestError(f"Name a model. {served_here}", param="model")
-        raise UnknownModelError(
+        raise NotFoundError(
             f"The model {name[:200]!r} does not exist. {served_here}",
             param="model",
             code="model_not_found",
@@ -128,7 +131,9 @@ class Catalog:
                     plan = await pool.make_plan()  # a freer GPU may allow a better precision
                 log.info("%s: %s", served.name, plan.reason)
                 source, facts = await pool.start(plan)
-                served.model = await asyncio.to_thread(Model, served.name, source, facts)
+                model = await asyncio.to_thread(Model, served.entry, source, facts)
+                await _warm(model, pool)
+                served.model = model
             except BaseException:
                 await pool.stop()
                 raise
@@ -181,6 +186,14 @@ class Catalog:
                     timeout = served.entry.idle_timeout
                     if served.can_unload and 0 < timeout < time.monotonic() - served.last_used:
                         await self._unload(served, f"after {timeout:g} s idle")
+
+
+async def _warm(model: Model, pool: Pool) -> None:
+    if model.system_tokens and model.facts.batching:
+        try:
+            await pool.warm(warming_job(model))
+        except RequestError as error:
+            raise StartupError(f"Cannot compute the system prompt. {error}") from None
 
 
 def _memory(plan: Plan, weight_bytes: int) -> int:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from briskgate.errors import RequestError
 from briskgate.gateway.events import Candidate, Delta, StopReason, TokenLogprobs
+from briskgate.gateway.generation import Generation
 from briskgate.gateway.model import EncodedPrompt
-from briskgate.gateway.reply import Reply
 from briskgate.gateway.request import Request
 from briskgate.gateway.text.detokenizer import Detokenizer, Pieces
 from briskgate.gateway.text.stops import StopScanner
@@ -22,17 +22,17 @@ class Choice:
         job: Generate,
         prompt: EncodedPrompt,
         pieces: Pieces,
-        reply: Reply,
+        generation: Generation,
     ) -> None:
-        self._index, self._request, self._job, self._reply = index, request, job, reply
-        self._pieces = pieces
+        self._index, self._request, self._job = index, request, job
+        self._pieces, self._generation = pieces, generation
         self._detokenizer = Detokenizer(pieces, at_start=prompt.is_blank)
         self._stops = StopScanner(request.stop)
         self._generated = self._length = 0
         self._echo = prompt.echo
 
     def on_token(self, token: Token) -> None:
-        usage = self._reply.usage
+        usage = self._generation.usage
         if not self._generated and self._index % self._request.n == 0:  # a prompt counts once
             usage.prompt_tokens += len(self._job.prompt)
             usage.cached_tokens += token.cached_tokens
@@ -52,10 +52,10 @@ class Choice:
         if reason:
             text += self._stops.flush()
         text, self._echo = self._echo + text, ""
-        self._reply.push(Delta(self._index, text, logprobs, reason))
+        self._generation.push(Delta(self._index, text, logprobs, reason))
 
     def on_failure(self, error: RequestError) -> None:
-        self._reply.fail(error)
+        self._generation.fail(error)
 
     def _limit_reached(self, token: Token) -> StopReason | None:
         if not token.last:

@@ -27,6 +27,10 @@ class Delta(msgspec.Struct, frozen=True, array_like=True):
     logprobs: list[TokenLogprobs] = []
     stop_reason: StopReason | None = None
 
+    @property
+    def is_cut_short(self) -> bool:
+        return self.stop_reason in ("max_tokens", "context_length")
+
 
 class Usage(msgspec.Struct):
     prompt_tokens: int = 0
@@ -37,6 +41,7 @@ class Usage(msgspec.Struct):
 class Completion(msgspec.Struct, frozen=True):
     choices: list[Delta]
     usage: Usage
+    dropped_turns: int
 
 
 def merge(deltas: Iterable[Delta]) -> list[Delta]:

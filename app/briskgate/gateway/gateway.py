@@ -1,113 +1,163 @@
-"""A request's way through: look in the cache, encode, admit, submit."""
+"""A request's way through: recall its history, look in the cache, fit, admit, submit."""
 
-import itertools
-import secrets
-from contextlib import ExitStack
+import asyncio
+import contextlib
 from functools import partial
+from typing import NamedTuple
 
-import msgspec
+from msgspec.structs import replace
 
-from briskgate.errors import InvalidRequestError
-from briskgate.gateway.cache import ResponseCache
+from briskgate.errors import UnavailableError
+from briskgate.gateway import scopes
+from briskgate.gateway.cache import ResponseCache, cache_key
 from briskgate.gateway.catalog import Catalog
 from briskgate.gateway.choice import Choice
-from briskgate.gateway.model import Model
+from briskgate.gateway.fitting import over_budget
+from briskgate.gateway.generation import Generation
+from briskgate.gateway.history.threads import Threads
+from briskgate.gateway.history.turn import Turn
+from briskgate.gateway.jobs import prefill_job, reply_jobs
+from briskgate.gateway.model import EncodedPrompt, Model
 from briskgate.gateway.reply import CacheResult, Reply
 from briskgate.gateway.request import CachePolicy, Chat, Request
-from briskgate.hashing import digest
 from briskgate.pool.pool import Pool
-from briskgate.protocol import Generate, Sampling
+from briskgate.protocol import Generate
+from briskgate.store.contracts import StoreError
+from briskgate.store.stores import Stores
 from briskgate.telemetry.metrics import Metrics
 
-MAX_REPLY_ENTRIES = 4_000_000  # tokens and their alternatives, over all choices
+PREFILL_SECONDS = 30  # by then its user has long stopped typing
+
+
+class Call(NamedTuple):
+    tenant: str
+    model: str | None
+    request: Request
+    policy: CachePolicy
+    arrived: float
+    turn: Turn | None = None  # if set, it has the chat's messages
+
+
+class Prefill(NamedTuple):
+    model: str
+    is_complete: bool
+    prompt_tokens: int
+    cached_tokens: int
+    dropped_turns: int
 
 
 class Gateway:
-    def __init__(self, catalog: Catalog, cache: ResponseCache | None, metrics: Metrics) -> None:
-        self.catalog, self.cache, self.metrics = catalog, cache, metrics
-        self._job_ids = itertools.count()
+    def __init__(self, catalog: Catalog, stores: Stores, metrics: Metrics) -> None:
+        self.catalog, self.stores, self.metrics = catalog, stores, metrics
+        self.cache = ResponseCache(stores.responses, metrics) if stores.responses else None
+        self.threads = Threads(stores.archive, self.cache, metrics)
 
     async def start(self) -> None:
+        await self.stores.start()
         if self.cache:
-            await self.cache.get("probe")  # connects, and warns now if the store is down
+            await self.cache.find("probe")  # connects, so that the first request need not
         await self.catalog.start()
 
-    async def open(
-        self, name: str | None, request: Request, policy: CachePolicy, arrived: float
-    ) -> Reply:
+    async def close_stores(self) -> None:
+        if self.cache:
+            await self.cache.close()
+        await self.stores.close()
+
+    async def open(self, call: Call) -> Reply:
         """Raises RequestError for all that can be refused before the first event."""
-        served = self.catalog.resolve(name)
+        served = self.catalog.resolve(call.model)
         model = await self.catalog.acquire(served)
-        with ExitStack() as held:
+        with contextlib.ExitStack() as held:
             held.callback(self.catalog.release, served)
-            reply = await self._answer(model, served.pool, request, policy, arrived)
+            reply = await self._answer(model, served.pool, call)
+            reply.dropped_turns += call.turn.skipped_turns if call.turn else 0
             if not reply.outcome:
                 reply.on_end.append(held.pop_all().close)
             return reply
 
-    async def _answer(
-        self, model: Model, pool: Pool, request: Request, policy: CachePolicy, arrived: float
-    ) -> Reply:
-        sampling, choices = model.sampling(request), len(request.prompts) * request.n
-        cache = self.cache if sampling.is_greedy or request.seed is not None else None
-        key = digest(model.fingerprint, model.template.date, request) if cache else ""
+    async def prefill(self, call: Call) -> Prefill:
+        """Compute a prompt while its worker has nothing else to do."""
+        served = self.catalog.resolve(call.model)
+        model, token = await self.catalog.acquire(served), None
+        try:
+            (prompt,) = await model.encode(await _whole_request(model, call))
+            if model.facts.batching:
+                job = prefill_job(model, scopes.scope(call.tenant, model), prompt.ids)
+                with contextlib.suppress(TimeoutError):
+                    token = await asyncio.wait_for(served.pool.prefill(job), PREFILL_SECONDS)
+        finally:
+            self.catalog.release(served)
+        dropped = prompt.dropped_turns + (call.turn.skipped_turns if call.turn else 0)
+        cached = token.cached_tokens if token else 0
+        return Prefill(model.name, token is not None, len(prompt.ids), cached, dropped)
 
-        if cache and policy.read and (found := await cache.get(key)):
-            reply = Reply(model.name, choices, "hit", arrived, self.metrics)
-            reply.usage = found.usage
-            for delta in found.choices:
-                reply.push(delta)
+    async def purge(self, tenant: str | None, model: str | None) -> tuple[int, int]:
+        """Returns how many replies and KV blocks went. None is any tenant, or any model."""
+        pattern = scopes.pattern(tenant, self.catalog.resolve(model).name if model else None)
+        try:
+            replies = await self.cache.purge(pattern) if self.cache else 0
+            return replies, await self.stores.context.purge(pattern) if self.stores.context else 0
+        except StoreError as error:
+            raise UnavailableError(
+                "The cache's store is out of reach.", code="store_unavailable"
+            ) from error
+
+    async def _answer(self, model: Model, pool: Pool, call: Call) -> Reply:
+        request, scope = await _whole_request(model, call), scopes.scope(call.tenant, model)
+        sampling, choices = model.sampling(request), len(request.prompts) * request.n
+        key = cache_key(scope, model, request, sampling) if self.cache else None
+        readable = self.cache if key and call.policy.read else None
+
+        def reply_from(generation: Generation, result: CacheResult) -> Reply:
+            reply = Reply(model.name, generation, result, call.arrived, self.metrics)
+            reply.cache_key = key
             return reply
 
+        if key and readable and (found := await readable.find(key)):
+            return reply_from(found, "hit" if found.outcome else "shared")
         pool.check_room(choices)  # before the cost of tokenizing, and again after its await
         prompts = await model.encode(request)
-        jobs = self._jobs(model, request, sampling, [prompt.ids for prompt in prompts])
+        if key and readable and (found := readable.find_here(key)):  # it began meanwhile
+            return reply_from(found, "hit" if found.outcome else "shared")
+
+        jobs = reply_jobs(model, scope, request, sampling, [prompt.ids for prompt in prompts])
         pool.check_room(choices)
-        result: CacheResult = "miss" if cache and policy.read else "bypass"
-        reply = Reply(model.name, choices, result, arrived, self.metrics)
-        reply.on_end.append(partial(self._settle, reply, cache if policy.write else None, key))
+        generation = self._submit(model, pool, request, prompts, jobs)
+        if key and self.cache and call.policy.write:
+            self.cache.track(key, generation)
+        return reply_from(generation, "miss" if readable else "bypass")
+
+    def _submit(
+        self,
+        model: Model,
+        pool: Pool,
+        request: Request,
+        prompts: list[EncodedPrompt],
+        jobs: list[Generate],
+    ) -> Generation:
+        generation = Generation(len(jobs), prompts[0].dropped_turns)
+        generation.on_end.append(partial(self._count_tokens, model.name, generation))
         if isinstance(request.prompts[0], Chat):
-            request = msgspec.structs.replace(request, stop=request.stop + model.template.stops)
+            request = replace(request, stop=request.stop + model.template.stops)
         for index, job in enumerate(jobs):
-            choice = Choice(
-                index, request, job, prompts[index // request.n], model.tokenizer.pieces, reply
-            )
+            prompt = prompts[index // request.n]
+            choice = Choice(index, request, job, prompt, model.tokenizer.pieces, generation)
             choice.cancel = pool.submit(job, choice)
-            reply.on_end.append(choice.cancel)
-        return reply
+            generation.on_end.append(choice.cancel)
+        return generation
 
-    def _jobs(
-        self, model: Model, request: Request, sampling: Sampling, prompts: list[list[int]]
-    ) -> list[Generate]:
-        context = model.facts.context
-        jobs = [
-            Generate(
-                id=next(self._job_ids),
-                prompt=prompt,
-                max_tokens=min(request.max_tokens or context, context - len(prompt)),
-                end_tokens=model.end_tokens,
-                seed=_choice_seed(request.seed, choice),
-                sampling=sampling,
-            )
-            for prompt in prompts
-            for choice in range(request.n)
-        ]
-        entries = sum(job.max_tokens for job in jobs) * (1 + (sampling.logprobs or 0))
-        if entries > MAX_REPLY_ENTRIES:
-            raise InvalidRequestError(
-                f"This reply could hold {entries:,} tokens and logprobs, and the limit is "
-                f"{MAX_REPLY_ENTRIES:,}. Lower max_tokens or n.",
-                param="max_tokens",
-            )
-        return jobs
-
-    def _settle(self, reply: Reply, cache: ResponseCache | None, key: str) -> None:
-        self.metrics.prompt_tokens.labels(reply.model).inc(reply.usage.prompt_tokens)
-        self.metrics.cached_tokens.labels(reply.model).inc(reply.usage.cached_tokens)
-        self.metrics.generation_tokens.labels(reply.model).inc(reply.usage.completion_tokens)
-        if cache and reply.outcome == "completed":
-            cache.put(key, reply.completion())
+    def _count_tokens(self, model: str, generation: Generation) -> None:
+        self.metrics.prompt_tokens.labels(model).inc(generation.usage.prompt_tokens)
+        self.metrics.cached_tokens.labels(model).inc(generation.usage.cached_tokens)
+        self.metrics.generation_tokens.labels(model).inc(generation.usage.completion_tokens)
 
 
-def _choice_seed(seed: int | None, choice: int) -> int:
-    return secrets.randbits(64) if seed is None else int(digest(seed, choice)[:16], 16)
+async def _whole_request(model: Model, call: Call) -> Request:
+    request = call.request
+    if turn := call.turn:
+        budget = model.prompt_budget(request)
+        chat = await turn.recall(budget, model.facts.context, may_drop=request.truncate)
+        if turn.skipped_turns and not request.truncate:
+            raise over_budget(budget)
+        request = replace(request, prompts=[chat])
+    return model.with_system_prompt(request)

@@ -8,17 +8,21 @@ from typing import Any, NamedTuple
 import msgspec
 
 import briskgate
+from briskgate.engine.blocks import common_length
 from briskgate.errors import InvalidRequestError, StartupError
-from briskgate.gateway.request import Chat, Prompt, Request
+from briskgate.gateway.fitting import Fitter
+from briskgate.gateway.request import Chat, Message, Prompt, Request
 from briskgate.gateway.text.template import ChatTemplate
 from briskgate.gateway.text.tokenizer import Tokenizer
 from briskgate.hashing import digest, source_digest
 from briskgate.model_files import read_json
 from briskgate.protocol import ModelFacts, Sampling, Source
+from briskgate.settings import ModelEntry
 
 log = logging.getLogger(__name__)
 
 INLINE_CHARACTERS = 4000  # more is tokenized on a thread, so that other streams keep flowing
+REPLY_ROOM = 1024  # for a reply of no stated length; at most a quarter of the context
 SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -26,12 +30,13 @@ class EncodedPrompt(NamedTuple):
     ids: list[int]
     echo: str
     is_blank: bool  # it has only control tokens
+    dropped_turns: int
 
 
 class Model:
-    def __init__(self, name: str, source: Source, facts: ModelFacts) -> None:
+    def __init__(self, entry: ModelEntry, source: Source, facts: ModelFacts) -> None:
         folder, tokenizer_folder = Path(source.folder), Path(source.tokenizer_folder)
-        self.name, self.facts = name, facts
+        self.entry, self.name, self.facts = entry, entry.served_name, facts
         self.tokenizer = Tokenizer(tokenizer_folder)
         self.template = ChatTemplate(tokenizer_folder, self.tokenizer)
         config = read_json(folder / "config.json")
@@ -49,7 +54,26 @@ class Model:
             source_digest(Path(briskgate.__file__).parent),  # sampling and stopping are code too
         )
         if self.template.is_plain:
-            log.warning("%s has no chat template, so chats use plain User:/Assistant: turns", name)
+            log.warning(
+                "%s has no chat template, so chats use plain User:/Assistant: turns", self.name
+            )
+        self._fitter = Fitter(self._encode_chat, self._count, facts.context)
+        self._system = [Message("system", entry.system_prompt)] if entry.system_prompt else []
+        self.system_tokens = self._encode_system_prompt() if self._system else []
+
+    def with_system_prompt(self, request: Request) -> Request:
+        """The configured one, for a chat that has none."""
+        chat = request.prompts[0]
+        if self._system and isinstance(chat, Chat) and chat.messages[0].role != "system":
+            return msgspec.structs.replace(request, prompts=[Chat(self._system + chat.messages)])
+        return request
+
+    def prompt_budget(self, request: Request) -> int:
+        """Room for the reply is made only by dropping history, never by refusing a request."""
+        context = self.facts.context
+        room = min(request.max_tokens or min(REPLY_ROOM, context // 4), context // 2)
+        budget = context - (max(room, 1) if request.truncate else 1)
+        return min(budget, self.entry.max_prompt_tokens or budget)
 
     def sampling(self, request: Request) -> Sampling:
         sampling = msgspec.structs.replace(self._defaults, **request.sampling)
@@ -60,21 +84,22 @@ class Model:
         """Each result leaves room in the context for at least one token of reply."""
 
         def encode_one(prompt: Prompt) -> EncodedPrompt:
-            ids, echo = self._encode(prompt), ""
+            (ids, dropped), echo = self._encode(prompt, request), ""
             if request.echo:
                 echo = prompt if isinstance(prompt, str) else self.tokenizer.decode(ids)
-            return EncodedPrompt(ids, echo, not any(map(self.tokenizer.pieces.text, ids)))
+            return EncodedPrompt(ids, echo, not any(map(self.tokenizer.pieces.text, ids)), dropped)
 
         if sum(map(_size, request.prompts)) <= INLINE_CHARACTERS:
             return list(map(encode_one, request.prompts))
         return await asyncio.to_thread(lambda: list(map(encode_one, request.prompts)))
 
-    def _encode(self, prompt: Prompt) -> list[int]:
+    def _encode(self, prompt: Prompt, request: Request) -> tuple[list[int], int]:
         param, context = "messages" if isinstance(prompt, Chat) else "prompt", self.facts.context
         ids: list[int] | None
-        if isinstance(prompt, Chat):  # a model's own template writes its BOS itself
-            text, plain = self.template.render(prompt), self.template.is_plain
-            ids = self.tokenizer.encode(text, add_special_tokens=plain, limit=context)
+        dropped = 0
+        if isinstance(prompt, Chat):
+            budget = self.prompt_budget(request)
+            ids, dropped = self._fitter.fit(prompt.messages, budget, may_drop=request.truncate)
         elif isinstance(prompt, str):
             ids = self.tokenizer.encode(prompt, add_special_tokens=True, limit=context)
         else:
@@ -89,7 +114,30 @@ class Model:
         if not ids:
             raise InvalidRequestError("The prompt has no tokens.", param=param)
         self._check_tokens(ids, param)  # the kernels check no bounds
-        return ids
+        return ids, dropped
+
+    def _encode_chat(self, messages: list[Message], limit: int) -> list[int] | None:
+        """A model's own template writes its BOS itself."""
+        text = self.template.render(Chat(messages))
+        return self.tokenizer.encode(text, add_special_tokens=self.template.is_plain, limit=limit)
+
+    def _count(self, text: str) -> int:
+        context = self.facts.context
+        ids = self.tokenizer.encode(
+            self.tokenizer.shield(text), add_special_tokens=False, limit=context
+        )
+        return context if ids is None else len(ids)
+
+    def _encode_system_prompt(self) -> list[int]:
+        """The tokens that every chat starts with, whatever its user says."""
+        try:
+            one, other = (
+                self._encode(Chat([*self._system, Message("user", text)]), Request(prompts=[]))[0]
+                for text in ("a", "?")
+            )
+        except InvalidRequestError as error:
+            raise StartupError(f"The system prompt cannot be used. {error}") from None
+        return one[: common_length(one, other)]
 
     def _has_token(self, id_: int) -> bool:
         return 0 <= id_ < self.facts.vocab_size

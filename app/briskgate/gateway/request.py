@@ -27,6 +27,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     stop: list[str] = []
     seed: int | None = None
     echo: bool = False
+    truncate: bool = False  # a chat over its budget loses old turns, and is not refused
     sampling: dict[str, Any] = {}  # fields of Sampling that replace the model's defaults
 
 

@@ -15,15 +15,16 @@ from briskgate.errors import (
     StartupError,
     UnavailableError,
 )
-from briskgate.pool.process import Listener, WorkerProcess
+from briskgate.pool.process import Listener, Waiter, WorkerProcess
 from briskgate.pool.routing import Router
-from briskgate.protocol import Generate, Load, ModelFacts, Plan, Source
+from briskgate.protocol import Generate, Load, ModelFacts, Plan, Source, Token
 from briskgate.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
 RESTART_PAUSES = (0, 0.5, 1, 2, 5, 10, 30)  # seconds, by how many workers in a row died young
 YOUNG_SECONDS = 10
+MAX_SPARE = 64  # prefills that may wait for a worker to be idle
 
 
 class Pool:
@@ -31,6 +32,8 @@ class Pool:
         self.name, self._load, self._max_queue = name, load, max_queue
         self.workers: list[WorkerProcess] = []
         self._supervisors: list[asyncio.Task[None]] = []
+        self._warming: Generate | None = None
+        self._context_blocks = metrics.context_blocks
         self._restarts = metrics.worker_restarts.labels(self.name)
         metrics.running.labels(self.name).set_function(partial(self._total, "running"))
         metrics.waiting.labels(self.name).set_function(partial(self._total, "waiting"))
@@ -67,23 +70,31 @@ class Pool:
 
     def check_room(self, sequences: int) -> None:
         """Raise unless so many can be submitted now."""
-        if not (workers := self.ready_workers):
-            raise UnavailableError(f"No worker for {self.name} is ready.", code="no_worker")
+        workers = self._require_workers()
         batch = self._load.max_batch if self._facts.batching else 1
         if sequences > (most := len(self.workers) * batch + self._max_queue):
             raise InvalidRequestError(
                 f"This call asks for {sequences} choices, and the server takes {most}.", param="n"
             )
-        taken = sum(len(worker.listeners) for worker in workers)
+        taken = sum(worker.load for worker in workers)
         if taken + sequences > len(workers) * batch + self._max_queue:
             raise OverloadedError(f"The queue for {self.name} is full.", code="queue_full")
 
     def submit(self, request: Generate, listener: Listener) -> Callable[[], None]:
         """Returns what cancels it."""
-        workers = self.ready_workers
-        worker = self._router.choose(workers, request.prompt) if self.workers[1:] else workers[0]
+        worker = self._route(request)
         worker.submit(request, listener)
         return partial(worker.cancel, request.id)
+
+    async def prefill(self, request: Generate) -> Token | None:
+        """On the worker that the real request will go to. None if too many are waiting there."""
+        worker = self._route(request)
+        return await worker.compute(request) if worker.spare < MAX_SPARE else None
+
+    async def warm(self, request: Generate) -> None:
+        """On every worker now, and on each replacement before anything else."""
+        self._warming = request
+        await asyncio.gather(*(worker.compute(request) for worker in self.ready_workers))
 
     async def stop(self) -> None:
         for supervisor in self._supervisors:
@@ -93,6 +104,15 @@ class Pool:
             worker.fail_all(UnavailableError("The server is shutting down.", code="shutting_down"))
         await asyncio.gather(*(worker.stop() for worker in self.workers))
         self.workers, self._supervisors, self._load = [], [], replace(self._load, plan=None)
+
+    def _require_workers(self) -> list[WorkerProcess]:
+        if not (workers := self.ready_workers):
+            raise UnavailableError(f"No worker for {self.name} is ready.", code="no_worker")
+        return workers
+
+    def _route(self, request: Generate) -> WorkerProcess:
+        workers = self._require_workers()
+        return self._router.choose(workers, request) if self.workers[1:] else workers[0]
 
     async def _start_alike(self, slot: int) -> None:
         facts = (await self.workers[slot].start(replace(self._load, slot=slot))).facts
@@ -108,7 +128,9 @@ class Pool:
                 if worker.state == "loading":
                     await self._start_alike(slot)
                     log.info("Worker %s of %s is ready", worker.pid, self.name)
-                await worker.serve()
+                    if self._warming:
+                        worker.submit(self._warming, Waiter())
+                await worker.serve(self._count_blocks)
             except (StartupError, OSError) as error:
                 log.error("%s", error)
             except Exception:
@@ -122,6 +144,9 @@ class Pool:
             await asyncio.sleep(RESTART_PAUSES[min(early_deaths, len(RESTART_PAUSES) - 1)])
             early_deaths += 1
             self.workers[slot] = WorkerProcess()
+
+    def _count_blocks(self, event: str, blocks: int) -> None:
+        self._context_blocks.labels(self.name, event).inc(blocks)
 
     def _total(self, counter: str) -> int:
         return sum(getattr(worker.counters, counter) for worker in self.workers)

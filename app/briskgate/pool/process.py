@@ -6,7 +6,7 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Literal, Protocol, TypeVar
 
 from briskgate import protocol
@@ -37,17 +37,35 @@ class Listener(Protocol):
     def on_failure(self, error: RequestError) -> None: ...
 
 
+class Waiter:
+    """Listens for one token."""
+
+    def __init__(self) -> None:
+        self.outcome: asyncio.Queue[Token | RequestError] = asyncio.Queue()
+
+    def on_token(self, token: Token) -> None:
+        self.outcome.put_nowait(token)
+
+    def on_failure(self, error: RequestError) -> None:
+        self.outcome.put_nowait(error)
+
+
 class WorkerProcess:
     def __init__(self) -> None:
         self.state: Literal["loading", "ready", "stopped"] = "loading"
         self.facts: ModelFacts | None = None
         self.counters = Counters()
         self.listeners: dict[int, Listener] = {}
+        self.spare = 0  # how many of those wait for work that gives way to all other
         self._process: asyncio.subprocess.Process | None = None
 
     @property
     def pid(self) -> int | None:
         return self._process.pid if self._process else None
+
+    @property
+    def load(self) -> int:
+        return len(self.listeners) - self.spare
 
     async def make_plan(self, load: Load) -> Planned:
         return await self._ask(load, Planned)
@@ -90,15 +108,30 @@ class WorkerProcess:
             )
         self._messages = _read_messages(reader)
 
-    async def serve(self) -> None:
+    async def serve(self, count_blocks: Callable[[str, int], None]) -> None:
         """Pass tokens on until the worker is gone."""
         async for frame in self._messages:
             if isinstance(frame, Frame):
                 self._deliver(frame)
+                for event, blocks in frame.context_blocks.items():
+                    count_blocks(event, blocks)
 
     def submit(self, request: Generate, listener: Listener) -> None:
         self.listeners[request.id] = listener
         self._send(request)
+
+    async def compute(self, request: Generate) -> Token:
+        """For a request of one token, made for the KV that it leaves."""
+        self.submit(request, waiter := Waiter())
+        self.spare += request.is_spare
+        try:
+            outcome = await waiter.outcome.get()
+        finally:
+            self.spare -= request.is_spare
+            self.cancel(request.id)
+        if isinstance(outcome, RequestError):
+            raise outcome
+        return outcome
 
     def cancel(self, id_: int) -> None:
         if self.listeners.pop(id_, None):

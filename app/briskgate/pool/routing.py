@@ -6,6 +6,7 @@ from itertools import accumulate, takewhile
 from weakref import WeakKeyDictionary
 
 from briskgate.pool.process import WorkerProcess
+from briskgate.protocol import Generate
 
 SEQUENCE_COST = 64  # in prompt tokens: what sharing a worker with one more sequence is worth
 
@@ -18,15 +19,16 @@ class Router:
         # The prefixes last sent to each worker: a guess at its KV cache, good enough to route by.
         self._sent: WeakKeyDictionary[WorkerProcess, OrderedDict[int, None]] = WeakKeyDictionary()
 
-    def choose(self, workers: Sequence[WorkerProcess], prompt: list[int]) -> WorkerProcess:
-        size = self._block_tokens
+    def choose(self, workers: Sequence[WorkerProcess], request: Generate) -> WorkerProcess:
+        size, prompt = self._block_tokens, request.prompt
         blocks = (hash(tuple(prompt[i : i + size])) for i in range(0, len(prompt) - size + 1, size))
-        prefixes = list(accumulate(blocks, lambda parent, block: hash((parent, block))))
+        chain = accumulate(blocks, lambda *pair: hash(pair), initial=hash(request.scope))
+        prefixes = list(chain)[1 + request.public_tokens // size :]  # every worker has the rest
 
         def cost(worker: WorkerProcess) -> int:
             sent = self._sent.setdefault(worker, OrderedDict())
             known = sum(1 for _ in takewhile(sent.__contains__, prefixes))
-            return len(worker.listeners) * SEQUENCE_COST - known * size
+            return worker.load * SEQUENCE_COST - known * size
 
         worker = min(workers, key=cost)
         sent = self._sent[worker]

@@ -16,3 +16,9 @@ class Runner(Protocol):
 
         Raises MemoryError, with advice, if the batch does not fit.
         """
+
+    def read_blocks(self, blocks: list[int]) -> list[bytes]:
+        """The KV in each. Only where `facts.batching` is true."""
+
+    def write_block(self, block: int, contents: memoryview) -> None:
+        """What `read_blocks` gave under the same fingerprint."""

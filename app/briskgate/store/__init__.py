@@ -1,1 +1,1 @@
-"""Bytes by key, with a TTL and a size cap: on Redis, or on SQLite when no Redis is named."""
+"""Caches, which may forget, and the archive, which may not: on Redis, or on embedded SQLite."""

@@ -52,6 +52,9 @@ class Metrics:
         self.cached_tokens = counter(
             "prompt_tokens_cached", "Prompt tokens found in the KV cache.", "model"
         )
+        self.context_blocks = counter(
+            "context_cache_blocks", "KV blocks to and from Redis.", "model", "event"
+        )
         self.generation_tokens = counter("generation_tokens", "Tokens generated.", "model")
         self.worker_restarts = counter("worker_restarts", "Workers lost and replaced.", "model")
         self.running = gauge("num_requests_running", "Sequences in the workers' batches.", "model")

@@ -1,5 +1,7 @@
 """The worker's end of its socket to the gateway."""
 
+import contextlib
+import select
 import socket
 
 from briskgate import protocol
@@ -11,6 +13,21 @@ class Channel:
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
         self._decoder = protocol.Decoder[protocol.ToWorker](protocol.ToWorker)
+        self._bell, self._ringer = socket.socketpair()
+        self._poll = select.poll()
+        for source in (connection, self._bell):
+            self._poll.register(source, select.POLLIN)
+
+    def wait(self) -> None:
+        """Until something arrives, or `wake` has been called."""
+        self._poll.poll()
+        with contextlib.suppress(BlockingIOError):
+            self._bell.recv(1 << 16, socket.MSG_DONTWAIT)
+
+    def wake(self) -> None:
+        """From any thread."""
+        with contextlib.suppress(BlockingIOError):  # it has been called enough already
+            self._ringer.send(b"!", socket.MSG_DONTWAIT)
 
     def receive(self, *, wait: bool) -> list[protocol.ToWorker]:
         """All that has arrived, and with `wait` at least one message."""

@@ -19,20 +19,29 @@ from briskgate.worker.worker import Worker
 
 Planner = Callable[[Load], Planned]
 Loader = Callable[[Load, Source, Plan], tuple[Runner, Plan]]
-UNWIND_SECONDS = 1.0
+UNWIND_SECONDS = 2.0
 
 
 def main(planner: Planner, loader: Loader) -> None:
     """The one argument is the descriptor of a socket to the gateway."""
     configure_logging()
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    signal.signal(signal.SIGTERM, _unwind)
     threading.Thread(target=_follow_gateway, daemon=True).start()
     channel = Channel(socket.socket(fileno=int(sys.argv[1])))
-    with contextlib.suppress(ConnectionError):
-        if worker := _load(channel, planner, loader):
-            gc.freeze()  # or a full collection of all that Numba imported stalls a step
-            _serve(channel, worker)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # or it would break into an exit handler
+    worker = None
+    with contextlib.suppress(SystemExit):
+        with contextlib.suppress(ConnectionError):
+            if worker := _load(channel, planner, loader):
+                gc.freeze()  # or a full collection of all that Numba imported stalls a step
+                _serve(channel, worker)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if worker:
+        worker.close()
+
+
+def _unwind(*_: object) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a second would break into the cleaning up
+    sys.exit()
 
 
 def _follow_gateway() -> None:
@@ -51,8 +60,11 @@ def _load(channel: Channel, planner: Planner, loader: Loader) -> Worker | None:
         try:
             if load.source and load.plan:
                 runner, plan = loader(load, load.source, load.plan)
+                worker = Worker(runner, load.step_tokens, load.max_batch)
+                if load.context_store and runner.facts.batching:
+                    worker.share_context(load.context_store, channel.wake)
                 channel.send(Loaded(plan, runner.facts))
-                return Worker(runner, load.step_tokens, load.max_batch)
+                return worker
             channel.send(planner(load))
             continue
         except StartupError as error:
@@ -67,7 +79,9 @@ def _load(channel: Channel, planner: Planner, loader: Loader) -> Worker | None:
 
 def _serve(channel: Channel, worker: Worker) -> None:
     while True:
-        for message in channel.receive(wait=worker.is_idle):
+        if worker.is_idle:
+            channel.wait()
+        for message in channel.receive(wait=False):
             if isinstance(message, Generate):
                 worker.start(message)
             elif isinstance(message, Cancel):

@@ -97,6 +97,12 @@ class CpuRunner:
         self._program.run(step)
         return self._pass.take_logits(step.outputs)
 
+    def read_blocks(self, blocks: list[int]) -> list[bytes]:
+        return [self._cache[block].tobytes() for block in blocks]
+
+    def write_block(self, block: int, contents: memoryview) -> None:
+        self._cache[block] = np.frombuffer(contents, np.int16).reshape(self._cache.shape[1:])
+
 
 def make_step(spans: list[Span], share: int) -> Step:
     tokens: list[int] = []

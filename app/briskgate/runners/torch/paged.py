@@ -64,6 +64,22 @@ class PagedModel:
             attention.current_step.reset(token)
         return logits if kept else logits[layout.output_rows]
 
+    def read_blocks(self, blocks: list[int]) -> list[bytes]:
+        index = torch.tensor(blocks, device=self._model.device)
+        rows = torch.cat([part[index] for part in self._as_bytes()], dim=1).cpu().numpy()
+        return [row.tobytes() for row in rows]
+
+    def write_block(self, block: int, contents: memoryview) -> None:
+        parts = self._as_bytes()
+        row = torch.frombuffer(bytearray(contents), dtype=torch.uint8).to(self._model.device)
+        for part, piece in zip(parts, row.split([part.shape[1] for part in parts]), strict=True):
+            part[block] = piece
+
+    def _as_bytes(self) -> list[Tensor]:
+        """Each layer's keys and values, as uint8 [blocks, bytes]."""
+        tensors = (tensor for pair in self._cache for tensor in pair)
+        return [each.view(len(each) // BLOCK_TOKENS, -1).view(torch.uint8) for each in tensors]
+
     def _check(self, probe: Probe) -> None:
         """The probe's text, in chunks and behind another sequence, must give the stock logits."""
         found = []

@@ -3,7 +3,7 @@
 import logging
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -64,6 +64,14 @@ class TorchRunner:
             f"Out of memory on {self.facts.device}. Send a shorter prompt, or serve with a lower "
             "--step-tokens, --max-batch or --kv-cache-mb."
         )
+
+    @torch.inference_mode()
+    def read_blocks(self, blocks: list[int]) -> list[bytes]:
+        return cast(PagedModel, self._engine).read_blocks(blocks)
+
+    @torch.inference_mode()
+    def write_block(self, block: int, contents: memoryview) -> None:
+        cast(PagedModel, self._engine).write_block(block, contents)
 
     def _start(self, checkpoint: Checkpoint, load: Load, plan: Plan) -> None:
         model, weights = self.model, inspect_weights(self.model)

@@ -1,16 +1,22 @@
 """The routes that probes, Prometheus and operators call."""
 
+from typing import Annotated
+
 import msgspec
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic import BaseModel, Field
 
 from briskgate import __version__
+from briskgate.api.access import caller_of
+from briskgate.api.calls import gateway_of
 from briskgate.api.json_response import json_response
 from briskgate.api.wire import Json
-from briskgate.gateway.gateway import Gateway
+from briskgate.errors import ForbiddenError
 from briskgate.gateway.served import Served
 from briskgate.pool.process import WorkerProcess
 from briskgate.protocol import ModelFacts
+from briskgate.settings import TENANT_PATTERN
 
 router = APIRouter()
 
@@ -26,7 +32,7 @@ async def health() -> Response:
 @router.head("/ready", include_in_schema=False)
 async def ready(request: Request) -> Response:
     """Every model that is not lazy has a worker that can answer."""
-    if request.app.state.gateway.catalog.is_ready:
+    if gateway_of(request).catalog.is_ready:
         return json_response({"status": "ready"})
     return json_response({"status": "not ready"}, 503, {"Retry-After": "1"})
 
@@ -34,24 +40,40 @@ async def ready(request: Request) -> Response:
 @router.get("/status")
 async def status(request: Request) -> Response:
     """What each worker has loaded, and what it is doing."""
-    gateway: Gateway = request.app.state.gateway
+    gateway = gateway_of(request)
     models = gateway.catalog.models
     workers = [_worker(served, each) for served in models for each in served.pool.workers]
-    cache = gateway.cache
-    store = {"kind": cache.store.kind, "healthy": cache.is_healthy} if cache else None
+    cache, threads = gateway.cache, gateway.threads
     return json_response(
         {
             "version": __version__,
             "models": list(map(_model, models)),
             "workers": workers,
-            "store": store,
+            "store": {"kind": threads.archive.kind, "healthy": threads.is_healthy},
+            "cache": cache and {"kind": cache.store.kind, "healthy": cache.breaker.is_healthy},
         }
     )
 
 
 @router.get("/metrics", response_class=Response)
 async def metrics(request: Request) -> Response:
-    return Response(request.app.state.gateway.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+    return Response(gateway_of(request).metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+
+class PurgeQuery(BaseModel, extra="forbid"):  # or a misspelt filter would purge everything
+    model: str | None = Field(default=None, min_length=1)
+    tenant: str | None = Field(default=None, pattern=f"^{TENANT_PATTERN}$")
+
+
+@router.delete("/v1/cache")
+async def purge_cache(request: Request, query: Annotated[PurgeQuery, Query()]) -> Response:
+    """Drop cached replies and stored KV: the caller's own, or with an admin key anyone's."""
+    caller = caller_of(request)
+    if not caller.is_admin and query.tenant not in (None, caller.tenant):
+        raise ForbiddenError("Purging another tenant needs an admin key.", param="tenant")
+    tenant = query.tenant if caller.is_admin else caller.tenant
+    replies, blocks = await gateway_of(request).purge(tenant, query.model)
+    return json_response({"object": "cache.purged", "responses": replies, "context_blocks": blocks})
 
 
 def _model(served: Served) -> Json:

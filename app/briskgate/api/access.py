@@ -1,0 +1,60 @@
+"""Who is calling. Once any key is set, every path but the open ones needs one."""
+
+import hashlib
+from typing import NamedTuple
+
+from fastapi import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from briskgate.api.errors import error_response
+from briskgate.errors import UnknownKeyError
+from briskgate.settings import DEFAULT_TENANT, Settings, split_key
+from briskgate.telemetry.metrics import Metrics
+
+OPEN_PATHS = {"/health", "/ready", "/metrics"}
+
+
+class Caller(NamedTuple):
+    tenant: str
+    is_admin: bool
+
+
+def caller_of(request: Request) -> Caller:
+    caller: Caller = request.scope["caller"]
+    return caller
+
+
+class Access:
+    def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics) -> None:
+        self._app, self._metrics = app, metrics
+        self._callers = {
+            _hash(key.encode()): Caller(tenant, is_admin)
+            for keys, is_admin in ((settings.api_key, False), (settings.admin_key, True))
+            for tenant, key in map(split_key, keys)
+        }
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["path"] not in OPEN_PATHS:
+            try:
+                scope["caller"] = self._identify(scope["headers"])
+            except UnknownKeyError as error:
+                app = error_response(error, self._metrics)
+        await app(scope, receive, send)
+
+    def _identify(self, headers: list[tuple[bytes, bytes]]) -> Caller:
+        if not self._callers:
+            return Caller(DEFAULT_TENANT, is_admin=True)
+        scheme, _, key = dict(headers).get(b"authorization", b"").partition(b" ")
+        if scheme.lower() != b"bearer":
+            problem = "Send an API key, in the header `Authorization: Bearer KEY`."
+        elif caller := self._callers.get(_hash(key.strip())):
+            return caller
+        else:
+            problem = "The API key is not valid."
+        raise UnknownKeyError(problem, code="invalid_api_key")
+
+
+def _hash(key: bytes) -> bytes:
+    """Hashes are what is compared, so the time that takes says nothing about a key."""
+    return hashlib.sha256(key).digest()

@@ -1,0 +1,20 @@
+"""What an HTTP request says to the gateway, besides its body."""
+
+import time
+
+from fastapi import Request as HttpRequest
+
+from briskgate.api.access import caller_of
+from briskgate.gateway.gateway import Call, Gateway
+from briskgate.gateway.request import CachePolicy, Request
+
+
+def gateway_of(http: HttpRequest) -> Gateway:
+    gateway: Gateway = http.app.state.gateway
+    return gateway
+
+
+def make_call(http: HttpRequest, model: str | None, request: Request) -> Call:
+    directives = ",".join(http.headers.getlist("cache-control")).lower().replace(" ", "").split(",")
+    policy = CachePolicy(read="no-cache" not in directives, write="no-store" not in directives)
+    return Call(caller_of(http).tenant, model, request, policy, time.perf_counter())

@@ -1,0 +1,69 @@
+"""The part of the wire format that chat and text completions share."""
+
+import secrets
+import time
+from abc import abstractmethod
+from typing import ClassVar
+
+from briskgate.api.wire import Json, WireFormat
+from briskgate.gateway.events import Delta, Usage
+from briskgate.gateway.reply import Reply
+
+
+class ChoicesFormat(WireFormat):
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+    terminator = b"data: [DONE]\n\n"
+
+    def __init__(self, reply: Reply, *, with_logprobs: bool, with_usage: bool) -> None:
+        self.reply, self._with_logprobs, self._with_usage = reply, with_logprobs, with_usage
+        id_ = f"{self.id_prefix}-{secrets.token_hex(12)}"
+        self._head = {"id": id_, "created": int(time.time()), "model": reply.model}
+
+    def whole(self, deltas: list[Delta]) -> Json:
+        choices = [self._choice(d, self._whole_text(d.text)) for d in deltas]
+        body = {"object": self.whole_object, "choices": choices, "usage": _usage(self.reply.usage)}
+        return self._head | body
+
+    def opening_chunks(self) -> list[Json]:
+        return []
+
+    def chunks(self, deltas: list[Delta]) -> list[Json]:
+        return [self._chunk([self._choice(d, self._chunk_text(d.text))]) for d in deltas]
+
+    def closing_chunks(self) -> list[Json]:
+        return [self._chunk([]) | {"usage": _usage(self.reply.usage)}] if self._with_usage else []
+
+    def failure_chunks(self, error: Json) -> list[Json]:
+        return [error]
+
+    def _chunk(self, choices: list[Json]) -> Json:
+        return self._head | {"object": self.chunk_object, "choices": choices}
+
+    def _choice(self, delta: Delta, text: Json) -> Json:
+        return {
+            "index": delta.index,
+            **text,
+            "logprobs": self._logprobs(delta) if self._with_logprobs else None,
+            "finish_reason": delta.stop_reason and ("length" if delta.is_cut_short else "stop"),
+            "stop_reason": delta.stop_reason,
+        }
+
+    @abstractmethod
+    def _whole_text(self, text: str) -> Json: ...
+
+    @abstractmethod
+    def _chunk_text(self, text: str) -> Json: ...
+
+    @abstractmethod
+    def _logprobs(self, delta: Delta) -> Json: ...
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }

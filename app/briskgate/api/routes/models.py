@@ -1,0 +1,27 @@
+"""/v1/models"""
+
+from fastapi import APIRouter, Request, Response
+
+from briskgate.api.calls import gateway_of
+from briskgate.api.json_response import json_response
+from briskgate.api.wire import Json
+
+router = APIRouter(prefix="/v1/models")
+
+
+@router.get("")
+@router.get("/", include_in_schema=False)
+async def list_models(request: Request) -> Response:
+    models = [_model(request, name) for name in gateway_of(request).catalog.by_name]
+    return json_response({"object": "list", "data": models})
+
+
+@router.get("/{name:path}")
+async def retrieve_model(request: Request, name: str) -> Response:
+    gateway_of(request).catalog.resolve(name)
+    return json_response(_model(request, name))
+
+
+def _model(request: Request, name: str) -> Json:
+    created = request.app.state.started
+    return {"id": name, "object": "model", "created": created, "owned_by": "briskgate"}

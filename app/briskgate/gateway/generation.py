@@ -1,0 +1,74 @@
+"""One answer being made. Identical requests in flight all listen to the same one."""
+
+from collections.abc import Callable
+from typing import Literal, Protocol, Self
+
+from briskgate.errors import RequestError
+from briskgate.gateway.events import Completion, Delta, Usage, merge
+
+Outcome = Literal["completed", "failed", "cancelled"]
+
+
+class Follower(Protocol):
+    def on_token(self, index: int, *, is_visible: bool) -> None: ...
+
+    def end(self, outcome: Outcome) -> None: ...
+
+
+class Generation:
+    """Ends exactly once, and is cancelled when its last follower leaves."""
+
+    def __init__(self, choices: int, dropped_turns: int) -> None:
+        self.choices, self.dropped_turns, self.usage = choices, dropped_turns, Usage()
+        self.deltas: list[Delta] = []
+        self.outcome: Outcome | None = None
+        self.error: RequestError | None = None
+        self.on_end: list[Callable[[], None]] = []
+        self._unfinished = choices
+        self._followers: set[Follower] = set()
+
+    @classmethod
+    def replay(cls, completion: Completion) -> Self:
+        generation = cls(len(completion.choices), completion.dropped_turns)
+        generation.deltas, generation.usage = completion.choices, completion.usage
+        generation.outcome = "completed"
+        return generation
+
+    def follow(self, follower: Follower) -> None:
+        if self.deltas:
+            follower.on_token(self.deltas[-1].index, is_visible=True)
+        if self.outcome:
+            follower.end(self.outcome)
+        else:
+            self._followers.add(follower)
+
+    def leave(self, follower: Follower) -> None:
+        self._followers.discard(follower)
+        if not self._followers and not self.outcome:
+            self._end("cancelled")
+
+    def push(self, delta: Delta) -> None:
+        """Takes one delta per token, even when its text is held back."""
+        if is_visible := bool(delta.text or delta.logprobs or delta.stop_reason):
+            self.deltas.append(delta)
+        for follower in self._followers:
+            follower.on_token(delta.index, is_visible=is_visible)
+        if delta.stop_reason:
+            self._unfinished -= 1
+            if not self._unfinished:
+                self._end("completed")
+
+    def fail(self, error: RequestError) -> None:
+        if not self.outcome:
+            self.error = error
+            self._end("failed")
+
+    def completion(self) -> Completion:
+        return Completion(merge(self.deltas), self.usage, self.dropped_turns)
+
+    def _end(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+        while self.on_end:
+            self.on_end.pop()()
+        while self._followers:
+            self._followers.pop().end(outcome)

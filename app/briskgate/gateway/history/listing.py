@@ -1,0 +1,33 @@
+"""A page of items."""
+
+import sys
+from typing import NamedTuple
+
+from briskgate.errors import NotFoundError
+from briskgate.gateway.history.records import Item, Path
+from briskgate.gateway.history.threads import Thread
+
+
+class Cursor(NamedTuple):
+    after: str | None  # an item's id
+    limit: int
+    newest_first: bool
+
+
+class Page(NamedTuple):
+    items: list[Item]
+    has_more: bool
+
+
+async def list_items(thread: Thread, path: Path, cursor: Cursor, end: int = sys.maxsize) -> Page:
+    low, high = 0, end
+    if cursor.after:
+        if (after := await thread.position_of(cursor.after)) is None:
+            raise NotFoundError(f"There is no item {cursor.after[:100]!r}.", param="after")
+        low, high = (low, min(after, high)) if cursor.newest_first else (after + 1, high)
+    items: list[Item] = []
+    async for _, item in thread.items(path.positions(low, high, newest_first=cursor.newest_first)):
+        if len(items) == cursor.limit:
+            return Page(items, has_more=True)
+        items.append(item)
+    return Page(items, has_more=False)

@@ -1,0 +1,83 @@
+"""The stored form of history, as JSON. It is users' data: a change needs a new FORMAT.
+
+A thread is one document of the archive. It holds a conversation, or a tree of responses, or a
+conversation with the responses made in it:
+
+    head             Head
+    <position>       Item; positions count up from 0, and a deleted item leaves a gap
+    at:<item id>     that item's position
+    <response id>    Response
+"""
+
+import secrets
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import msgspec
+
+from briskgate.gateway.request import Message
+
+FORMAT = 1
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}_{secrets.token_hex(16)}"
+
+
+class Item(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    id: str = msgspec.field(default_factory=lambda: new_id("msg"))
+    role: Literal["system", "developer", "user", "assistant"]
+    parts: list[str]
+    name: str | None = None
+    is_cut_short: bool = False
+    is_system_prompt: bool = False  # now or formerly; either way it is not part of a turn
+    cache_key: str | None = None  # where the response cache may have a copy
+
+    @property
+    def message(self) -> Message:
+        role = "system" if self.role == "developer" else self.role
+        return Message(role, "\n".join(self.parts), self.name)
+
+
+class Path(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A line of history through a thread, with what spares a turn from reading all of it."""
+
+    spans: list[tuple[int, int]] = []  # of positions, ascending; one unless responses branch
+    turns: int = 0  # users' messages
+    system: list[int] = []  # the positions of its system prompt
+    window_start: int = 0  # the position from which the last prompt took its turns,
+    window_budget: int = 0  # and the budget that it had
+
+    def __contains__(self, position: int) -> bool:
+        return any(start <= position < stop for start, stop in self.spans)
+
+    def positions(self, low: int, high: int, *, newest_first: bool) -> Iterator[int]:
+        ranges = [range(max(start, low), min(stop, high)) for start, stop in self.spans]
+        for each in reversed(ranges) if newest_first else ranges:
+            yield from reversed(each) if newest_first else each
+
+
+class Conversation(msgspec.Struct, frozen=True):
+    id: str
+    created_at: int
+    metadata: dict[str, str]
+    path: Path = Path()
+
+
+class Response(msgspec.Struct, frozen=True):
+    details: dict[str, Any]  # the response object, less its output
+    path: Path  # it ends with the output
+    own_items: tuple[int, int] | None  # those deleted with it; None if a conversation has them
+
+    @property
+    def output_position(self) -> int:
+        return self.path.spans[-1][1] - 1
+
+
+class Head(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    birth: str = msgspec.field(default_factory=lambda: secrets.token_hex(8))  # ids can be reused
+    revision: str = ""
+    length: int = 0  # positions taken
+    responses: int = 0
+    conversation: Conversation | None = None

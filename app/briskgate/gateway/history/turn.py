@@ -1,0 +1,124 @@
+"""One turn on stored history: recall what fits, and afterwards store the question and answer."""
+
+import sys
+import time
+from itertools import takewhile
+from typing import Any
+
+from msgspec.structs import replace
+
+from briskgate.errors import ConflictError, InvalidRequestError
+from briskgate.gateway.history.records import Conversation, Head, Item, Path, Response
+from briskgate.gateway.history.threads import Draft, Thread
+from briskgate.gateway.reply import Reply
+from briskgate.gateway.request import Chat, Message
+
+CHARACTERS_PER_TOKEN = 16  # far more than any chat has, so reading that much fills a context
+FRAMING_CHARACTERS = 20
+BUDGET_SLACK = 1.25  # a budget that has grown by more than this looks again at dropped turns
+
+
+class Turn:
+    """The work does not grow with the history: only the last prompt's window is read."""
+
+    def __init__(
+        self,
+        thread: Thread,
+        path: Path,
+        items: list[Item],
+        *,
+        conversation_id: str | None = None,
+        instructions: str | None = None,
+        new_system: bool = False,
+    ) -> None:
+        """With `new_system`, system items that lead `items` replace the stored system prompt."""
+        self.thread, self._path, self._items = thread, path, items
+        self._conversation_id, self._new_system = conversation_id, new_system
+        self._instructions = [Message("system", instructions)] if instructions else []
+        self._birth = thread.head.birth if thread.head else None
+        self._turn_starts: list[int] = []  # the positions of the recalled turns
+        self._budget = 0
+        self.skipped_turns = 0
+
+    async def recall(self, budget: int, context: int, *, may_drop: bool) -> Chat:
+        path, self._budget = self._path, budget
+        system = [item.message async for _, item in self.thread.items(path.system)]
+        new = [item.message for item in self._items]
+        given = list(takewhile(lambda message: message.role == "system", new))
+        if given and self._new_system:
+            if given == system:  # clients that send it with every turn store it once
+                self._items = self._items[len(given) :]
+            system, new = given, new[len(given) :]
+
+        has_window = may_drop and budget <= path.window_budget * BUDGET_SLACK
+        earlier = await self._read_turns(path.window_start if has_window else 0, context)
+        if not (messages := self._instructions + system + earlier + new):
+            raise InvalidRequestError("There is no input, and no history.", param="input")
+        return Chat(messages)
+
+    async def store(
+        self, reply: Reply, answer_id: str | None = None, details: dict[str, Any] | None = None
+    ) -> None:
+        """All of it or none. With `details`, also as the response that they describe."""
+        (choice,) = reply.completion().choices
+        answer = Item(
+            role="assistant",
+            parts=[choice.text],
+            is_cut_short=choice.is_cut_short,
+            cache_key=reply.cache_key,
+        )
+        items = [*self._items, replace(answer, id=answer_id or answer.id)]
+
+        async def change(draft: Draft) -> None:
+            head = draft.head or Head()
+            if self._birth not in (None, head.birth):
+                raise ConflictError(
+                    "The history was deleted during this turn, which is not stored.", code="deleted"
+                )
+            conversation = None
+            if self._conversation_id is not None:  # it may have grown since it was recalled
+                conversation = head.conversation or Conversation(
+                    self._conversation_id, int(time.time()), {}
+                )
+            before = conversation.path if conversation else self._path
+            path = replace(
+                draft.append(before, items, new_system=self._new_system),
+                window_start=self._window_start(reply.dropped_turns, head.length),
+                window_budget=self._budget,
+            )
+            if conversation:
+                draft.set_conversation(replace(conversation, path=path))
+            if details and draft.head:
+                own_items = None if conversation else (head.length, head.length + len(items))
+                draft.fields[details["id"]] = Response(details, path, own_items)
+                draft.head = replace(draft.head, responses=head.responses + 1)
+
+        await self.thread.update(change)
+
+    async def _read_turns(self, start: int, context: int) -> list[Message]:
+        """From `start`, or else the newest that more than fill the context."""
+        messages, unread, is_whole = list[Message](), context * CHARACTERS_PER_TOKEN, not start
+        positions = self._path.positions(start, sys.maxsize, newest_first=True)
+        kept = 0
+        async for position, item in self.thread.items(positions):
+            if item.is_system_prompt:
+                continue
+            messages.append(item.message)
+            unread -= len(messages[-1].content) + FRAMING_CHARACTERS
+            if item.role == "user":
+                self._turn_starts.append(position)
+                kept = len(messages)
+                if unread < 0:
+                    is_whole = False
+                    break
+        self._turn_starts.reverse()
+        if not is_whole:
+            self.skipped_turns = self._path.turns - len(self._turn_starts)
+            del messages[kept:]  # an answer whose question has been deleted
+        return messages[::-1]
+
+    def _window_start(self, dropped_turns: int, first_new: int) -> int:
+        if not dropped_turns:
+            return 0
+        new = [at for at, item in enumerate(self._items, first_new) if item.role == "user"]
+        return [*self._turn_starts, *new, first_new][dropped_turns - self.skipped_turns]

@@ -1,0 +1,122 @@
+"""A cache on Redis that keeps to its own budget."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import cast
+
+from briskgate.store.redis.connection import Connection
+
+READ_SECONDS = 0.25  # a reply waits for this
+WRITE_SECONDS = 2.0
+
+# Redis's own maxmemory would evict other people's keys too, so the cache keeps its own account:
+# a sorted set of keys by expiry, and a hash of their sizes with the total.
+ACCOUNT = """
+local by_expiry, sizes = KEYS[1], KEYS[2]
+local ttl, budget = tonumber(ARGV[1]), tonumber(ARGV[2])
+local clock = redis.call('TIME')
+local now = clock[1] * 1000 + clock[2] / 1000
+
+local function drop(key)
+  local size = tonumber(redis.call('HGET', sizes, key))
+  redis.call('ZREM', by_expiry, key)
+  if size then
+    redis.call('HDEL', sizes, key)
+    redis.call('HINCRBY', sizes, 'total', 0 - size)
+  end
+  return redis.call('DEL', key)
+end
+
+local function outlast_entries()
+  for _, key in ipairs({by_expiry, sizes}) do
+    if redis.call('PTTL', key) < ttl then redis.call('PEXPIRE', key, ttl) end
+  end
+end
+"""
+PUT = """
+if redis.call('EXISTS', by_expiry) == 0 then redis.call('DEL', sizes) end
+for _, key in ipairs(redis.call('ZRANGEBYSCORE', by_expiry, 0, now, 'LIMIT', 0, 100)) do
+  drop(key)
+end
+for i = 3, #KEYS do
+  redis.call('SET', KEYS[i], ARGV[i], 'PX', ttl)
+  redis.call('ZADD', by_expiry, now + ttl, KEYS[i])
+  redis.call('HINCRBY', sizes, 'total', #ARGV[i] - (redis.call('HGET', sizes, KEYS[i]) or 0))
+  redis.call('HSET', sizes, KEYS[i], #ARGV[i])
+end
+while redis.call('HINCRBY', sizes, 'total', 0) > budget and redis.call('ZCARD', by_expiry) > 0 do
+  drop(redis.call('ZRANGE', by_expiry, 0, 0)[1])
+end
+outlast_entries()
+"""
+TOUCH = """
+local missing = {}
+for i = 3, #KEYS do
+  if redis.call('PEXPIRE', KEYS[i], ttl) == 1 then
+    redis.call('ZADD', by_expiry, now + ttl + (#KEYS - i) / 1000, KEYS[i])
+  else
+    table.insert(missing, i - 3)
+  end
+end
+outlast_entries()
+return missing
+"""
+DROP = """
+local dropped = 0
+for i = 3, #KEYS do dropped = dropped + drop(KEYS[i]) end
+return dropped
+"""
+
+
+class RedisCache:
+    kind = "redis"
+
+    def __init__(
+        self, connection: Connection, prefix: str, name: str, budget: int, ttl_seconds: float
+    ) -> None:
+        self._connection, self._redis, self.budget = connection, connection.client, budget
+        self._prefix = f"{prefix}{{{name}}}:v1:"  # the braces keep a script's keys in one slot
+        self._ttl_ms = math.ceil(ttl_seconds * 1000)
+        self._scripts = {
+            body: self._redis.register_script(ACCOUNT + body) for body in (PUT, TOUCH, DROP)
+        }
+
+    async def get(self, key: str) -> bytes | None:
+        return (await self.get_many([key]))[0]
+
+    async def get_many(self, keys: Sequence[str]) -> list[bytes | None]:
+        call = self._redis.mget([self._prefix + key for key in keys])
+        return cast(list[bytes | None], await self._connection.within(READ_SECONDS, call))
+
+    async def put(self, key: str, value: bytes) -> None:
+        await self.put_many({key: value})
+
+    async def put_many(self, entries: Mapping[str, bytes]) -> None:
+        if keys := [key for key, value in entries.items() if len(value) <= self.budget]:
+            await self._run(PUT, keys, [entries[key] for key in keys])
+
+    async def touch(self, keys: Sequence[str]) -> list[int]:
+        """Renew these so that each outlasts those after it. Returns the indices of the missing."""
+        return cast(list[int], await self._run(TOUCH, keys))
+
+    async def drop(self, keys: Sequence[str]) -> None:
+        await self._run(DROP, keys)
+
+    async def purge(self, pattern: str) -> int:
+        cursor, dropped = 0, 0
+        while True:  # over the keys themselves, since an LRU Redis may have evicted the account
+            scan = self._redis.scan(cursor, self._prefix + pattern, count=1000)
+            cursor, found = await self._connection.within(WRITE_SECONDS, scan)
+            keys = [cast(bytes, key).decode().removeprefix(self._prefix) for key in found]
+            if keys := [key for key in keys if not key.startswith("#")]:
+                dropped += cast(int, await self._run(DROP, keys))
+            if not cursor:
+                return dropped
+
+    async def close(self) -> None:
+        await self._connection.close()
+
+    async def _run(self, script: str, keys: Sequence[str], values: Sequence[bytes] = ()) -> object:
+        names = [self._prefix + key for key in ("#expiry", "#sizes", *keys)]
+        call = self._scripts[script](names, [self._ttl_ms, self.budget, *values])
+        return await self._connection.within(WRITE_SECONDS, call)

@@ -1,0 +1,1 @@
+"""The embedded stores, for when no Redis is named."""

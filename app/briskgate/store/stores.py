@@ -1,0 +1,72 @@
+"""Opens the stores that the settings name."""
+
+from typing import TYPE_CHECKING
+
+from briskgate.protocol import ContextStore
+from briskgate.settings import MEGABYTE, Settings
+from briskgate.store.contracts import Archive, Cache
+from briskgate.store.sqlite.archive import SqliteArchive
+from briskgate.store.sqlite.cache import SqliteCache
+
+if TYPE_CHECKING:
+    from briskgate.store.redis.checkup import Checkup
+
+
+class Stores:
+    """Redis's client is imported only when a Redis is named, since that slows the start."""
+
+    archive: Archive
+
+    def __init__(self, settings: Settings) -> None:
+        self.responses: Cache | None = None
+        self.context: Cache | None = None  # the gateway only purges it
+        self.for_workers: ContextStore | None = None
+        self._checkups: list[Checkup] = []
+        self._response_bytes = int(settings.response_cache_mb * MEGABYTE)
+        self._context_bytes = int(settings.context_cache_mb * MEGABYTE)
+
+        if settings.redis_url:
+            self._open_redis_archive(settings.redis_url.get_secret_value(), settings)
+        else:
+            self.archive = SqliteArchive(settings.data_dir, settings.conversation_ttl)
+        if url := settings.cache_redis_url or settings.redis_url:
+            self._open_redis_caches(url.get_secret_value(), settings)
+        elif self._response_bytes:
+            ttl = settings.response_cache_ttl
+            self.responses = SqliteCache(settings.data_dir, self._response_bytes, ttl)
+
+    async def start(self) -> None:
+        await self.archive.start()
+        for checkup in self._checkups:
+            await checkup.start()
+
+    async def close(self) -> None:
+        for each in (*self._checkups, self.archive, self.responses, self.context):
+            if each:
+                await each.close()
+
+    def _open_redis_archive(self, url: str, settings: Settings) -> None:
+        from briskgate.store.redis.archive import RedisArchive
+        from briskgate.store.redis.checkup import Checkup
+        from briskgate.store.redis.connection import Connection
+
+        connection, ttl = Connection(url), settings.conversation_ttl
+        self.archive = RedisArchive(connection, settings.redis_prefix, ttl)
+        cache_bytes = 0 if settings.cache_redis_url else self._response_bytes + self._context_bytes
+        self._checkups.append(Checkup(connection, ttl, cache_bytes))
+
+    def _open_redis_caches(self, url: str, settings: Settings) -> None:
+        from briskgate.store.redis.cache import RedisCache
+        from briskgate.store.redis.checkup import Checkup
+        from briskgate.store.redis.connection import Connection
+
+        connection, prefix = Connection(url, "--cache-redis-url"), settings.redis_prefix
+        if settings.cache_redis_url:
+            self._checkups.append(Checkup(connection, None, 0))
+        if budget := self._response_bytes:
+            ttl = settings.response_cache_ttl
+            self.responses = RedisCache(connection, prefix, "responses", budget, ttl)
+        if budget := self._context_bytes:
+            ttl = settings.context_cache_ttl
+            self.context = RedisCache(connection, prefix, "context", budget, ttl)
+            self.for_workers = ContextStore(url=url, prefix=prefix, budget=budget, ttl_seconds=ttl)

@@ -1,0 +1,61 @@
+"""Briskgate as a process of its own, and a client that times it."""
+
+import contextlib
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import httpx
+import msgspec
+import psutil
+
+
+class Timing(NamedTuple):
+    first_token: float
+    whole: float
+    prompt_tokens: int
+    cached_tokens: int
+
+
+class Replica:
+    def __init__(self, pid: int, http: httpx.Client) -> None:
+        self._pid, self.http = pid, http
+
+    def chat(self, text: str, **fields: Any) -> Timing:
+        """Streamed, and past the response cache."""
+        body = {"messages": [{"role": "user", "content": text}], **fields}
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        start, arrivals = time.perf_counter(), []
+        with self.http.stream("POST", "chat/completions", json=body) as response:
+            for line in response.raise_for_status().iter_lines():
+                if line.startswith("data: {"):
+                    arrivals.append((time.perf_counter() - start, msgspec.json.decode(line[6:])))
+        whole, usage = arrivals[-1][0], arrivals[-1][1]["usage"]
+        cached = usage["prompt_tokens_details"]["cached_tokens"]
+        return Timing(arrivals[1][0], whole, usage["prompt_tokens"], cached)  # [0] is the role
+
+    def megabytes(self) -> float:
+        """Of the gateway and its workers, not counting the mapped weights and libraries."""
+        gateway = psutil.Process(self._pid)
+        memories = [each.memory_info() for each in (gateway, *gateway.children())]
+        return float(sum(each.rss - getattr(each, "shared", 0) for each in memories)) / 2**20
+
+
+@contextlib.contextmanager
+def serve(*flags: str) -> Iterator[Replica]:
+    with tempfile.TemporaryDirectory() as data:
+        command = [sys.executable, "-m", "briskgate", "serve", "--port", "0", "--data-dir", data]
+        with subprocess.Popen([*command, *flags], stdout=subprocess.PIPE, text=True) as process:
+            try:
+                ready = (re.search(r"ready at (\S+)", line) for line in process.stdout or ())
+                if not (url := next(filter(None, ready), None)):
+                    raise SystemExit("The server did not start.")
+                headers = {"Cache-Control": "no-cache, no-store"}
+                with httpx.Client(base_url=url[1], headers=headers, timeout=600) as http:
+                    yield Replica(process.pid, http)
+            finally:
+                process.terminate()

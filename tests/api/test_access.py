@@ -1,0 +1,23 @@
+import re
+
+import openai
+import pytest
+
+from tests.support.server import bearer
+
+
+def test_with_a_key_set_only_probes_and_metrics_are_open(replica):
+    server = replica("--api-key", "sk-1", "--api-key", "team:with:colon")
+    routes = server.http.get("/openapi.json", headers=bearer("sk-1")).json()["paths"]
+    is_open = {
+        path: server.http.request(method, re.sub(r"{\w+}", "x", path)).status_code != 401
+        for path, methods in routes.items()
+        for method in methods
+    }
+    assert {path for path in is_open if is_open[path]} == {"/health", "/ready", "/metrics"}
+
+    keys = {"sk-1": 200, "with:colon": 200, "team:with:colon": 401, "sk-": 401, "sk-11": 401}
+    assert {key: server.chat("hi", bearer(key)).status_code for key in keys} == keys
+    with pytest.raises(openai.AuthenticationError, match="not valid"):
+        server.sdk.models.list()
+    assert "sk-1" not in server.log

@@ -1,0 +1,150 @@
+"""Redis as operators set it up, and as it fails."""
+
+import signal
+import subprocess
+
+import pytest
+
+from tests.support.redis_server import free_port
+from tests.support.server import CHAT, events, text, user
+from tests.support.waiting import eventually
+
+LONG = "long enough for its KV to be looked up and saved, "
+
+
+def test_chat_goes_on_while_redis_hangs_then_is_down_then_is_back(replica, redis_server):
+    server = replica("--redis-url", redis_server.url)
+
+    def check_degraded(word):
+        for n in range(5):
+            assert text(server.chat(f"{word} {n} {LONG}")) == f"{word} {n} {LONG}"
+        assert server.http.get("/ready").status_code == 200
+        refusal = server.chat("hi", conversation="c", stream=True)
+        assert (refusal.status_code, refusal.headers["retry-after"]) == (503, "1")
+        status = server.http.get("/status").json()
+        assert status["store"] == status["cache"] == {"kind": "redis", "healthy": False}
+
+    redis_server.process.send_signal(signal.SIGSTOP)
+    check_degraded("hung")
+    redis_server.stop()
+    check_degraded("down")
+    for store, status in ((True, 503), (False, 200)):
+        response = server.http.post("/v1/responses", json={"input": "a", "store": store})
+        assert response.status_code == status
+    assert server.http.delete("/v1/cache").status_code == 503
+    # Only the first request waited, once for each cache.
+    assert server.metric("store_errors_total", operation="read") == 1
+    assert server.metric("context_cache_blocks_total", event="failed") == 3
+
+    redis_server.start()
+    assert text(server.chat("hi", conversation="c")) == "hi"
+    eventually(lambda: server.log.count("cache is back") == 2)
+    assert [server.chat(LONG).headers["x-cache"] for _ in range(2)] == ["MISS", "HIT"]
+    eventually(lambda: server.metric("context_cache_blocks_total", event="saved"))
+    assert "Traceback" not in server.log
+
+
+def test_streams_flow_while_a_lookup_hangs(serve_scripted, redis_server):
+    flags = ("--redis-url", redis_server.url, "--response-cache-mb", 0)
+    server = serve_scripted(*flags, step_seconds=0.005)
+    with server.http.stream("POST", CHAT, json={"messages": user("s" * 500), "stream": True}):
+        eventually(lambda: server.metric("context_cache_blocks_total", event="saved"))
+        redis_server.process.send_signal(signal.SIGSTOP)
+        with server.http.stream(
+            "POST", CHAT, json={"messages": user(LONG), "stream": True}
+        ) as held:
+            steps = set()
+
+            def has_stepped_twice_while_it_waits():
+                (worker,) = server.workers()
+                steps.update([worker["steps"]] if worker["waiting"] else [])
+                return len(steps) > 2
+
+            eventually(has_stepped_twice_while_it_waits)
+            held.read()
+    assert events(held)[1]
+
+
+def test_a_turn_that_cannot_be_stored_is_not_reported_complete(replica, redis_server):
+    server = replica("--redis-url", redis_server.url)
+    redis_server.call("CONFIG", "SET", "maxmemory", 1)
+    assert server.chat("full", conversation="c").status_code == 503
+    chunks, done = events(server.chat("full again", conversation="c", stream=True))
+    assert (done, chunks[-1]["error"]["code"]) == (False, "store_unavailable")
+    assert not any(chunk["choices"][0]["finish_reason"] for chunk in chunks[:-1])
+    assert "maxmemory" in server.log
+
+
+def test_it_starts_without_redis_and_finds_it_later(replica, redis_server):
+    redis_server.stop()
+    server = replica("--redis-url", redis_server.url)
+    assert "Starting without the Redis of --redis-url" in server.log
+    redis_server.start()
+    assert text(server.chat("hi", conversation="c")) == "hi"
+
+
+@pytest.mark.parametrize("is_split", [False, True])
+def test_cache_pressure_evicts_no_conversation(replica, start_redis, is_split):
+    main = start_redis()
+    flags = ["--context-cache-mb", 0.01, "--response-cache-mb", 0.002]
+    if is_split:
+        lru = start_redis("--maxmemory-policy", "allkeys-lru")
+        flags = ["--cache-redis-url", lru.url]
+    server = replica("--redis-url", main.url, "--redis-prefix", "ours/", *flags)
+    server.chat("kept", conversation="c")
+    if is_split:
+        lru.call("CONFIG", "SET", "maxmemory", lru.call("INFO")["used_memory"] + 100_000)
+    for n in range(40):
+        assert text(server.chat(f"{n} " * 150)) == f"{n} " * 150
+    assert text(server.chat("<recite>", conversation="c")) == "kept|kept|"
+
+    keys = main.call("KEYS", "*")
+    assert all(key.startswith(b"ours/") for key in keys)
+    if is_split:
+        assert len(keys) == 1
+        assert lru.call("INFO")["evicted_keys"] > 0
+    else:
+        values = [key for key in keys if b"}:v1:default" in key]
+        assert 0 < sum(main.call("STRLEN", key) for key in values) <= 0.012 * 2**20
+    assert "evict conversations" not in server.log
+
+
+@pytest.mark.parametrize(
+    ("options", "flags", "warning"),
+    [
+        (["--maxmemory-policy", "allkeys-lru"], [], "can evict conversations"),
+        (["--maxmemory-policy", "volatile-ttl"], [], "can evict conversations"),
+        (["--maxmemory-policy", "volatile-ttl"], ["--conversation-ttl", 0], None),
+        (["--maxmemory", "100mb"], [], "leaving little for conversations"),
+    ],
+)
+def test_a_risky_redis_draws_a_warning(replica, start_redis, options, flags, warning):
+    log = replica("--redis-url", start_redis(*options).url, *flags).log
+    assert warning in log if warning else "WARNING The Redis" not in log
+
+
+def test_tls_and_a_password(replica, start_redis, tmp_path):
+    certificate, key, port = tmp_path / "cert.pem", tmp_path / "key.pem", free_port()
+    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(
+        ["openssl", *request.split(), "-keyout", key, "-out", certificate],
+        check=True,
+        capture_output=True,
+    )
+    start_redis(
+        *("--requirepass", "p@ss/word", "--tls-port", port, "--tls-auth-clients", "no"),
+        *("--tls-cert-file", certificate, "--tls-key-file", key),
+    )
+
+    def url(password):
+        return f"rediss://:{password}@127.0.0.1:{port}/1?ssl_ca_certs={certificate}"
+
+    server = replica("--redis-url", url("p%40ss%2Fword"))
+    assert text(server.chat(LONG, conversation="c")) == LONG
+    eventually(lambda: server.metric("context_cache_blocks_total", event="saved"))
+    assert "word" not in server.log + server.http.get("/status").text
+
+    wrong = replica("--redis-url", url("mistaken"), wait=False)
+    assert wrong.process.wait(30) == 1
+    assert "refused the user or password" in wrong.log
+    assert "mistaken" not in wrong.log
