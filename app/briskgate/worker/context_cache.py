@@ -22,6 +22,7 @@ MIN_BLOCKS = 2  # fewer are not worth a round trip
 CALL_BYTES = 2 * 2**20  # small enough that Redis's other clients do not notice
 CALLS_AHEAD = 8  # fetched but not yet copied in, which bounds the pause between two steps
 LOOKUP_SECONDS = 0.002  # a near Redis answers within this, which spares a miss a step's wait
+READY_BYTES = 64 * 2**20  # of the KV cache, taken at the start
 MAX_PENDING_SAVES = 256
 DRAIN_SECONDS = 1.0
 CHECKSUM_BYTES = 4
@@ -52,6 +53,10 @@ class ContextCache:
         self._events: Counter[str] = Counter()
         self._is_lookup_new = False
         self._background.start(self._connect())
+        # The first touch of memory can take several times as long as the fetch that fills it.
+        blank = memoryview(bytes(self._block_bytes))
+        for block in range(min(self._pool.count, READY_BYTES // self._block_bytes)):
+            runner.write_block(block, blank)
 
     def restore(self, sequence: Sequence) -> bool:
         """If true, the sequence will be added to the scheduler once Redis has given what it has."""

@@ -87,6 +87,7 @@ class CpuRunner:
             kv_blocks=len(self._cache),
             kv_bytes=self._cache.nbytes,
         )
+        self.forward(Batch([Span([0], 0, [0], True)]))  # pages the weights in before any request
 
     def forward(self, batch: Batch) -> np.ndarray:
         for source, target in batch.copies:
