@@ -102,6 +102,12 @@ def test_an_empty_file_changes_nothing(read):
         ("api_key: 'a b:k'", "briskgate.yaml: api_key: a tenant's name"),
         ("api_key: ['team:']", "briskgate.yaml: api_key: a key is"),
         ("redis_prefix: 'a*'", "redis_prefix is 'a*'"),
+        (
+            "models: [{model: m, model_kwargs: {token: t}}]",
+            "models[0]: model_kwargs cannot have token",
+        ),
+        ("quantization: off", "use none"),
+        ("port: 1\n---\nport: 2", "expected a single document"),
         ("version: 2", "has version 2"),
         ("host: !!python/name:os.system", "line 1"),
     ],

@@ -68,7 +68,8 @@ def _parse(path: Path) -> object:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
         hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
-        raise StartupError(f"{path}, line {line}: {error.problem}.{hint}") from None
+        problem = ", ".join(filter(None, [error.context, error.problem]))
+        raise StartupError(f"{path}, line {line}: {problem}.{hint}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise StartupError(f"{path} is not YAML in UTF-8: {first_line(error)}.") from None
 

@@ -32,6 +32,7 @@ class Source(msgspec.Struct, frozen=True):
 
     folder: str
     tokenizer_folder: str
+    base_folder: str  # its chat template stands if the tokenizer's folder has none
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
@@ -60,6 +61,7 @@ class Load(msgspec.Struct, frozen=True, tag=True, kw_only=True):
 
     model: str
     cache_dir: str
+    revision: str | None = None
     adapter: str | None = None
     device: str = "auto"
     dtype: str = "auto"

@@ -115,7 +115,8 @@ class ModelOptions(BaseModel):
             isinstance(value, bool)
             and cls.model_fields[str(info.field_name)].annotation is not bool
         ):
-            raise ValueError("this is not a yes-or-no setting")
+            hint = "; use none" if info.field_name == "quantization" and not value else ""
+            raise ValueError(f"this is not a yes-or-no setting{hint}")
         return value
 
 
@@ -125,6 +126,7 @@ class ModelEntry(ModelOptions):
     model: Name
     name: Name | None = None
     aliases: list[Name] = []
+    revision: Name | None = None
     adapter: Name | None = None
     model_kwargs: dict[str, JsonValue] = {}
 
@@ -139,7 +141,12 @@ class ModelEntry(ModelOptions):
         if not isinstance(given, dict) or not isinstance(given.get("model_kwargs"), dict):
             return given
         entry, kwargs = dict(given), dict(given["model_kwargs"])
-        for theirs in kwargs.keys() & {"dtype", "torch_dtype", "trust_remote_code"}:
+        for theirs in kwargs.keys() & {"token", "cache_dir", "subfolder", "local_files_only"}:
+            raise ValueError(
+                f"model_kwargs cannot have {theirs}, since Briskgate fetches the files. "
+                "Use HF_TOKEN, HF_HOME, HF_HUB_OFFLINE or a local folder"
+            )
+        for theirs in kwargs.keys() & {"dtype", "torch_dtype", "trust_remote_code", "revision"}:
             ours, value = theirs.removeprefix("torch_"), kwargs.pop(theirs)
             if entry.setdefault(ours, value) != value:
                 raise ValueError(f"{ours} is set twice, once in model_kwargs")

@@ -115,3 +115,10 @@ def test_a_lazy_model_is_fetched_and_checked_at_the_start(serve):
     fetches = server.log.count("from the Hugging Face Hub")
     assert server.chat("hi", max_tokens=1).status_code == 200
     assert fetches == server.log.count("from the Hugging Face Hub") == 1
+
+
+def test_a_lazy_models_tokenizer_is_checked_at_the_start(serve, tmp_path):
+    (scripted.write_model(tmp_path) / "tokenizer.json").write_text("{")
+    server = serve("--model", tmp_path, "--lazy", scripted=True, wait=False)
+    assert server.process.wait(30) == 1
+    assert "Cannot read" in server.log

@@ -13,8 +13,11 @@ import transformers
 from tokenizers import Tokenizer
 
 from briskgate.errors import StartupError
+from briskgate.gateway.model import read_text_files
+from briskgate.protocol import Source
 from briskgate.runners.download import find_model
 from tests.support.tiny_models import all_logits, load_runner, random_tokens, write_model
+from tests.support.tokenizers import TEMPLATE, write_byte_level
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 TOKENS = random_tokens(30)
@@ -64,6 +67,13 @@ def test_an_adapter_for_another_model_is_refused(tmp_path, cache_dir):
     assert not list(cache_dir.rglob("*.partial"))
 
 
+def test_an_adapter_with_a_tokenizer_but_no_template_keeps_the_models(tmp_path):
+    base, adapter = write_model(tmp_path / "base"), tmp_path / "lora"
+    adapter.mkdir()
+    write_byte_level(adapter, chat_template=None)
+    assert read_text_files(Source("", str(adapter), str(base)))[1].source == TEMPLATE
+
+
 def test_an_older_tokenizer_is_converted(tmp_path, serve):
     folder = shutil.copytree(find_model("distilbert/distilgpt2"), tmp_path / "model")
     Tokenizer.from_file(str(folder / "tokenizer.json")).model.save(str(folder))
@@ -73,11 +83,15 @@ def test_an_older_tokenizer_is_converted(tmp_path, serve):
 
 
 @pytest.mark.parametrize(
-    ("code", "words"), [("GatedRepo", "is gated"), ("RepoNotFound", "spelling")]
+    ("code", "words"),
+    [("GatedRepo", "is gated"), ("RepoNotFound", "spelling"), ("RevisionNotFound", "revision v2")],
 )
 def test_the_hubs_refusals_get_one_clear_line(code, words, serve, tmp_path):
+    paths = []
+
     class Hub(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
+            paths.append(self.path)
             body = json.dumps({"error": code}).encode()
             self.send_response(401)
             self.send_header("X-Error-Code", code)
@@ -91,8 +105,10 @@ def test_the_hubs_refusals_get_one_clear_line(code, words, serve, tmp_path):
             "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
             "HF_HOME": str(tmp_path / "hf"),
         }
-        server = serve("--model", "some/model", wait=False, env=env)
+        (tmp_path / "c.yaml").write_text("models: [{model: a/b, model_kwargs: {revision: v2}}]")
+        server = serve("--config", tmp_path / "c.yaml", wait=False, env=env)
         assert server.process.wait(120) == 1
         hub.shutdown()
+    assert any("/v2" in path for path in paths)
     assert words in server.log.splitlines()[-1]
     assert "Traceback" not in server.log

@@ -92,7 +92,7 @@ class ScriptedRunner:
 def _plan(load):
     form = {"runner": "cpu", "dtype": "none", "quantization": "none", "reason": "scripted"}
     plan = Plan(devices=["cpu"] * load.workers, kv_bytes=load.kv_bytes, weight_bytes=0, **form)
-    return Planned(Source(load.model, load.model), plan)
+    return Planned(Source(*[load.model] * 3), plan)
 
 
 def _load(load, source, plan):

@@ -41,6 +41,7 @@ def _load(entry: ModelEntry, settings: Settings, stores: Stores) -> Load:
     return Load(
         model=entry.model,
         cache_dir=str(settings.cache_dir),
+        revision=entry.revision,
         adapter=entry.adapter,
         device=entry.device,
         dtype=entry.dtype,

@@ -15,7 +15,7 @@ from briskgate.errors import (
     UnavailableError,
 )
 from briskgate.gateway.jobs import warming_job
-from briskgate.gateway.model import Model
+from briskgate.gateway.model import Model, read_text_files
 from briskgate.gateway.served import Served
 from briskgate.pool.pool import Pool
 from briskgate.protocol import Plan
@@ -107,6 +107,7 @@ class Catalog:
     async def _check(self, served: Served) -> None:
         try:
             self._require_budget(served, await served.pool.make_plan())
+            await asyncio.to_thread(read_text_files, served.pool.source)
         finally:
             await served.pool.stop()
         log.info("%s will load on first use", served.name)
@@ -130,8 +131,8 @@ class Catalog:
                 while await self._make_room(served, plan):
                     plan = await pool.make_plan()  # a freer GPU may allow a better precision
                 log.info("%s: %s", served.name, plan.reason)
-                source, facts = await pool.start(plan)
-                model = await asyncio.to_thread(Model, served.entry, source, facts)
+                facts = await pool.start(plan)
+                model = await asyncio.to_thread(Model, served.entry, pool.source, facts)
                 await _warm(model, pool)
                 served.model = model
             except BaseException:
@@ -144,10 +145,10 @@ class Catalog:
         needed = _memory(plan, plan.weight_bytes)
         left = self._budget - sum(m.memory_bytes for m in self.models if not m.entry.lazy)
         if needed > left:
+            others = ", or make other models lazy" if left < self._budget else ""
             raise StartupError(
-                f"Its weights and KV cache need {needed / MEGABYTE:.0f} MB, and --memory-budget-mb "
-                f"leaves {left / MEGABYTE:.0f}. Raise that, lower --kv-cache-mb, "
-                "or make other models lazy."
+                f"The weights and KV cache need {needed / MEGABYTE:.0f} MB, and --memory-budget-mb "
+                f"leaves {left / MEGABYTE:.0f}. Raise that, or lower --kv-cache-mb{others}."
             )
         return needed
 

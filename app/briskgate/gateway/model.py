@@ -35,10 +35,9 @@ class EncodedPrompt(NamedTuple):
 
 class Model:
     def __init__(self, entry: ModelEntry, source: Source, facts: ModelFacts) -> None:
-        folder, tokenizer_folder = Path(source.folder), Path(source.tokenizer_folder)
+        folder = Path(source.folder)
         self.entry, self.name, self.facts = entry, entry.served_name, facts
-        self.tokenizer = Tokenizer(tokenizer_folder)
-        self.template = ChatTemplate(tokenizer_folder, self.tokenizer)
+        self.tokenizer, self.template = read_text_files(source)
         config = read_json(folder / "config.json")
         generation = read_json(folder / "generation_config.json", optional=True) or config
         self._defaults = _default_sampling(generation, folder)
@@ -150,6 +149,11 @@ class Model:
                     f"{self.facts.vocab_size - 1}.",
                     param=param,
                 )
+
+
+def read_text_files(source: Source) -> tuple[Tokenizer, ChatTemplate]:
+    tokenizer = Tokenizer(folder := Path(source.tokenizer_folder))
+    return tokenizer, ChatTemplate(folder, tokenizer, Path(source.base_folder))
 
 
 def _size(prompt: Prompt) -> int:

@@ -17,7 +17,7 @@ from briskgate.errors import (
 )
 from briskgate.pool.process import Listener, Waiter, WorkerProcess
 from briskgate.pool.routing import Router
-from briskgate.protocol import Generate, Load, ModelFacts, Plan, Source, Token
+from briskgate.protocol import Generate, Load, ModelFacts, Plan, Token
 from briskgate.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -52,10 +52,10 @@ class Pool:
         self.workers = self.workers or [WorkerProcess()]
         planned = await self.workers[0].make_plan(self._load)
         self._load = replace(self._load, source=planned.source)
-        self._source = planned.source
+        self.source = planned.source
         return planned.plan
 
-    async def start(self, plan: Plan) -> tuple[Source, ModelFacts]:
+    async def start(self, plan: Plan) -> ModelFacts:
         """The first worker packs and compiles. The others start from what it left."""
         loaded = await self.workers[0].start(replace(self._load, plan=plan))
         self._load, self._facts = replace(self._load, plan=loaded.plan), loaded.facts
@@ -66,7 +66,7 @@ class Pool:
         self._supervisors = [
             asyncio.create_task(self._supervise(slot)) for slot in range(len(self.workers))
         ]
-        return self._source, self._facts
+        return self._facts
 
     def check_room(self, sequences: int) -> None:
         """Raise unless so many can be submitted now."""

@@ -25,30 +25,34 @@ OLDER_WEIGHTS = ["pytorch_model*.bin", "pytorch_model.bin.index.json", "adapter_
 OLDER_TOKENIZERS = ["vocab.*", "merges.txt", "added_tokens.json", "*.model", "*.tiktoken"]
 
 
-def find_model(name: str, *, with_code: bool = False) -> Path:
+def find_model(name: str, revision: str | None = None, *, with_code: bool = False) -> Path:
     path = Path(name).expanduser()
     if path.is_dir():
+        if revision:
+            raise StartupError(f"{name} is a folder, which has no revisions. Remove revision.")
         return path.resolve()
     if path.exists():
         raise StartupError(f"{name} is a file. Name the folder that holds config.json.")
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise StartupError(f"The folder {name} does not exist.")
     log.info("Fetching %s from the Hugging Face Hub", name)
-    folder = _download(name, [*FILES, "*.py"] if with_code else FILES)
+    folder = _download(name, revision, [*FILES, "*.py"] if with_code else FILES)
     older = [] if any(folder.glob("*.safetensors")) else OLDER_WEIGHTS
     older = older if (folder / "tokenizer.json").exists() else older + OLDER_TOKENIZERS
-    return _download(name, older) if older else folder
+    return _download(name, revision, older) if older else folder
 
 
-def _download(name: str, patterns: list[str]) -> Path:
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import errors, snapshot_download  # slow, and local folders do without it
 
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     except errors.GatedRepoError:
         raise StartupError(
             f"{name} is gated. Accept its terms on the Hugging Face Hub, then set HF_TOKEN."
         ) from None
+    except errors.RevisionNotFoundError:
+        raise StartupError(f"{name} has no revision {revision}. Check the spelling.") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise StartupError(
             f"{name} is neither a folder nor a model on the Hugging Face Hub. "

@@ -20,7 +20,9 @@ VERSION = 1  # of the derived folders
 
 
 def prepare(load: Load) -> Source:
-    folder = text_folder = find_model(load.model, with_code=load.trust_remote_code)
+    base = folder = text_folder = find_model(
+        load.model, load.revision, with_code=load.trust_remote_code
+    )
     checkpoint = Checkpoint(folder)
     if load.adapter:
         adapter = find_model(load.adapter)
@@ -29,7 +31,7 @@ def prepare(load: Load) -> Source:
             text_folder = adapter
     if not (text_folder / "tokenizer.json").exists():
         text_folder = _convert_tokenizer(load, text_folder)
-    return Source(str(folder), str(text_folder))
+    return Source(str(folder), str(text_folder), str(base))
 
 
 def _merge(load: Load, base: Checkpoint, adapter: Path) -> Path:

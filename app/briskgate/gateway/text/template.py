@@ -14,6 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from briskgate.errors import InvalidRequestError, StartupError
 from briskgate.gateway.request import Chat
 from briskgate.gateway.text.tokenizer import Tokenizer
+from briskgate.model_files import read_json
 
 # For base models, which have no template. A reply ends where the model starts another turn.
 PLAIN = (
@@ -24,9 +25,9 @@ PLAIN_STOPS = ["\nUser:", "\nAssistant:", "\nSystem:"]
 
 
 class ChatTemplate:
-    def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
+    def __init__(self, folder: Path, tokenizer: Tokenizer, base: Path | None = None) -> None:
         self._tokenizer = tokenizer
-        self.source = _find_source(folder, tokenizer.config) or PLAIN
+        self.source = _find_source(folder) or (base and _find_source(base)) or PLAIN
         self.is_plain = self.source == PLAIN
         self.stops = PLAIN_STOPS if self.is_plain else []
         self._reads_date = "strftime_now" in self.source
@@ -73,10 +74,10 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _find_source(folder: Path, config: dict[str, Any]) -> str | None:
+def _find_source(folder: Path) -> str | None:
     if (file := folder / "chat_template.jinja").exists():
         return file.read_text("utf-8-sig")
-    source = config.get("chat_template")
+    source = read_json(folder / "tokenizer_config.json", optional=True).get("chat_template")
     if isinstance(source, list):
         source = {each["name"]: each["template"] for each in source}.get("default")
     return source if isinstance(source, str) else None

@@ -32,8 +32,6 @@ def find_gpus() -> list[dict[str, Any]]:
 
 def merge_adapter(base: str, adapter: str, out: str, trust: bool) -> None:
     """In float32 if that fits, since half precision would round small updates away."""
-    import peft
-
     from briskgate.runners.torch.pretrained import load_pretrained
 
     checkpoint = Checkpoint(Path(base))
@@ -46,6 +44,8 @@ def merge_adapter(base: str, adapter: str, out: str, trust: bool) -> None:
     model = load_pretrained(
         Path(base), dtype="float32" if fits else "auto", trust_remote_code=trust
     )
+    import peft  # only now, since it imports bitsandbytes
+
     try:
         adapted = peft.PeftModel(model, peft.PeftConfig.from_pretrained(adapter))
         loaded = adapted.load_adapter(adapter, "default", torch_device="cpu")

@@ -1,5 +1,7 @@
 """Loads a model with transformers, and turns its many ways of failing into one message."""
 
+import logging
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,23 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
+def import_bitsandbytes() -> None:
+    """On some processors, importing it tries to download and run a kernel from the Hub."""
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    # It would also report each cast to float16, at every layer of every step.
+    logging.getLogger("bitsandbytes.autograd").setLevel(logging.ERROR)
+    modules: dict[str, Any] = sys.modules
+    hub_kernels, modules["kernels"] = modules.get("kernels"), None  # None makes its import fail
+    try:
+        import bitsandbytes  # noqa: F401
+    finally:
+        del modules["kernels"]
+        if hub_kernels:
+            modules["kernels"] = hub_kernels
+
+
 def load_pretrained(folder: Path, **options: Any) -> Any:
+    import_bitsandbytes()
     try:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder, **options | {"output_loading_info": True}

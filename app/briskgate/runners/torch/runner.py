@@ -29,8 +29,6 @@ log = logging.getLogger(__name__)
 class TorchRunner:
     def __init__(self, folder: Path, load: Load, plan: Plan) -> None:
         torch.set_num_threads(load.threads)
-        # It would report each cast to float16, at every layer of every step.
-        logging.getLogger("bitsandbytes.autograd").setLevel(logging.ERROR)
         device = plan.devices[load.slot]
         if device.startswith("cuda"):
             torch.cuda.set_device(device)
