@@ -21,10 +21,17 @@ def first_line(error: BaseException) -> str:
 class RequestError(Exception):
     """A request cannot be answered. Subclasses say whose fault that is."""
 
-    def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
+    def __init__(
+        self,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        forbid_retry: bool = False,
+    ) -> None:
         super().__init__(message)
-        self.param = param
-        self.code = code
+        self.param, self.code = param, code
+        self.forbid_retry = forbid_retry  # OpenAI's clients repeat a 409 or a 5xx unless told
 
 
 class InvalidRequestError(RequestError):
@@ -57,6 +64,10 @@ class OverloadedError(RequestError):
 
 class UnavailableError(RequestError):
     """A worker or a store that the request needs is away for the moment."""
+
+
+class DamagedError(RequestError):
+    """Something stored cannot be read."""
 
 
 class GenerationError(RequestError):

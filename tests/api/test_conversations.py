@@ -1,4 +1,5 @@
 import asyncio
+import signal
 
 import openai
 import pytest
@@ -134,6 +135,44 @@ def test_a_conversation_deleted_mid_turn_stays_deleted(serve_scripted):
     assert (done, chunks[-1]["error"]["code"]) == (False, "deleted")
     assert not any(chunk["choices"][0]["finish_reason"] for chunk in chunks[:-1])
     assert server.http.get("/v1/conversations/c").status_code == 404
+    history = [*user("a"), {"role": "assistant", "content": "a"}, *user("x" * 80)]
+    assert server.chat("", messages=history).headers["x-cache"] == "MISS"
+
+
+async def test_the_sdk_does_not_repeat_a_turn_that_was_deleted_or_may_be_stored(
+    serve_scripted, redis_server
+):
+    server = serve_scripted("--redis-url", redis_server.url, step_seconds=0.02)
+
+    async def interrupted_turn(letter, interrupt):
+        create = server.sdk.with_options(max_retries=2).chat.completions.create
+        fields = {"model": "", "messages": user(letter * 60), "extra_body": {"conversation": "c"}}
+        turn = asyncio.create_task(asyncio.to_thread(create, **fields))
+        await asyncio.to_thread(eventually, lambda: server.workers()[0]["running"])
+        interrupt()
+        await turn
+
+    server.chat("a", conversation="c")
+    with pytest.raises(openai.ConflictError):
+        await interrupted_turn("x", lambda: server.sdk.conversations.delete("c"))
+    with pytest.raises(openai.InternalServerError):
+        await interrupted_turn("y", lambda: redis_server.process.send_signal(signal.SIGSTOP))
+    assert server.metric("request_errors_total") == 2
+
+
+def test_items_can_be_deleted_while_they_are_listed_and_damage_blocks_no_deletion(
+    replica, redis_server
+):
+    conversations = replica("--redis-url", redis_server.url).sdk.conversations
+    id_ = conversations.create(items=user("a") * 30).id
+    for item in conversations.items.list(id_):
+        conversations.items.delete(item.id, conversation_id=id_)
+    assert conversations.items.list(id_).data == []
+
+    redis_server.call("HSET", *redis_server.call("KEYS", "*"), "0", "{")
+    with pytest.raises(openai.InternalServerError, match="damaged"):
+        conversations.items.list(id_)
+    assert conversations.delete(id_).deleted
 
 
 def test_what_is_deleted_or_expired_leaves_the_disk(replica, tmp_path):
@@ -176,6 +215,7 @@ def test_what_is_deleted_leaves_redis(replica, redis_server):
         (CHAT, {"messages": user("a"), "conversation": ""}, "conversation"),
         (CHAT, {"messages": user("a"), "conversation": "x" * 257}, "conversation"),
         (CHAT, {"messages": user("a"), "conversation": "a\nb"}, "conversation"),
+        (CHAT, {"messages": user("a"), "conversation": "a/items"}, "conversation"),
         ("/v1/completions", {"prompt": "a", "conversation": "c"}, "conversation"),
         ("/v1/conversations", {"metadata": {"a": 1}}, "metadata.a"),
         ("/v1/conversations", {"items": [{"type": "reasoning"}]}, "items[0].type"),

@@ -90,9 +90,11 @@ def test_a_hit_equals_its_miss_in_either_form_and_computes_nothing(serve_scripte
         (COMPLETIONS, CompletionBody, {"prompt": scripted.prompt("each field")}),
     ],
 )
-def test_a_change_to_any_field_misses(scripted_server, path, schema, base):
+def test_a_change_to_any_field_misses(replica, store_flags, path, schema, base):
+    server = replica(*store_flags)
+
     def post(**change):
-        return result(scripted_server.http.post(path, json=base | {"seed": 1} | change))
+        return result(server.http.post(path, json=base | {"seed": 1} | change))
 
     assert [post(), post(user="someone")] == ["MISS", "HIT"]
     changes = CHANGES | ({"logprobs": 0} if schema is CompletionBody else {})
@@ -124,13 +126,14 @@ def test_cache_control(scripted_server):
     ]
 
 
-def test_a_dropped_stream_is_not_cached(serve_scripted):
-    server = serve_scripted(step_seconds=0.02)
+def test_a_dropped_or_failed_reply_is_not_cached(serve_scripted, redis_server):
+    server = serve_scripted("--redis-url", redis_server.url, step_seconds=0.02)
     with server.http.stream("POST", CHAT, json={"messages": user("x" * 80), "stream": True}):
         pass
     eventually(lambda: server.metric("requests_total", outcome="cancelled"))
     again = server.chat("x" * 80)
     assert (result(again), again.json()["choices"][0]["message"]["content"]) == ("MISS", "x" * 80)
+    assert [server.chat("once <nan>").status_code for _ in range(2)] == [500, 500]
 
 
 def test_a_restart_hits_unless_the_model_has_changed(serve, tmp_path, store_flags):
@@ -162,8 +165,11 @@ def test_the_ttl_and_the_size_cap_reach_the_store(serve_scripted):
     assert result(serve_scripted("--response-cache-mb", 0).chat("hello")) == "BYPASS"
 
 
-async def test_identical_calls_share_one_generation_and_outlive_the_first(serve_scripted):
-    server, script = serve_scripted(step_seconds=0.02), "abcdefghij" * 10
+async def test_identical_calls_share_one_generation_and_outlive_the_first(
+    serve_scripted, redis_server
+):
+    server = serve_scripted("--redis-url", redis_server.url, step_seconds=0.02)
+    script = "abcdefghij" * 10
     body = {"messages": user(script), "stream": True, "stream_options": {"include_usage": True}}
     async with server.async_http() as http, AsyncExitStack() as streams:
         async with http.stream("POST", CHAT, json=body) as first:
@@ -190,10 +196,6 @@ async def test_a_burst_of_identical_calls_is_computed_once(serve_scripted, store
         replies = await asyncio.gather(*(http.post(CHAT, json=body) for _ in range(20)))
     assert {text(reply) for reply in replies} == {"y" * 50}
     assert server.metric("generation_tokens_total") == 51
-
-
-def test_a_failed_reply_is_not_cached(scripted_server):
-    assert [scripted_server.chat("once <nan>").status_code for _ in range(2)] == [500, 500]
 
 
 def test_an_operator_can_cache_sampled_replies(serve_scripted):

@@ -90,6 +90,27 @@ def test_dropped_turns_come_back_under_a_larger_budget(scripted_server):
     assert [dropped(reply) > 0 for reply in replies] == [True, False]
 
 
+def test_dropped_turns_come_back_when_what_crowded_them_out_is_gone(scripted_server):
+    conversations = scripted_server.sdk.conversations
+    id_ = conversations.create(items=history(range(5))).id
+
+    def drops(**fields):
+        body = {"input": "hi", "conversation": id_, "truncation": "auto"} | fields
+        return dropped(scripted_server.http.post("/v1/responses", json=body)) > 0
+
+    assert [drops(instructions="i" * 700), drops(), drops(input="x" * 700)] == [True, False, True]
+    for item in conversations.items.list(id_, limit=2).data:
+        conversations.items.delete(item.id, conversation_id=id_)
+    assert not drops()
+
+
+def test_a_system_message_stays_with_the_turn_that_it_opens(scripted_server):
+    id_ = scripted_server.sdk.conversations.create(items=user("x" * 900)).id
+    create = scripted_server.sdk.responses.create
+    create(model="", input=SYSTEM + user("hi"), conversation=id_, truncation="auto")
+    assert text(scripted_server.chat("<recite>", conversation=id_)) == "SYS|hi|hi|"
+
+
 def test_a_turn_reads_no_more_of_a_long_history_than_of_a_short_one(replica, redis_server):
     server = replica("--redis-url", redis_server.url, "--context-cache-mb", 0)
 

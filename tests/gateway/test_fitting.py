@@ -2,14 +2,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from briskgate.gateway.fitting import Fitter
-from briskgate.gateway.request import Message
+from briskgate.gateway.request import Chat, Message
 
 CONTEXT = 400
 
 
-def encode(messages, limit=None):
+def encode(chat, limit=None):
     """Framing differs by role, so the fitter's estimates are never exact."""
-    return [0] * (2 + sum(len(m.content) + len(m.role) for m in messages))
+    return [0] * (2 + sum(len(m.content) + len(m.role) for m in chat.system + chat.messages))
 
 
 @given(
@@ -25,7 +25,7 @@ def test_what_is_kept_is_the_system_prompt_and_whole_newest_turns(system, turns,
     ]
 
     def tail(first):
-        return head + [message for turn in chat[first:] for message in turn]
+        return Chat([message for turn in chat[first:] for message in turn], head)
 
     ids, dropped = Fitter(encode, len, CONTEXT).fit(tail(0), budget, may_drop=True)
     assert ids == encode(tail(dropped))
@@ -36,4 +36,4 @@ def test_what_is_kept_is_the_system_prompt_and_whole_newest_turns(system, turns,
 def test_the_turn_before_is_kept_whenever_it_fits():
     chat = [Message(role, "x" * 80) for _ in range(3) for role in ("user", "assistant")]
     fitter = Fitter(encode, len, CONTEXT)
-    assert fitter.fit([*chat, Message("user", "?")], 220, may_drop=True)[1] == 2
+    assert fitter.fit(Chat([*chat, Message("user", "?")]), 220, may_drop=True)[1] == 2

@@ -75,7 +75,7 @@ class ChatBody(GenerationBody):
             role = "system" if message.role == "developer" else message.role
             messages.append(Message(role, message.content or "", message.name))
         logprobs = self.top_logprobs if self.logprobs else None
-        return self._request([Chat(messages)], logprobs, truncate=self.truncation == "auto")
+        return self._request([Chat.of(messages)], logprobs, truncate=self.truncation == "auto")
 
     def to_items(self) -> list[Item]:
         return [Item(role=m.role, parts=[m.content or ""], name=m.name) for m in self.messages]

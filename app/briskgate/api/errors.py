@@ -19,6 +19,7 @@ STATUSES: dict[type[Exception], int] = {
     errors.ConflictError: 409,
     errors.TooLargeError: 413,
     errors.OverloadedError: 429,
+    errors.DamagedError: 500,
     errors.GenerationError: 500,
     errors.UnavailableError: 503,
 }
@@ -50,6 +51,8 @@ def report(error: Exception, metrics: Metrics) -> tuple[int, dict[str, Any]]:
 def error_response(error: Exception, metrics: Metrics) -> Response:
     status, body = report(error, metrics)
     headers = error.headers if isinstance(error, HTTPException) else HEADERS.get(status)
+    if isinstance(error, errors.RequestError) and error.forbid_retry:
+        headers = {"x-should-retry": "false"}
     return json_response(body, status, headers)
 
 

@@ -81,7 +81,7 @@ class ResponseBody(GenerationBody):
         if not (self.input or self.conversation or self.previous_response_id):
             raise InvalidRequestError("input: Field required", param="input")
         system = [Message("system", self.instructions)] if self.instructions else []
-        chat = Chat(system + [item.message for item in self.to_items()])
+        chat = Chat.of(system + [item.message for item in self.to_items()])
         has_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         logprobs = self.top_logprobs if has_logprobs else None
         return self._request([chat], logprobs, truncate=self.truncation == "auto")

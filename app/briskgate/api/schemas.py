@@ -21,9 +21,10 @@ def _token_id(key: str) -> str:
     return key
 
 
-def _without_controls(id_: str) -> str:
-    if re.search(r"[\x00-\x1f]", id_):  # it could not be named in a path, to read or delete it
-        raise ValueError("an id cannot hold control characters")
+def _fits_a_path(id_: str) -> str:
+    """Else the conversation could be neither read nor deleted."""
+    if re.search(r"[\x00-\x1f]|/items(/|$)|^\.\.?$", id_):
+        raise ValueError("an id cannot be . or .., nor hold control characters or /items")
     return id_
 
 
@@ -43,7 +44,7 @@ Truncation = Literal["auto", "disabled"]
 ConversationId = Annotated[
     str,
     Field(min_length=1, max_length=256),
-    AfterValidator(_without_controls),
+    AfterValidator(_fits_a_path),
     BeforeValidator(
         lambda value: value.get("id") if isinstance(value, dict) else value,
         json_schema_input_type=str | dict[str, str],

@@ -39,9 +39,8 @@ def _loosen(prompt: Prompt) -> Prompt:
 
     if isinstance(prompt, Chat):
         replace, messages = msgspec.structs.replace, prompt.messages
-        return Chat(
-            [replace(m, content=fold(m.content)) if m.role == "user" else m for m in messages]
-        )
+        folded = [replace(m, content=fold(m.content)) if m.role == "user" else m for m in messages]
+        return replace(prompt, messages=folded)
     return fold(prompt) if isinstance(prompt, str) else prompt
 
 

@@ -1,12 +1,14 @@
 """Fits a chat into its token budget by dropping whole old turns."""
 
 from collections.abc import Callable
-from itertools import accumulate, takewhile
+from itertools import accumulate, pairwise
+
+from msgspec.structs import replace
 
 from briskgate.errors import InvalidRequestError
-from briskgate.gateway.request import Message
+from briskgate.gateway.request import Chat, Message
 
-Encode = Callable[[list[Message], int], list[int] | None]  # None if far over the limit
+Encode = Callable[[Chat, int], list[int] | None]  # None if far over the limit
 REMEMBERED_COUNTS = 100_000
 PROBE = [Message("user", "a"), Message("assistant", "a"), Message("user", "a")]
 
@@ -16,31 +18,31 @@ class Fitter:
         self._encode, self._count, self._context = encode, count, context
         self._counts: dict[int, int] = {}  # by hash, so that no text is kept
 
-    def fit(
-        self, messages: list[Message], budget: int, *, may_drop: bool
-    ) -> tuple[list[int] | None, int]:
+    def fit(self, chat: Chat, budget: int, *, may_drop: bool) -> tuple[list[int] | None, int]:
         """The tokens, and how many turns went. The last turn stays, even if it is too long."""
-        if (ids := self._encode(messages, budget)) is not None and len(ids) <= budget:
+        if (ids := self._encode(chat, budget)) is not None and len(ids) <= budget:
             return ids, 0
-        system, turns = split(messages)
-        least = self._encode(system + turns[-1], self._context)
+        turns = split(chat.messages)
+        least = self._encode(replace(chat, messages=turns[-1]), self._context)
         if len(turns) == 1 or least is None or len(least) >= self._context:
             return least, 0
         if not may_drop:
             raise over_budget(budget)
 
         if len(least) < budget:
-            ledger = self._estimate(system, turns, budget)
+            ledger = self._estimate(chat, turns, budget)
             first = ledger.replay()
             while first < len(turns) - 1:  # the estimates may fall a little short
-                ids = self._encode(system + [m for turn in turns[first:] for m in turn], budget)
+                kept = [message for turn in turns[first:] for message in turn]
+                ids = self._encode(replace(chat, messages=kept), budget)
                 if ids is not None and len(ids) <= budget:
                     return ids, first
                 first = ledger.shed(first + 1, len(turns) - 1)
         return least, len(turns) - 1
 
-    def _estimate(self, system: list[Message], turns: list[list[Message]], budget: int) -> "Ledger":
-        one, three = (len(self._encode(system + PROBE[:n], self._context) or ()) for n in (1, 3))
+    def _estimate(self, chat: Chat, turns: list[list[Message]], budget: int) -> "Ledger":
+        probes = (replace(chat, messages=PROBE[:length]) for length in (1, 3))
+        one, three = (len(self._encode(probe, self._context) or ()) for probe in probes)
         per_message = (three - one) / 2
         framing = per_message - self._remembered_count("a")
         sizes = [[framing + self._remembered_count(m.content) for m in turn] for turn in turns]
@@ -85,12 +87,13 @@ class Ledger:
         return self._before[turn] - self._before[first] + self._asked[turn]
 
 
-def split(messages: list[Message]) -> tuple[list[Message], list[list[Message]]]:
-    """The system prompt, and the turns: each a user's message with all that follows it."""
-    system = list(takewhile(lambda message: message.role == "system", messages))
-    later_starts = [i for i, message in enumerate(messages) if message.role == "user"][1:]
-    bounds = zip([len(system), *later_starts], [*later_starts, len(messages)], strict=True)
-    return system, [messages[start:stop] for start, stop in bounds]
+def split(messages: list[Message]) -> list[list[Message]]:
+    """A turn is a user's message, the system messages just before it, and all that follows."""
+    starts = [at for at, message in enumerate(messages) if message.role == "user"][1:]
+    for index in range(len(starts)):
+        while messages[starts[index] - 1].role == "system":
+            starts[index] -= 1
+    return [messages[start:stop] for start, stop in pairwise([0, *starts, len(messages)])]
 
 
 def over_budget(budget: int) -> InvalidRequestError:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 import briskgate
 from briskgate.engine.blocks import common_length
@@ -63,8 +64,8 @@ class Model:
     def with_system_prompt(self, request: Request) -> Request:
         """The configured one, for a chat that has none."""
         chat = request.prompts[0]
-        if self._system and isinstance(chat, Chat) and chat.messages[0].role != "system":
-            return msgspec.structs.replace(request, prompts=[Chat(self._system + chat.messages)])
+        if self._system and isinstance(chat, Chat) and not chat.system:
+            return replace(request, prompts=[replace(chat, system=self._system)])
         return request
 
     def prompt_budget(self, request: Request) -> int:
@@ -75,7 +76,7 @@ class Model:
         return min(budget, self.entry.max_prompt_tokens or budget)
 
     def sampling(self, request: Request) -> Sampling:
-        sampling = msgspec.structs.replace(self._defaults, **request.sampling)
+        sampling = replace(self._defaults, **request.sampling)
         self._check_tokens(list(sampling.logit_bias), "logit_bias")
         return sampling
 
@@ -98,7 +99,7 @@ class Model:
         dropped = 0
         if isinstance(prompt, Chat):
             budget = self.prompt_budget(request)
-            ids, dropped = self._fitter.fit(prompt.messages, budget, may_drop=request.truncate)
+            ids, dropped = self._fitter.fit(prompt, budget, may_drop=request.truncate)
         elif isinstance(prompt, str):
             ids = self.tokenizer.encode(prompt, add_special_tokens=True, limit=context)
         else:
@@ -115,9 +116,9 @@ class Model:
         self._check_tokens(ids, param)  # the kernels check no bounds
         return ids, dropped
 
-    def _encode_chat(self, messages: list[Message], limit: int) -> list[int] | None:
+    def _encode_chat(self, chat: Chat, limit: int) -> list[int] | None:
         """A model's own template writes its BOS itself."""
-        text = self.template.render(Chat(messages))
+        text = self.template.render(chat)
         return self.tokenizer.encode(text, add_special_tokens=self.template.is_plain, limit=limit)
 
     def _count(self, text: str) -> int:
@@ -131,7 +132,7 @@ class Model:
         """The tokens that every chat starts with, whatever its user says."""
         try:
             one, other = (
-                self._encode(Chat([*self._system, Message("user", text)]), Request(prompts=[]))[0]
+                self._encode(Chat([Message("user", text)], self._system), Request(prompts=[]))[0]
                 for text in ("a", "?")
             )
         except InvalidRequestError as error:
@@ -158,7 +159,7 @@ def read_text_files(source: Source) -> tuple[Tokenizer, ChatTemplate]:
 
 def _size(prompt: Prompt) -> int:
     if isinstance(prompt, Chat):
-        return sum(len(message.content) + 20 for message in prompt.messages)
+        return sum(len(message.content) + 20 for message in prompt.system + prompt.messages)
     return len(prompt)
 
 

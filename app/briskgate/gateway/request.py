@@ -1,6 +1,7 @@
 """The one request type that every API is translated to."""
 
-from typing import Any, Literal
+from itertools import takewhile
+from typing import Any, Literal, Self
 
 import msgspec
 
@@ -12,7 +13,14 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Chat(msgspec.Struct, frozen=True):
-    messages: list[Message]
+    messages: list[Message]  # the turns
+    system: list[Message] = []
+
+    @classmethod
+    def of(cls, messages: list[Message]) -> Self:
+        """The system messages that lead are its system prompt."""
+        system = list(takewhile(lambda message: message.role == "system", messages))
+        return cls(messages[len(system) :], system)
 
 
 Prompt = Chat | str | list[int]

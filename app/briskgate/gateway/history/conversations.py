@@ -1,11 +1,12 @@
 """What can be done to a conversation."""
 
+import contextlib
 import time
 from typing import Self
 
 from msgspec.structs import replace
 
-from briskgate.errors import NotFoundError
+from briskgate.errors import DamagedError, NotFoundError
 from briskgate.gateway.history.listing import Cursor, Page, list_items
 from briskgate.gateway.history.records import Conversation, Item, Path
 from briskgate.gateway.history.threads import Draft, Thread, Threads
@@ -72,7 +73,8 @@ class StoredConversation:
         async def change(draft: Draft) -> None:
             position, item = await self.find(item_id)
             draft.remove(position, item)
-            path = replace(self.record.path, turns=self.record.path.turns - (item.role == "user"))
+            turns = self.record.path.turns - (item.role == "user")
+            path = replace(self.record.path, turns=turns, window_start=0)  # more may fit now
             draft.set_conversation(replace(self.record, path=path))
 
         await self.thread.update(change)
@@ -83,8 +85,9 @@ class StoredConversation:
         async def change(draft: Draft) -> None:
             if not draft.head:
                 raise self._not_found()
-            async for position, item in self.thread.items(range(draft.head.length)):
-                draft.remove(position, item)
+            with contextlib.suppress(DamagedError):  # which must not keep it from being deleted
+                async for position, item in self.thread.items(range(draft.head.length)):
+                    draft.remove(position, item)
             draft.head = None
 
         await self.thread.update(change)

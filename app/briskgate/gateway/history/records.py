@@ -5,7 +5,7 @@ conversation with the responses made in it:
 
     head             Head
     <position>       Item; positions count up from 0, and a deleted item leaves a gap
-    at:<item id>     that item's position
+    at:<item id>     that item's position, also once it is deleted
     <response id>    Response
 """
 
@@ -34,6 +34,10 @@ class Item(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     cache_key: str | None = None  # where the response cache may have a copy
 
     @property
+    def is_system(self) -> bool:
+        return self.role in ("system", "developer")
+
+    @property
     def message(self) -> Message:
         role = "system" if self.role == "developer" else self.role
         return Message(role, "\n".join(self.parts), self.name)
@@ -46,7 +50,7 @@ class Path(msgspec.Struct, frozen=True, omit_defaults=True):
     turns: int = 0  # users' messages
     system: list[int] = []  # the positions of its system prompt
     window_start: int = 0  # the position from which the last prompt took its turns,
-    window_budget: int = 0  # and the budget that it had
+    window_budget: int = 0  # and the tokens that it had for them
 
     def __contains__(self, position: int) -> bool:
         return any(start <= position < stop for start, stop in self.spans)

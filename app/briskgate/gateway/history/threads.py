@@ -11,10 +11,10 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from briskgate.errors import ConflictError, GenerationError, UnavailableError
+from briskgate.errors import ConflictError, DamagedError, UnavailableError
 from briskgate.gateway.cache import ResponseCache
 from briskgate.gateway.history.records import FORMAT, Conversation, Head, Item, Path
-from briskgate.store.contracts import HEAD, Archive, StoreError
+from briskgate.store.contracts import HEAD, Archive, StoreDownError, StoreError
 from briskgate.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class Threads:
         await thread.load()
         return thread
 
-    async def checked(self, call: Awaitable[Result]) -> Result:
+    async def checked(self, call: Awaitable[Result], *, is_write: bool = False) -> Result:
         try:
             result = await call
         except StoreError as error:
@@ -48,6 +48,7 @@ class Threads:
             raise UnavailableError(
                 "The store of conversations is unavailable. The server's log has the cause.",
                 code="store_unavailable",
+                forbid_retry=is_write and isinstance(error, StoreDownError),  # it may yet be made
             ) from None
         self.is_healthy = True
         return result
@@ -66,7 +67,7 @@ class Draft:
         those that lead `items` replace it."""
         head = self.head or Head()
         start, stop = head.length, head.length + len(items)
-        leading = len(list(takewhile(lambda item: item.message.role == "system", items)))
+        leading = len(list(takewhile(lambda item: item.is_system, items)))
         pinned = list(range(start, start + leading)) if new_system or not path.turns else []
         for position, item in enumerate(items, start):
             self.fields[str(position)] = replace(
@@ -89,7 +90,7 @@ class Draft:
         self.head = replace(self.head or Head(), conversation=conversation)
 
     def remove(self, position: int, item: Item) -> None:
-        self.fields[str(position)] = self.fields[f"at:{item.id}"] = None
+        self.fields[str(position)] = None  # its id stays, for listings that go on after it
         if item.cache_key:
             self.cache_keys.append(item.cache_key)
 
@@ -132,14 +133,17 @@ class Thread:
             fields = (draft.fields if head else {}) | {HEAD: head}
             encoded = {k: None if v is None else msgspec.json.encode(v) for k, v in fields.items()}
             write = self._threads.archive.write(self._key, self._stored_head, encoded)
-            if await self._threads.checked(write):
+            if await self._threads.checked(write, is_write=True):
                 self.head, self._stored_head = head, encoded[HEAD]
-                if draft.cache_keys and self._threads.cache:
-                    await self._threads.cache.forget(draft.cache_keys)
+                await self.forget_cached(draft.cache_keys)
                 return
             await asyncio.sleep(random.uniform(0, 0.002 * attempt))
             await self.load()
         raise ConflictError("Too many calls are changing this history at once.", code="conflict")
+
+    async def forget_cached(self, keys: list[str]) -> None:
+        if keys and self._threads.cache:
+            await self._threads.cache.forget(keys)
 
     async def _read(self, fields: list[str]) -> list[bytes | None]:
         return await self._threads.checked(self._threads.archive.read(self._key, fields))
@@ -154,4 +158,4 @@ def _decode(value: bytes, kind: type[Result]) -> Result:
         return msgspec.json.decode(value, type=kind)
     except msgspec.DecodeError as error:
         log.error("A stored %s cannot be read: %s", kind.__name__, error)
-        raise GenerationError("This history is damaged in the store.", code="damaged") from None
+        raise DamagedError("This history is damaged in the store.", code="damaged") from None

@@ -2,7 +2,6 @@
 
 import sys
 import time
-from itertools import takewhile
 from typing import Any
 
 from msgspec.structs import replace
@@ -37,24 +36,26 @@ class Turn:
         self._instructions = [Message("system", instructions)] if instructions else []
         self._birth = thread.head.birth if thread.head else None
         self._turn_starts: list[int] = []  # the positions of the recalled turns
-        self._budget = 0
+        self._room = 0  # about how many tokens the system prompt leaves for turns
         self.skipped_turns = 0
 
     async def recall(self, budget: int, context: int, *, may_drop: bool) -> Chat:
-        path, self._budget = self._path, budget
+        path, new = self._path, Chat.of([item.message for item in self._items])
         system = [item.message async for _, item in self.thread.items(path.system)]
-        new = [item.message for item in self._items]
-        given = list(takewhile(lambda message: message.role == "system", new))
-        if given and self._new_system:
-            if given == system:  # clients that send it with every turn store it once
-                self._items = self._items[len(given) :]
-            system, new = given, new[len(given) :]
+        if new.system and self._new_system:
+            if new.system == system:  # clients that send it with every turn store it once
+                self._items = self._items[len(system) :]
+            system, new = new.system, Chat(new.messages)
+        elif not path.turns:
+            system, new = system + new.system, Chat(new.messages)
+        system = self._instructions + system
 
-        has_window = may_drop and budget <= path.window_budget * BUDGET_SLACK
+        self._room = max(1, budget - sum(len(message.content) for message in system) // 4)
+        has_window = may_drop and self._room <= path.window_budget * BUDGET_SLACK
         earlier = await self._read_turns(path.window_start if has_window else 0, context)
-        if not (messages := self._instructions + system + earlier + new):
+        if not (system or earlier or self._items):
             raise InvalidRequestError("There is no input, and no history.", param="input")
-        return Chat(messages)
+        return Chat(earlier + new.system + new.messages, system)
 
     async def store(
         self, reply: Reply, answer_id: str | None = None, details: dict[str, Any] | None = None
@@ -72,8 +73,11 @@ class Turn:
         async def change(draft: Draft) -> None:
             head = draft.head or Head()
             if self._birth not in (None, head.birth):
+                await self.thread.forget_cached([reply.cache_key] if reply.cache_key else [])
                 raise ConflictError(
-                    "The history was deleted during this turn, which is not stored.", code="deleted"
+                    "The history was deleted during this turn, which is not stored.",
+                    code="deleted",
+                    forbid_retry=True,  # a chat would create it again
                 )
             conversation = None
             if self._conversation_id is not None:  # it may have grown since it was recalled
@@ -84,7 +88,7 @@ class Turn:
             path = replace(
                 draft.append(before, items, new_system=self._new_system),
                 window_start=self._window_start(reply.dropped_turns, head.length),
-                window_budget=self._budget,
+                window_budget=self._room,
             )
             if conversation:
                 draft.set_conversation(replace(conversation, path=path))
@@ -111,6 +115,8 @@ class Turn:
                 if unread < 0:
                     is_whole = False
                     break
+            elif item.is_system and 0 < kept == len(messages) - 1:
+                self._turn_starts[-1], kept = position, kept + 1  # it opens that turn
         self._turn_starts.reverse()
         if not is_whole:
             self.skipped_turns = self._path.turns - len(self._turn_starts)
@@ -121,4 +127,7 @@ class Turn:
         if not dropped_turns:
             return 0
         new = [at for at, item in enumerate(self._items, first_new) if item.role == "user"]
+        for index in range(len(new)):
+            while new[index] > first_new and self._items[new[index] - first_new - 1].is_system:
+                new[index] -= 1
         return [*self._turn_starts, *new, first_new][dropped_turns - self.skipped_turns]

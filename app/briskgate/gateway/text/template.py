@@ -52,7 +52,7 @@ class ChatTemplate:
         messages = [
             {"role": message.role, "content": shield(message.content)}
             | ({"name": shield(message.name)} if message.name else {})
-            for message in chat.messages
+            for message in chat.system + chat.messages
         ]
         try:
             return self._template.render(
