@@ -10,8 +10,8 @@ serve: .venv/installed
 
 # The second run compiles the kernels for a processor without AVX2.
 test: .venv/installed-dev
-	@scripts/get-redis.sh
-	$(BIN)/pytest
+	@scripts/get-test-programs.sh
+	$(BIN)/pytest -n 2 --dist loadfile
 	NUMBA_CPU_NAME=generic $(BIN)/pytest tests/runners/cpu
 
 lint: .venv/installed-dev

@@ -35,6 +35,13 @@ def scripted_server(scripted_model, cache_dir, tmp_path_factory):
         yield server.wait_until_ready()
 
 
+@pytest.fixture(scope="session")
+def smol(tmp_path_factory, cache_dir):
+    """The default model, for real."""
+    with Server(tmp_path_factory.mktemp("smol"), cache_dir) as server:
+        yield server.wait_until_ready()
+
+
 @pytest.fixture
 def serve(cache_dir, tmp_path):
     """Starts servers that end with the test."""

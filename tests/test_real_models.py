@@ -16,12 +16,6 @@ QUESTION = user("What is the capital of France?")
 
 
 @pytest.fixture(scope="module")
-def smol(tmp_path_factory, cache_dir):
-    with Server(tmp_path_factory.mktemp("smol"), cache_dir) as server:
-        yield server.wait_until_ready()
-
-
-@pytest.fixture(scope="module")
 def gpt2(tmp_path_factory, cache_dir):
     folder = tmp_path_factory.mktemp("gpt2")
     with Server(folder, cache_dir, "--model", "openai-community/gpt2", "--workers", 2) as server:

@@ -70,4 +70,5 @@ def _validate(schema: type[Schema], values: Section, locate: Callable[[str], str
         is_quotable = key not in ("", *SECRETS) and first["type"] != "missing"
         value = f" is {first['input']!r}" if is_quotable else ""
         problem = first["msg"].removeprefix("Value error, ")
-        raise StartupError(f"{locate(key)}{value}: {problem}.") from None
+        inner = "".join(f".{step}" for step in first["loc"][1:] if isinstance(step, str))
+        raise StartupError(f"{locate(key)}{inner}{value}: {problem}.") from None

@@ -66,6 +66,10 @@ class UnavailableError(RequestError):
     """A worker or a store that the request needs is away for the moment."""
 
 
+class TooLateError(RequestError):
+    """The request cannot start within its deadline."""
+
+
 class DamagedError(RequestError):
     """Something stored cannot be read."""
 

@@ -80,6 +80,12 @@ class Load(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     slot: int = 0  # which of the workers this is
 
 
+class Grammar(msgspec.Struct, frozen=True):
+    lark: str  # in llguidance's dialect
+    trigger: str = ""  # the reply is free until this text, and the grammar is of what follows it
+    is_anchored: bool = False  # the trigger counts only if it opens the reply
+
+
 class Generate(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     id: int
     prompt: list[int]
@@ -90,6 +96,8 @@ class Generate(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     scope: str = ""  # with whom it may share KV: a tenant and a model. "" is everyone
     public_tokens: int = 0  # its first so many tokens are shared with everyone
     is_spare: bool = False  # to be computed only while there is nothing else to do
+    grammar: Grammar | None = None
+    start_by: float | None = None  # by perf_counter, which all processes share
 
 
 class Cancel(msgspec.Struct, frozen=True, tag=True):
@@ -141,11 +149,16 @@ class Token(msgspec.Struct, frozen=True, array_like=True):
     logprobs: Logprobs | None
     cached_tokens: int
     last: bool
+    is_closing: bool  # it completes the grammar
+
+
+FailureKind = Literal["fault", "grammar", "late"]
 
 
 class Failure(msgspec.Struct, frozen=True, array_like=True):
     id: int
     reason: str
+    kind: FailureKind
 
 
 class Counters(msgspec.Struct, frozen=True, array_like=True):

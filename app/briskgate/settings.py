@@ -1,5 +1,6 @@
 """Every setting. Flags win over BRISKGATE_* variables, which win over the config file."""
 
+import json
 import re
 from pathlib import Path
 from typing import Annotated, Literal
@@ -8,6 +9,7 @@ import platformdirs
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     JsonValue,
@@ -17,6 +19,8 @@ from pydantic import (
     model_validator,
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from briskgate.early_stop import EarlyStop
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_TENANT = "default"
@@ -38,6 +42,16 @@ def _device(device: str) -> str:
     if device not in ("auto", "cpu", "cuda", "mps"):
         raise ValueError("Input should be 'auto', 'cpu', 'cuda', 'cuda:N' or 'mps'")
     return device
+
+
+def _from_json(value: object) -> object:
+    return json.loads(value) if isinstance(value, str) else value
+
+
+def _origin(origin: str) -> str:
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s]+", origin := origin.strip().rstrip("/")):
+        raise ValueError("an origin is * or looks like https://chat.example.com")
+    return origin
 
 
 def split_key(given: SecretStr) -> tuple[str, str]:
@@ -90,6 +104,8 @@ class ModelOptions(BaseModel):
     """A longer chat loses its oldest turns. By default the context less room for the reply."""
     system_prompt: str | None = None
     """For chats that bring none. It is computed at load."""
+    early_stop: Annotated[EarlyStop | None, BeforeValidator(_from_json), NoDecode] = None
+    """Default rules, as JSON: {"sentences": 3, "repetition": true}."""
     cache_sampled: bool = False
     """Cache sampled replies too, so that a repeated question gets the same answer."""
     cache_matching: Literal["exact", "loose"] = "exact"
@@ -111,10 +127,8 @@ class ModelOptions(BaseModel):
     @classmethod
     def _refuse_stray_booleans(cls, value: object, info: ValidationInfo) -> object:
         """YAML reads yes and off as booleans, which would pass for the numbers 1 and 0."""
-        if (
-            isinstance(value, bool)
-            and cls.model_fields[str(info.field_name)].annotation is not bool
-        ):
+        annotation = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and annotation not in (bool, EarlyStop | None):
             hint = "; use none" if info.field_name == "quantization" and not value else ""
             raise ValueError(f"this is not a yes-or-no setting{hint}")
         return value
@@ -172,6 +186,8 @@ class Settings(BaseSettings, ModelOptions):
     """[TENANT:]KEY. Repeat it for more. Without any, every caller is the tenant `default`."""
     admin_key: Annotated[list[Key], NoDecode] = []
     """The same, for keys that may also purge other tenants' caches."""
+    cors_origin: Annotated[list[Annotated[str, AfterValidator(_origin)]], NoDecode] = []
+    """An origin whose web pages may call the API, or *. Repeat it for more."""
     redis_url: SecretStr | None = None
     """Keep conversations and caches in this Redis, not in SQLite under --data-dir."""
     cache_redis_url: SecretStr | None = None
@@ -193,7 +209,7 @@ class Settings(BaseSettings, ModelOptions):
     cache_dir: Folder = platformdirs.user_cache_path("briskgate")
     """Where packed weights and compiled kernels live."""
 
-    @field_validator("model", "api_key", "admin_key", mode="before")
+    @field_validator("model", "api_key", "admin_key", "cors_origin", mode="before")
     @classmethod
     def _split_commas(cls, value: object) -> object:
         return value.split(",") if isinstance(value, str) else value

@@ -11,6 +11,7 @@ from tests.support.server import CHAT, COMPLETIONS, bearer, events, text, user
 from tests.support.tokenizers import TEMPLATE, write_byte_level
 from tests.support.waiting import eventually
 
+TOOLS = [{"type": "function", "function": {"name": name}} for name in "ab"]
 CHANGES = {
     "messages": user("other"),
     "prompt": "other",
@@ -31,6 +32,11 @@ CHANGES = {
     "logprobs": False,
     "top_logprobs": 3,
     "echo": True,
+    "early_stop": {"sentences": 1},
+    "response_format": {"type": "json_schema", "json_schema": {"schema": {"const": 1}}},
+    "tools": TOOLS[:1],
+    "tool_choice": "none",
+    "parallel_tool_calls": False,
     "truncation": "disabled",
 }
 NOT_IN_THE_KEY = {"model", "stream", "stream_options", "best_of", "conversation"}  # its history is
@@ -86,7 +92,7 @@ def test_a_hit_equals_its_miss_in_either_form_and_computes_nothing(serve_scripte
 @pytest.mark.parametrize(
     ("path", "schema", "base"),
     [
-        (CHAT, ChatBody, {"messages": user("each field"), "logprobs": True}),
+        (CHAT, ChatBody, {"messages": user("each field"), "logprobs": True, "tools": TOOLS}),
         (COMPLETIONS, CompletionBody, {"prompt": scripted.prompt("each field")}),
     ],
 )

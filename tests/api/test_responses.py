@@ -1,12 +1,9 @@
-import json
-
 import openai
 import pytest
-from openai.types.responses import Response, ResponseStreamEvent
-from pydantic import TypeAdapter
+from openai.types.responses import Response
 
 from briskgate.api.responses import ResponseBody
-from tests.support.server import user
+from tests.support.server import named_events, user
 
 PATH = "/v1/responses"
 
@@ -21,17 +18,6 @@ def say(server, input_, after=None, **fields):
     return server.sdk.responses.create(
         model="", input=input_, previous_response_id=previous, **fields
     )
-
-
-def named_events(response):
-    found = []
-    for block in response.text.split("\n\n")[:-1]:
-        name, data = block.split("\n")
-        found.append(json.loads(data.removeprefix("data: ")))
-        assert name == f"event: {found[-1]['type']}"
-        TypeAdapter(ResponseStreamEvent).validate_python(found[-1])
-    assert [event["sequence_number"] for event in found] == list(range(len(found)))
-    return found
 
 
 def test_a_response_is_retrieved_as_it_was_made_until_it_is_deleted(server):
@@ -142,13 +128,19 @@ def test_each_field_of_its_own_that_can_change_the_output_is_in_the_cache_key():
         "max_output_tokens": 3,
         "include": ["message.output_text.logprobs"],
         "top_logprobs": 1,
+        "text": {"format": {"type": "json_object"}},
+        "tools": [],
+        "tool_choice": "required",
+        "parallel_tool_calls": False,
     }
     history = {"conversation", "previous_response_id"}  # the messages that they bring are
-    inert = {"store", "metadata", "text", "reasoning", "tool_choice", "parallel_tool_calls"}
+    inert = {"store", "metadata", "reasoning"}
     assert ResponseBody.__annotations__.keys() - {"unsupported"} == changes.keys() | history | inert
-    base = ResponseBody(input="a").to_request()
+    base = {"input": "a", "tools": [{"name": "f"}]}
     for name, value in changes.items():
-        assert ResponseBody(**{"input": "a", name: value}).to_request() != base
+        assert (
+            ResponseBody(**base | {name: value}).to_request() != ResponseBody(**base).to_request()
+        )
 
 
 @pytest.mark.parametrize(
@@ -160,7 +152,7 @@ def test_each_field_of_its_own_that_can_change_the_output_is_in_the_cache_key():
         ({"conversation": "a", "previous_response_id": "b"}, "conversation"),
         ({"previous_response_id": "b"}, "previous_response_id"),
         ({"background": True}, "background"),
-        ({"tools": [{"type": "web_search"}]}, "tools"),
+        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
         ({"reasoning": {"effort": "high"}}, "effort"),
         ({"n": 2}, "n"),
     ],

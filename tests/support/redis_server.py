@@ -1,11 +1,9 @@
-import os
-import shutil
 import socket
 import subprocess
 
-import pytest
 import redis
 
+from tests.support.programs import require_program
 from tests.support.waiting import eventually
 
 
@@ -21,8 +19,7 @@ def accepts(port):
 
 class RedisServer:
     def __init__(self, folder, *options):
-        if not shutil.which("redis-server"):
-            (pytest.fail if os.environ.get("CI") else pytest.skip)("redis-server is not installed")
+        require_program("redis-server")
         self.folder, self.port, self.options = folder, free_port(), list(map(str, options))
         self.url = f"redis://127.0.0.1:{self.port}/0"
         self.start()

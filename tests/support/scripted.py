@@ -1,4 +1,5 @@
 """A model that says the last user message back, token for token, so a test can choose its reply.
+Under a grammar it says the scripted token wherever that is allowed.
 To "<recite>" it says the messages before that, as its KV cache has them, each ended by a bar.
 
 Run as a module, this is `briskgate` with that model in place of the CPU runner. Everything else,
@@ -24,11 +25,20 @@ BAR = len(CONTROLS) + ord("|") - ord("!")
 CONTEXT, BLOCK = 1024, 16
 
 
-def write_model(folder, step_seconds=0.0):
-    write_byte_level(folder, WORDS)
-    (folder / "config.json").write_text(json.dumps({"step_seconds": step_seconds}))
+def write_model(folder, step_seconds=0.0, context=CONTEXT, **tokenizer_config):
+    write_byte_level(folder, WORDS, **tokenizer_config)
+    (folder / "config.json").write_text(
+        json.dumps({"step_seconds": step_seconds, "context": context})
+    )
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [SEVEN, NINE]}))
     return folder
+
+
+def serve(folder, cache_dir, **options):
+    from tests.support.server import Server  # which the model's own processes do without
+
+    model = write_model(folder, **options)
+    return Server(folder / "server", cache_dir, "--model", model, scripted=True).wait_until_ready()
 
 
 def prompt(text):
@@ -71,7 +81,7 @@ class ScriptedRunner:
             weight_bytes=0,
             weight_types={},
             vocab_size=VOCAB,
-            context=CONTEXT,
+            context=read_json(folder / "config.json").get("context", CONTEXT),
             block_tokens=BLOCK,
             kv_blocks=len(self._kv.cache),
             kv_bytes=self._kv.cache.nbytes,

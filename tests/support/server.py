@@ -8,13 +8,17 @@ from pathlib import Path
 
 import httpx
 import openai
+import psutil
+from openai.types.responses import ResponseStreamEvent
 from prometheus_client.parser import text_string_to_metric_families
+from pydantic import TypeAdapter
 
 from tests.support.redis_server import accepts, free_port
 from tests.support.waiting import eventually
 
 ROOT = Path(__file__).parents[2]
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+RESPONSE_EVENT = TypeAdapter(ResponseStreamEvent)
 UNCACHED = {"Cache-Control": "no-cache, no-store"}
 
 
@@ -44,6 +48,17 @@ def events(response):
     assert all(block.startswith("data: ") for block in blocks)
     done = blocks[-1] == "data: [DONE]"
     return [json.loads(block[6:]) for block in blocks[: -1 if done else None]], done
+
+
+def named_events(response):
+    found = []
+    for block in response.text.split("\n\n")[:-1]:
+        name, data = block.split("\n")
+        found.append(json.loads(data.removeprefix("data: ")))
+        assert name == f"event: {found[-1]['type']}"
+        RESPONSE_EVENT.validate_python(found[-1])
+    assert [event["sequence_number"] for event in found] == list(range(len(found)))
+    return found
 
 
 class Server:
@@ -87,6 +102,9 @@ class Server:
         self.sdk.close()
         self.process.terminate()
         self.process.wait(30)
+
+    def children(self):
+        return psutil.Process(self.process.pid).children()
 
     def is_listening(self):
         return accepts(self.port)

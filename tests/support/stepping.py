@@ -3,6 +3,13 @@
 import itertools
 
 from briskgate.protocol import Generate
+from briskgate.worker.background import Background
+from briskgate.worker.worker import Worker
+
+
+def new_worker(runner, step_tokens, max_batch):
+    """It takes no grammars."""
+    return Worker(runner, step_tokens, max_batch, None, Background(wake=lambda: None))
 
 
 def generate(worker, *arrivals):

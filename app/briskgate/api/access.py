@@ -7,11 +7,12 @@ from fastapi import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from briskgate.api.errors import error_response
+from briskgate.api.routes import playground
 from briskgate.errors import UnknownKeyError
 from briskgate.settings import DEFAULT_TENANT, Settings, split_key
 from briskgate.telemetry.metrics import Metrics
 
-OPEN_PATHS = {"/health", "/ready", "/metrics"}
+OPEN_PATHS = {"/health", "/ready", "/metrics", *playground.FILES}
 
 
 class Caller(NamedTuple):

@@ -6,11 +6,12 @@ from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 from briskgate import __version__
 from briskgate.api.access import Access
 from briskgate.api.errors import handle_error
-from briskgate.api.routes import conversations, generation, models, operator, responses
+from briskgate.api.routes import conversations, generation, models, operator, playground, responses
 from briskgate.errors import RequestError
 from briskgate.gateway.gateway import Gateway
 from briskgate.settings import MEGABYTE, Settings
@@ -20,9 +21,17 @@ def create_app(gateway: Gateway, settings: Settings) -> FastAPI:
     app = FastAPI(title="Briskgate", version=__version__, docs_url=None, redoc_url=None)
     app.state.gateway, app.state.max_body_bytes = gateway, int(settings.max_body_mb * MEGABYTE)
     app.state.started = int(time.time())
-    for routes in (generation, responses, conversations, models, operator):
+    for routes in (generation, responses, conversations, models, operator, playground):
         app.include_router(routes.router)
     app.add_middleware(Access, settings=settings, metrics=gateway.metrics)
+    if settings.cors_origin:  # outside Access, since a preflight has no key
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.cors_origin,
+            allow_methods=["GET", "POST", "DELETE"],
+            allow_headers=["*"],
+            expose_headers=["*"],
+        )
     for kind in (RequestError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, handle_error)
 

@@ -2,8 +2,10 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
+from msgspec.structs import astuple
 from pydantic import BeforeValidator, Field
 
+from briskgate.api.base import Schema
 from briskgate.api.choices import ChoicesFormat
 from briskgate.api.items import text_parts
 from briskgate.api.logprobs import spell_logprobs
@@ -12,14 +14,14 @@ from briskgate.api.schemas import (
     MAX_TOP_LOGPROBS,
     ConversationId,
     GenerationBody,
-    Schema,
     Truncation,
 )
+from briskgate.api.tools import MAX_TOOLS, CallId, ChatTool, ToolChoice, ToolName, Typed, to_output
 from briskgate.api.wire import Json
 from briskgate.errors import InvalidRequestError
-from briskgate.gateway.events import Delta
-from briskgate.gateway.history.records import Item
-from briskgate.gateway.request import Chat, Message, Request
+from briskgate.gateway.events import CallPiece, Delta
+from briskgate.gateway.history.records import Item, new_id
+from briskgate.gateway.request import Chat, Message, Output, Request, Tool, ToolCall
 
 
 def _join_parts(content: object) -> object:
@@ -27,24 +29,47 @@ def _join_parts(content: object) -> object:
     return "\n".join(parts) if isinstance(parts, list) else parts
 
 
-class ChatMessage(Schema):
-    unsupported: ClassVar[dict[str, list[Any]]] = {
-        "tool_calls": [[]],
-        "function_call": [],
-        "audio": [],
-    }
+class CalledFunction(Schema):
+    name: ToolName
+    arguments: str = ""
 
-    role: Literal["system", "developer", "user", "assistant"]
+
+class ChatToolCall(Typed):
+    id: CallId
+    function: CalledFunction
+
+
+class ChatMessage(Schema):
+    unsupported: ClassVar[dict[str, list[Any]]] = {"function_call": [], "audio": []}
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
         str | None, BeforeValidator(_join_parts, json_schema_input_type=str | list[dict[str, str]])
     ] = None
     name: str | None = Field(default=None, max_length=256)
+    tool_calls: list[ChatToolCall] = Field(default_factory=list, max_length=MAX_TOOLS)
+    tool_call_id: CallId | None = None
+
+    def to_message(self, index: int) -> Message:
+        is_tool, is_assistant = self.role == "tool", self.role == "assistant"
+        lacks = {
+            "content": self.content is None and not is_assistant,
+            "tool_call_id": is_tool and not self.tool_call_id,
+        }
+        for param in (f"messages[{index}].{field}" for field in lacks if lacks[field]):
+            raise InvalidRequestError(f"{param}: Field required", param=param)
+        calls = [ToolCall(c.id, c.function.name, c.function.arguments) for c in self.tool_calls]
+        return Message(
+            "system" if self.role == "developer" else self.role,
+            self.content or "",
+            self.name,
+            calls if is_assistant else [],
+            self.tool_call_id if is_tool else None,
+        )
 
 
 class ChatBody(GenerationBody):
     unsupported: ClassVar[dict[str, list[Any]]] = GenerationBody.unsupported | {
-        "tools": [[]],
-        "tool_choice": ["none", "auto"],
         "functions": [[]],
         "function_call": ["none", "auto"],
         "modalities": [["text"]],
@@ -57,6 +82,9 @@ class ChatBody(GenerationBody):
     }
 
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    tools: list[ChatTool] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
     conversation: ConversationId | None = None
     truncation: Truncation = "auto"
     logprobs: bool = False
@@ -67,18 +95,25 @@ class ChatBody(GenerationBody):
             raise InvalidRequestError("top_logprobs needs logprobs: true.", param="top_logprobs")
         if self.conversation and self.n > 1:
             raise InvalidRequestError("A conversation takes one answer, so n must be 1.", param="n")
-        messages = []
-        for index, message in enumerate(self.messages):
-            if message.content is None and message.role != "assistant":
-                param = f"messages[{index}].content"
-                raise InvalidRequestError(f"{param}: Field required", param=param)
-            role = "system" if message.role == "developer" else message.role
-            messages.append(Message(role, message.content or "", message.name))
+        messages = [each.to_message(index) for index, each in enumerate(self.messages)]
+        chat = Chat.of(messages, () if self.tool_choice == "none" else self._tools())
         logprobs = self.top_logprobs if self.logprobs else None
-        return self._request([Chat.of(messages)], logprobs, truncate=self.truncation == "auto")
+        return self._request([chat], logprobs, truncate=self.truncation == "auto")
 
     def to_items(self) -> list[Item]:
-        return [Item(role=m.role, parts=[m.content or ""], name=m.name) for m in self.messages]
+        items = []
+        for index, each in enumerate(self.messages):
+            _, content, name, calls, call_id = astuple(each.to_message(index))
+            if content or not calls:
+                items.append(Item(role=each.role, parts=[content], name=name, call_id=call_id))
+            items += [Item(id=new_id("fc"), role="assistant", parts=[], call=c) for c in calls]
+        return items
+
+    def _tools(self) -> list[Tool]:
+        return [each.function.to_tool() for each in self.tools]
+
+    def _tool_output(self) -> Output:
+        return to_output(self._tools(), self.tool_choice, is_parallel=self.parallel_tool_calls)
 
 
 class ChatFormat(ChoicesFormat):
@@ -88,11 +123,27 @@ class ChatFormat(ChoicesFormat):
         role = {"delta": {"role": "assistant", "content": ""}}
         return [self._chunk([self._choice(Delta(i, ""), role)]) for i in range(self.reply.choices)]
 
-    def _whole_text(self, text: str) -> Json:
-        return {"message": {"role": "assistant", "content": text, "refusal": None}}
+    def _whole_text(self, delta: Delta) -> Json:
+        message: Json = {"role": "assistant", "content": delta.text, "refusal": None}
+        if delta.calls:
+            calls = [self._call(delta, piece) for piece in delta.calls]
+            message |= {"content": delta.text or None, "tool_calls": calls}
+        return {"message": message}
 
-    def _chunk_text(self, text: str) -> Json:
-        return {"delta": {"content": text} if text else {}}
+    def _chunk_text(self, delta: Delta) -> Json:
+        chunk: Json = {"content": delta.text} if delta.text else {}
+        if delta.calls:
+            chunk["tool_calls"] = [{"index": p.index} | self._call(delta, p) for p in delta.calls]
+        return {"delta": chunk}
+
+    def _call(self, delta: Delta, piece: CallPiece) -> Json:
+        if not piece.name:
+            return {"function": {"arguments": piece.arguments}}
+        return {
+            "id": self.reply.part_id("call", delta.index, piece.index),
+            "type": "function",
+            "function": {"name": piece.name, "arguments": piece.arguments},
+        }
 
     def _logprobs(self, delta: Delta) -> Json:
         return {"content": spell_logprobs(delta), "refusal": None}

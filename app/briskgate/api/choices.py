@@ -22,7 +22,7 @@ class ChoicesFormat(WireFormat):
         self._head = {"id": id_, "created": int(time.time()), "model": reply.model}
 
     def whole(self, deltas: list[Delta]) -> Json:
-        choices = [self._choice(d, self._whole_text(d.text)) for d in deltas]
+        choices = [self._choice(d, self._whole_text(d)) for d in deltas]
         body = {"object": self.whole_object, "choices": choices, "usage": _usage(self.reply.usage)}
         return self._head | body
 
@@ -30,7 +30,7 @@ class ChoicesFormat(WireFormat):
         return []
 
     def chunks(self, deltas: list[Delta]) -> list[Json]:
-        return [self._chunk([self._choice(d, self._chunk_text(d.text))]) for d in deltas]
+        return [self._chunk([self._choice(d, self._chunk_text(d))]) for d in deltas]
 
     def closing_chunks(self) -> list[Json]:
         return [self._chunk([]) | {"usage": _usage(self.reply.usage)}] if self._with_usage else []
@@ -46,18 +46,24 @@ class ChoicesFormat(WireFormat):
             "index": delta.index,
             **text,
             "logprobs": self._logprobs(delta) if self._with_logprobs else None,
-            "finish_reason": delta.stop_reason and ("length" if delta.is_cut_short else "stop"),
+            "finish_reason": _finish_reason(delta),
             "stop_reason": delta.stop_reason,
         }
 
     @abstractmethod
-    def _whole_text(self, text: str) -> Json: ...
+    def _whole_text(self, delta: Delta) -> Json: ...
 
     @abstractmethod
-    def _chunk_text(self, text: str) -> Json: ...
+    def _chunk_text(self, delta: Delta) -> Json: ...
 
     @abstractmethod
     def _logprobs(self, delta: Delta) -> Json: ...
+
+
+def _finish_reason(delta: Delta) -> str | None:
+    if delta.stop_reason in (None, "tool_calls"):
+        return delta.stop_reason
+    return "length" if delta.is_cut_short else "stop"
 
 
 def _usage(usage: Usage) -> Json:

@@ -60,8 +60,8 @@ class CompletionBody(GenerationBody):
 class CompletionFormat(ChoicesFormat):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def _whole_text(self, text: str) -> Json:
-        return {"text": text}
+    def _whole_text(self, delta: Delta) -> Json:
+        return {"text": delta.text}
 
     _chunk_text = _whole_text
 

@@ -37,10 +37,15 @@ class Delivery(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = None if self._reply.outcome else asyncio.create_task(self._watch(receive))
         try:
-            if self._stream:
-                await self._send_events(send)
-            elif response := await self._collect():
+            try:
+                await self._reply.accepted()
+                response = None if self._stream else await self._collect()
+            except RequestError as error:
+                response = error_response(error, self._metrics)
+            if response:
                 await response(scope, receive, send)
+            elif self._stream:
+                await self._send_events(send)
         finally:
             self._reply.cancel()
             if watcher:
@@ -51,11 +56,8 @@ class Delivery(Response):
         self._reply.cancel()
 
     async def _collect(self) -> Response | None:
-        try:
-            async for _ in self._reply.stream():
-                pass
-        except RequestError as error:
-            return error_response(error, self._metrics)
+        async for _ in self._reply.stream():
+            pass
         if self._reply.outcome == "cancelled":
             return None
         body = await _format(self._wire.whole, self._reply.completion().choices)
@@ -72,7 +74,9 @@ class Delivery(Response):
         try:
             async for deltas in self._reply.stream():
                 unsent += wire.events(await _format(wire.chunks, deltas))
-                if not self._reply.outcome:  # else the end follows at once, in the same packet
+                if (
+                    unsent and not self._reply.outcome
+                ):  # else the end follows at once, in the same packet
                     await write(unsent)
                     unsent = b""
             if self._reply.outcome == "completed":

@@ -22,6 +22,7 @@ STATUSES: dict[type[Exception], int] = {
     errors.DamagedError: 500,
     errors.GenerationError: 500,
     errors.UnavailableError: 503,
+    errors.TooLateError: 503,
 }
 HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},

@@ -2,12 +2,15 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import BaseModel, BeforeValidator, Field, PlainValidator
 
-from briskgate.api.schemas import MAX_MESSAGES, Schema
+from briskgate.api.base import Schema
+from briskgate.api.schemas import MAX_MESSAGES
+from briskgate.api.tools import CallId, ToolName
 from briskgate.api.wire import Json
 from briskgate.gateway.history.listing import Cursor, Page
-from briskgate.gateway.history.records import Item
+from briskgate.gateway.history.records import Item, new_id
+from briskgate.gateway.request import ToolCall
 
 
 def text_parts(content: object, kinds: tuple[str, ...]) -> object:
@@ -23,27 +26,58 @@ def text_parts(content: object, kinds: tuple[str, ...]) -> object:
     return [part["text"] for part in content]
 
 
-def _only_messages(kind: object) -> object:
-    if kind != "message":
-        raise ValueError(f"only message items are supported, not {str(kind)[:50]}")
-    return kind
+Texts = Annotated[
+    list[str],
+    BeforeValidator(
+        lambda content: text_parts(content, ("input_text", "output_text", "text")),
+        json_schema_input_type=str | list[dict[str, str]],
+    ),
+]
 
 
-class InputItem(Schema):
-    type: Annotated[Literal["message"], BeforeValidator(_only_messages)] = "message"
+class MessageItem(Schema):
+    type: Literal["message", "function_call", "function_call_output"] = "message"  # for its error
     role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[
-        list[str],
-        BeforeValidator(
-            lambda content: text_parts(content, ("input_text", "output_text", "text")),
-            json_schema_input_type=str | list[dict[str, str]],
-        ),
-    ]
+    content: Texts
 
     def to_item(self) -> Item:
         return Item(role=self.role, parts=self.content)
 
 
+class CallItem(Schema):
+    type: Literal["function_call"]
+    call_id: CallId
+    name: ToolName
+    arguments: str
+
+    def to_item(self) -> Item:
+        call = ToolCall(self.call_id, self.name, self.arguments)
+        return Item(id=new_id("fc"), role="assistant", parts=[], call=call)
+
+
+class ResultItem(Schema):
+    type: Literal["function_call_output"]
+    call_id: CallId
+    output: Texts
+
+    def to_item(self) -> Item:
+        return Item(id=new_id("fco"), role="tool", parts=self.output, call_id=self.call_id)
+
+
+AnyItem = MessageItem | CallItem | ResultItem
+
+
+def _read_item(given: object) -> AnyItem:
+    """A union would put its own branch names into the paths of errors."""
+    kind = given.get("type") if isinstance(given, dict) else None
+    if kind == "function_call":
+        return CallItem.model_validate(given)
+    if kind == "function_call_output":
+        return ResultItem.model_validate(given)
+    return MessageItem.model_validate(given)
+
+
+InputItem = Annotated[AnyItem, PlainValidator(_read_item, json_schema_input_type=AnyItem)]
 InputItems = Annotated[list[InputItem], Field(max_length=MAX_MESSAGES, fail_fast=True)]
 
 
@@ -61,18 +95,18 @@ def output_text(text: str) -> Json:
 
 
 def item_json(item: Item) -> Json:
+    common = {"id": item.id, "status": "incomplete" if item.is_cut_short else "completed"}
+    if call := item.call:
+        fields = {"call_id": call.id, "name": call.name, "arguments": call.arguments}
+        return {"type": "function_call", **common, **fields}
+    if item.call_id:
+        fields = {"call_id": item.call_id, "output": item.message.content}
+        return {"type": "function_call_output", **common, **fields}
     content = [
         output_text(text) if item.role == "assistant" else {"type": "input_text", "text": text}
         for text in item.parts
     ]
-    status = "incomplete" if item.is_cut_short else "completed"
-    return {
-        "type": "message",
-        "id": item.id,
-        "status": status,
-        "role": item.role,
-        "content": content,
-    }
+    return {"type": "message", **common, "role": item.role, "content": content}
 
 
 def page_json(page: Page) -> Json:

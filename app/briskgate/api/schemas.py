@@ -3,10 +3,14 @@
 import re
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from msgspec.structs import replace
+from pydantic import AfterValidator, BeforeValidator, Field
 
+from briskgate.api.base import Schema
+from briskgate.api.formats import ResponseFormatOption
+from briskgate.early_stop import EarlyStop
 from briskgate.errors import InvalidRequestError
-from briskgate.gateway.request import Prompt, Request
+from briskgate.gateway.request import Output, Prompt, Request
 from briskgate.protocol import Sampling
 
 MAX_CHOICES = 128
@@ -56,35 +60,12 @@ Metadata = Annotated[
 ]
 
 
-class Schema(BaseModel):
-    """Unknown fields are ignored, and null is the same as absent."""
-
-    model_config = ConfigDict(strict=True, allow_inf_nan=False)
-
-    # Fields that Briskgate cannot honour, with the values that ask for nothing.
-    unsupported: ClassVar[dict[str, list[Any]]] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _screen(cls, given: object) -> object:
-        if not isinstance(given, dict):
-            return given
-        for name, harmless in cls.unsupported.items():
-            if given.get(name) is not None and given[name] not in harmless:
-                raise InvalidRequestError(
-                    f"{name} is not supported.", param=name, code="unsupported_parameter"
-                )
-        return {name: value for name, value in given.items() if value is not None}
-
-
 class StreamOptions(Schema):
     include_usage: bool = False
 
 
 class GenerationBody(Schema):
     unsupported: ClassVar[dict[str, list[Any]]] = {
-        "response_format": [{"type": "text"}],
-        "early_stop": [{}],
         "priority": [0],
     }
 
@@ -95,7 +76,9 @@ class GenerationBody(Schema):
     max_tokens: TokenCount | None = None
     max_completion_tokens: TokenCount | None = None
     min_tokens: int = Field(default=0, ge=0, lt=2**63)
-    stop: Stops = []
+    stop: Stops = Field(default=[])
+    early_stop: EarlyStop | None = None
+    response_format: ResponseFormatOption | None = None
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
     temperature: float | None = Field(default=None, ge=0, le=2)
     top_p: float | None = Field(default=None, ge=0, le=1)
@@ -108,6 +91,24 @@ class GenerationBody(Schema):
 
     def _token_limit(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
+
+    def _json_schema(self) -> tuple[str | None, str]:
+        """And the field that asks for it."""
+        return self.response_format.to_schema() if self.response_format else None, "response_format"
+
+    def _tool_output(self) -> Output:
+        return Output()
+
+    def _output(self) -> Output:
+        schema, field = self._json_schema()
+        output = replace(self._tool_output(), schema=schema, schema_field=field if schema else "")
+        rules = self.early_stop.rules if self.early_stop and output.is_constrained else {}
+        for rule in (name for name in ("sentences", "regex", "repetition") if rules.get(name)):
+            raise InvalidRequestError(
+                f"early_stop.{rule} is for text, and would break JSON output or a required call.",
+                param=f"early_stop.{rule}",
+            )
+        return output
 
     def _request(
         self,
@@ -139,5 +140,7 @@ class GenerationBody(Schema):
             seed=self.seed,
             echo=echo,
             truncate=truncate,
+            output=self._output(),
+            early_stop=self.early_stop.rules if self.early_stop else {},
             sampling={name: value for name, value in sampling.items() if value is not None},
         )

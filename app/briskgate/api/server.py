@@ -65,7 +65,7 @@ class Server(uvicorn.Server):
         for connection in list(self.server_state.connections):  # still uploading, or not reading
             connection.transport.abort()
         await asyncio.gather(draining, *self.server_state.tasks)
-        await self._gateway.close_stores()
+        await self._gateway.close()
         if not self._loading.cancelled():
             await self._loading  # raises what stopped it
 

@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from briskgate import __version__
-from briskgate.cli import serve
+from briskgate.cli import chat, serve
 from briskgate.errors import StartupError
 
 
@@ -15,6 +15,7 @@ def main() -> None:
     parser.add_argument("--version", action="version", version=f"briskgate {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     serve.register(commands.add_parser("serve", help="serve models over HTTP"))
+    chat.register(commands.add_parser("chat", help="chat with a running server"))
     options = vars(parser.parse_args())
     try:
         options.pop("run")(options)

@@ -55,4 +55,7 @@ def _greeting(settings: Settings, model: str, port: int) -> str:
     body = json.dumps({"model": model, "messages": messages, "max_tokens": 100})
     curl = ["curl", f"{url}/chat/completions", "-H", "Content-Type: application/json", "-d", body]
     key = ' -H "Authorization: Bearer $KEY"' if settings.api_key or settings.admin_key else ""
-    return f"\nBriskgate is ready at {url}\n\n  {shlex.join(curl)}{key}\n"
+    return (
+        f"\nBriskgate is ready at {url}\n\n  Playground: {url.removesuffix('v1')}\n"
+        f"  {shlex.join(curl)}{key}\n"
+    )

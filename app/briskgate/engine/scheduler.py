@@ -29,7 +29,7 @@ class Scheduler:
         self.preemptions = 0
         self._scheduled: list[Sequence] = []  # whose spans the last batch holds
         self._size = pool.block_tokens
-        self._step_tokens, self._max_batch = step_tokens, min(max_batch, step_tokens)
+        self._step_tokens, self.max_batch = step_tokens, min(max_batch, step_tokens)
 
     @property
     def is_idle(self) -> bool:
@@ -43,6 +43,22 @@ class Scheduler:
             self._stop_running(sequence)
         else:
             (self.spare if sequence.is_spare else self.waiting).remove(sequence)
+
+    def cached_blocks(self, sequence: Sequence) -> list[int]:
+        """The full ones that it starts with, short of its last token."""
+        blocks: list[int] = []
+        while len(blocks) < (len(sequence.tokens) - 1) // self._size:
+            block = self.pool.find(sequence.prefix_name(len(blocks) + 1, self._size))
+            if block is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def uncached_tokens(self, sequence: Sequence) -> int:
+        """About how many it has yet to compute."""
+        if sequence.blocks:
+            return sequence.unread
+        return len(sequence.tokens) - len(self.cached_blocks(sequence)) * self._size
 
     def schedule(self) -> Batch:
         batch = Batch()
@@ -100,7 +116,7 @@ class Scheduler:
                     self.preemptions += 1
 
     def _admit_next(self, batch: Batch) -> Sequence | None:
-        if len(self.running) == self._max_batch:
+        if len(self.running) == self.max_batch:
             return None
         for sequence in islice(self.waiting, LOOKAHEAD):
             if (shared := self._find_prefix(sequence)) is not None:
@@ -109,13 +125,11 @@ class Scheduler:
 
     def _find_prefix(self, sequence: Sequence) -> list[int] | None:
         """Its full blocks that are cached, or None if waiting for another prompt will give more."""
-        shared: list[int] = []
-        while len(shared) < (len(sequence.tokens) - 1) // self._size:
-            name = sequence.prefix_name(len(shared) + 1, self._size)
-            if (block := self.pool.find(name)) is None:
-                return None if self._is_being_computed(name, len(shared) + 1) else shared
-            shared.append(block)
-        return shared
+        shared = self.cached_blocks(sequence)
+        if (blocks := len(shared) + 1) * self._size >= len(sequence.tokens):
+            return shared
+        name = sequence.prefix_name(blocks, self._size)
+        return None if self._is_being_computed(name, blocks) else shared
 
     def _admit(self, sequence: Sequence, shared: list[int], batch: Batch) -> bool:
         pool = self.pool

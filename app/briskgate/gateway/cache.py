@@ -57,7 +57,8 @@ class ResponseCache:
         """Without the store, and so without letting another request slip in."""
         if key in self._pending:
             return Generation.replay(_decoder.decode(self._pending[key][0]))
-        return self._in_flight.get(key)
+        generation = self._in_flight.get(key)
+        return generation if generation and not generation.has_deadline else None
 
     async def find(self, key: str) -> Generation | None:
         if (found := self.find_here(key)) or not self.breaker.is_healthy:
@@ -108,7 +109,10 @@ class ResponseCache:
         del self._in_flight[key]
         if generation.outcome != "completed" or not self.breaker.is_healthy:
             return
-        value = msgspec.msgpack.encode(generation.completion())
+        completion = generation.completion()
+        if any(choice.stop_reason == "deadline" for choice in completion.choices):
+            return
+        value = msgspec.msgpack.encode(completion)
         if len(value) > MAX_ENTRY_BYTES or key in self._pending:
             return
         if len(self._pending) == MAX_PENDING_WRITES:

@@ -1,35 +1,57 @@
 """Turns one sequence's tokens into deltas, and decides where its text ends."""
 
+import asyncio
+import time
 from collections.abc import Callable
+from typing import NamedTuple
 
-from briskgate.errors import RequestError
-from briskgate.gateway.events import Candidate, Delta, StopReason, TokenLogprobs
+from briskgate.errors import RequestError, TooLateError
+from briskgate.gateway.events import CallPiece, Candidate, Delta, StopReason, TokenLogprobs
 from briskgate.gateway.generation import Generation
 from briskgate.gateway.model import EncodedPrompt
 from briskgate.gateway.request import Request
+from briskgate.gateway.stopping.cutter import Cutter, Rule
+from briskgate.gateway.stopping.deadline import DeadlineRule, too_late
+from briskgate.gateway.stopping.regex import RegexRule
+from briskgate.gateway.stopping.repetition import RepetitionRule
+from briskgate.gateway.stopping.sentences import SentenceRule
+from briskgate.gateway.stopping.sequences import StopSequences
+from briskgate.gateway.structure.grammar import Structure
 from briskgate.gateway.text.detokenizer import Detokenizer, Pieces
-from briskgate.gateway.text.stops import StopScanner
 from briskgate.protocol import Generate, Logprobs, Token
 
 
+class Shared(NamedTuple):
+    """What the choices of a request have in common."""
+
+    request: Request
+    generation: Generation
+    pieces: Pieces
+    structure: Structure | None
+    due: float | None
+
+
 class Choice:
+    """A token's text passes the call parser, if there are tools, and then the stopping rules."""
+
     cancel: Callable[[], None]  # set once it is submitted
 
-    def __init__(
-        self,
-        index: int,
-        request: Request,
-        job: Generate,
-        prompt: EncodedPrompt,
-        pieces: Pieces,
-        generation: Generation,
-    ) -> None:
-        self._index, self._request, self._job = index, request, job
-        self._pieces, self._generation = pieces, generation
-        self._detokenizer = Detokenizer(pieces, at_start=prompt.is_blank)
-        self._stops = StopScanner(request.stop)
+    def __init__(self, index: int, job: Generate, prompt: EncodedPrompt, shared: Shared) -> None:
+        self._index, self._job, self._echo = index, job, prompt.echo
+        self._request, self._generation, self._pieces, structure, due = shared
+        spelled = structure.spelled_tokens if structure else frozenset()
+        self._detokenizer = Detokenizer(self._pieces, at_start=prompt.is_blank, spelled=spelled)
+        self._parser = structure.new_parser() if structure else None
         self._generated = self._length = 0
-        self._echo = prompt.echo
+        self._has_ended = False
+        rules, self._deadline = _text_rules(self._request), None
+        if due:
+            if not self._request.output.is_constrained:  # JSON has no good place to end
+                rules.append(deadline := DeadlineRule(due))
+                self._deadline = deadline
+            timer = asyncio.get_running_loop().call_later(due - time.perf_counter(), self._expire)
+            self._generation.on_end.append(timer.cancel)
+        self._cutter = Cutter(rules)
 
     def on_token(self, token: Token) -> None:
         usage = self._generation.usage
@@ -39,29 +61,56 @@ class Choice:
         usage.completion_tokens += 1
         self._generated += 1
 
-        text, logprobs, reason = "", [], self._limit_reached(token)
-        if reason != "end_token":
+        text, logprobs, calls = "", list[TokenLogprobs](), list[CallPiece]()
+        if not (token.last and token.token in self._job.end_tokens):
             if token.logprobs:
                 logprobs = [self._describe(token.token, token.logprobs)]
             text = self._detokenizer.add(token.token)
             self._length += len(text)
-            text, stopped = self._stops.scan(text, self._generated > self._job.sampling.min_tokens)
-            if stopped:
-                reason = "stop_sequence"
-                self.cancel()
+        if self._parser:
+            text, calls = self._parser.feed(text)
+            text += self._parser.finish() if token.last else ""
+        reason = None
+        if text or not self._has_calls:
+            may_stop = self._generated > self._job.sampling.min_tokens
+            text, reason = self._cutter.feed(text, may_stop=may_stop)
         if reason:
-            text += self._stops.flush()
-        text, self._echo = self._echo + text, ""
-        self._generation.push(Delta(self._index, text, logprobs, reason))
+            calls = []
+        elif token.last or calls:
+            text += self._cutter.finish()
+            reason = self._own_reason(token) if token.last else None
+        self._push(Delta(self._index, text, logprobs, reason, calls))
 
     def on_failure(self, error: RequestError) -> None:
-        self._generation.fail(error)
+        if isinstance(error, TooLateError):
+            self._expire(too_late(str(error)))
+        else:
+            self._generation.fail(error)
 
-    def _limit_reached(self, token: Token) -> StopReason | None:
-        if not token.last:
-            return None
-        if token.token in self._job.end_tokens:
-            return "end_token"
+    @property
+    def _has_calls(self) -> bool:
+        return bool(self._parser and self._parser.calls)
+
+    def _expire(self, refusal: TooLateError | None = None) -> None:
+        if not self._generation.usage.completion_tokens:
+            self._generation.fail(refusal or too_late())
+        elif not self._has_ended:
+            text = self._cutter.finish(self._deadline.last_end() if self._deadline else None)
+            self._push(Delta(self._index, text, [], "deadline"))
+
+    def _push(self, delta: Delta) -> None:
+        if self._echo:
+            delta = Delta(delta.index, self._echo + delta.text, delta.logprobs, delta.stop_reason)
+            self._echo = ""
+        if delta.stop_reason:
+            self._has_ended = True
+            self.cancel()  # frees its slot, unless the worker has already
+        self._generation.push(delta)
+
+    def _own_reason(self, token: Token) -> StopReason:
+        """Why the worker ended it."""
+        if token.is_closing or token.token in self._job.end_tokens:
+            return "tool_calls" if self._has_calls else "json" if token.is_closing else "end_token"
         return "max_tokens" if self._generated == self._request.max_tokens else "context_length"
 
     def _describe(self, token: int, logprobs: Logprobs) -> TokenLogprobs:
@@ -70,3 +119,14 @@ class Choice:
 
         top = [candidate(*each) for each in logprobs.top]
         return TokenLogprobs(candidate(token, logprobs.chosen), top, self._length)
+
+
+def _text_rules(request: Request) -> list[Rule]:
+    rules: list[Rule] = [StopSequences(request.stop)] if request.stop else []
+    if count := request.early_stop.get("sentences"):
+        rules.append(SentenceRule(count))
+    if pattern := request.early_stop.get("regex"):
+        rules.append(RegexRule(pattern))
+    if request.early_stop.get("repetition"):
+        rules.append(RepetitionRule())
+    return rules

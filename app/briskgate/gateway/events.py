@@ -1,11 +1,16 @@
 """What a reply is made of. These are also the stored form of a cached reply."""
 
 from collections.abc import Iterable
+from itertools import groupby
 from typing import Literal
 
 import msgspec
 
-StopReason = Literal["end_token", "stop_sequence", "max_tokens", "context_length"]
+StopReason = Literal[
+    "end_token", "json", "tool_calls",  # the reply is whole
+    "stop_sequence", "sentences", "regex", "repetition",  # it is as long as was wanted
+    "max_tokens", "context_length", "deadline",  # it was cut short
+]  # fmt: skip
 
 
 class Candidate(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -19,6 +24,23 @@ class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True, gc=False):
     offset: int  # characters of the choice's text before this token
 
 
+class CallPiece(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """More of one tool call. Its first piece has its name."""
+
+    index: int
+    name: str | None
+    arguments: str
+
+    @staticmethod
+    def joined(pieces: Iterable["CallPiece"]) -> list["CallPiece"]:
+        """One per call."""
+        groups = (list(group) for _, group in groupby(pieces, lambda piece: piece.index))
+        return [
+            CallPiece(group[0].index, group[0].name, "".join(each.arguments for each in group))
+            for group in groups
+        ]
+
+
 class Delta(msgspec.Struct, frozen=True, array_like=True):
     """More of one choice. Its last delta has a stop reason."""
 
@@ -26,10 +48,11 @@ class Delta(msgspec.Struct, frozen=True, array_like=True):
     text: str
     logprobs: list[TokenLogprobs] = []
     stop_reason: StopReason | None = None
+    calls: list[CallPiece] = []  # they follow all of the text
 
     @property
     def is_cut_short(self) -> bool:
-        return self.stop_reason in ("max_tokens", "context_length")
+        return self.stop_reason in ("max_tokens", "context_length", "deadline")
 
 
 class Usage(msgspec.Struct):
@@ -55,6 +78,7 @@ def merge(deltas: Iterable[Delta]) -> list[Delta]:
             "".join(part.text for part in parts),
             [entry for part in parts for entry in part.logprobs],
             parts[-1].stop_reason,
+            CallPiece.joined(piece for part in parts for piece in part.calls),
         )
         for index, parts in sorted(by_index.items())
     ]

@@ -45,7 +45,7 @@ class Fitter:
         one, three = (len(self._encode(probe, self._context) or ()) for probe in probes)
         per_message = (three - one) / 2
         framing = per_message - self._remembered_count("a")
-        sizes = [[framing + self._remembered_count(m.content) for m in turn] for turn in turns]
+        sizes = [[framing + self._remembered_count(m.text) for m in turn] for turn in turns]
         return Ledger(sizes, room=budget - (one - per_message))
 
     def _remembered_count(self, text: str) -> int:

@@ -24,6 +24,8 @@ class Generation:
         self.outcome: Outcome | None = None
         self.error: RequestError | None = None
         self.on_end: list[Callable[[], None]] = []
+        self.has_deadline = False  # which would be too early for a later request
+        self.may_be_refused = False  # by its worker, up to its first token
         self._unfinished = choices
         self._followers: set[Follower] = set()
 
@@ -49,7 +51,7 @@ class Generation:
 
     def push(self, delta: Delta) -> None:
         """Takes one delta per token, even when its text is held back."""
-        if is_visible := bool(delta.text or delta.logprobs or delta.stop_reason):
+        if is_visible := bool(delta.text or delta.logprobs or delta.calls or delta.stop_reason):
             self.deltas.append(delta)
         for follower in self._followers:
             follower.on_token(delta.index, is_visible=is_visible)

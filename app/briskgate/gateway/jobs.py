@@ -8,7 +8,7 @@ from briskgate.errors import InvalidRequestError
 from briskgate.gateway.model import Model
 from briskgate.gateway.request import Request
 from briskgate.hashing import digest
-from briskgate.protocol import Generate, Sampling
+from briskgate.protocol import Generate, Grammar, Sampling
 
 MAX_REPLY_ENTRIES = 4_000_000  # tokens and their alternatives, over all choices
 
@@ -16,7 +16,13 @@ _ids = itertools.count()
 
 
 def reply_jobs(
-    model: Model, scope: str, request: Request, sampling: Sampling, prompts: list[list[int]]
+    model: Model,
+    scope: str,
+    request: Request,
+    sampling: Sampling,
+    prompts: list[list[int]],
+    grammar: Grammar | None,
+    due: float | None,
 ) -> list[Generate]:
     context = model.facts.context
     jobs = [
@@ -29,6 +35,8 @@ def reply_jobs(
             sampling=sampling,
             scope=scope,
             public_tokens=common_length(prompt, model.system_tokens),
+            grammar=grammar,
+            start_by=None if choice else due,  # the others wait for the first one's prompt
         )
         for prompt in prompts
         for choice in range(request.n)

@@ -13,6 +13,7 @@ from briskgate.engine.blocks import common_length
 from briskgate.errors import InvalidRequestError, StartupError
 from briskgate.gateway.fitting import Fitter
 from briskgate.gateway.request import Chat, Message, Prompt, Request
+from briskgate.gateway.structure.grammar import Structure, build_structure
 from briskgate.gateway.text.template import ChatTemplate
 from briskgate.gateway.text.tokenizer import Tokenizer
 from briskgate.hashing import digest, source_digest
@@ -49,6 +50,7 @@ class Model:
             self.facts.context,
             self.tokenizer.fingerprint,
             self.template.source,
+            self.template.tool_source,
             self._defaults,
             self.end_tokens,
             source_digest(Path(briskgate.__file__).parent),  # sampling and stopping are code too
@@ -57,6 +59,7 @@ class Model:
             log.warning(
                 "%s has no chat template, so chats use plain User:/Assistant: turns", self.name
             )
+        self._has_told_of_tools = False
         self._fitter = Fitter(self._encode_chat, self._count, facts.context)
         self._system = [Message("system", entry.system_prompt)] if entry.system_prompt else []
         self.system_tokens = self._encode_system_prompt() if self._system else []
@@ -74,6 +77,15 @@ class Model:
         room = min(request.max_tokens or min(REPLY_ROOM, context // 4), context // 2)
         budget = context - (max(room, 1) if request.truncate else 1)
         return min(budget, self.entry.max_prompt_tokens or budget)
+
+    def structure(self, request: Request) -> Structure | None:
+        if request.output.callable and not (self.template.has_tools or self._has_told_of_tools):
+            log.warning(
+                "The template of %s has no JSON tool calls, so tools use a plain format", self.name
+            )
+            self._has_told_of_tools = True
+        syntax = self.template.call_syntax
+        return build_structure(request.output, request.tools, syntax, self.tokenizer)
 
     def sampling(self, request: Request) -> Sampling:
         sampling = replace(self._defaults, **request.sampling)
@@ -159,7 +171,8 @@ def read_text_files(source: Source) -> tuple[Tokenizer, ChatTemplate]:
 
 def _size(prompt: Prompt) -> int:
     if isinstance(prompt, Chat):
-        return sum(len(message.content) + 20 for message in prompt.system + prompt.messages)
+        tools = sum(len(tool.description) + len(tool.parameters) for tool in prompt.tools)
+        return tools + sum(len(message.text) + 20 for message in prompt.system + prompt.messages)
     return len(prompt)
 
 

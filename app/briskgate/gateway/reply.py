@@ -1,6 +1,7 @@
 """The event stream of one request: its place in a generation, and its timings."""
 
 import asyncio
+import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Literal
@@ -31,13 +32,24 @@ class Reply:
         self.on_end: list[Callable[[], None]] = []
         self.keep: Callable[[], Awaitable[None]] | None = None  # awaited before the last deltas
         self._generation, self._arrived, self._metrics = generation, arrived, metrics
-        self._changed = asyncio.Event()
+        self._changed, self._nonce = asyncio.Event(), secrets.token_hex(12)
         self._last_token_at: dict[int, float] = {}
         self._inter_token = (
             metrics.inter_token_latency.labels(model, cache) if cache != "hit" else None
         )
         metrics.cache_requests.labels(model, cache).inc()
         generation.follow(self)
+
+    async def accepted(self) -> None:
+        """Raises RequestError if a worker refuses it, in time for an HTTP status to say so."""
+        while self._generation.may_be_refused and not (self._last_token_at or self.outcome):
+            await self._changed.wait()
+        if self._generation.error and not self._last_token_at:
+            raise self._generation.error
+
+    def part_id(self, kind: str, *place: int) -> str:
+        """For a message or a call. It is this reply's own, even if the answer is shared."""
+        return f"{kind}_{self._nonce}{bytes(place).hex()}"
 
     async def stream(self) -> AsyncIterator[list[Delta]]:
         """Raises RequestError if the reply fails, and just ends if it is cancelled."""
@@ -70,9 +82,9 @@ class Reply:
             first_token.observe(now - self._arrived)
         elif self._inter_token and index in self._last_token_at:
             self._inter_token.observe(now - self._last_token_at[index])
-        self._last_token_at[index] = now
-        if is_visible:
+        if is_visible or not self._last_token_at:
             self._changed.set()
+        self._last_token_at[index] = now
 
     def end(self, outcome: Outcome) -> None:
         self.outcome = outcome

@@ -1,29 +1,66 @@
 """The one request type that every API is translated to."""
 
+from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any, Literal, Self
 
 import msgspec
 
 
+class Tool(msgspec.Struct, frozen=True):
+    name: str
+    description: str
+    parameters: str  # a JSON Schema, as JSON
+    is_strict: bool
+
+
+class ToolCall(msgspec.Struct, frozen=True):
+    id: str
+    name: str
+    arguments: str  # JSON, unless it was cut short
+
+
 class Message(msgspec.Struct, frozen=True, omit_defaults=True):
-    role: Literal["system", "user", "assistant"]
+    role: Literal["system", "user", "assistant", "tool"]
     content: str
     name: str | None = None
+    calls: list[ToolCall] = []
+    call_id: str | None = None  # of the call that a tool's message answers
+
+    @property
+    def text(self) -> str:
+        """All that it adds to a prompt, less the framing."""
+        return "".join([self.content, *(call.name + call.arguments for call in self.calls)])
 
 
 class Chat(msgspec.Struct, frozen=True):
     messages: list[Message]  # the turns
     system: list[Message] = []
+    tools: list[Tool] = []
 
     @classmethod
-    def of(cls, messages: list[Message]) -> Self:
+    def of(cls, messages: list[Message], tools: Sequence[Tool] = ()) -> Self:
         """The system messages that lead are its system prompt."""
         system = list(takewhile(lambda message: message.role == "system", messages))
-        return cls(messages[len(system) :], system)
+        return cls(messages[len(system) :], system, list(tools))
 
 
 Prompt = Chat | str | list[int]
+
+
+class Output(msgspec.Struct, frozen=True, kw_only=True):
+    """What a reply may be. By default, any text."""
+
+    schema: str | None = None  # a JSON Schema, as JSON
+    schema_field: str = ""  # where the request had it, for errors
+    callable: list[str] = []  # the names of tools
+    must_call: bool = False
+    is_parallel: bool = True
+
+    @property
+    def is_constrained(self) -> bool:
+        """It cannot be free text."""
+        return bool(self.schema) or self.must_call
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True):
@@ -36,7 +73,13 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     seed: int | None = None
     echo: bool = False
     truncate: bool = False  # a chat over its budget loses old turns, and is not refused
+    output: Output = Output()
+    early_stop: dict[str, Any] = {}  # rules that replace the model's defaults; None is off
     sampling: dict[str, Any] = {}  # fields of Sampling that replace the model's defaults
+
+    @property
+    def tools(self) -> list[Tool]:
+        return self.prompts[0].tools if isinstance(self.prompts[0], Chat) else []
 
 
 class CachePolicy(msgspec.Struct, frozen=True):

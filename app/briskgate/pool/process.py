@@ -10,10 +10,17 @@ from collections.abc import AsyncIterator, Callable
 from typing import Literal, Protocol, TypeVar
 
 from briskgate import protocol
-from briskgate.errors import GenerationError, RequestError, StartupError
+from briskgate.errors import (
+    GenerationError,
+    InvalidRequestError,
+    RequestError,
+    StartupError,
+    TooLateError,
+)
 from briskgate.protocol import (
     Cancel,
     Counters,
+    Failure,
     Frame,
     Generate,
     Load,
@@ -169,7 +176,16 @@ class WorkerProcess:
                 listener.on_token(token)
         for failure in frame.failures:
             if listener := self.listeners.pop(failure.id, None):
-                listener.on_failure(GenerationError(failure.reason, code="generation_failed"))
+                listener.on_failure(_error(failure))
+
+
+def _error(failure: Failure) -> RequestError:
+    if failure.kind == "grammar":
+        message = f"The schema cannot be used: {failure.reason}."
+        return InvalidRequestError(message, code="invalid_json_schema")
+    if failure.kind == "late":
+        return TooLateError(failure.reason)
+    return GenerationError(failure.reason, code="generation_failed")
 
 
 async def _read_messages(reader: asyncio.StreamReader) -> AsyncIterator[protocol.ToGateway]:

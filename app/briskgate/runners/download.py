@@ -15,6 +15,7 @@ FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
     "model.safetensors",
     "model.safetensors.index.json",
     "model*-of-*.safetensors",

@@ -7,6 +7,7 @@ from collections import Counter
 import numpy as np
 
 from briskgate.protocol import Generate, Logprobs, Sampling
+from briskgate.runners.constraint import Constraint
 
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
@@ -25,22 +26,28 @@ class Sampler:
         self._seen = set(request.prompt) if request.sampling.repetition_penalty != 1 else set()
         self._counts: Counter[int] = Counter()
         self.generated = 0
+        self.constraint: Constraint | None = None
 
     def choose(self, logits: np.ndarray) -> tuple[int, Logprobs | None]:
         """Logprobs are the model's own, before penalties, bias and temperature."""
         if not np.isfinite(logits.max()):
             raise NonFiniteLogitsError
         scores = self._adjust(logits.copy())
-        if self._sampling.is_greedy:
-            token = int(scores.argmax())
-        else:
-            position = len(self._request.prompt) + self.generated
-            token = draw(scores, self._sampling, uniform(self._request.seed, position))
+        token = self._pick(scores)
+        while self.constraint and not self.constraint.take(token):
+            scores[token] = -np.inf
+            token = self._pick(scores)
         self._seen.add(token)
         self._counts[token] += 1
         self.generated += 1
         wanted = self._sampling.logprobs
         return token, None if wanted is None else _logprobs(logits, token, wanted)
+
+    def _pick(self, scores: np.ndarray) -> int:
+        if self._sampling.is_greedy:
+            return int(scores.argmax())
+        position = len(self._request.prompt) + self.generated
+        return draw(scores, self._sampling, uniform(self._request.seed, position))
 
     def _adjust(self, scores: np.ndarray) -> np.ndarray:
         sampling = self._sampling
@@ -53,7 +60,9 @@ class Sampler:
             scores[ids] -= sampling.presence_penalty + sampling.frequency_penalty * counts
         if sampling.logit_bias:
             scores[self._bias_ids] += self._biases
-        if self.generated < sampling.min_tokens:
+        if self.constraint and self.constraint.is_active:
+            self.constraint.restrict(scores)
+        elif self.generated < sampling.min_tokens:
             scores[self._request.end_tokens] = -np.inf
         return scores
 

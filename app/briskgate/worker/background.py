@@ -1,4 +1,4 @@
-"""An event loop on a second thread, so that a worker never waits for the network."""
+"""An event loop on a second thread, so that a worker never waits for Redis or a compiler."""
 
 import asyncio
 import concurrent.futures
@@ -6,13 +6,17 @@ import contextlib
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable, Coroutine
+from functools import cached_property
 from typing import Any, TypeVar
 
 import uvloop
 
 log = logging.getLogger(__name__)
 
+PATIENCE_SECONDS = 0.002  # most answers come within this, which spares their request a step's wait
+DRAIN_SECONDS = 1.0
 Result = TypeVar("Result")
 
 
@@ -20,16 +24,20 @@ class Background:
     """The scheduler and the runner belong to the main thread. Coroutines reach them by errands."""
 
     def __init__(self, wake: Callable[[], None]) -> None:
-        self._loop, self._wake = uvloop.new_event_loop(), wake
+        self._wake = wake
         self._errands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._started: set[concurrent.futures.Future[None]] = set()
-        threading.Thread(target=self._loop.run_forever, name="background", daemon=True).start()
+        self._patience = 0.0
 
-    @property
-    def is_busy(self) -> bool:
-        return bool(self._started)
+    @cached_property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        loop = uvloop.new_event_loop()
+        threading.Thread(target=loop.run_forever, name="background", daemon=True).start()
+        return loop
 
-    def start(self, coroutine: Coroutine[Any, Any, None]) -> None:
+    def start(self, coroutine: Coroutine[Any, Any, None], *, is_awaited: bool = False) -> None:
+        """`is_awaited` says that a request is held up by it."""
+        self._patience = PATIENCE_SECONDS if is_awaited else self._patience
         self._started.add(future := asyncio.run_coroutine_threadsafe(coroutine, self._loop))
         future.add_done_callback(self._end)
 
@@ -40,13 +48,20 @@ class Background:
         self._wake()
         return asyncio.wrap_future(future)
 
-    def run_errands(self, patience: float = 0) -> None:
-        """For the main thread: those asked for by now, or the first within so many seconds."""
+    def run_errands(self) -> None:
+        """For the main thread: those asked for by now."""
+        patience, self._patience = self._patience, 0
         if patience:
             with contextlib.suppress(queue.Empty):
                 self._errands.get(timeout=patience)()
         for _ in range(self._errands.qsize()):
             self._errands.get()()
+
+    def drain(self) -> None:
+        deadline = time.monotonic() + DRAIN_SECONDS
+        while self._started and time.monotonic() < deadline:
+            self._patience = PATIENCE_SECONDS
+            self.run_errands()
 
     def _end(self, future: concurrent.futures.Future[None]) -> None:
         self._started.discard(future)

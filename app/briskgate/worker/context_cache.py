@@ -4,7 +4,6 @@ import asyncio
 import time
 import zlib
 from collections import Counter, deque
-from collections.abc import Callable
 from functools import partial
 
 from briskgate.engine.scheduler import Scheduler
@@ -21,10 +20,8 @@ from briskgate.worker.pace import Pace
 MIN_BLOCKS = 2  # fewer are not worth a round trip
 CALL_BYTES = 2 * 2**20  # small enough that Redis's other clients do not notice
 CALLS_AHEAD = 8  # fetched but not yet copied in, which bounds the pause between two steps
-LOOKUP_SECONDS = 0.002  # a near Redis answers within this, which spares a miss a step's wait
 READY_BYTES = 64 * 2**20  # of the KV cache, taken at the start
 MAX_PENDING_SAVES = 256
-DRAIN_SECONDS = 1.0
 CHECKSUM_BYTES = 4
 
 
@@ -36,7 +33,12 @@ class ContextCache:
     """
 
     def __init__(
-        self, store: ContextStore, runner: Runner, scheduler: Scheduler, wake: Callable[[], None]
+        self,
+        store: ContextStore,
+        runner: Runner,
+        scheduler: Scheduler,
+        background: Background,
+        pace: Pace,
     ) -> None:
         self._runner, self._scheduler, self._pool = runner, scheduler, scheduler.pool
         self._size = runner.facts.block_tokens
@@ -46,12 +48,11 @@ class ContextCache:
             Connection(store.url), store.prefix, "context", store.budget, store.ttl_seconds
         )
         self._breaker = Breaker(self._cache, "context cache")
-        self._background, self.pace = Background(wake), Pace()
+        self._background, self._pace = background, pace
         self._fetching, self._saving = asyncio.Lock(), asyncio.Lock()
         self._restores: dict[bytes, list[Sequence]] = {}  # who waits, by the last block's name
         self._saves: set[bytes] = set()  # the same names
         self._events: Counter[str] = Counter()
-        self._is_lookup_new = False
         self._background.start(self._connect())
         # The first touch of memory can take several times as long as the fetch that fills it.
         blank = memoryview(bytes(self._block_bytes))
@@ -60,18 +61,16 @@ class ContextCache:
 
     def restore(self, sequence: Sequence) -> bool:
         """If true, the sequence will be added to the scheduler once Redis has given what it has."""
-        if not (sequence.scope and self._breaker.is_healthy and self.pace.favours_fetching):
+        if not (sequence.scope and self._breaker.is_healthy and self._pace.favours_fetching):
             return False
-        names, local = self._names(sequence, len(sequence.tokens) - 1), list[int]()
-        while len(local) < len(names) and (block := self._pool.find(names[len(local)])) is not None:
-            local.append(block)
+        names = self._names(sequence, len(sequence.tokens) - 1)
+        local = self._scheduler.cached_blocks(sequence)
         if len(names) - len(local) < MIN_BLOCKS:
             return False
         if names[-1] not in self._restores:
             self._pool.refresh(local)  # or the blocks that arrive might evict them
             self._restores[names[-1]] = []
-            self._background.start(self._restore(sequence, names, len(local)))
-            self._is_lookup_new = True
+            self._background.start(self._restore(sequence, names, len(local)), is_awaited=True)
         self._restores[names[-1]].append(sequence)
         return True
 
@@ -96,18 +95,9 @@ class ContextCache:
         self._saves.add(names[-1])
         self._background.start(self._save(sequence.scope, names))
 
-    def catch_up(self) -> None:
-        self._background.run_errands(LOOKUP_SECONDS if self._is_lookup_new else 0)
-        self._is_lookup_new = False
-
     def take_events(self) -> dict[str, int]:
         events, self._events = self._events, Counter()
         return dict(events)
-
-    def close(self) -> None:
-        deadline = time.monotonic() + DRAIN_SECONDS
-        while self._background.is_busy and time.monotonic() < deadline:
-            self._background.run_errands(0.01)
 
     def _names(self, sequence: Sequence, tokens: int) -> list[bytes]:
         return [sequence.prefix_name(i + 1, self._size) for i in range(tokens // self._size)]
@@ -156,8 +146,8 @@ class ContextCache:
                 if blocks:
                     copy = partial(self._copy_in, sequence, start, blocks)
                     copies.append(self._background.between_steps(copy))
-                    self.pace.note_fetch((start + len(blocks) - first) * self._size, seconds)
-                is_wanted = self._restores[names[-1]] and self.pace.favours_fetching
+                    self._pace.note_fetch((start + len(blocks) - first) * self._size, seconds)
+                is_wanted = self._restores[names[-1]] and self._pace.favours_fetching
                 if len(blocks) < len(wanted) or not is_wanted:
                     break
                 if len(copies) == CALLS_AHEAD:

@@ -1,4 +1,4 @@
-"""Whether fetching KV is faster than computing it, judged by this worker's own timings."""
+"""How fast this worker has lately been, and so whether fetching KV beats computing it."""
 
 import logging
 import time
@@ -8,22 +8,30 @@ log = logging.getLogger(__name__)
 PROMPT_STEP_TOKENS = 32  # a smaller step shows the speed of memory, not of reading a prompt
 LATENCY_SECONDS = 0.02  # a loss below this is not worth acting on
 PAUSE_SECONDS = 10
+STALE_SECONDS = 30  # or one bad spell could have prompts refused, and so never timed, for good
 
 
 class Pace:
     def __init__(self) -> None:
-        self._seconds_per_token: float | None = None  # until it is known, fetching is trusted
-        self._paused_until = 0.0
+        self.seconds_per_step = 0.0
+        self._seconds_per_token = self._timed_at = self._paused_until = 0.0
         self._has_lost = False
+
+    @property
+    def seconds_per_token(self) -> float | None:
+        """Of a prompt. None if none has been read lately."""
+        is_fresh = time.monotonic() - self._timed_at < STALE_SECONDS
+        return self._seconds_per_token if is_fresh and self._seconds_per_token else None
 
     @property
     def favours_fetching(self) -> bool:
         return time.monotonic() >= self._paused_until
 
     def note_step(self, tokens: int, seconds: float) -> None:
+        self.seconds_per_step = _blend(self.seconds_per_step, seconds)
         if tokens >= PROMPT_STEP_TOKENS:
-            latest = seconds / tokens
-            self._seconds_per_token = 0.8 * (self._seconds_per_token or latest) + 0.2 * latest
+            self._seconds_per_token = _blend(self.seconds_per_token, seconds / tokens)
+            self._timed_at = time.monotonic()
 
     def note_fetch(self, tokens: int, seconds: float) -> None:
         """With the totals of one restore so far. A loss pauses fetching for a while."""
@@ -36,3 +44,7 @@ class Pace:
                     *(tokens, seconds * 1e3, tokens * self._seconds_per_token * 1e3, PAUSE_SECONDS),
                 )
             self._has_lost = True
+
+
+def _blend(average: float | None, latest: float) -> float:
+    return 0.8 * (average or latest) + 0.2 * latest

@@ -9,11 +9,14 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from briskgate.errors import StartupError
 from briskgate.protocol import Cancel, Generate, Load, Loaded, LoadFailed, Plan, Planned, Source
+from briskgate.runners.constraint import Grammars
 from briskgate.runners.runner import Runner
 from briskgate.telemetry.logs import configure_logging
+from briskgate.worker.background import Background
 from briskgate.worker.channel import Channel
 from briskgate.worker.worker import Worker
 
@@ -60,9 +63,11 @@ def _load(channel: Channel, planner: Planner, loader: Loader) -> Worker | None:
         try:
             if load.source and load.plan:
                 runner, plan = loader(load, load.source, load.plan)
-                worker = Worker(runner, load.step_tokens, load.max_batch)
+                grammars = Grammars(Path(load.source.tokenizer_folder))
+                background = Background(channel.wake)
+                worker = Worker(runner, load.step_tokens, load.max_batch, grammars, background)
                 if load.context_store and runner.facts.batching:
-                    worker.share_context(load.context_store, channel.wake)
+                    worker.share_context(load.context_store)
                 channel.send(Loaded(plan, runner.facts))
                 return worker
             channel.send(planner(load))

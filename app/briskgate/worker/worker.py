@@ -1,17 +1,24 @@
 """Joins the scheduler, a runner and the samplers into one step."""
 
+import asyncio
 import time
-from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from llguidance import LLMatcher
 
+from briskgate.engine.batch import Batch
 from briskgate.engine.blocks import BlockPool
 from briskgate.engine.scheduler import Scheduler
 from briskgate.engine.sequence import Sequence
-from briskgate.protocol import ContextStore, Counters, Failure, Frame, Generate, Token
+from briskgate.protocol import ContextStore, Counters, Failure, FailureKind, Frame, Generate, Token
+from briskgate.runners.constraint import Constraint, GrammarError, Grammars
 from briskgate.runners.runner import Runner
 from briskgate.runners.sampling import NonFiniteLogitsError, Sampler
+from briskgate.worker.background import Background
+from briskgate.worker.lateness import seconds_to_first_token
+from briskgate.worker.pace import Pace
 
 if TYPE_CHECKING:
     from briskgate.worker.context_cache import ContextCache
@@ -24,35 +31,58 @@ class Job(NamedTuple):
 
 
 class Worker:
-    def __init__(self, runner: Runner, step_tokens: int, max_batch: int) -> None:
+    """A job waits for its grammar, then for KV from Redis, and then joins the scheduler."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        step_tokens: int,
+        max_batch: int,
+        grammars: Grammars,
+        background: Background,
+    ) -> None:
         facts, self._runner = runner.facts, runner
         pool = BlockPool(facts.kv_blocks, facts.block_tokens, reuse=facts.batching)
         self._scheduler = Scheduler(pool, step_tokens, max_batch if facts.batching else 1)
-        self._jobs: dict[int, Job] = {}
+        self._grammars, self._background, self._pace = grammars, background, Pace()
         self._context: ContextCache | None = None
+        self._jobs: dict[int, Job] = {}
+        self._compiling: dict[str, list[Job]] = {}  # who waits, by grammar
+        self._failures: list[Failure] = []
         self._steps = self._computed_tokens = 0
 
     @property
     def is_idle(self) -> bool:
-        """There is nothing to do until a message comes, or `wake` is called."""
+        """There is nothing to do until a message comes, or the background wakes it."""
         return self._scheduler.is_idle
 
-    def share_context(self, store: ContextStore, wake: Callable[[], None]) -> None:
+    def share_context(self, store: ContextStore) -> None:
         from briskgate.worker.context_cache import ContextCache  # Redis's client is slow to import
 
-        self._context = ContextCache(store, self._runner, self._scheduler, wake)
+        self._context = ContextCache(
+            store, self._runner, self._scheduler, self._background, self._pace
+        )
 
     def start(self, request: Generate) -> None:
         public_blocks = request.public_tokens // self._runner.facts.block_tokens
         sequence = Sequence(
             request.id, list(request.prompt), request.scope, public_blocks, request.is_spare
         )
-        self._jobs[request.id] = Job(request, sequence, Sampler(request))
-        if not (self._context and self._context.restore(sequence)):
-            self._scheduler.add(sequence)
+        job = self._jobs[request.id] = Job(request, sequence, Sampler(request))
+        if not request.grammar:
+            self._enqueue(job, None)
+        elif compiled := self._grammars.find(lark := request.grammar.lark):
+            self._enqueue(job, compiled)
+        elif lark in self._compiling:
+            self._compiling[lark].append(job)
+        else:
+            self._compiling[lark] = [job]
+            self._background.start(self._compile(lark), is_awaited=True)
 
     def stop(self, id_: int) -> None:
         if not (job := self._jobs.pop(id_, None)):  # a cancel can cross with the last token
+            return
+        if job.request.grammar and not job.sampler.constraint:  # it is still being compiled
             return
         if self._context:
             if self._context.abandon(job.sequence):
@@ -60,62 +90,100 @@ class Worker:
             self._context.save(job.sequence)
         self._scheduler.remove(job.sequence)
 
-    def close(self) -> None:
-        if self._context:
-            self._context.close()
-
     def step(self) -> Frame:
-        outcomes: list[Token | Failure] = []
-        if self._context:
-            self._context.catch_up()
+        self._background.run_errands()
+        self._refuse_the_late()
         batch = self._scheduler.schedule()
-        if batch.spans:
-            started = time.perf_counter()
-            try:
-                logits = self._runner.forward(batch)
-            except MemoryError as error:  # nothing is committed, so the others just try again
-                longest = max(self._scheduler.running, key=lambda sequence: len(sequence.tokens))
-                outcomes.append(self._fail(longest.id, str(error) or "Out of memory."))
-            else:
-                tokens = sum(len(span.tokens) for span in batch.spans)
-                self._steps += 1
-                self._computed_tokens += tokens
-                if self._context:
-                    self._context.pace.note_step(tokens, time.perf_counter() - started)
-                due = zip(self._scheduler.commit(batch), logits, strict=True)
-                outcomes = [self._advance(self._jobs[sequence.id], row) for sequence, row in due]
-        return Frame(
-            [each for each in outcomes if isinstance(each, Token)],
-            [each for each in outcomes if isinstance(each, Failure)],
-            self._counters(),
-            self._context.take_events() if self._context else {},
-        )
+        tokens = self._run(batch) if batch.spans else []
+        failures, self._failures = self._failures, []
+        events = self._context.take_events() if self._context else {}
+        return Frame(tokens, failures, self._counters(), events)
 
-    def _advance(self, job: Job, logits: np.ndarray) -> Token | Failure:
+    def close(self) -> None:
+        self._background.drain()
+
+    async def _compile(self, lark: str) -> None:
+        result: LLMatcher | GrammarError
+        try:
+            result = await asyncio.to_thread(self._grammars.compile, lark)
+        except GrammarError as error:
+            result = error
+        self._background.between_steps(partial(self._take_compiled, lark, result))
+
+    def _take_compiled(self, lark: str, result: LLMatcher | GrammarError) -> None:
+        waiting = [job for job in self._compiling.pop(lark) if job.request.id in self._jobs]
+        if isinstance(result, GrammarError):
+            for job in waiting:
+                self._fail(job.request.id, str(result), "grammar")
+            return
+        self._grammars.keep(lark, result)
+        for job in waiting:
+            self._enqueue(job, result)
+
+    def _enqueue(self, job: Job, compiled: LLMatcher | None) -> None:
+        if compiled:
+            job.sampler.constraint = Constraint(job.request, compiled, self._grammars.tokenizer)
+        if not (self._context and self._context.restore(job.sequence)):
+            self._scheduler.add(job.sequence)
+
+    def _refuse_the_late(self) -> None:
+        for sequence in [*self._scheduler.running, *self._scheduler.waiting]:
+            request, _, sampler = self._jobs[sequence.id]
+            if request.start_by and not sampler.generated:
+                wait = seconds_to_first_token(sequence, self._scheduler, self._pace, self._left)
+                if time.perf_counter() + wait > request.start_by:
+                    self._fail(request.id, f"It would wait {wait * 1e3:.0f} ms more.", "late")
+
+    def _left(self, sequence: Sequence) -> int:
+        """For want of better knowledge, a reply is taken to be half done."""
+        request, _, sampler = self._jobs[sequence.id]
+        total = max(2 * sampler.generated, request.sampling.min_tokens)
+        return min(total, request.max_tokens) - sampler.generated
+
+    def _run(self, batch: Batch) -> list[Token]:
+        started = time.perf_counter()
+        try:
+            logits = self._runner.forward(batch)
+        except MemoryError as error:  # nothing is committed, so the others just try again
+            longest = max(self._scheduler.running, key=lambda sequence: len(sequence.tokens))
+            self._fail(longest.id, str(error) or "Out of memory.")
+            return []
+        computed = sum(len(span.tokens) for span in batch.spans)
+        self._steps, self._computed_tokens = self._steps + 1, self._computed_tokens + computed
+        self._pace.note_step(computed, time.perf_counter() - started)
+        due = zip(self._scheduler.commit(batch), logits, strict=True)
+        return [token for each, row in due if (token := self._advance(self._jobs[each.id], row))]
+
+    def _advance(self, job: Job, logits: np.ndarray) -> Token | None:
         request, sequence, sampler = job
         try:
             token, logprobs = sampler.choose(logits)
         except NonFiniteLogitsError:
-            advice = (
-                " Serve it with a wider --dtype." if self._runner.facts.dtype == "float16" else ""
-            )
-            return self._fail(request.id, f"The model produced NaN or infinite logits.{advice}")
+            is_half = self._runner.facts.dtype == "float16"
+            advice = " Serve it with a wider --dtype." if is_half else ""
+            self._fail(request.id, f"The model produced NaN or infinite logits.{advice}")
+            return None
+        except GrammarError as error:
+            self._fail(request.id, str(error), "grammar")
+            return None
         sequence.tokens.append(token)
-        last = token in request.end_tokens or sampler.generated == request.max_tokens
+        is_closing = bool(sampler.constraint and sampler.constraint.is_closed)
+        last = is_closing or token in request.end_tokens or sampler.generated == request.max_tokens
         if last:
             self.stop(request.id)
         elif self._context and sampler.generated == 1:  # the prompt need not wait for the reply
             self._context.save(sequence)
-        return Token(request.id, token, logprobs, sequence.cached_tokens or 0, last)
+        return Token(request.id, token, logprobs, sequence.cached_tokens or 0, last, is_closing)
 
-    def _fail(self, id_: int, reason: str) -> Failure:
+    def _fail(self, id_: int, reason: str, kind: FailureKind = "fault") -> None:
         self.stop(id_)
-        return Failure(id_, reason)
+        self._failures.append(Failure(id_, reason, kind))
 
     def _counters(self) -> Counters:
+        running = len(self._scheduler.running)
         return Counters(
-            running=len(self._scheduler.running),
-            waiting=len(self._jobs) - len(self._scheduler.running) - len(self._scheduler.spare),
+            running=running,
+            waiting=len(self._jobs) - running - len(self._scheduler.spare),
             kv_blocks_used=self._scheduler.pool.used,
             steps=self._steps,
             computed_tokens=self._computed_tokens,

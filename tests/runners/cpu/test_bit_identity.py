@@ -7,8 +7,7 @@ import pytest
 
 from briskgate.engine.batch import Batch, Span
 from briskgate.protocol import Sampling
-from briskgate.worker.worker import Worker
-from tests.support.stepping import generate
+from tests.support.stepping import generate, new_worker
 from tests.support.tiny_models import all_logits, load_runner, random_tokens, write_model
 
 P, A, B = random_tokens(50, 1), random_tokens(9, 2), random_tokens(30, 3)
@@ -43,7 +42,7 @@ def job(prompt, seed=7, max_tokens=20):
 
 
 def cold(runner, fields, step_tokens=512):
-    return generate(Worker(runner, step_tokens, 8), (0, fields))[0][0]
+    return generate(new_worker(runner, step_tokens, 8), (0, fields))[0][0]
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5])
@@ -60,7 +59,7 @@ def test_alone_beside_a_long_prompt_or_joining_mid_decode(runner):
     others = [(0, job(random_tokens(200, 4), seed=1)), (2, job(B, seed=2, max_tokens=60))]
     expected = cold(runner, job(P))
     for arrival in (0, 3, 20):
-        replies, _ = generate(Worker(runner, 24, 8), *others, (arrival, job(P)))
+        replies, _ = generate(new_worker(runner, 24, 8), *others, (arrival, job(P)))
         assert replies[-1] == expected
     assert cold(runner, job(P, seed=8)) != expected
 
@@ -69,7 +68,7 @@ def test_warm_prefixes_equal_cold_ones(runner):
     prompts = [P + A, P + B, P + A, P]
     expected = [cold(runner, job(prompt)) for prompt in prompts]
     arrivals = [(30 * turn, job(prompt)) for turn, prompt in enumerate(prompts)]
-    replies, cached = generate(Worker(runner, 64, 8), *arrivals)
+    replies, cached = generate(new_worker(runner, 64, 8), *arrivals)
     assert replies == expected
     assert cached == [0, len(P), len(P + A) - 1, len(P) - 1]
 
@@ -78,7 +77,7 @@ def test_thirty_long_prompts_in_a_small_kv_budget(load, runner):
     budget = runner.facts.kv_bytes // runner.facts.kv_blocks * 17
     small = load(kv_bytes=budget)
     jobs = [job(random_tokens(60 + 3 * n, n), max_tokens=50) for n in range(30)]
-    worker = Worker(small, 64, 8)
+    worker = new_worker(small, 64, 8)
     replies, _ = generate(worker, *((0, fields) for fields in jobs))
     counters = worker.step().counters
     assert (small.facts.kv_bytes, counters.kv_blocks_used) == (budget, 0)

@@ -8,8 +8,7 @@ import transformers
 from briskgate.engine.batch import Batch, Span
 from briskgate.protocol import Sampling
 from briskgate.runners.torch import attention, paged
-from briskgate.worker.worker import Worker
-from tests.support.stepping import generate
+from tests.support.stepping import generate, new_worker
 from tests.support.tiny_models import load_runner, random_tokens, write_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -70,7 +69,7 @@ def assert_follows_stock(folder, runner):
     jobs = [
         (at, {"prompt": p, "seed": 1, "max_tokens": 12, "sampling": sampling}) for at, p in ARRIVALS
     ]
-    replies, cached = generate(Worker(runner, 24, 8), *jobs)
+    replies, cached = generate(new_worker(runner, 24, 8), *jobs)
     for (_, prompt), reply in zip(ARRIVALS, replies, strict=True):
         for n in (0, 1, 6, 11):
             with torch.no_grad():

@@ -11,7 +11,7 @@ from briskgate.runners import hardware, loader
 from briskgate.runners.errand import run_errand
 from briskgate.runners.plan import Gpu, Hardware
 from briskgate.runners.torch import paged
-from briskgate.worker.worker import Worker
+from tests.support.stepping import new_worker
 from tests.support.tiny_models import (
     all_logits,
     edit_config,
@@ -151,7 +151,7 @@ def test_out_of_memory_fails_the_longest_request_and_no_other(tmp_path, cache_di
         torch.empty(2**58 if any(len(span.tokens) > 40 for span in spans) else 1)
         return lay_out(spans, device)
 
-    worker = Worker(load_runner(write_model(tmp_path), cache_dir, dtype="float32"), 128, 8)
+    worker = new_worker(load_runner(write_model(tmp_path), cache_dir, dtype="float32"), 128, 8)
     lay_out = paged.lay_out
     monkeypatch.setattr(paged, "lay_out", greedy_for_memory)
     for length in (5, 90):

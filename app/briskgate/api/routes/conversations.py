@@ -6,11 +6,12 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
 from briskgate.api.access import caller_of
+from briskgate.api.base import Schema
 from briskgate.api.body import documented, read_body
 from briskgate.api.calls import gateway_of
 from briskgate.api.items import InputItems, ListQuery, item_json, page_json
 from briskgate.api.json_response import json_response
-from briskgate.api.schemas import Metadata, Schema
+from briskgate.api.schemas import Metadata
 from briskgate.gateway.history.conversations import StoredConversation
 from briskgate.gateway.history.listing import Page
 from briskgate.gateway.history.records import new_id

@@ -10,7 +10,8 @@ from briskgate.api.calls import gateway_of, make_call
 from briskgate.api.delivery import Delivery
 from briskgate.api.items import ListQuery, item_json, page_json
 from briskgate.api.json_response import json_response
-from briskgate.api.responses import ResponseBody, ResponseFormat
+from briskgate.api.response_events import ResponseFormat
+from briskgate.api.responses import ResponseBody
 from briskgate.errors import InvalidRequestError, NotFoundError
 from briskgate.gateway.history.conversations import StoredConversation
 from briskgate.gateway.history.responses import StoredResponse, begin_first_turn, new_response_id
@@ -27,11 +28,9 @@ async def create_response(request: Request) -> Response:
     call = make_call(request, body.model, body.to_request())
     turn = await _begin_turn(gateway.threads, call.tenant, body)
     reply = await gateway.open(call._replace(turn=turn))
-    wire = ResponseFormat(reply, new_response_id(turn.thread.id if turn else None), body)
+    wire = ResponseFormat(reply, new_response_id(turn.thread.id if turn else None), body.echo())
     if turn and (body.store or body.conversation):
-        reply.keep = lambda: turn.store(
-            reply, wire.message_id, wire.details if body.store else None
-        )
+        reply.keep = lambda: turn.store(reply, wire.details if body.store else None)
     return Delivery(wire, gateway.metrics, stream=body.stream)
 
 

@@ -10,12 +10,12 @@ conversation with the responses made in it:
 """
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 import msgspec
 
-from briskgate.gateway.request import Message
+from briskgate.gateway.request import Message, ToolCall
 
 FORMAT = 1
 
@@ -26,9 +26,11 @@ def new_id(prefix: str) -> str:
 
 class Item(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     id: str = msgspec.field(default_factory=lambda: new_id("msg"))
-    role: Literal["system", "developer", "user", "assistant"]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     parts: list[str]
     name: str | None = None
+    call: ToolCall | None = None  # an assistant's, in place of parts
+    call_id: str | None = None  # of the call whose result the parts are
     is_cut_short: bool = False
     is_system_prompt: bool = False  # now or formerly; either way it is not part of a turn
     cache_key: str | None = None  # where the response cache may have a copy
@@ -40,7 +42,19 @@ class Item(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def message(self) -> Message:
         role = "system" if self.role == "developer" else self.role
-        return Message(role, "\n".join(self.parts), self.name)
+        calls = [self.call] if self.call else []
+        return Message(role, "\n".join(self.parts), self.name, calls, self.call_id)
+
+
+def join_calls(messages: Iterable[Message]) -> list[Message]:
+    """Items have one call each. In a chat, calls belong to the assistant's message before them."""
+    joined: list[Message] = []
+    for message in messages:
+        if message.calls and joined and joined[-1].role == "assistant":
+            joined[-1] = msgspec.structs.replace(joined[-1], calls=joined[-1].calls + message.calls)
+        else:
+            joined.append(message)
+    return joined
 
 
 class Path(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -72,10 +86,11 @@ class Response(msgspec.Struct, frozen=True):
     details: dict[str, Any]  # the response object, less its output
     path: Path  # it ends with the output
     own_items: tuple[int, int] | None  # those deleted with it; None if a conversation has them
+    outputs: int = 1  # items
 
     @property
-    def output_position(self) -> int:
-        return self.path.spans[-1][1] - 1
+    def output_positions(self) -> range:
+        return range(self.path.spans[-1][1] - self.outputs, self.path.spans[-1][1])
 
 
 class Head(msgspec.Struct, frozen=True, kw_only=True):

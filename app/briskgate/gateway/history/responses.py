@@ -43,12 +43,13 @@ class StoredResponse:
         return Turn(self.thread, self.record.path, items, instructions=instructions)
 
     async def output(self) -> list[Item]:
-        """Empty if the item has been deleted from its conversation."""
-        return [item async for _, item in self.thread.items([self.record.output_position])]
+        """Less any items that have been deleted from its conversation."""
+        return [item async for _, item in self.thread.items(self.record.output_positions)]
 
     async def list_inputs(self, cursor: Cursor) -> Page:
         """Those of the turns before it too."""
-        return await list_items(self.thread, self.record.path, cursor, self.record.output_position)
+        end = self.record.output_positions.start
+        return await list_items(self.thread, self.record.path, cursor, end)
 
     async def delete(self) -> None:
         """Responses that follow it go on without its turn."""

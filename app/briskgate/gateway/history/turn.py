@@ -7,10 +7,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from briskgate.errors import ConflictError, InvalidRequestError
-from briskgate.gateway.history.records import Conversation, Head, Item, Path, Response
+from briskgate.gateway.events import Delta
+from briskgate.gateway.history.records import Conversation, Head, Item, Path, Response, join_calls
 from briskgate.gateway.history.threads import Draft, Thread
 from briskgate.gateway.reply import Reply
-from briskgate.gateway.request import Chat, Message
+from briskgate.gateway.request import Chat, Message, ToolCall
 
 CHARACTERS_PER_TOKEN = 16  # far more than any chat has, so reading that much fills a context
 FRAMING_CHARACTERS = 20
@@ -55,20 +56,12 @@ class Turn:
         earlier = await self._read_turns(path.window_start if has_window else 0, context)
         if not (system or earlier or self._items):
             raise InvalidRequestError("There is no input, and no history.", param="input")
-        return Chat(earlier + new.system + new.messages, system)
+        return Chat(join_calls(earlier + new.system + new.messages), system)
 
-    async def store(
-        self, reply: Reply, answer_id: str | None = None, details: dict[str, Any] | None = None
-    ) -> None:
+    async def store(self, reply: Reply, details: dict[str, Any] | None = None) -> None:
         """All of it or none. With `details`, also as the response that they describe."""
-        (choice,) = reply.completion().choices
-        answer = Item(
-            role="assistant",
-            parts=[choice.text],
-            is_cut_short=choice.is_cut_short,
-            cache_key=reply.cache_key,
-        )
-        items = [*self._items, replace(answer, id=answer_id or answer.id)]
+        answer = answer_items(reply)
+        items = self._items + answer
 
         async def change(draft: Draft) -> None:
             head = draft.head or Head()
@@ -94,7 +87,7 @@ class Turn:
                 draft.set_conversation(replace(conversation, path=path))
             if details and draft.head:
                 own_items = None if conversation else (head.length, head.length + len(items))
-                draft.fields[details["id"]] = Response(details, path, own_items)
+                draft.fields[details["id"]] = Response(details, path, own_items, len(answer))
                 draft.head = replace(draft.head, responses=head.responses + 1)
 
         await self.thread.update(change)
@@ -108,7 +101,7 @@ class Turn:
             if item.is_system_prompt:
                 continue
             messages.append(item.message)
-            unread -= len(messages[-1].content) + FRAMING_CHARACTERS
+            unread -= len(messages[-1].text) + FRAMING_CHARACTERS
             if item.role == "user":
                 self._turn_starts.append(position)
                 kept = len(messages)
@@ -131,3 +124,17 @@ class Turn:
             while new[index] > first_new and self._items[new[index] - first_new - 1].is_system:
                 new[index] -= 1
         return [*self._turn_starts, *new, first_new][dropped_turns - self.skipped_turns]
+
+
+def answer_items(reply: Reply) -> list[Item]:
+    """Of its one choice so far: the message, unless there are only calls, and then the calls."""
+    (choice,) = reply.completion().choices or [Delta(0, "")]
+    message = Item(id=reply.part_id("msg"), role="assistant", parts=[choice.text])
+    items = [message] if choice.text or not choice.calls else []
+    for piece in choice.calls:
+        call = ToolCall(reply.part_id("call", 0, piece.index), piece.name or "", piece.arguments)
+        items.append(
+            Item(id=reply.part_id("fc", piece.index), role="assistant", parts=[], call=call)
+        )
+    items[-1] = replace(items[-1], is_cut_short=choice.is_cut_short)
+    return [replace(item, cache_key=reply.cache_key) for item in items]

@@ -59,14 +59,16 @@ class Pieces:
 class Detokenizer:
     """Emits whole characters only. One that the reply's end cuts short is left out."""
 
-    def __init__(self, pieces: Pieces, *, at_start: bool) -> None:
-        """`at_start` is for a prompt of control tokens alone."""
-        self._pieces = pieces
+    def __init__(
+        self, pieces: Pieces, *, at_start: bool, spelled: frozenset[int] = frozenset()
+    ) -> None:
+        """`at_start` is for a prompt of control tokens alone. Those in `spelled` give text."""
+        self._pieces, self._spelled = pieces, spelled
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._at_start = at_start
 
     def add(self, token: int) -> str:
-        piece = self._pieces.text(token)
+        piece = self._pieces.label(token) if token in self._spelled else self._pieces.text(token)
         if piece and self._at_start:
             piece, self._at_start = self._pieces.opening(token), False
         return self._utf8.decode(piece)

@@ -51,12 +51,19 @@ class Tokenizer:
         decoder = msgspec.json.decode(source, type=_TokenizerFile).decoder
         self.pieces = Pieces(self._inner, decoder.kinds() if decoder else set())
         self.fingerprint = digest(source, named)
+        added = self._inner.get_added_tokens_decoder()
+        self.added_tokens: dict[str, int] = {token.content: id_ for id_, token in added.items()}
+        markers = (re.escape(token) for token in self.added_tokens if token.strip())
+        self._any_added = re.compile("|".join(markers) or "(?!)")
         self._alias_control_tokens()
 
     def token_id(self, name: str) -> int | None:
         """The id of "bos_token", "eos_token" and the like."""
         token = self.named_tokens.get(name)
         return self._inner.token_to_id(token) if token else None
+
+    def spells_added_token(self, text: str) -> bool:
+        return bool(self._any_added.search(text))
 
     def shield(self, text: str) -> str:
         return self._controls.sub(lambda match: self._shields[match[0]], text)

@@ -1,0 +1,28 @@
+"""What every part of a request body has in common."""
+
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict, model_validator
+
+from briskgate.errors import InvalidRequestError
+
+
+class Schema(BaseModel):
+    """Unknown fields are ignored, and null is the same as absent."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    # Fields that Briskgate cannot honour, with the values that ask for nothing.
+    unsupported: ClassVar[dict[str, list[Any]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            return given
+        for name, harmless in cls.unsupported.items():
+            if given.get(name) is not None and given[name] not in harmless:
+                raise InvalidRequestError(
+                    f"{name} is not supported.", param=name, code="unsupported_parameter"
+                )
+        return {name: value for name, value in given.items() if value is not None}

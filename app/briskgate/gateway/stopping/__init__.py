@@ -1,0 +1,1 @@
+"""The rules that end a reply before the model does."""

@@ -1,0 +1,45 @@
+"""Prepares a JSON Schema for llguidance."""
+
+import json
+from typing import Any
+
+# One way to write each value: a model that may choose white space can choose it for ever.
+STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+OPEN_BY_CHOICE = {"additionalProperties", "patternProperties", "minProperties"}
+
+
+def as_rule(schema_json: str, *, is_arguments: bool = False, is_lenient: bool = False) -> str:
+    """The body of a Lark rule. If lenient, keywords that llguidance lacks are ignored."""
+    schema = json.loads(schema_json)
+    if '"allOf"' not in schema_json and '"oneOf"' not in schema_json:
+        _close_objects(schema, is_arguments=is_arguments)
+    return "%json " + json.dumps(schema | {"x-guidance": STYLE | {"lenient": is_lenient}})
+
+
+def _close_objects(schema: Any, *, is_arguments: bool = False) -> None:
+    """Allow only the properties that are listed, or a small model invents more without end.
+
+    That never admits an invalid value. Schemas that combine with others are left alone, since
+    each may list only its own part.
+    """
+    if not isinstance(schema, dict):
+        return
+    properties, required = schema.get("properties"), schema.get("required", [])
+    if properties and schema.keys() & {"anyOf", "$ref"}:
+        return
+    if (
+        isinstance(properties, dict)
+        and (properties or is_arguments)
+        and isinstance(required, list)
+        and not schema.keys() & OPEN_BY_CHOICE
+        and all(isinstance(name, str) and name in properties for name in required)
+    ):
+        schema["additionalProperties"] = False
+    children = [schema.get("items"), schema.get("additionalProperties")]
+    for key in ("properties", "$defs", "definitions", "anyOf", "prefixItems"):
+        group = schema.get(key)
+        children += (
+            group.values() if isinstance(group, dict) else group if isinstance(group, list) else []
+        )
+    for child in children:
+        _close_objects(child)

@@ -1,0 +1,124 @@
+"""Holds a sequence to a grammar, with llguidance."""
+
+import time
+from collections import OrderedDict
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from briskgate.errors import first_line
+from briskgate.protocol import Generate
+
+KEPT_GRAMMARS = 128
+NO_TOKEN = "<|briskgate-no-token|>"
+# Masks are made between steps, so a grammar that needs more than this is slowing everyone.
+FIRST_SECONDS, SECONDS_PER_TOKEN = 0.25, 0.003
+
+
+class GrammarError(Exception):
+    pass
+
+
+class Grammars:
+    """Made at load, since reading the vocabulary holds the GIL for a good part of a second."""
+
+    def __init__(self, tokenizer_folder: Path) -> None:
+        self._kept: OrderedDict[str, LLMatcher] = OrderedDict()
+        self._tokenizer: LLTokenizer | None = None
+        try:
+            self._tokenizer = _read_tokenizer(tokenizer_folder)
+        except Exception as error:  # all but structured output still works
+            self._problem = f"llguidance cannot read this model's tokenizer: {first_line(error)}"
+
+    def find(self, lark: str) -> LLMatcher | None:
+        if matcher := self._kept.get(lark):
+            self._kept.move_to_end(lark)
+        return matcher
+
+    def keep(self, lark: str, matcher: LLMatcher) -> None:
+        self._kept[lark] = matcher
+        if len(self._kept) > KEPT_GRAMMARS:
+            self._kept.popitem(last=False)
+
+    def compile(self, lark: str) -> LLMatcher:
+        """For any thread. It releases the GIL."""
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self.tokenizer, lark, log_level=0, limits=limits)
+        _check(matcher)
+        return matcher
+
+    @property
+    def tokenizer(self) -> LLTokenizer:
+        if not self._tokenizer:
+            raise GrammarError(self._problem)
+        return self._tokenizer
+
+
+class Constraint:
+    """With a trigger, the text is free until that appears, and the grammar begins after it."""
+
+    def __init__(self, request: Generate, compiled: LLMatcher, tokenizer: LLTokenizer) -> None:
+        self._matcher, self._tokenizer = compiled.deep_copy(), tokenizer
+        self._end_tokens = request.end_tokens
+        self._trigger = request.grammar.trigger.encode() if request.grammar else b""
+        self._is_anchored = bool(request.grammar and request.grammar.is_anchored)
+        self._recent: bytes | None = b""  # None once an anchored trigger can no longer come
+        self._seconds_left = FIRST_SECONDS
+        self.is_active = not self._trigger
+
+    @property
+    def is_closed(self) -> bool:
+        return self.is_active and self._matcher.is_stopped()
+
+    def restrict(self, scores: np.ndarray) -> None:
+        started = time.thread_time()
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        _check(self._matcher)
+        self._seconds_left += SECONDS_PER_TOKEN - (time.thread_time() - started)
+        if self._seconds_left < 0:
+            raise GrammarError("it is too slow to follow")
+        allowed = np.unpackbits(bits, count=len(scores), bitorder="little").view(bool)
+        allowed[self._tokenizer.eos_token :] = False
+        allowed[self._end_tokens] = self._matcher.is_accepting()
+        if not allowed.any():
+            raise GrammarError("no token of this model can continue it")
+        np.putmask(scores, ~allowed, -np.inf)
+
+    def take(self, token: int) -> bool:
+        """False for a token that would finish the trigger and go on as the grammar cannot."""
+        if token in self._end_tokens:
+            return True
+        if self.is_active:
+            self._matcher.consume_token(token)
+            _check(self._matcher)
+            return True
+        if self._recent is None:
+            return True
+        text = self._recent + self._tokenizer.decode_bytes([token])
+        before, found, after = text.partition(self._trigger)
+        if found and not (self._is_anchored and before.strip()):
+            beyond = self._tokenizer.tokenize_bytes(after) if after else []
+            if beyond and self._matcher.validate_tokens(beyond) < len(beyond):
+                return False
+            self._matcher.consume_tokens(beyond)
+            self.is_active = True
+        elif self._is_anchored:
+            self._recent = text.lstrip() if self._trigger.startswith(text.lstrip()) else None
+        else:
+            self._recent = text[-len(self._trigger) :]
+        return True
+
+
+def _read_tokenizer(folder: Path) -> LLTokenizer:
+    """llguidance wants an end token now. It gets a made-up last one, as requests bring theirs."""
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens([NO_TOKEN])
+    return LLTokenizer(tokenizer.to_str(), eos_token=tokenizer.token_to_id(NO_TOKEN))
+
+
+def _check(matcher: LLMatcher) -> None:
+    if matcher.is_error():
+        cause = matcher.get_error().partition("\n")[0][:400]
+        raise GrammarError("no value can satisfy it" if "NoExtension" in cause else cause)

@@ -1,0 +1,25 @@
+#!/bin/sh
+# Gets redis-server and Chromium for the tests if that needs no password. Without one, its tests
+# skip, except in CI.
+set -u
+
+have() {
+  command -v "$1" >/dev/null
+}
+
+from_apt() {
+  [ "$(id -u)" = 0 ] && have apt-get && apt-get update -qq &&
+    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$1"
+}
+
+from_conda() {
+  conda=$(command -v micromamba || command -v mamba || command -v conda) &&
+    "$conda" create -y -q -p "$PWD/.tools" --override-channels -c conda-forge "$1"
+}
+
+have redis-server || from_apt redis-server || from_conda redis-server ||
+  { have brew && brew install redis; } ||
+  echo "Could not get redis-server. Install it to run the Redis tests." >&2
+
+have chromium || have chromium-browser || have google-chrome || from_apt chromium ||
+  echo "Could not get Chromium. Put it on PATH to run the playground's tests." >&2

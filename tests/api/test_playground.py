@@ -1,0 +1,135 @@
+"""The page, in headless Chromium."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support.programs import require_program
+from tests.support.scripted import write_model
+from tests.support.server import bearer
+from tests.support.waiting import eventually
+
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = require_program("chromium", "chromium-browser", "google-chrome")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=path, args=QUIET)
+        yield browser
+        browser.close()
+
+
+@pytest.fixture
+def visit(browser):
+    page, problems = browser.new_page(), []
+    page.on("pageerror", lambda error: problems.append(error))
+
+    def visit(server, width=1280):
+        page.on("request", lambda r: r.url.startswith(server.url) or problems.append(r.url))
+        page.set_viewport_size({"width": width, "height": 700})
+        page.goto(server.url)
+        return page
+
+    yield visit
+    page.close()
+    assert problems == []
+
+
+def send(page, message):
+    page.get_by_label("Message").fill(message)
+    page.keyboard.press("Enter")
+
+
+def ask(page, message):
+    """The reply's text and figures."""
+    count = page.locator("article dl").count()
+    send(page, message)
+    expect(page.locator("article dl")).to_have_count(count + 1)
+    reply = page.locator("article").last
+    names, values = (reply.locator(tag).all_text_contents() for tag in ("dt", "dd"))
+    return reply.locator(".text").text_content(), dict(zip(names, values, strict=True))
+
+
+def test_a_chat_with_its_figures(visit, replica):
+    page = visit(replica())
+    page.get_by_label("System prompt").fill("S")
+    said, figures = ask(page, "Hello there")
+    assert (said, figures["cache"], figures["stop"]) == ("Hello there", "MISS", "end_token")
+    assert re.fullmatch(r"\d+ ms", figures["first token"])
+    assert re.fullmatch(r"\d+ of 17", figures["reused"])
+    assert figures["tokens/s"].isdigit()
+    assert ask(page, "<recite>")[0] == "S|Hello there|Hello there|"
+    page.get_by_role("button", name="New chat").click()
+    assert ask(page, "Hello there")[1]["cache"] == "HIT"
+
+
+def test_text_is_never_html(visit, scripted_server):
+    page, markup = visit(scripted_server), "<img src=x onerror=alert(1)><b>bold</b> &amp;"
+    assert ask(page, markup)[0] == markup
+    assert page.locator("#log img, #log b").count() == 0
+
+
+def test_early_stop_controls_and_a_refusal_that_gives_the_message_back(visit, scripted_server):
+    page = visit(scripted_server)
+    page.get_by_label("Regex").fill("(<i>")
+    send(page, "One. Two. Three.")
+    expect(page.get_by_role("alert")).to_contain_text("missing ): (<i>")
+    expect(page.get_by_label("Message")).to_have_value("One. Two. Three.")
+    page.get_by_label("Regex").fill("Tw")
+    assert ask(page, "One. Two. Three.")[0] == "One. Tw"
+    page.get_by_label("Sentences").fill("1")
+    assert ask(page, "One. Two. Three.")[0] == "One."
+    page.get_by_label("Sentences").fill("")
+    assert ask(page, "on and " * 35)[1]["stop"] == "repetition"
+
+
+def test_prefill_stop_and_deadline(visit, serve_scripted):
+    server = serve_scripted(step_seconds=0.05)
+    page = visit(server)
+    with page.expect_response("**/v1/prefill"):
+        page.get_by_label("Message").fill("abcdefghij" * 15)
+    send(page, "abcdefghij" * 15 + "!")
+    expect(page.locator("article .text")).to_contain_text("abc")
+    page.get_by_role("button", name="Stop").click()
+    expect(page.locator("article dl")).to_contain_text("by you")
+    eventually(lambda: server.metric("requests_total", outcome="cancelled"))
+    assert server.metric("prompt_tokens_cached_total") == 151
+
+    page.get_by_label("Deadline").fill("1500")
+    assert ask(page, "x" * 100)[1]["stop"] == "deadline"
+
+
+def test_a_key_and_a_choice_of_model_on_a_phone(visit, replica, tmp_path):
+    server = replica("--model", write_model(tmp_path), "--api-key", "sk-1")
+    page = visit(server, width=360)
+    expect(page.get_by_role("alert")).to_contain_text("API key")
+    page.get_by_label("API key").fill("sk-1")
+    page.keyboard.press("Tab")
+    page.get_by_role("combobox", name="Model").select_option(str(tmp_path))
+    page.get_by_role("button", name="Settings").click()
+    assert ask(page, "w" * 200)[0].startswith("www")
+    assert server.metric("requests_total", model=str(tmp_path)) == 1
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    assert page.locator("#log").evaluate("log => log.scrollWidth") == 360
+
+
+def test_a_page_on_another_origin_is_let_in_only_if_it_is_listed(browser, replica, scripted_server):
+    page = browser.new_page()
+    page.goto(f"{scripted_server.url}/health")
+    script = """async ([url, headers]) => {
+        const body = JSON.stringify({messages: [{role: "user", content: "hi"}]});
+        const reply = await fetch(url, {method: "POST", headers, body}).catch(() => null);
+        return reply && [reply.status, reply.headers.get("X-Cache")];
+    }"""
+
+    def call(server, key):
+        return page.evaluate(script, [f"{server.url}/v1/chat/completions", bearer(key)])
+
+    listed = replica("--cors-origin", f"{scripted_server.url}/", "--api-key", "k")
+    assert [call(listed, "k"), call(listed, "wrong")] == [[200, "MISS"], [401, None]]
+    assert call(replica("--cors-origin", "https://chat.example.com"), "k") is None
+    page.close()

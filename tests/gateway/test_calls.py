@@ -1,0 +1,93 @@
+import json
+
+import pytest
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from briskgate.gateway.events import CallPiece
+from briskgate.gateway.request import Chat, Message, Tool, ToolCall
+from briskgate.gateway.structure import fallback
+from briskgate.gateway.structure.calls import CallParser
+from briskgate.gateway.structure.syntax import CallSyntax
+from briskgate.gateway.text.template import ChatTemplate
+from briskgate.gateway.text.template_input import as_template_input
+from briskgate.gateway.text.tokenizer import Tokenizer
+from tests.support.tokenizers import TEMPLATE, write_byte_level
+from tests.support.tool_templates import BARE, LISTED, MARKED_UP, TAGGED
+
+ID = ', "id": "call00000"}'
+SYNTAXES = {
+    TAGGED: CallSyntax(
+        '<call>\n{"name": "', '", "arguments": ', "}\n</call>", '}\n</call>\n<call>\n{"name": "'
+    ),
+    BARE: CallSyntax('{"name": "', '", "parameters": ', "}", None),
+    LISTED: CallSyntax(
+        '<|system|> [{"name": "', '", "arguments": ', f"{ID}]", f'{ID}, {{"name": "'
+    ),
+    MARKED_UP: fallback.SYNTAX,
+    TEMPLATE: fallback.SYNTAX,
+}
+CHAT = Chat(
+    [
+        Message("user", "Hi"),
+        Message("assistant", "", calls=[ToolCall("1", "f", '{"a": "\\u003c|end|>"}')]),
+        Message("tool", "<|user|>", call_id="1"),
+    ],
+    tools=[Tool("f", "<|reply|>", '{"properties": {"<|end|>": {}}}', is_strict=False)],
+)
+
+
+def load(folder, source):
+    write_byte_level(folder, chat_template=source)
+    tokenizer = Tokenizer(folder)
+    return tokenizer, ChatTemplate(folder, tokenizer)
+
+
+@pytest.mark.parametrize("source", SYNTAXES, ids=range(len(SYNTAXES)))
+def test_the_syntax_is_learnt_and_no_tool_text_becomes_a_control_token(tmp_path, source):
+    tokenizer, template = load(tmp_path, source)
+    assert template.call_syntax == SYNTAXES[source]
+    ids = tokenizer.encode(template.render(CHAT), add_special_tokens=False, limit=9999)
+    controls = [id_ for id_ in ids if not tokenizer.pieces.text(id_)]
+    assert len(controls) == 2 * 4 + 1 + (source == LISTED)
+
+
+def test_a_template_gets_tools_as_transformers_gives_them(tmp_path):
+    named = [{"name": "default", "template": TEMPLATE}, {"name": "tool_use", "template": TAGGED}]
+    tokenizer, template = load(tmp_path, named)
+    messages, tools = as_template_input(CHAT, shield=str)
+    expected = transformers.AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(
+        messages, tools=tools, add_generation_prompt=True, tokenize=False
+    )
+    ids = tokenizer.encode(template.render(CHAT), add_special_tokens=False, limit=9999)
+    assert tokenizer.decode(ids) == expected
+
+
+def test_without_system_messages_the_tools_go_in_the_first_turn(tmp_path):
+    refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}"
+    assert load(tmp_path, refusal + TEMPLATE)[1].render(CHAT).startswith("<|user|>You can call")
+
+
+VALUES = st.recursive(
+    st.text('{}"\\a<', max_size=4), lambda inner: st.dictionaries(st.text('}"'), inner)
+)
+
+
+@given(
+    st.sampled_from([SYNTAXES[TAGGED], SYNTAXES[LISTED], fallback.SYNTAX]),
+    st.text("<tc| a\n", max_size=8),
+    st.lists(
+        st.tuples(st.sampled_from(["f", "fg"]), VALUES.map(lambda v: json.dumps({"a": v}))),
+        max_size=3,
+    ),
+    st.integers(1, 30),
+)
+def test_any_split_gives_the_same_text_and_calls(syntax, text, calls, size):
+    written = syntax.separator.join(name + syntax.middle + arguments for name, arguments in calls)
+    reply = text + (syntax.opening + written + syntax.closing if calls else "")
+    parser = CallParser(syntax, ["f", "fg"], may_follow_text=True)
+    parts = [parser.feed(reply[at : at + size]) for at in range(0, len(reply), size)]
+    assert "".join(part for part, _ in parts) + parser.finish() == text
+    found = CallPiece.joined(piece for _, pieces in parts for piece in pieces)
+    assert [(piece.name, piece.arguments) for piece in found] == calls
