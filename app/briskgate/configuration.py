@@ -8,7 +8,15 @@ import pydantic
 
 from briskgate.config_file import Section, read_config
 from briskgate.errors import StartupError
-from briskgate.settings import SECRETS, ModelEntry, ModelOptions, Settings, split_key
+from briskgate.settings import (
+    DEFAULT_TENANT,
+    SECRETS,
+    ModelEntry,
+    ModelOptions,
+    Settings,
+    by_tenant,
+    split_key,
+)
 
 Schema = TypeVar("Schema", bound=pydantic.BaseModel)
 
@@ -55,9 +63,18 @@ def configure(flags: dict[str, Any]) -> Configuration:
     owners = set(map(split_key, settings.api_key + settings.admin_key))
     if len({key for _, key in owners}) < len(owners):
         raise StartupError("Two tenants have the same key. Give each its own.")
+    tenants = {tenant for tenant, _ in owners} or {DEFAULT_TENANT}
+    for tenant in by_tenant(settings.requests_per_minute + settings.tokens_per_minute):
+        if tenant and tenant not in tenants:
+            raise StartupError(f"A rate limit names the tenant {tenant}, which has no key.")
     names = Counter(name for each in entries for name in {each.served_name, *each.aliases})
     if repeated := [name for name, count in names.items() if count > 1]:
         raise StartupError(f"Two models are called {repeated[0]}. Give each its own name.")
+    for each in entries:
+        if each.fallback and each.fallback not in names.keys() - {each.served_name, *each.aliases}:
+            raise StartupError(
+                f"The fallback of {each.served_name}, {each.fallback}, is not another served model."
+            )
     return Configuration(settings, [with_shared_options(each) for each in entries])
 
 

@@ -96,12 +96,18 @@ class Generate(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     scope: str = ""  # with whom it may share KV: a tenant and a model. "" is everyone
     public_tokens: int = 0  # its first so many tokens are shared with everyone
     is_spare: bool = False  # to be computed only while there is nothing else to do
+    resumed: list[int] = []  # the reply so far, from a worker that died
+    priority: int = 0  # lower goes first
     grammar: Grammar | None = None
     start_by: float | None = None  # by perf_counter, which all processes share
 
 
 class Cancel(msgspec.Struct, frozen=True, tag=True):
     id: int
+
+
+class Ping(msgspec.Struct, frozen=True, tag=True):
+    """Like any message, it is answered with a frame."""
 
 
 class ModelFacts(msgspec.Struct, frozen=True, kw_only=True):
@@ -168,6 +174,8 @@ class Counters(msgspec.Struct, frozen=True, array_like=True):
     steps: int = 0
     computed_tokens: int = 0
     preemptions: int = 0
+    seconds_per_step: float = 0.0  # lately
+    seconds_per_token: float = 0.0  # of a prompt, lately; 0 if unknown
 
 
 class Frame(msgspec.Struct, frozen=True, tag=True):
@@ -179,7 +187,7 @@ class Frame(msgspec.Struct, frozen=True, tag=True):
     context_blocks: dict[str, int] = {}  # the context cache's, by event, since the last frame
 
 
-ToWorker = Load | Generate | Cancel
+ToWorker = Load | Generate | Cancel | Ping
 ToGateway = Planned | Loaded | LoadFailed | Frame
 Message = TypeVar("Message")
 

@@ -69,6 +69,18 @@ def _key(given: SecretStr) -> SecretStr:
     return given
 
 
+def _rate(given: str) -> str:
+    if not re.fullmatch(rf"(?:{TENANT_PATTERN}:)?[1-9][0-9]{{0,14}}", given.strip()):
+        raise ValueError("a rate is a whole number, or TENANT:number")
+    return given.strip()
+
+
+def by_tenant(rates: list[str]) -> dict[str, int]:
+    """Any tenant that is not named is under ""."""
+    return {rate.rpartition(":")[0]: int(rate.rpartition(":")[2]) for rate in rates}
+
+
+Rate = Annotated[str, AfterValidator(_rate)]
 Key = Annotated[SecretStr, AfterValidator(_key)]
 Seconds = Annotated[float, Field(le=100 * 365 * 86400)]
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
@@ -118,6 +130,10 @@ class ModelOptions(BaseModel):
     """Sequences that a worker runs at once; at most --step-tokens are."""
     max_queue: int = Field(default=256, ge=0)
     """Sequences per model that may wait beyond those. More get 429."""
+    latency_target_ms: float | None = Field(default=None, gt=0)
+    """A request that would wait longer for its first token gets the fallback, or 429."""
+    step_timeout: float = Field(default=120, ge=2)
+    """Seconds for which a busy worker may be silent before it is replaced."""
     lazy: bool = False
     """Load a model on first use, and unload it when it is idle or its memory is needed."""
     idle_timeout: float = Field(default=600, ge=0)
@@ -141,6 +157,7 @@ class ModelEntry(ModelOptions):
     name: Name | None = None
     aliases: list[Name] = []
     revision: Name | None = None
+    fallback: Name | None = None
     adapter: Name | None = None
     model_kwargs: dict[str, JsonValue] = {}
 
@@ -186,6 +203,12 @@ class Settings(BaseSettings, ModelOptions):
     """[TENANT:]KEY. Repeat it for more. Without any, every caller is the tenant `default`."""
     admin_key: Annotated[list[Key], NoDecode] = []
     """The same, for keys that may also purge other tenants' caches."""
+    requests_per_minute: Annotated[list[Rate], NoDecode] = []
+    """[TENANT:]N. Repeat it for more; a bare number is for each tenant not named."""
+    tokens_per_minute: Annotated[list[Rate], NoDecode] = []
+    """The same, for the tokens of prompts and replies."""
+    grace_seconds: float = Field(default=25, ge=0)
+    """How long replies under way may take to finish at shutdown."""
     cors_origin: Annotated[list[Annotated[str, AfterValidator(_origin)]], NoDecode] = []
     """An origin whose web pages may call the API, or *. Repeat it for more."""
     redis_url: SecretStr | None = None
@@ -209,7 +232,15 @@ class Settings(BaseSettings, ModelOptions):
     cache_dir: Folder = platformdirs.user_cache_path("briskgate")
     """Where packed weights and compiled kernels live."""
 
-    @field_validator("model", "api_key", "admin_key", "cors_origin", mode="before")
+    @field_validator(
+        "model",
+        "api_key",
+        "admin_key",
+        "cors_origin",
+        "requests_per_minute",
+        "tokens_per_minute",
+        mode="before",
+    )
     @classmethod
     def _split_commas(cls, value: object) -> object:
-        return value.split(",") if isinstance(value, str) else value
+        return str(value).split(",") if isinstance(value, str | int) else value

@@ -21,3 +21,9 @@ def test_with_a_key_set_only_probes_and_metrics_are_open(replica):
     with pytest.raises(openai.AuthenticationError, match="not valid"):
         server.sdk.models.list()
     assert "sk-1" not in server.log
+
+
+def test_listening_beyond_loopback_without_a_key_draws_a_warning(replica, scripted_server):
+    server = replica("--host", "0.0.0.0", "--data-dir", "/dev/null/stop-here", wait=False)
+    server.process.wait(30)
+    assert ["Set --api-key" in each.log for each in (server, scripted_server)] == [True, False]

@@ -45,6 +45,12 @@ def test_each_rule_on_every_api(scripted_server, rules, reason, kept):
     )
 
 
+def test_a_pattern_that_is_slow_to_search_fails_its_own_request(scripted_server):
+    slow = r"(?:\b?[ -~]?){1000}(?:[ -~]?){1000}(?:[ -~]?){1000}[a-m][ -~]{30}[QZ]{3}"
+    response = scripted_server.chat(TALE, n=16, early_stop={"regex": slow})
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "early_stop.regex")
+
+
 def test_a_stop_frees_the_workers_slot(serve_scripted):
     server = serve_scripted(step_seconds=0.02)
     reply = server.chat(TALE, early_stop={"sentences": 1}).json()

@@ -39,7 +39,14 @@ CHANGES = {
     "parallel_tool_calls": False,
     "truncation": "disabled",
 }
-NOT_IN_THE_KEY = {"model", "stream", "stream_options", "best_of", "conversation"}  # its history is
+NOT_IN_THE_KEY = {
+    "model",
+    "stream",
+    "stream_options",
+    "best_of",
+    "priority",
+    "conversation",
+}  # its history is
 
 
 def result(response):

@@ -49,6 +49,13 @@ def test_only_listed_properties_are_written_unless_the_schema_asks_for_more(scri
     assert text(scripted_server.chat(value, response_format=form(schema))) == value
 
 
+def test_awkward_bounds(scripted_server):
+    narrow = form({"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 0.01})
+    assert 0 < float(text(scripted_server.chat("0", response_format=narrow, max_tokens=20))) < 0.01
+    wide = form({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1})
+    assert text(scripted_server.chat("-42", response_format=wide)) == "-42"
+
+
 def test_awkward_constants(scripted_server):
     assert (
         text(scripted_server.chat("", response_format=form({"const": "<|user|>"}))) == '"<|user|>"'
@@ -95,12 +102,16 @@ async def test_others_are_served_while_a_slow_schema_is_refused(replica):
             body = {"messages": user("1"), "response_format": form(schema)}
             return await http.post(CHAT, json=body, headers=UNCACHED)
 
-        slow = asyncio.create_task(ask(SLOW))
-        (stuck,) = await asyncio.to_thread(eventually, checkers)
+        slow = asyncio.gather(*(ask(SLOW | {"title": str(n % 2)}) for n in range(8)))
+        stuck, *_ = await asyncio.to_thread(eventually, checkers)
         assert text(await ask({"const": 1})) == "1"
         assert not slow.done()
-        assert "takes over 2 s" in (await slow).json()["error"]["message"]
+        assert all("takes over 2 s" in each.json()["error"]["message"] for each in await slow)
     assert not stuck.is_running()
-    (idle,) = checkers()
+    for n in range(8):  # requests that leave before a checker has started strand none
+        server.chat("1", response_format=form({"const": n + 2}), early_stop={"deadline_ms": 5})
+    server.chat("1", response_format=form({"const": 0}))
+    idle, *others = checkers()
+    assert len(others) < 6
     server.process.kill()
     eventually(lambda: not idle.is_running() or idle.status() == "zombie")

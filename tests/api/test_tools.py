@@ -71,6 +71,7 @@ def test_text_rules_do_not_reach_into_a_call(server):
 )
 def test_a_named_call_is_made_whatever_the_model_wants(server, choice):
     assert answer(server, "No.", tool_choice=choice) == (None, BOTH[1:], "tool_calls")
+    assert answer(server, "No.", tool_choice=choice, max_tokens=3) == (None, [], "length")
 
 
 def test_a_call_that_the_model_begins_badly_is_still_well_formed(server):
@@ -183,7 +184,7 @@ def test_refusals_name_the_field(server, fields, param):
 
 
 def test_a_keyword_that_cannot_be_enforced_is_refused_only_where_a_match_is_promised(server):
-    parameters = {"properties": {"ids": {"type": "array", "uniqueItems": True}}}
+    parameters = {"properties": {"ids": {"uniqueItems": True, "items": {"pattern": "(?!a)"}}}}
     tools = [*TOOLS, {"type": "function", "function": {"name": "f", "parameters": parameters}}]
     assert text(server.chat("hi", tools=tools)) == "hi"
     error = json.loads(server.chat("hi", tools=tools, tool_choice="required").text)["error"]

@@ -125,6 +125,17 @@ def test_spare_work_runs_alone_in_short_steps_and_loses_nothing_by_giving_way():
     assert engine.finish() == [[2], [1], [5], [5], [2]]
 
 
+def test_scopes_take_turns_and_priority_orders_a_scopes_own():
+    engine = Engine(max_batch=1)
+    arrivals = [("a", 0), ("a", 0), ("a", -1), ("b", 5), ("b", 5), ("c", 0)]
+    sequences = [engine.add([1], 2, scope=scope, priority=rank) for scope, rank in arrivals]
+    order = []
+    while engine.final_lengths:
+        engine.step()
+        order += map(sequences.index, engine.scheduler.running)
+    assert order == [2, 5, 3, 0, 4, 1]
+
+
 @settings(max_examples=400)
 @given(
     blocks=st.integers(8, 16),

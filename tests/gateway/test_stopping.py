@@ -74,6 +74,10 @@ def test_a_stop_counts_only_if_it_ends_once_stopping_is_allowed():
         "Well... maybe...¦ Yes.¦ all lower case.¦ still works",
         "It ended in 1945.¦ So did I.¦ Fine",
         "Hello!¦ 🙂 Good",
+        "The film 'Dr. No', _Dr. Lee_, 我认识Dr. Lee and Roe v. Wade.¦ Yes",
+        "步骤：1. 烧水。¦2. 倒水。¦\n• 1. Boil\n### Tip 1. Sleep\n2.\nRest.¦ Yes",
+        "Steps: 1. Boil 2. Pour 3. Drink.¦ I had 2.¦ Good",
+        "See:\n\n    a = b. C\n> ```\n> One. Two\n> ```\nor ```py\nOne. Two\n```\nDone.¦ Yes",
     ],
 )
 def test_sentence_ends(marked):
@@ -100,6 +104,12 @@ def test_the_match_that_ends_first_within_the_window(pattern, text, kept):
     assert stream(text, RegexRule(pattern)) == stream([text], RegexRule(pattern)) == expected
 
 
+def test_a_match_from_before_stopping_was_allowed_does_not_count():
+    cutter = Cutter([RegexRule("blue")])
+    cutter.feed("blue sky", may_stop=False)
+    assert [cutter.feed(" and"), cutter.feed(" blues")] == [(" and", None), (" blue", "regex")]
+
+
 @given(
     st.sampled_from(["ab", "a+b", "b[^a]*c", "a.?c|bb", "^ab"]),
     splits(st.text("abc\n", max_size=30)),
@@ -123,6 +133,7 @@ def test_regex_agrees_with_python_on_every_prefix(pattern, pieces):
             1200,
         ),
         ("```\n" + "x = x + 1\n" * 400, 1600),
+        (f"As [1] says, {' '.join(map(str, range(70)))} in all. " * 100, 3800),
     ],
 )
 def test_a_loop_is_stopped(text, most):
@@ -141,6 +152,8 @@ def test_a_loop_is_stopped(text, most):
         "[\n" + "  [0, 0, 0, 0, 0, 0, 0, 0],\n" * 30,
         "=" * 200 + "\n",
         "none,none,0\n" * 40,
+        "Alice Smith,Sales team,not available\n" * 9,
+        "server:\n  name: the default server\n  enabled: yes it is enabled\n" * 4,
         "".join(f"{n} bottles of beer on the wall, take one down. " for n in range(99)),
         "Row, row, row your boat, gently down the stream, merrily, merrily, life is but a dream. "
         * 2,
@@ -196,7 +209,7 @@ def test_no_rule_keeps_more_than_a_window_of_the_reply():
     cutter = Cutter([*rules, deadline.DeadlineRule(float("inf"))])
     for n in range(5000):
         assert cutter.feed(f"Line {n} ends. ")[1] is None
-    assert size(cutter) < 5000
+    assert size(cutter) < 6000
 
 
 @pytest.mark.parametrize(

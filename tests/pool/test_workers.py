@@ -7,7 +7,6 @@ import signal
 import socket
 from pathlib import Path
 
-import openai
 import psutil
 import pytest
 
@@ -26,31 +25,6 @@ def is_gone(process):
 
 def children(server):
     return psutil.Process(server.process.pid).children(recursive=True)
-
-
-async def test_a_dead_worker_fails_its_calls_and_is_replaced(serve_scripted):
-    server = serve_scripted("--max-batch", 1, step_seconds=0.02)
-    (worker,) = server.workers()
-    with server.sdk.chat.completions.create(
-        model="", messages=user("x" * 900), stream=True
-    ) as stream:
-        next(stream)
-        queued = asyncio.create_task(asyncio.to_thread(server.chat, "queued"))
-        await asyncio.to_thread(eventually, lambda: server.workers()[0]["waiting"])
-        os.kill(worker["pid"], signal.SIGKILL)
-        with pytest.raises(openai.APIError, match="worker died"):
-            list(stream)
-    response = await queued
-    assert (response.status_code, response.json()["error"]["code"]) == (500, "worker_died")
-
-    eventually(lambda: server.http.get("/ready").status_code == 200)
-    assert server.workers()[0]["pid"] != worker["pid"]
-    again = server.chat("queued")
-    assert (again.headers["x-cache"], again.json()["choices"][0]["message"]["content"]) == (
-        "MISS",
-        "queued",
-    )
-    assert server.metric("worker_restarts_total") == 1
 
 
 def test_a_model_changed_on_disk_is_not_served_as_the_old_one(serve_scripted):

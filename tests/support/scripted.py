@@ -7,6 +7,7 @@ worker processes included, is the real thing.
 """
 
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -18,9 +19,9 @@ from briskgate.protocol import ModelFacts, Plan, Planned, Source
 from tests.support.tokenizers import CONTROLS, write_byte_level
 
 END, USER, REPLY = (CONTROLS.index(f"<|{name}|>") for name in ("end", "user", "reply"))
-WORDS = ["red", " gre", "en", " blue", "<recite>", "<nan>", "<seven>", "<nine>"]
+WORDS = ["red", " gre", "en", " blue", "<crash>", "<recite>", "<nan>", "<seven>", "<nine>"]
 VOCAB = len(CONTROLS) + 256 + len(WORDS)
-RECITE, NAN, SEVEN, NINE = range(VOCAB - 4, VOCAB)
+CRASH, RECITE, NAN, SEVEN, NINE = range(VOCAB - 5, VOCAB)
 BAR = len(CONTROLS) + ord("|") - ord("!")
 CONTEXT, BLOCK = 1024, 16
 
@@ -119,6 +120,8 @@ def _logits(tokens):
             before = [BAR if each == END else each for each in tokens[:asked]]
             script = [each for each in before if each >= len(CONTROLS)] + [END]
         token = script[min(said, len(script) - 1)]
+    if token == CRASH:
+        os._exit(1)
     logits = np.zeros(VOCAB, np.float32)
     logits[: len(CONTROLS)] = -1  # when the end is barred, the reply goes on with "!"
     logits[token] = np.nan if token == NAN else 30

@@ -5,7 +5,9 @@ import time
 from fastapi import Request as HttpRequest
 
 from briskgate.api.access import caller_of
-from briskgate.gateway.gateway import Call, Gateway
+from briskgate.api.schemas import GenerationBody
+from briskgate.gateway.answering import Call
+from briskgate.gateway.gateway import Gateway
 from briskgate.gateway.request import CachePolicy, Request
 
 
@@ -14,7 +16,9 @@ def gateway_of(http: HttpRequest) -> Gateway:
     return gateway
 
 
-def make_call(http: HttpRequest, model: str | None, request: Request) -> Call:
+def make_call(http: HttpRequest, body: GenerationBody, request: Request) -> Call:
     directives = ",".join(http.headers.getlist("cache-control")).lower().replace(" ", "").split(",")
     policy = CachePolicy(read="no-cache" not in directives, write="no-store" not in directives)
-    return Call(caller_of(http).tenant, model, request, policy, time.perf_counter())
+    return Call(
+        caller_of(http).tenant, body.model, request, policy, time.perf_counter(), body.priority
+    )

@@ -69,7 +69,7 @@ class ChatMessage(Schema):
 
 
 class ChatBody(GenerationBody):
-    unsupported: ClassVar[dict[str, list[Any]]] = GenerationBody.unsupported | {
+    unsupported: ClassVar[dict[str, list[Any]]] = {
         "functions": [[]],
         "function_call": ["none", "auto"],
         "modalities": [["text"]],

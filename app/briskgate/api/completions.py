@@ -31,7 +31,7 @@ def _list_prompts(value: object) -> list[Prompt]:
 
 
 class CompletionBody(GenerationBody):
-    unsupported: ClassVar[dict[str, list[Any]]] = GenerationBody.unsupported | {
+    unsupported: ClassVar[dict[str, list[Any]]] = {
         "suffix": [""],
         "conversation": [],
         "truncation": ["disabled"],

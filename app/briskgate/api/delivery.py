@@ -10,6 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from briskgate.api.errors import error_response, report
 from briskgate.api.json_response import json_response
+from briskgate.api.rate_headers import rate_headers
 from briskgate.api.wire import WireFormat
 from briskgate.errors import RequestError
 from briskgate.gateway.events import Delta
@@ -89,7 +90,8 @@ class Delivery(Response):
 
     def _headers_of_reply(self) -> dict[str, str]:
         cache = "hit" if self._reply.cache == "shared" else self._reply.cache
-        return {"x-cache": cache.upper(), "x-dropped-turns": str(self._reply.dropped_turns)}
+        own = {"x-cache": cache.upper(), "x-dropped-turns": str(self._reply.dropped_turns)}
+        return own | rate_headers(self._reply.allowances)
 
 
 async def disconnect(receive: Receive) -> None:

@@ -1,5 +1,6 @@
 """Errors in OpenAI's form."""
 
+import math
 from typing import Any
 
 from fastapi import Request, Response
@@ -9,6 +10,8 @@ from starlette.exceptions import HTTPException
 from briskgate import errors
 from briskgate.api.body import invalid_field
 from briskgate.api.json_response import json_response
+from briskgate.api.rate_headers import rate_headers
+from briskgate.gateway.limits import RateLimitedError
 from briskgate.telemetry.metrics import Metrics
 
 STATUSES: dict[type[Exception], int] = {
@@ -19,6 +22,7 @@ STATUSES: dict[type[Exception], int] = {
     errors.ConflictError: 409,
     errors.TooLargeError: 413,
     errors.OverloadedError: 429,
+    RateLimitedError: 429,
     errors.DamagedError: 500,
     errors.GenerationError: 500,
     errors.UnavailableError: 503,
@@ -54,6 +58,9 @@ def error_response(error: Exception, metrics: Metrics) -> Response:
     headers = error.headers if isinstance(error, HTTPException) else HEADERS.get(status)
     if isinstance(error, errors.RequestError) and error.forbid_retry:
         headers = {"x-should-retry": "false"}
+    if isinstance(error, RateLimitedError):
+        wait = {"Retry-After": str(math.ceil(error.retry_seconds))}
+        headers = rate_headers(error.allowances) | wait
     return json_response(body, status, headers)
 
 

@@ -33,7 +33,7 @@ class ReasoningOptions(Schema):
 
 
 class ResponseBody(GenerationBody):
-    unsupported: ClassVar[dict[str, list[Any]]] = GenerationBody.unsupported | {
+    unsupported: ClassVar[dict[str, list[Any]]] = {
         "n": [1],
         "background": [False],
         "context_management": [[]],

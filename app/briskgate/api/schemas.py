@@ -1,7 +1,7 @@
 """The request fields that several routes share."""
 
 import re
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Literal
 
 from msgspec.structs import replace
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -65,10 +65,6 @@ class StreamOptions(Schema):
 
 
 class GenerationBody(Schema):
-    unsupported: ClassVar[dict[str, list[Any]]] = {
-        "priority": [0],
-    }
-
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -77,6 +73,7 @@ class GenerationBody(Schema):
     max_completion_tokens: TokenCount | None = None
     min_tokens: int = Field(default=0, ge=0, lt=2**63)
     stop: Stops = Field(default=[])
+    priority: int = Field(default=0, ge=-(2**31), lt=2**31)
     early_stop: EarlyStop | None = None
     response_format: ResponseFormatOption | None = None
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)

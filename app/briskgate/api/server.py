@@ -15,8 +15,6 @@ from briskgate.settings import Settings
 
 log = logging.getLogger(__name__)
 
-GRACE_SECONDS = 10  # for replies under way at shutdown
-
 
 def listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -45,7 +43,7 @@ class Server(uvicorn.Server):
             timeout_keep_alive=75,  # longer than clients and proxies keep an idle connection
         )
         super().__init__(config)
-        self._gateway, self._on_ready = gateway, on_ready
+        self._gateway, self._on_ready, self._grace = gateway, on_ready, settings.grace_seconds
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -56,10 +54,10 @@ class Server(uvicorn.Server):
         await asyncio.wait([self._loading])
         if running := len(self.server_state.tasks):
             log.info(
-                "Finishing %d requests, for up to %d s. Ctrl-C stops them.", running, GRACE_SECONDS
+                "Finishing %d requests, for up to %d s. Ctrl-C stops them.", running, self._grace
             )
         draining = asyncio.create_task(super().shutdown(sockets))
-        await asyncio.wait([draining], timeout=GRACE_SECONDS)
+        await asyncio.wait([draining], timeout=self._grace)
         await self._gateway.catalog.close()  # what is still running ends with an error event
         await asyncio.wait([draining], timeout=0.5)
         for connection in list(self.server_state.connections):  # still uploading, or not reading

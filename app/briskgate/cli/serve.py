@@ -1,7 +1,9 @@
 """briskgate serve"""
 
 import argparse
+import ipaddress
 import json
+import logging
 import os
 import shlex
 from typing import Any
@@ -9,6 +11,8 @@ from typing import Any
 from briskgate.configuration import configure, flag
 from briskgate.settings import ModelOptions, Settings
 from briskgate.telemetry.logs import configure_logging
+
+log = logging.getLogger(__name__)
 
 
 def register(parser: argparse.ArgumentParser) -> None:
@@ -41,6 +45,9 @@ def run(flags: dict[str, Any]) -> None:
     from briskgate.gateway.assembly import build_gateway
 
     with listen(settings.host, settings.port) as listener:
+        is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+        if not (is_local or settings.api_key or settings.admin_key):
+            log.warning("Anyone who can reach %s can use this server. Set --api-key", settings.host)
         greeting = _greeting(
             settings, configuration.models[0].served_name, listener.getsockname()[1]
         )

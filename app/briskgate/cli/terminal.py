@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import sys
 import time
@@ -42,6 +43,10 @@ class Terminal:
                     self._converse()
                 else:
                     self._ask(message)
+        except BrokenPipeError:  # whoever read the replies has had enough
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except UnicodeError:
+            raise StartupError("The message or the key is not valid text.") from None
         except ChatError as error:
             raise StartupError(_printable(str(error))) from None
         except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError) as error:

@@ -1,8 +1,9 @@
 """Decides what each step computes: schedule, run, commit."""
 
+import heapq
+import itertools
 import math
-from collections import deque
-from itertools import islice
+from collections import Counter, deque
 
 from briskgate.engine.batch import Batch, Span
 from briskgate.engine.blocks import BlockPool
@@ -27,6 +28,8 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.spare: list[Sequence] = []  # holding no blocks; the last is the next
         self.preemptions = 0
+        self._turns: dict[str, int] = {}  # when each scope last had a sequence admitted
+        self._turn_numbers = itertools.count(1)
         self._scheduled: list[Sequence] = []  # whose spans the last batch holds
         self._size = pool.block_tokens
         self._step_tokens, self.max_batch = step_tokens, min(max_batch, step_tokens)
@@ -116,12 +119,23 @@ class Scheduler:
                     self.preemptions += 1
 
     def _admit_next(self, batch: Batch) -> Sequence | None:
-        if len(self.running) == self.max_batch:
+        if len(self.running) == self.max_batch or not self.waiting:
             return None
-        for sequence in islice(self.waiting, LOOKAHEAD):
+        for sequence in self._next_in_line():
             if (shared := self._find_prefix(sequence)) is not None:
                 return sequence if self._admit(sequence, shared, batch) else None
         return None
+
+    def _next_in_line(self) -> list[Sequence]:
+        """Any that were preempted; then the scope with the fewest running, or that has waited
+        longest for a turn; and within a scope by priority, then by age."""
+        running = Counter(sequence.scope for sequence in self.running)
+
+        def place(each: Sequence) -> tuple[bool, int, int, int]:
+            turn = self._turns.get(each.scope, 0)
+            return each.cached_tokens is None, running[each.scope], turn, each.priority
+
+        return heapq.nsmallest(LOOKAHEAD, self.waiting, key=place)
 
     def _find_prefix(self, sequence: Sequence) -> list[int] | None:
         """Its full blocks that are cached, or None if waiting for another prompt will give more."""
@@ -150,6 +164,7 @@ class Scheduler:
             sequence.cached_tokens = sequence.computed
         self.waiting.remove(sequence)
         self.running.append(sequence)
+        self._turns[sequence.scope] = next(self._turn_numbers)
         return True
 
     def _find_partial(self, sequence: Sequence, index: int) -> tuple[int, int] | None:

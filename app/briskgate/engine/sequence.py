@@ -12,6 +12,7 @@ class Sequence:
     scope: str = ""  # past its public blocks, it shares KV only within this; "" is public
     public_blocks: int = 0
     is_spare: bool = False  # computed only while there is nothing else to do
+    priority: int = 0  # among its scope's that wait, lower goes first
     computed: int = 0  # how many tokens have their KV in `blocks`
     blocks: list[int] = field(default_factory=list)
     cached_tokens: int | None = None  # of the prompt, found when it was first admitted

@@ -5,11 +5,12 @@ import logging
 from briskgate.configuration import Configuration
 from briskgate.gateway.catalog import Catalog
 from briskgate.gateway.gateway import Gateway
+from briskgate.gateway.limits import Limiter
 from briskgate.gateway.served import Served
 from briskgate.pool import cpus
 from briskgate.pool.pool import Pool
 from briskgate.protocol import Load
-from briskgate.settings import MEGABYTE, ModelEntry, Settings
+from briskgate.settings import MEGABYTE, ModelEntry, Settings, by_tenant
 from briskgate.store.stores import Stores
 from briskgate.telemetry.metrics import Metrics
 
@@ -20,13 +21,13 @@ def build_gateway(configuration: Configuration) -> Gateway:
     settings, metrics = configuration.settings, Metrics()
     stores = Stores(settings)
     models = [
-        Served(
-            entry, Pool(entry.served_name, _load(entry, settings, stores), entry.max_queue, metrics)
-        )
+        Served(entry, Pool(entry, _load(entry, settings, stores), metrics))
         for entry in configuration.models
     ]
     budget = settings.memory_budget_mb and settings.memory_budget_mb * MEGABYTE
-    return Gateway(Catalog(models, budget), stores, metrics)
+    rates = {"requests": settings.requests_per_minute, "tokens": settings.tokens_per_minute}
+    limiter = Limiter({kind: by_tenant(each) for kind, each in rates.items()}, stores.buckets)
+    return Gateway(Catalog(models, budget), stores, limiter, metrics)
 
 
 def _threads(entry: ModelEntry) -> int:

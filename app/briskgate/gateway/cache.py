@@ -48,7 +48,7 @@ class ResponseCache:
     """An answer is found at each stage of its life: in flight, waiting to be written, stored."""
 
     def __init__(self, store: Cache, metrics: Metrics) -> None:
-        self.store, self.breaker = store, Breaker(store, "response cache")
+        self.store, self.breaker = store, Breaker(partial(store.get, "probe"), "response cache")
         self._errors = metrics.store_errors
         self._in_flight: dict[str, Generation] = {}
         self._pending: dict[str, tuple[bytes, asyncio.Task[None]]] = {}

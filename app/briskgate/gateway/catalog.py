@@ -38,7 +38,14 @@ class Catalog:
 
     @property
     def is_ready(self) -> bool:
-        return self._is_open and all(m.entry.lazy or m.pool.ready_workers for m in self.models)
+        def can_answer(served: Served | None) -> bool:
+            return served is not None and (served.entry.lazy or served.pool.is_ready)
+
+        answering = (can_answer(m) or can_answer(self.fallback_of(m)) for m in self.models)
+        return self._is_open and all(answering)
+
+    def fallback_of(self, served: Served) -> Served | None:
+        return self.by_name.get(served.entry.fallback or "")
 
     async def start(self) -> None:
         """Lazy models are fetched and checked now, so that no request ever starts a download."""

@@ -12,7 +12,7 @@ from briskgate.gateway.model import EncodedPrompt
 from briskgate.gateway.request import Request
 from briskgate.gateway.stopping.cutter import Cutter, Rule
 from briskgate.gateway.stopping.deadline import DeadlineRule, too_late
-from briskgate.gateway.stopping.regex import RegexRule
+from briskgate.gateway.stopping.regex import RegexRule, TimeBudget
 from briskgate.gateway.stopping.repetition import RepetitionRule
 from briskgate.gateway.stopping.sentences import SentenceRule
 from briskgate.gateway.stopping.sequences import StopSequences
@@ -29,6 +29,7 @@ class Shared(NamedTuple):
     pieces: Pieces
     structure: Structure | None
     due: float | None
+    regex_budget: TimeBudget
 
 
 class Choice:
@@ -38,13 +39,13 @@ class Choice:
 
     def __init__(self, index: int, job: Generate, prompt: EncodedPrompt, shared: Shared) -> None:
         self._index, self._job, self._echo = index, job, prompt.echo
-        self._request, self._generation, self._pieces, structure, due = shared
+        self._request, self._generation, self._pieces, structure, due, _ = shared
         spelled = structure.spelled_tokens if structure else frozenset()
         self._detokenizer = Detokenizer(self._pieces, at_start=prompt.is_blank, spelled=spelled)
         self._parser = structure.new_parser() if structure else None
         self._generated = self._length = 0
         self._has_ended = False
-        rules, self._deadline = _text_rules(self._request), None
+        rules, self._deadline = _text_rules(self._request, shared.regex_budget), None
         if due:
             if not self._request.output.is_constrained:  # JSON has no good place to end
                 rules.append(deadline := DeadlineRule(due))
@@ -69,17 +70,21 @@ class Choice:
             self._length += len(text)
         if self._parser:
             text, calls = self._parser.feed(text)
-            text += self._parser.finish() if token.last else ""
+            if token.last and not self._request.output.must_call:
+                text += self._parser.finish()
         reason = None
         if text or not self._has_calls:
             may_stop = self._generated > self._job.sampling.min_tokens
-            text, reason = self._cutter.feed(text, may_stop=may_stop)
+            try:
+                text, reason = self._cutter.feed(text, may_stop=may_stop)
+            except RequestError as error:
+                return self._generation.fail(error)
         if reason:
             calls = []
         elif token.last or calls:
             text += self._cutter.finish()
             reason = self._own_reason(token) if token.last else None
-        self._push(Delta(self._index, text, logprobs, reason, calls))
+        return self._push(Delta(self._index, text, logprobs, reason, calls))
 
     def on_failure(self, error: RequestError) -> None:
         if isinstance(error, TooLateError):
@@ -121,12 +126,12 @@ class Choice:
         return TokenLogprobs(candidate(token, logprobs.chosen), top, self._length)
 
 
-def _text_rules(request: Request) -> list[Rule]:
+def _text_rules(request: Request, budget: TimeBudget) -> list[Rule]:
     rules: list[Rule] = [StopSequences(request.stop)] if request.stop else []
     if count := request.early_stop.get("sentences"):
         rules.append(SentenceRule(count))
     if pattern := request.early_stop.get("regex"):
-        rules.append(RegexRule(pattern))
+        rules.append(RegexRule(pattern, budget))
     if request.early_stop.get("repetition"):
         rules.append(RepetitionRule())
     return rules

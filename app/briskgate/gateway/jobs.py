@@ -23,6 +23,7 @@ def reply_jobs(
     prompts: list[list[int]],
     grammar: Grammar | None,
     due: float | None,
+    priority: int,
 ) -> list[Generate]:
     context = model.facts.context
     jobs = [
@@ -36,6 +37,7 @@ def reply_jobs(
             scope=scope,
             public_tokens=common_length(prompt, model.system_tokens),
             grammar=grammar,
+            priority=priority,
             start_by=None if choice else due,  # the others wait for the first one's prompt
         )
         for prompt in prompts

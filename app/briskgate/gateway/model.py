@@ -101,7 +101,7 @@ class Model:
                 echo = prompt if isinstance(prompt, str) else self.tokenizer.decode(ids)
             return EncodedPrompt(ids, echo, not any(map(self.tokenizer.pieces.text, ids)), dropped)
 
-        if sum(map(_size, request.prompts)) <= INLINE_CHARACTERS:
+        if sum(map(size_of, request.prompts)) <= INLINE_CHARACTERS:
             return list(map(encode_one, request.prompts))
         return await asyncio.to_thread(lambda: list(map(encode_one, request.prompts)))
 
@@ -169,7 +169,8 @@ def read_text_files(source: Source) -> tuple[Tokenizer, ChatTemplate]:
     return tokenizer, ChatTemplate(folder, tokenizer, Path(source.base_folder))
 
 
-def _size(prompt: Prompt) -> int:
+def size_of(prompt: Prompt) -> int:
+    """Roughly, in characters."""
     if isinstance(prompt, Chat):
         tools = sum(len(tool.description) + len(tool.parameters) for tool in prompt.tools)
         return tools + sum(len(message.text) + 20 for message in prompt.system + prompt.messages)

@@ -8,6 +8,7 @@ from typing import Literal
 
 from briskgate.gateway.events import Completion, Delta, merge
 from briskgate.gateway.generation import Generation, Outcome
+from briskgate.gateway.limits import Allowance
 from briskgate.telemetry.metrics import Metrics
 
 CacheResult = Literal["hit", "shared", "miss", "bypass"]
@@ -28,8 +29,9 @@ class Reply:
         self.choices, self.usage = generation.choices, generation.usage
         self.dropped_turns = generation.dropped_turns
         self.cache_key: str | None = None
+        self.allowances: list[Allowance] = []
         self.outcome: Outcome | None = None
-        self.on_end: list[Callable[[], None]] = []
+        self._on_end: list[Callable[[], None]] = []
         self.keep: Callable[[], Awaitable[None]] | None = None  # awaited before the last deltas
         self._generation, self._arrived, self._metrics = generation, arrived, metrics
         self._changed, self._nonce = asyncio.Event(), secrets.token_hex(12)
@@ -46,6 +48,13 @@ class Reply:
             await self._changed.wait()
         if self._generation.error and not self._last_token_at:
             raise self._generation.error
+
+    def when_ended(self, callback: Callable[[], None]) -> None:
+        """At once, if it already has."""
+        if self.outcome:
+            callback()
+        else:
+            self._on_end.append(callback)
 
     def part_id(self, kind: str, *place: int) -> str:
         """For a message or a call. It is this reply's own, even if the answer is shared."""
@@ -93,5 +102,5 @@ class Reply:
         if outcome == "completed":
             latency = self._metrics.request_latency.labels(self.model, self.cache)
             latency.observe(time.perf_counter() - self._arrived)
-        while self.on_end:
-            self.on_end.pop()()
+        while self._on_end:
+            self._on_end.pop()()

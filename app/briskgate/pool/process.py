@@ -7,7 +7,9 @@ import signal
 import socket
 import sys
 from collections.abc import AsyncIterator, Callable
-from typing import Literal, Protocol, TypeVar
+from typing import Literal, TypeVar
+
+import psutil
 
 from briskgate import protocol
 from briskgate.errors import (
@@ -17,6 +19,7 @@ from briskgate.errors import (
     StartupError,
     TooLateError,
 )
+from briskgate.pool.flight import Flight
 from briskgate.protocol import (
     Cancel,
     Counters,
@@ -27,8 +30,8 @@ from briskgate.protocol import (
     Loaded,
     LoadFailed,
     ModelFacts,
+    Ping,
     Planned,
-    Token,
 )
 
 COMMAND = [sys.executable, "-P", "-m", "briskgate.worker"]  # -P: not from the working folder
@@ -36,34 +39,14 @@ EXIT_SECONDS = 3.0
 Answer = TypeVar("Answer", Planned, Loaded)
 
 
-class Listener(Protocol):
-    """Hears a sequence's tokens up to the last, or one failure, unless it cancels first."""
-
-    def on_token(self, token: Token) -> None: ...
-
-    def on_failure(self, error: RequestError) -> None: ...
-
-
-class Waiter:
-    """Listens for one token."""
-
-    def __init__(self) -> None:
-        self.outcome: asyncio.Queue[Token | RequestError] = asyncio.Queue()
-
-    def on_token(self, token: Token) -> None:
-        self.outcome.put_nowait(token)
-
-    def on_failure(self, error: RequestError) -> None:
-        self.outcome.put_nowait(error)
-
-
 class WorkerProcess:
     def __init__(self) -> None:
         self.state: Literal["loading", "ready", "stopped"] = "loading"
         self.facts: ModelFacts | None = None
         self.counters = Counters()
-        self.listeners: dict[int, Listener] = {}
-        self.spare = 0  # how many of those wait for work that gives way to all other
+        self.flights: dict[int, Flight] = {}
+        self.frames = 0
+        self.reply_tokens = 0.0  # the length of its recent replies
         self._process: asyncio.subprocess.Process | None = None
 
     @property
@@ -72,7 +55,7 @@ class WorkerProcess:
 
     @property
     def load(self) -> int:
-        return len(self.listeners) - self.spare
+        return sum(not flight.request.is_spare for flight in self.flights.values())
 
     async def make_plan(self, load: Load) -> Planned:
         return await self._ask(load, Planned)
@@ -115,39 +98,40 @@ class WorkerProcess:
             )
         self._messages = _read_messages(reader)
 
-    async def serve(self, count_blocks: Callable[[str, int], None]) -> None:
+    async def serve(self, on_frame: Callable[[Frame], None]) -> None:
         """Pass tokens on until the worker is gone."""
         async for frame in self._messages:
             if isinstance(frame, Frame):
                 self._deliver(frame)
-                for event, blocks in frame.context_blocks.items():
-                    count_blocks(event, blocks)
+                on_frame(frame)
 
-    def submit(self, request: Generate, listener: Listener) -> None:
-        self.listeners[request.id] = listener
+    def submit(self, request: Generate, flight: Flight) -> None:
+        self.flights[request.id] = flight
         self._send(request)
 
-    async def compute(self, request: Generate) -> Token:
-        """For a request of one token, made for the KV that it leaves."""
-        self.submit(request, waiter := Waiter())
-        self.spare += request.is_spare
-        try:
-            outcome = await waiter.outcome.get()
-        finally:
-            self.spare -= request.is_spare
-            self.cancel(request.id)
-        if isinstance(outcome, RequestError):
-            raise outcome
-        return outcome
-
     def cancel(self, id_: int) -> None:
-        if self.listeners.pop(id_, None):
+        if self.flights.pop(id_, None):
             self._send(Cancel(id_))
 
-    def fail_all(self, error: RequestError) -> None:
+    def ping(self) -> None:
+        self._send(Ping())
+
+    def cpu_seconds(self) -> float:
+        try:
+            times = psutil.Process(self.pid).cpu_times()
+        except psutil.Error:
+            return 0.0
+        return times.user + times.system
+
+    def kill(self) -> None:
+        if self._process and self._process.returncode is None:
+            self._process.kill()
+
+    def abandon(self) -> list[Flight]:
+        """Take it out of use, and return what it was running."""
+        flights, self.flights = list(self.flights.values()), {}
         self.state, self.counters = "stopped", Counters()
-        while self.listeners:
-            self.listeners.popitem()[1].on_failure(error)
+        return flights
 
     async def stop(self) -> str:
         """End the process, and say how it ended."""
@@ -163,20 +147,23 @@ class WorkerProcess:
         code = await process.wait()
         return f"ended ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
 
-    def _send(self, message: Generate | Cancel) -> None:
+    def _send(self, message: Generate | Cancel | Ping) -> None:
         if not self._writer.is_closing():  # else `serve` is about to return
             self._writer.write(protocol.encode(message))
 
     def _deliver(self, frame: Frame) -> None:
-        self.counters = frame.counters
+        self.counters, self.frames = frame.counters, self.frames + 1
         for token in frame.tokens:
-            if listener := self.listeners.get(token.id):
+            if flight := self.flights.get(token.id):
                 if token.last:
-                    del self.listeners[token.id]
-                listener.on_token(token)
+                    del self.flights[token.id]
+                flight.on_token(token)
+                if token.id not in self.flights and len(flight.tokens) > 1:  # a reply has ended
+                    length = len(flight.tokens)
+                    self.reply_tokens = 0.9 * (self.reply_tokens or length) + 0.1 * length
         for failure in frame.failures:
-            if listener := self.listeners.pop(failure.id, None):
-                listener.on_failure(_error(failure))
+            if flight := self.flights.pop(failure.id, None):
+                flight.listener.on_failure(_error(failure))
 
 
 def _error(failure: Failure) -> RequestError:

@@ -67,6 +67,8 @@ class Constraint:
         self._recent: bytes | None = b""  # None once an anchored trigger can no longer come
         self._seconds_left = FIRST_SECONDS
         self.is_active = not self._trigger
+        for token in request.resumed:
+            self.take(token)
 
     @property
     def is_closed(self) -> bool:

@@ -24,8 +24,9 @@ class Sampler:
         self._bias_ids = np.fromiter(request.sampling.logit_bias, np.int64)
         self._biases = np.fromiter(request.sampling.logit_bias.values(), np.float32)
         self._seen = set(request.prompt) if request.sampling.repetition_penalty != 1 else set()
-        self._counts: Counter[int] = Counter()
-        self.generated = 0
+        self._seen.update(request.resumed)
+        self._counts: Counter[int] = Counter(request.resumed)
+        self.generated = len(request.resumed)
         self.constraint: Constraint | None = None
 
     def choose(self, logits: np.ndarray) -> tuple[int, Logprobs | None]:

@@ -1,11 +1,11 @@
-"""A circuit breaker: once a cache is found to be down, nobody waits for it until it is back."""
+"""A circuit breaker: once a store is found to be down, nobody waits for it until it is back."""
 
 import asyncio
 import logging
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 
-from briskgate.store.contracts import Cache, StoreDownError, StoreError
+from briskgate.store.contracts import StoreDownError, StoreError
 
 log = logging.getLogger(__name__)
 
@@ -15,8 +15,8 @@ PROBE_SECONDS = 0.5
 class Breaker:
     """Recovery is probed in the background, so no request is spent on finding out."""
 
-    def __init__(self, cache: Cache, name: str) -> None:
-        self._cache, self._name = cache, name
+    def __init__(self, probe: Callable[[], Awaitable[object]], name: str) -> None:
+        self._try, self._name = probe, name
         self._probing: asyncio.Task[None] | None = None
         self._last_refusal = ""
 
@@ -26,7 +26,7 @@ class Breaker:
 
     @contextmanager
     def guard(self) -> Iterator[None]:
-        """Raises StoreError as the calls within it do, and at once while the cache is down."""
+        """Raises StoreError as the calls within it do, and at once while the store is down."""
         if self._probing:
             raise StoreDownError(f"The {self._name} is down")
         try:
@@ -51,7 +51,7 @@ class Breaker:
         while True:
             await asyncio.sleep(PROBE_SECONDS)
             try:
-                await self._cache.get("probe")
+                await self._try()
             except StoreError:
                 continue
             log.info("The %s is back", self._name)

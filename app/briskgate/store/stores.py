@@ -9,6 +9,7 @@ from briskgate.store.sqlite.archive import SqliteArchive
 from briskgate.store.sqlite.cache import SqliteCache
 
 if TYPE_CHECKING:
+    from briskgate.store.redis.buckets import RedisBuckets
     from briskgate.store.redis.checkup import Checkup
 
 
@@ -21,6 +22,7 @@ class Stores:
         self.responses: Cache | None = None
         self.context: Cache | None = None  # the gateway only purges it
         self.for_workers: ContextStore | None = None
+        self.buckets: RedisBuckets | None = None
         self._checkups: list[Checkup] = []
         self._response_bytes = int(settings.response_cache_mb * MEGABYTE)
         self._context_bytes = int(settings.context_cache_mb * MEGABYTE)
@@ -41,7 +43,7 @@ class Stores:
             await checkup.start()
 
     async def close(self) -> None:
-        for each in (*self._checkups, self.archive, self.responses, self.context):
+        for each in (*self._checkups, self.archive, self.responses, self.context, self.buckets):
             if each:
                 await each.close()
 
@@ -56,11 +58,13 @@ class Stores:
         self._checkups.append(Checkup(connection, ttl, cache_bytes))
 
     def _open_redis_caches(self, url: str, settings: Settings) -> None:
+        from briskgate.store.redis.buckets import RedisBuckets
         from briskgate.store.redis.cache import RedisCache
         from briskgate.store.redis.checkup import Checkup
         from briskgate.store.redis.connection import Connection
 
         connection, prefix = Connection(url, "--cache-redis-url"), settings.redis_prefix
+        self.buckets = RedisBuckets(connection, prefix)
         if settings.cache_redis_url:
             self._checkups.append(Checkup(connection, None, 0))
         if budget := self._response_bytes:

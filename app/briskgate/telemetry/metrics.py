@@ -57,6 +57,10 @@ class Metrics:
         )
         self.generation_tokens = counter("generation_tokens", "Tokens generated.", "model")
         self.worker_restarts = counter("worker_restarts", "Workers lost and replaced.", "model")
+        self.sequences_moved = counter(
+            "sequences_moved", "Sequences that lost their worker.", "model"
+        )
+        self.fallbacks = counter("fallbacks", "Requests passed on to a fallback.", "model")
         self.running = gauge("num_requests_running", "Sequences in the workers' batches.", "model")
         self.waiting = gauge("num_requests_waiting", "Sequences queued for a batch.", "model")
         self.kv_usage = gauge(

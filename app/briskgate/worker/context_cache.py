@@ -47,7 +47,7 @@ class ContextCache:
         self._cache = RedisCache(
             Connection(store.url), store.prefix, "context", store.budget, store.ttl_seconds
         )
-        self._breaker = Breaker(self._cache, "context cache")
+        self._breaker = Breaker(partial(self._cache.get, "probe"), "context cache")
         self._background, self._pace = background, pace
         self._fetching, self._saving = asyncio.Lock(), asyncio.Lock()
         self._restores: dict[bytes, list[Sequence]] = {}  # who waits, by the last block's name

@@ -66,7 +66,12 @@ class Worker:
     def start(self, request: Generate) -> None:
         public_blocks = request.public_tokens // self._runner.facts.block_tokens
         sequence = Sequence(
-            request.id, list(request.prompt), request.scope, public_blocks, request.is_spare
+            request.id,
+            request.prompt + request.resumed,
+            request.scope,
+            public_blocks,
+            request.is_spare,
+            request.priority,
         )
         job = self._jobs[request.id] = Job(request, sequence, Sampler(request))
         if not request.grammar:
@@ -188,4 +193,6 @@ class Worker:
             steps=self._steps,
             computed_tokens=self._computed_tokens,
             preemptions=self._scheduler.preemptions,
+            seconds_per_step=self._pace.seconds_per_step,
+            seconds_per_token=self._pace.seconds_per_token or 0.0,
         )

@@ -13,7 +13,7 @@ from briskgate.api.completions import CompletionBody, CompletionFormat
 from briskgate.api.delivery import Delivery, disconnect
 from briskgate.api.json_response import json_response
 from briskgate.api.schemas import GenerationBody
-from briskgate.gateway.gateway import Call
+from briskgate.gateway.answering import Call
 from briskgate.gateway.history.conversations import StoredConversation
 
 BODIES = (ChatBody, CompletionBody)
@@ -29,7 +29,7 @@ async def chat_completions(request: Request) -> Response:
 @router.post("/completions", openapi_extra=documented(CompletionBody))
 async def completions(request: Request) -> Response:
     body = await read_body(request, CompletionBody)
-    call = make_call(request, body.model, body.to_request())
+    call = make_call(request, body, body.to_request())
     return await _generate(request, body, call, CompletionFormat)
 
 
@@ -57,7 +57,7 @@ async def prefill(request: Request) -> Response:
 
 
 async def _chat_call(http: Request, body: ChatBody) -> Call:
-    call = make_call(http, body.model, body.to_request())
+    call = make_call(http, body, body.to_request())
     if not body.conversation:
         return call
     threads = gateway_of(http).threads

@@ -25,7 +25,7 @@ router = APIRouter(prefix="/v1/responses")
 @router.post("", openapi_extra=documented(ResponseBody))
 async def create_response(request: Request) -> Response:
     gateway, body = gateway_of(request), await read_body(request, ResponseBody)
-    call = make_call(request, body.model, body.to_request())
+    call = make_call(request, body, body.to_request())
     turn = await _begin_turn(gateway.threads, call.tenant, body)
     reply = await gateway.open(call._replace(turn=turn))
     wire = ResponseFormat(reply, new_response_id(turn.thread.id if turn else None), body.echo())

@@ -96,7 +96,7 @@ class Turn:
         """From `start`, or else the newest that more than fill the context."""
         messages, unread, is_whole = list[Message](), context * CHARACTERS_PER_TOKEN, not start
         positions = self._path.positions(start, sys.maxsize, newest_first=True)
-        kept = 0
+        kept, self._turn_starts, self.skipped_turns = 0, [], 0  # a fallback recalls afresh
         async for position, item in self.thread.items(positions):
             if item.is_system_prompt:
                 continue

@@ -57,4 +57,6 @@ class DeadlineRule:
 
     def last_end(self) -> int | None:
         """Where to cut now that the time is up. None keeps all."""
+        if self._ends.is_in_doubt:
+            return self._holding_from
         return next(self._ends.feed("\n"), self._holding_from)

@@ -2,8 +2,9 @@
 
 import re
 
-FENCE = re.compile(r"\s*(?:(?:[-*]|\d+\.) )?(`{3,}|~{3,})([^`]*)")
-LINE_START = 80  # characters; enough for a fence and its language
+FENCE = re.compile(r"(?:[^`]*(`{3,})|[\s>]*(~{3,}))([^`]*)")
+INDENTED = re.compile(r"(?: {4}|\t)\s*(?![-*+] |\d+\.)\S")
+LINE_START = 200  # characters; enough to reach a fence
 
 
 class CodeTracker:
@@ -13,14 +14,15 @@ class CodeTracker:
 
     @property
     def is_in_code(self) -> bool:
-        return bool(self._fence) or self._is_inline
+        return bool(self._fence or self._is_inline or INDENTED.match(self._line))
 
     def add(self, char: str) -> None:
         if char == "\n":
             if match := FENCE.fullmatch(self._line):
+                fence = match[1] or match[2]
                 if not self._fence:
-                    self._fence = match[1]
-                elif match[1].startswith(self._fence) and not match[2].strip():
+                    self._fence = fence
+                elif fence.startswith(self._fence) and not match[3].strip():
                     self._fence = ""
             self._line, self._is_inline = "", False
         elif len(self._line) < LINE_START:

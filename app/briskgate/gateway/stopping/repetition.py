@@ -16,14 +16,15 @@ class Loop(NamedTuple):
 
 PROSE, LIST, LAYOUT = Loop(3, 160), Loop(6, 300), Loop(24, 1500)
 WINDOW = 4096
+LONGEST_SPAN = 3600  # or long rows could never repeat often enough within the window
 PROBE = 32  # the last so many characters are looked for earlier, to guess the period
 GUESSES = 8
 CLAUSE_ENDS = frozenset(".!?。！？\n")
 MIN_GAP, MAX_GAP = 8, 64  # characters between checks; within them, at the end of a clause
 
 NUMBERING = re.compile(r"(?m)^ *\d+[.)] ")  # a looping list still counts on
-BULLET = re.compile(r"\n\s*[-*•] ")
-TABLE_OR_CODE = re.compile(r"[|\t{}\[\]<>=]|\w\(|;\n|\n {4}|\n[^\n ]*,[^\n ]*\n")
+BULLET = re.compile(r"\n\s*[-*+•] ")
+TABLE_OR_CODE = re.compile(r"[|\t{}\[\]<>=]|\w\(|;\n|\n  |\n[a-z_]+: |\w,[^\s\d]|\d,\d+,")
 WORD = re.compile(r"[^\W\d_]")
 
 
@@ -53,6 +54,7 @@ class RepetitionRule:
             period = len(text) - PROBE - found
             loop = self._threshold(text[-period:] * 3)
             span = max(loop.repeats * period, loop.characters)
+            span = max(min(span, LONGEST_SPAN), PROSE.repeats * period)
             if span <= len(text) and text[-span:-period] == text[period - span :]:
                 return True
         return False

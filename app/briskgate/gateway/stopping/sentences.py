@@ -12,11 +12,11 @@ CLOSERS = "\"'”’»)]*_」』）】》"
 LOOK_BEHIND, LOOK_AHEAD = 24, 64  # characters
 
 AFTER = re.compile(rf"([{MARKS}]+)([{re.escape(CLOSERS)}]*)(\s*)(\w*)(.?)", re.DOTALL)
-LAST_WORD = re.compile(r"(?:[\w'’]+\.)*[\w'’]*$")
-LIST_MARKER = re.compile(
-    r"(?:\n[\s#*>-]*(?:Step )?(?:\d{1,3}(?:\.\d+)*|[a-zA-Z]|[ivx]+|[IVX]+)|: 1)$"
+LAST_WORD = re.compile(r"(?:[A-Za-zÀ-ɏ]+\.)*[0-9A-Za-zÀ-ɏ]*$")
+LINE_MARKER = re.compile(
+    r"\n[\s#*>•+-]*(?:(?:Step|Tip|Part) )?(?:(\d{1,3})(?:\.\d+)*|[a-zA-Z]|[ivx]+|[IVX]+)$"
 )
-INLINE_MARKER = re.compile(r"(\w*)[.!?] \d\d?$")
+INLINE_MARKER = re.compile(r"([:：] ?|[ 。；，])(\d\d?)$")
 INITIALS = re.compile(r"(?:[^\W\d]{1,2}\.)+[^\W\d]|[A-HJ-Z]")
 
 
@@ -25,13 +25,14 @@ def _words(text: str) -> frozenset[str]:
 
 
 NEVER_LAST = _words(
-    "Mr Mrs Ms Mx Dr Prof Rev Hon Capt Col Gen Lt Sgt Gov Sen Rep Mt e.g E.g i.e I.e vs cf viz"
+    "Mr Mrs Ms Mx Dr Prof Rev Hon Capt Col Gen Lt Sgt Gov Sen Rep Mt e.g E.g i.e I.e v vs cf viz"
 )
 BEFORE_NUMBERS = _words(
     "no nos fig figs eq vol ch sec art p pp ca c approx jan feb mar apr aug sep sept oct nov dec"
 )
 SOMETIMES_LAST = _words(
-    "etc Inc Ltd Co Corp Jr Sr St Ave Blvd Rd al approx dept est incl ft lb lbs oz tbsp tsp"
+    "etc Inc Ltd Co Corp Jr Sr St Ave Blvd Rd al "
+    "approx Bros Dept dept min mins hr hrs est incl ft lb lbs oz tbsp tsp"
 )
 OPENERS = _words(
     "A An The I It He She We You They This That These Those There Then But And So If In On At For "
@@ -46,6 +47,8 @@ class SentenceEnds:
         self.length, self._code = 0, CodeTracker()
         self._recent = self._before = "\n"
         self._after = ""  # from a mark that may end a sentence
+        self._is_marker = False
+        self._next_number: int | None = None  # of a list on this line
 
     @property
     def held(self) -> int:
@@ -58,14 +61,37 @@ class SentenceEnds:
             self.length += 1
             if self._after:
                 self._after += char
-                if (verdict := _is_end(self._before, self._after)) is not None:
+                if (verdict := _is_end(self._before, self._after, self._is_marker)) is not None:
                     if verdict:
                         yield self.length - self.held
                     self._after = ""
             self._code.add(char)
-            if char in MARKS and not self._after and not self._code.is_in_code:
+            may_end = char in MARKS and not self._after and not self._code.is_in_code
+            if may_end and not (char == "." and self._is_line_marker()):
                 self._before, self._after = self._recent, char
+                self._is_marker = char == "." and self._is_inline_marker()
+            if char == "\n":
+                self._next_number = None
             self._recent = self._recent[-LOOK_BEHIND:] + char
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """It has just read "3.", which could go on as a number or a list."""
+        return self._after == "." and self._before[-1].isdigit()
+
+    def _is_line_marker(self) -> bool:
+        if (match := LINE_MARKER.search(self._recent)) and match[1]:
+            self._next_number = int(match[1]) + 1
+        return bool(match)
+
+    def _is_inline_marker(self) -> bool:
+        """As in "Steps: 1. Boil 2. Pour"."""
+        if not (match := INLINE_MARKER.search(self._recent)):
+            return False
+        number = int(match[2])
+        is_marker = number == self._next_number or (number == 1 and match[1][0] in ":：")
+        self._next_number = number + 1 if is_marker else self._next_number
+        return is_marker
 
 
 class SentenceRule:
@@ -84,7 +110,7 @@ class SentenceRule:
         return None
 
 
-def _is_end(before: str, after: str) -> bool | None:
+def _is_end(before: str, after: str, is_list_marker: bool) -> bool | None:
     """None until enough has come after."""
     if len(after) > LOOK_AHEAD or not (match := AFTER.match(after)):
         return False
@@ -99,7 +125,7 @@ def _is_end(before: str, after: str) -> bool | None:
     last = found[0] if marks == "." and (found := LAST_WORD.search(before)) else ""
     if "\n" in space:
         return last not in NEVER_LAST
-    if last in NEVER_LAST or (marks == "." and _is_list_marker(before)):
+    if last in NEVER_LAST or is_list_marker:
         return False
     if not (word or beyond):
         return None
@@ -109,9 +135,3 @@ def _is_end(before: str, after: str) -> bool | None:
         return word in OPENERS and beyond != "." if beyond else None
     is_quoted_or_trailing = closers or marks.endswith(("..", "…"))  # '"Why?" she asked'
     return not (is_quoted_or_trailing and word[:1].islower())
-
-
-def _is_list_marker(before: str) -> bool:
-    if inline := INLINE_MARKER.search(before):  # "Boil it. 2", but not "Fig. 2"
-        return inline[1].lower() not in BEFORE_NUMBERS
-    return bool(LIST_MARKER.search(before))

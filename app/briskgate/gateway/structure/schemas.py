@@ -1,19 +1,40 @@
 """Prepares a JSON Schema for llguidance."""
 
 import json
+from functools import partial
+from itertools import product
 from typing import Any
 
 # One way to write each value: a model that may choose white space can choose it for ever.
 STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 OPEN_BY_CHOICE = {"additionalProperties", "patternProperties", "minProperties"}
+LARGEST = 10**15
 
 
 def as_rule(schema_json: str, *, is_arguments: bool = False, is_lenient: bool = False) -> str:
     """The body of a Lark rule. If lenient, keywords that llguidance lacks are ignored."""
-    schema = json.loads(schema_json)
+    schema = json.loads(schema_json, object_hook=partial(_ease, is_lenient=is_lenient))
     if '"allOf"' not in schema_json and '"oneOf"' not in schema_json:
         _close_objects(schema, is_arguments=is_arguments)
     return "%json " + json.dumps(schema | {"x-guidance": STYLE | {"lenient": is_lenient}})
+
+
+def _ease(schema: dict[str, Any], *, is_lenient: bool) -> dict[str, Any]:
+    """Narrow the bounds that llguidance refuses or gets wrong, which admits no invalid value."""
+    if is_lenient and isinstance(schema.get("pattern"), str):  # it may be beyond Rust's regex
+        del schema["pattern"]
+    numbers = {key: value for key, value in schema.items() if type(value) in (int, float)}
+    for low, high in product(("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
+        if numbers.get(low, 0) < -LARGEST:
+            schema[low] = -LARGEST
+        if numbers.get(high, 0) > LARGEST:
+            schema[high] = LARGEST
+        if low in numbers and high in numbers and 0 < numbers[high] - numbers[low] < 1:
+            margin = (numbers[high] - numbers[low]) / 1000  # it would allow the bound itself
+            for key, inclusive, sign in ((low, "minimum", 1), (high, "maximum", -1)):
+                if key != inclusive and inclusive not in numbers and key in schema:
+                    schema[inclusive] = schema.pop(key) + sign * margin
+    return schema
 
 
 def _close_objects(schema: Any, *, is_arguments: bool = False) -> None:

@@ -1,0 +1,103 @@
+"""Requests and tokens per minute, for each tenant."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from briskgate.errors import OverloadedError
+from briskgate.store.breaker import Breaker
+from briskgate.store.contracts import StoreError
+
+if TYPE_CHECKING:
+    from briskgate.store.redis.buckets import RedisBuckets
+
+Draw = tuple[str, int, float]  # kind, the bucket's size, amount
+
+
+class Allowance(NamedTuple):
+    """A bucket that holds a minute's worth, refills evenly, and can be overdrawn."""
+
+    kind: str  # "requests" or "tokens"
+    limit: int
+    level: float
+
+    def seconds_until(self, level: float) -> float:
+        return max(0.0, (level - self.level) * 60 / self.limit)
+
+
+class RateLimitedError(OverloadedError):
+    def __init__(self, allowances: list[Allowance]) -> None:
+        spent = max(allowances, key=lambda allowance: allowance.seconds_until(1))
+        self.allowances, self.retry_seconds = allowances, spent.seconds_until(1)
+        super().__init__(
+            f"The limit of {spent.limit:,} {spent.kind} a minute is used up. "
+            f"Try again in {self.retry_seconds:.1f} s.",
+            code="rate_limit_exceeded",
+        )
+
+
+class Limiter:
+    """Counts here as well as in Redis, so that it has something to go on while Redis is down."""
+
+    def __init__(
+        self, limits: Mapping[str, Mapping[str, int]], shared: "RedisBuckets | None"
+    ) -> None:
+        """`limits` is by kind and then by tenant, where "" is any other."""
+        self._limits, self._shared = limits, shared
+        self._breaker = Breaker(shared.probe, "shared count of rate limits") if shared else None
+        self._local: dict[tuple[str, str], tuple[float, float]] = {}  # a level, and its time
+        self._settling: set[asyncio.Task[object]] = set()
+
+    def applies_to(self, tenant: str) -> bool:
+        return bool(self._draws(tenant, requests=0, tokens=0))
+
+    async def admit(self, tenant: str, tokens: int) -> list[Allowance]:
+        """`tokens` is a guess, for `settle` to correct. Raises RateLimitedError."""
+        draws = self._draws(tenant, requests=1, tokens=tokens)
+        is_allowed, levels = await self._draw(tenant, draws, force=False)
+        allowances = [
+            Allowance(*draw[:2], level) for draw, level in zip(draws, levels, strict=True)
+        ]
+        if not is_allowed:
+            raise RateLimitedError(allowances)
+        return allowances
+
+    def settle(self, tenant: str, tokens: int) -> None:
+        """Take so many more, or give some back, in the background."""
+        if draws := self._draws(tenant, tokens=tokens):
+            task: asyncio.Task[object] = asyncio.create_task(self._draw(tenant, draws, force=True))
+            self._settling.add(task)
+            task.add_done_callback(self._settling.discard)
+
+    async def close(self) -> None:
+        await asyncio.gather(*self._settling)
+        if self._breaker:
+            await self._breaker.close()
+
+    def _draws(self, tenant: str, **amounts: int) -> list[Draw]:
+        sizes = {kind: each.get(tenant, each.get("")) for kind, each in self._limits.items()}
+        return [(kind, size, amount) for kind, amount in amounts.items() if (size := sizes[kind])]
+
+    async def _draw(
+        self, tenant: str, draws: Sequence[Draw], *, force: bool
+    ) -> tuple[bool, list[float]]:
+        if self._shared and self._breaker:
+            with contextlib.suppress(StoreError), self._breaker.guard():
+                is_allowed, levels = await self._shared.draw(tenant, draws, force=force)
+                self._note(tenant, draws, levels)
+                return is_allowed, levels
+        levels = [self._level(tenant, kind, size) for kind, size, _ in draws]
+        if is_allowed := force or min(levels) >= 1:
+            levels = [min(d[1], level - d[2]) for d, level in zip(draws, levels, strict=True)]
+            self._note(tenant, draws, levels)
+        return is_allowed, levels
+
+    def _level(self, tenant: str, kind: str, size: int) -> float:
+        level, at = self._local.get((tenant, kind), (size, 0.0))
+        return min(size, level + (time.monotonic() - at) * size / 60)
+
+    def _note(self, tenant: str, draws: Sequence[Draw], levels: list[float]) -> None:
+        for (kind, _, _), level in zip(draws, levels, strict=True):
+            self._local[tenant, kind] = level, time.monotonic()
