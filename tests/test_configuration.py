@@ -112,6 +112,12 @@ def test_an_empty_file_changes_nothing(read):
         ("requests_per_minute: 0", "a rate is a whole number"),
         ("tokens_per_minute: ['shop:5']", "the tenant shop, which has no key"),
         ("early_stop: {regex: '('}", "early_stop.regex is '('"),
+        ("models: [{model: m, upstreams: ['http://u:pw@h']}]", "upstreams.url: a URL looks like"),
+        (
+            "models: [{model: m, upstreams: [{url: 'http://h', api_key: k}]}]",
+            "upstreams.api_key: Extra",
+        ),
+        ("models: [{model: m, adapter: a, upstreams: ['http://h']}]", "takes no adapter"),
         ("version: 2", "has version 2"),
         ("host: !!python/name:os.system", "line 1"),
     ],

@@ -44,7 +44,7 @@ def read_config(path: Path) -> tuple[Section, list[Section]]:
         entry = _section(
             {"model": item} if isinstance(item, str) else item, ModelEntry.model_fields, where
         )
-        for key in entry.keys() & {"model", "adapter"}:
+        for key in entry.keys() & {"model", "adapter"} if "upstreams" not in entry else ():
             if isinstance(name := entry[key], str) and _is_beside(path, name):
                 entry[key] = str(path.parent.absolute() / name)
                 if key == "model":

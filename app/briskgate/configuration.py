@@ -71,6 +71,11 @@ def configure(flags: dict[str, Any]) -> Configuration:
     if repeated := [name for name, count in names.items() if count > 1]:
         raise StartupError(f"Two models are called {repeated[0]}. Give each its own name.")
     for each in entries:
+        if each.upstreams and (each.adapter or each.model_kwargs or each.revision):
+            raise StartupError(
+                f"{each.served_name} runs on upstreams, so it takes no adapter, revision or "
+                "model_kwargs."
+            )
         if each.fallback and each.fallback not in names.keys() - {each.served_name, *each.aliases}:
             raise StartupError(
                 f"The fallback of {each.served_name}, {each.fallback}, is not another served model."

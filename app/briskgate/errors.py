@@ -28,9 +28,10 @@ class RequestError(Exception):
         param: str | None = None,
         code: str | None = None,
         forbid_retry: bool = False,
+        retry_seconds: float = 1,
     ) -> None:
         super().__init__(message)
-        self.param, self.code = param, code
+        self.param, self.code, self.retry_seconds = param, code, retry_seconds
         self.forbid_retry = forbid_retry  # OpenAI's clients repeat a 409 or a 5xx unless told
 
 

@@ -25,7 +25,7 @@ from briskgate.early_stop import EarlyStop
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_TENANT = "default"
 TENANT_PATTERN = r"[A-Za-z0-9._-]{1,64}"  # safe in a store's keys and key patterns
-SECRETS = ("api_key", "admin_key", "redis_url", "cache_redis_url")
+SECRETS = ("api_key", "admin_key", "redis_url", "cache_redis_url", "upstreams")
 MEGABYTE = 2**20
 
 
@@ -67,6 +67,13 @@ def _key(given: SecretStr) -> SecretStr:
     if not re.fullmatch(r"[!-~]+", key):
         raise ValueError("a key is printable ASCII, not empty and without spaces")
     return given
+
+
+def _base_url(url: str) -> str:
+    """It is shown in logs and metrics, so it may hold no secret."""
+    if not re.fullmatch(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?(/[^\s?#]*)?", url):
+        raise ValueError("a URL looks like https://host/v1, with no password or query")
+    return url.rstrip("/") if url.rstrip("/").count("/") > 2 else f"{url.rstrip('/')}/v1"
 
 
 def _rate(given: str) -> str:
@@ -133,7 +140,7 @@ class ModelOptions(BaseModel):
     latency_target_ms: float | None = Field(default=None, gt=0)
     """A request that would wait longer for its first token gets the fallback, or 429."""
     step_timeout: float = Field(default=120, ge=2)
-    """Seconds for which a busy worker may be silent before it is replaced."""
+    """Seconds for which a busy worker or upstream may be silent."""
     lazy: bool = False
     """Load a model on first use, and unload it when it is idle or its memory is needed."""
     idle_timeout: float = Field(default=600, ge=0)
@@ -150,6 +157,21 @@ class ModelOptions(BaseModel):
         return value
 
 
+class UpstreamEntry(BaseModel):
+    """An item of a model's `upstreams`, or just its URL."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    url: Annotated[str, AfterValidator(_base_url)]
+    model: Name | None = None
+    api_key_env: str | None = Field(default=None, pattern=r"^[A-Z_][A-Z0-9_]*$")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_url(cls, given: object) -> object:
+        return {"url": given} if isinstance(given, str) else given
+
+
 class ModelEntry(ModelOptions):
     """An item of the config file's `models`."""
 
@@ -158,6 +180,8 @@ class ModelEntry(ModelOptions):
     aliases: list[Name] = []
     revision: Name | None = None
     fallback: Name | None = None
+    upstreams: list[UpstreamEntry] = []
+    max_streams: int = Field(default=2048, ge=1)
     adapter: Name | None = None
     model_kwargs: dict[str, JsonValue] = {}
 

@@ -61,7 +61,7 @@ class ChoicesFormat(WireFormat):
 
 
 def _finish_reason(delta: Delta) -> str | None:
-    if delta.stop_reason in (None, "tool_calls"):
+    if delta.stop_reason in (None, "tool_calls", "content_filter"):
         return delta.stop_reason
     return "length" if delta.is_cut_short else "stop"
 

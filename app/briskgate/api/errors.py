@@ -28,11 +28,6 @@ STATUSES: dict[type[Exception], int] = {
     errors.UnavailableError: 503,
     errors.TooLateError: 503,
 }
-HEADERS = {
-    401: {"WWW-Authenticate": "Bearer"},
-    429: {"Retry-After": "1"},
-    503: {"Retry-After": "1"},
-}
 
 
 def report(error: Exception, metrics: Metrics) -> tuple[int, dict[str, Any]]:
@@ -55,12 +50,16 @@ def report(error: Exception, metrics: Metrics) -> tuple[int, dict[str, Any]]:
 
 def error_response(error: Exception, metrics: Metrics) -> Response:
     status, body = report(error, metrics)
-    headers = error.headers if isinstance(error, HTTPException) else HEADERS.get(status)
-    if isinstance(error, errors.RequestError) and error.forbid_retry:
-        headers = {"x-should-retry": "false"}
+    headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
+    if isinstance(error, errors.RequestError):
+        if error.forbid_retry:
+            headers["x-should-retry"] = "false"
+        elif status in (429, 503):
+            headers["Retry-After"] = str(math.ceil(error.retry_seconds))
+        elif status == 401:
+            headers["WWW-Authenticate"] = "Bearer"
     if isinstance(error, RateLimitedError):
-        wait = {"Retry-After": str(math.ceil(error.retry_seconds))}
-        headers = rate_headers(error.allowances) | wait
+        headers |= rate_headers(error.allowances)
     return json_response(body, status, headers)
 
 

@@ -3,9 +3,11 @@
 import json
 from typing import Annotated, Any, Literal, Self
 
+from msgspec.structs import replace
 from pydantic import AfterValidator, Field, model_validator
 
 from briskgate.api.base import Schema
+from briskgate.gateway.request import Output
 
 MAX_SCHEMA_CHARACTERS = 200_000
 
@@ -45,8 +47,8 @@ class ResponseFormatOption(Schema):
             raise ValueError("json_schema.schema is missing")
         return self
 
-    def to_schema(self) -> str | None:
-        return _schema_of(self.type, self.json_schema)
+    def to_output(self, output: Output) -> Output:
+        return _with_format(output, self.type, self.json_schema, "response_format")
 
 
 class TextFormatOption(NamedSchema):
@@ -60,14 +62,17 @@ class TextFormatOption(NamedSchema):
             raise ValueError("schema is missing")
         return self
 
-    def to_schema(self) -> str | None:
-        return _schema_of(self.type, self)
+    def to_output(self, output: Output) -> Output:
+        return _with_format(output, self.type, self, "text.format")
 
     def echo(self) -> dict[str, Any]:
         return self.model_dump(by_alias=True) if self.type == "json_schema" else {"type": self.type}
 
 
-def _schema_of(kind: str, named: NamedSchema | None) -> str | None:
+def _with_format(output: Output, kind: str, named: NamedSchema | None, field: str) -> Output:
     if kind == "json_schema" and named:
-        return as_text(named.schema_ or {})
-    return as_text({"type": "object"}) if kind == "json_object" else None
+        schema = as_text(named.schema_ or {})
+        return replace(output, schema=schema, schema_field=field, is_strict=bool(named.strict))
+    if kind == "json_object":
+        return replace(output, schema=as_text({"type": "object"}), schema_field=field)
+    return output

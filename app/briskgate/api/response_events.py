@@ -35,7 +35,9 @@ class ResponseFormat(WireFormat):
         (choice,), usage = self.reply.completion().choices, self.reply.usage
         ending: Json = {"status": "completed", "completed_at": int(time.time())}
         if choice.is_cut_short:
-            ending = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+            is_filtered = choice.stop_reason == "content_filter"
+            reason = "content_filter" if is_filtered else "max_output_tokens"
+            ending = {"status": "incomplete", "incomplete_details": {"reason": reason}}
         counts = {
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},

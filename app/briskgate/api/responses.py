@@ -100,8 +100,8 @@ class ResponseBody(GenerationBody):
     def _tool_output(self) -> Output:
         return to_output(self._tools(), self.tool_choice, is_parallel=self.parallel_tool_calls)
 
-    def _json_schema(self) -> tuple[str | None, str]:
-        return self.text.format.to_schema(), "text.format"
+    def _format(self) -> TextFormatOption:
+        return self.text.format
 
     def _token_limit(self) -> int | None:
         return self.max_output_tokens or super()._token_limit()

@@ -3,11 +3,10 @@
 import re
 from typing import Annotated, Literal
 
-from msgspec.structs import replace
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from briskgate.api.base import Schema
-from briskgate.api.formats import ResponseFormatOption
+from briskgate.api.formats import ResponseFormatOption, TextFormatOption
 from briskgate.early_stop import EarlyStop
 from briskgate.errors import InvalidRequestError
 from briskgate.gateway.request import Output, Prompt, Request
@@ -89,16 +88,15 @@ class GenerationBody(Schema):
     def _token_limit(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
 
-    def _json_schema(self) -> tuple[str | None, str]:
-        """And the field that asks for it."""
-        return self.response_format.to_schema() if self.response_format else None, "response_format"
+    def _format(self) -> ResponseFormatOption | TextFormatOption | None:
+        return self.response_format
 
     def _tool_output(self) -> Output:
         return Output()
 
     def _output(self) -> Output:
-        schema, field = self._json_schema()
-        output = replace(self._tool_output(), schema=schema, schema_field=field if schema else "")
+        output, format_ = self._tool_output(), self._format()
+        output = format_.to_output(output) if format_ else output
         rules = self.early_stop.rules if self.early_stop and output.is_constrained else {}
         for rule in (name for name in ("sentences", "regex", "repetition") if rules.get(name)):
             raise InvalidRequestError(

@@ -1,10 +1,12 @@
 """briskgate serve"""
 
 import argparse
+import contextlib
 import ipaddress
 import json
 import logging
 import os
+import resource
 import shlex
 from typing import Any
 
@@ -39,6 +41,7 @@ def run(flags: dict[str, Any]) -> None:
     configuration = configure(flags)
     settings = configuration.settings
     configure_logging()
+    _allow_many_connections()
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the workers'
 
     from briskgate.api.server import Server, listen
@@ -53,6 +56,16 @@ def run(flags: dict[str, Any]) -> None:
         )
         server = Server(build_gateway(configuration), settings, lambda: print(greeting, flush=True))
         server.run([listener])
+
+
+def _allow_many_connections() -> None:
+    """The usual limit of 1,024 open files would be reached at 500 relayed streams."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (65536, 10240):  # macOS has a ceiling below its hard limit
+        with contextlib.suppress(ValueError, OSError):
+            wanted = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+            return resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    return None
 
 
 def _greeting(settings: Settings, model: str, port: int) -> str:

@@ -23,11 +23,17 @@ def build_gateway(configuration: Configuration) -> Gateway:
     models = [
         Served(entry, Pool(entry, _load(entry, settings, stores), metrics))
         for entry in configuration.models
+        if not entry.upstreams
     ]
+    remotes = []
+    for entry in (each for each in configuration.models if each.upstreams):
+        from briskgate.gateway.remote.backend import RemoteBackend  # httpx slows the start
+
+        remotes.append(RemoteBackend(entry, metrics))
     budget = settings.memory_budget_mb and settings.memory_budget_mb * MEGABYTE
     rates = {"requests": settings.requests_per_minute, "tokens": settings.tokens_per_minute}
     limiter = Limiter({kind: by_tenant(each) for kind, each in rates.items()}, stores.buckets)
-    return Gateway(Catalog(models, budget), stores, limiter, metrics)
+    return Gateway(Catalog(models, remotes, budget), stores, limiter, metrics)
 
 
 def _threads(entry: ModelEntry) -> int:

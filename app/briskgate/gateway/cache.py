@@ -7,12 +7,11 @@ from functools import partial
 
 import msgspec
 
+from briskgate.gateway.backend import Backend
 from briskgate.gateway.events import Completion
 from briskgate.gateway.generation import Generation
-from briskgate.gateway.model import Model
 from briskgate.gateway.request import Chat, Prompt, Request
 from briskgate.hashing import digest
-from briskgate.protocol import Sampling
 from briskgate.store.breaker import Breaker
 from briskgate.store.contracts import Cache, StoreError
 from briskgate.telemetry.metrics import Metrics
@@ -23,14 +22,14 @@ MAX_PENDING_WRITES = 256
 _decoder = msgspec.msgpack.Decoder(Completion)
 
 
-def cache_key(scope: str, model: Model, request: Request, sampling: Sampling) -> str | None:
+def cache_key(scope: str, model: Backend, request: Request) -> str | None:
     """None if the reply is not to be cached."""
     entry = model.entry
-    if not (sampling.is_greedy or request.seed is not None or entry.cache_sampled):
+    if not (model.is_greedy(request) or request.seed is not None or entry.cache_sampled):
         return None
     if is_loose := entry.cache_matching == "loose" and not request.echo:
         request = msgspec.structs.replace(request, prompts=list(map(_loosen, request.prompts)))
-    return f"{scope}:{digest(model.template.date, entry.max_prompt_tokens, is_loose, request)}"
+    return f"{scope}:{digest(model.date, entry.max_prompt_tokens, is_loose, request)}"
 
 
 def _loosen(prompt: Prompt) -> Prompt:

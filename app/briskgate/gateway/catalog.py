@@ -5,6 +5,7 @@ import contextlib
 import logging
 import math
 import time
+from typing import TYPE_CHECKING
 
 from briskgate.errors import (
     InvalidRequestError,
@@ -14,12 +15,16 @@ from briskgate.errors import (
     StartupError,
     UnavailableError,
 )
+from briskgate.gateway.backend import Backend
 from briskgate.gateway.jobs import warming_job
 from briskgate.gateway.model import Model, read_text_files
 from briskgate.gateway.served import Served
 from briskgate.pool.pool import Pool
 from briskgate.protocol import Plan
 from briskgate.settings import MEGABYTE
+
+if TYPE_CHECKING:
+    from briskgate.gateway.remote.backend import RemoteBackend
 
 log = logging.getLogger(__name__)
 
@@ -28,9 +33,13 @@ SWEEP_SECONDS = 1
 
 
 class Catalog:
-    def __init__(self, models: list[Served], budget: float | None) -> None:
+    def __init__(
+        self, models: list[Served], remotes: "list[RemoteBackend]", budget: float | None
+    ) -> None:
         self.models, self._budget = models, budget or math.inf
-        self.by_name = {name: m for m in models for name in (m.name, *m.entry.aliases)}
+        self.remotes = remotes
+        self._all: list[Served | RemoteBackend] = [*models, *remotes]
+        self.by_name = {name: m for m in self._all for name in (m.name, *m.entry.aliases)}
         self._is_open = False
         self._turn = asyncio.Lock()  # one load or unload at a time, so the budget adds up
         self._released = asyncio.Event()
@@ -38,17 +47,18 @@ class Catalog:
 
     @property
     def is_ready(self) -> bool:
-        def can_answer(served: Served | None) -> bool:
-            return served is not None and (served.entry.lazy or served.pool.is_ready)
+        def can_answer(served: "Served | RemoteBackend") -> bool:
+            fallback = self.fallback_of(served)
+            return served.is_ready or bool(fallback and fallback.is_ready)
 
-        answering = (can_answer(m) or can_answer(self.fallback_of(m)) for m in self.models)
-        return self._is_open and all(answering)
+        return self._is_open and all(map(can_answer, self._all))
 
-    def fallback_of(self, served: Served) -> Served | None:
+    def fallback_of(self, served: Served | Backend) -> "Served | RemoteBackend | None":
         return self.by_name.get(served.entry.fallback or "")
 
     async def start(self) -> None:
         """Lazy models are fetched and checked now, so that no request ever starts a download."""
+        await asyncio.gather(*(remote.upstreams.start() for remote in self.remotes))
         for served in sorted(self.models, key=lambda served: served.entry.lazy):
             try:
                 if served.entry.lazy:
@@ -63,11 +73,11 @@ class Catalog:
         if any(served.entry.lazy for served in self.models):
             self._sweeper = asyncio.create_task(self._sweep())
 
-    def resolve(self, name: str | None) -> Served:
+    def resolve(self, name: str | None) -> "Served | RemoteBackend":
         if served := self.by_name.get(name or ""):
             return served
-        if not name and len(self.models) == 1:
-            return self.models[0]
+        if not name and len(self._all) == 1:
+            return self._all[0]
         served_here = f"Served here: {', '.join(self.by_name)}."
         if not name:
             raise InvalidRequestError(f"Name a model. {served_here}", param="model")
@@ -110,6 +120,7 @@ class Catalog:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         await asyncio.gather(*(served.pool.stop() for served in self.models))
+        await asyncio.gather(*(remote.close() for remote in self.remotes))
 
     async def _check(self, served: Served) -> None:
         try:

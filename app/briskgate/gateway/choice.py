@@ -10,12 +10,9 @@ from briskgate.gateway.events import CallPiece, Candidate, Delta, StopReason, To
 from briskgate.gateway.generation import Generation
 from briskgate.gateway.model import EncodedPrompt
 from briskgate.gateway.request import Request
-from briskgate.gateway.stopping.cutter import Cutter, Rule
-from briskgate.gateway.stopping.deadline import DeadlineRule, too_late
-from briskgate.gateway.stopping.regex import RegexRule, TimeBudget
-from briskgate.gateway.stopping.repetition import RepetitionRule
-from briskgate.gateway.stopping.sentences import SentenceRule
-from briskgate.gateway.stopping.sequences import StopSequences
+from briskgate.gateway.stopping.deadline import too_late
+from briskgate.gateway.stopping.regex import TimeBudget
+from briskgate.gateway.stopping.rules import RequestCutter
 from briskgate.gateway.structure.grammar import Structure
 from briskgate.gateway.text.detokenizer import Detokenizer, Pieces
 from briskgate.protocol import Generate, Logprobs, Token
@@ -45,14 +42,10 @@ class Choice:
         self._parser = structure.new_parser() if structure else None
         self._generated = self._length = 0
         self._has_ended = False
-        rules, self._deadline = _text_rules(self._request, shared.regex_budget), None
+        self._cutter = RequestCutter(self._request, due, shared.regex_budget)
         if due:
-            if not self._request.output.is_constrained:  # JSON has no good place to end
-                rules.append(deadline := DeadlineRule(due))
-                self._deadline = deadline
             timer = asyncio.get_running_loop().call_later(due - time.perf_counter(), self._expire)
             self._generation.on_end.append(timer.cancel)
-        self._cutter = Cutter(rules)
 
     def on_token(self, token: Token) -> None:
         usage = self._generation.usage
@@ -100,8 +93,7 @@ class Choice:
         if not self._generation.usage.completion_tokens:
             self._generation.fail(refusal or too_late())
         elif not self._has_ended:
-            text = self._cutter.finish(self._deadline.last_end() if self._deadline else None)
-            self._push(Delta(self._index, text, [], "deadline"))
+            self._push(Delta(self._index, self._cutter.expire(), [], "deadline"))
 
     def _push(self, delta: Delta) -> None:
         if self._echo:
@@ -124,14 +116,3 @@ class Choice:
 
         top = [candidate(*each) for each in logprobs.top]
         return TokenLogprobs(candidate(token, logprobs.chosen), top, self._length)
-
-
-def _text_rules(request: Request, budget: TimeBudget) -> list[Rule]:
-    rules: list[Rule] = [StopSequences(request.stop)] if request.stop else []
-    if count := request.early_stop.get("sentences"):
-        rules.append(SentenceRule(count))
-    if pattern := request.early_stop.get("regex"):
-        rules.append(RegexRule(pattern, budget))
-    if request.early_stop.get("repetition"):
-        rules.append(RepetitionRule())
-    return rules

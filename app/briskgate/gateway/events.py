@@ -1,7 +1,6 @@
 """What a reply is made of. These are also the stored form of a cached reply."""
 
 from collections.abc import Iterable
-from itertools import groupby
 from typing import Literal
 
 import msgspec
@@ -9,7 +8,7 @@ import msgspec
 StopReason = Literal[
     "end_token", "json", "tool_calls",  # the reply is whole
     "stop_sequence", "sentences", "regex", "repetition",  # it is as long as was wanted
-    "max_tokens", "context_length", "deadline",  # it was cut short
+    "max_tokens", "context_length", "deadline", "content_filter",  # it was cut short
 ]  # fmt: skip
 
 
@@ -34,10 +33,12 @@ class CallPiece(msgspec.Struct, frozen=True, array_like=True, gc=False):
     @staticmethod
     def joined(pieces: Iterable["CallPiece"]) -> list["CallPiece"]:
         """One per call."""
-        groups = (list(group) for _, group in groupby(pieces, lambda piece: piece.index))
+        groups: dict[int, list[CallPiece]] = {}
+        for piece in pieces:
+            groups.setdefault(piece.index, []).append(piece)
         return [
-            CallPiece(group[0].index, group[0].name, "".join(each.arguments for each in group))
-            for group in groups
+            CallPiece(index, group[0].name, "".join(each.arguments for each in group))
+            for index, group in groups.items()
         ]
 
 
@@ -52,7 +53,7 @@ class Delta(msgspec.Struct, frozen=True, array_like=True):
 
     @property
     def is_cut_short(self) -> bool:
-        return self.stop_reason in ("max_tokens", "context_length", "deadline")
+        return self.stop_reason in ("max_tokens", "context_length", "deadline", "content_filter")
 
 
 class Usage(msgspec.Struct):

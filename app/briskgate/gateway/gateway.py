@@ -1,35 +1,24 @@
 """What the API can ask for. A request is counted against its limits, and given to a model."""
 
-import asyncio
-import contextlib
-from typing import NamedTuple
-
 from briskgate.errors import RequestError, UnavailableError
 from briskgate.gateway import scopes
-from briskgate.gateway.answering import Answerer, Call, whole_request
+from briskgate.gateway.answering import Answerer, Call
+from briskgate.gateway.backend import Backend, Prefill
 from briskgate.gateway.cache import ResponseCache
 from briskgate.gateway.catalog import Catalog
 from briskgate.gateway.history.threads import Threads
-from briskgate.gateway.jobs import prefill_job
 from briskgate.gateway.limits import Limiter
-from briskgate.gateway.model import size_of
 from briskgate.gateway.reply import Reply
+from briskgate.gateway.request import guess_tokens
 from briskgate.gateway.served import Served
 from briskgate.store.contracts import StoreError
 from briskgate.store.stores import Stores
 from briskgate.telemetry.metrics import Metrics
 
-PREFILL_SECONDS = 30  # by then its user has long stopped typing
-CHARACTERS_PER_TOKEN = 4
-REASONS_TO_FALL_BACK = {"no_worker", "load_failed", "model_loading", "queue_full", "latency_target"}
-
-
-class Prefill(NamedTuple):
-    model: str
-    is_complete: bool
-    prompt_tokens: int
-    cached_tokens: int
-    dropped_turns: int
+REASONS_TO_FALL_BACK = {
+    *("no_worker", "load_failed", "model_loading", "no_upstream"),
+    *("queue_full", "latency_target", "upstream_busy"),
+}
 
 
 class Gateway:
@@ -61,7 +50,7 @@ class Gateway:
         if not self._limiter.applies_to(call.tenant):
             return await self._open_or_fall_back(served, call)
 
-        guess = sum(map(size_of, call.request.prompts)) // CHARACTERS_PER_TOKEN
+        guess = sum(map(guess_tokens, call.request.prompts))
         allowances = await self._limiter.admit(call.tenant, guess)
         try:
             reply = await self._open_or_fall_back(served, call)
@@ -78,20 +67,7 @@ class Gateway:
         return reply
 
     async def prefill(self, call: Call) -> Prefill:
-        """Compute a prompt while its worker has nothing else to do."""
-        served = self.catalog.resolve(call.model)
-        model, token = await self.catalog.acquire(served), None
-        try:
-            (prompt,) = await model.encode(await whole_request(model, call))
-            if model.facts.batching:
-                job = prefill_job(model, scopes.scope(call.tenant, model), prompt.ids)
-                with contextlib.suppress(TimeoutError):
-                    token = await asyncio.wait_for(served.pool.prefill(job), PREFILL_SECONDS)
-        finally:
-            self.catalog.release(served)
-        dropped = prompt.dropped_turns + (call.turn.skipped_turns if call.turn else 0)
-        cached = token.cached_tokens if token else 0
-        return Prefill(model.name, token is not None, len(prompt.ids), cached, dropped)
+        return await self._answerer.prefill(self.catalog.resolve(call.model), call)
 
     async def purge(self, tenant: str | None, model: str | None) -> tuple[int, int]:
         """Returns how many replies and KV blocks went. None is any tenant, or any model."""
@@ -104,13 +80,15 @@ class Gateway:
                 "The cache's store is out of reach.", code="store_unavailable"
             ) from error
 
-    async def _open_or_fall_back(self, served: Served, call: Call) -> Reply:
+    async def _open_or_fall_back(self, served: Served | Backend, call: Call) -> Reply:
         # Token ids mean something else to another model.
         has_ids = call.request.sampling.get("logit_bias") or list in map(type, call.request.prompts)
         if has_ids or not (fallback := self.catalog.fallback_of(served)):
             return await self._answerer.open(served, call)
         try:
-            return await self._answerer.open(served, call._replace(may_wait=False))
+            reply = await self._answerer.open(served, call._replace(may_wait=False))
+            await reply.accepted()
+            return reply
         except RequestError as error:
             if error.code not in REASONS_TO_FALL_BACK:
                 raise

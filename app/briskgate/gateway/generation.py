@@ -23,7 +23,7 @@ class Generation:
         self.deltas: list[Delta] = []
         self.outcome: Outcome | None = None
         self.error: RequestError | None = None
-        self.on_end: list[Callable[[], None]] = []
+        self.on_end: list[Callable[[], object]] = []
         self.has_deadline = False  # which would be too early for a later request
         self.may_be_refused = False  # by its worker, up to its first token
         self._unfinished = choices

@@ -5,8 +5,8 @@ import secrets
 
 from briskgate.engine.blocks import common_length
 from briskgate.errors import InvalidRequestError
+from briskgate.gateway.backend import Order
 from briskgate.gateway.model import Model
-from briskgate.gateway.request import Request
 from briskgate.hashing import digest
 from briskgate.protocol import Generate, Grammar, Sampling
 
@@ -16,15 +16,9 @@ _ids = itertools.count()
 
 
 def reply_jobs(
-    model: Model,
-    scope: str,
-    request: Request,
-    sampling: Sampling,
-    prompts: list[list[int]],
-    grammar: Grammar | None,
-    due: float | None,
-    priority: int,
+    model: Model, order: Order, prompts: list[list[int]], grammar: Grammar | None
 ) -> list[Generate]:
+    request, sampling = order.request, model.sampling(order.request)
     context = model.facts.context
     jobs = [
         Generate(
@@ -34,11 +28,11 @@ def reply_jobs(
             end_tokens=model.end_tokens,
             seed=_choice_seed(request.seed, choice),
             sampling=sampling,
-            scope=scope,
+            scope=order.scope,
             public_tokens=common_length(prompt, model.system_tokens),
             grammar=grammar,
-            priority=priority,
-            start_by=None if choice else due,  # the others wait for the first one's prompt
+            priority=order.priority,
+            start_by=None if choice else order.due,  # the others wait for the first one's prompt
         )
         for prompt in prompts
         for choice in range(request.n)

@@ -30,11 +30,12 @@ class Allowance(NamedTuple):
 class RateLimitedError(OverloadedError):
     def __init__(self, allowances: list[Allowance]) -> None:
         spent = max(allowances, key=lambda allowance: allowance.seconds_until(1))
-        self.allowances, self.retry_seconds = allowances, spent.seconds_until(1)
+        self.allowances, wait = allowances, spent.seconds_until(1)
         super().__init__(
             f"The limit of {spent.limit:,} {spent.kind} a minute is used up. "
-            f"Try again in {self.retry_seconds:.1f} s.",
+            f"Try again in {wait:.1f} s.",
             code="rate_limit_exceeded",
+            retry_seconds=wait,
         )
 
 

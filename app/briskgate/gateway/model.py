@@ -12,7 +12,7 @@ import briskgate
 from briskgate.engine.blocks import common_length
 from briskgate.errors import InvalidRequestError, StartupError
 from briskgate.gateway.fitting import Fitter
-from briskgate.gateway.request import Chat, Message, Prompt, Request
+from briskgate.gateway.request import Chat, Message, Prompt, Request, guess_tokens
 from briskgate.gateway.structure.grammar import Structure, build_structure
 from briskgate.gateway.text.template import ChatTemplate
 from briskgate.gateway.text.tokenizer import Tokenizer
@@ -23,8 +23,7 @@ from briskgate.settings import ModelEntry
 
 log = logging.getLogger(__name__)
 
-INLINE_CHARACTERS = 4000  # more is tokenized on a thread, so that other streams keep flowing
-REPLY_ROOM = 1024  # for a reply of no stated length; at most a quarter of the context
+INLINE_TOKENS = 1000  # more are tokenized on a thread, so that other streams keep flowing
 SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -64,20 +63,6 @@ class Model:
         self._system = [Message("system", entry.system_prompt)] if entry.system_prompt else []
         self.system_tokens = self._encode_system_prompt() if self._system else []
 
-    def with_system_prompt(self, request: Request) -> Request:
-        """The configured one, for a chat that has none."""
-        chat = request.prompts[0]
-        if self._system and isinstance(chat, Chat) and not chat.system:
-            return replace(request, prompts=[replace(chat, system=self._system)])
-        return request
-
-    def prompt_budget(self, request: Request) -> int:
-        """Room for the reply is made only by dropping history, never by refusing a request."""
-        context = self.facts.context
-        room = min(request.max_tokens or min(REPLY_ROOM, context // 4), context // 2)
-        budget = context - (max(room, 1) if request.truncate else 1)
-        return min(budget, self.entry.max_prompt_tokens or budget)
-
     def structure(self, request: Request) -> Structure | None:
         if request.output.callable and not (self.template.has_tools or self._has_told_of_tools):
             log.warning(
@@ -92,26 +77,25 @@ class Model:
         self._check_tokens(list(sampling.logit_bias), "logit_bias")
         return sampling
 
-    async def encode(self, request: Request) -> list[EncodedPrompt]:
+    async def encode(self, request: Request, budget: int) -> list[EncodedPrompt]:
         """Each result leaves room in the context for at least one token of reply."""
 
         def encode_one(prompt: Prompt) -> EncodedPrompt:
-            (ids, dropped), echo = self._encode(prompt, request), ""
+            (ids, dropped), echo = self._encode(prompt, budget, may_drop=request.truncate), ""
             if request.echo:
                 echo = prompt if isinstance(prompt, str) else self.tokenizer.decode(ids)
             return EncodedPrompt(ids, echo, not any(map(self.tokenizer.pieces.text, ids)), dropped)
 
-        if sum(map(size_of, request.prompts)) <= INLINE_CHARACTERS:
+        if sum(map(guess_tokens, request.prompts)) <= INLINE_TOKENS:
             return list(map(encode_one, request.prompts))
         return await asyncio.to_thread(lambda: list(map(encode_one, request.prompts)))
 
-    def _encode(self, prompt: Prompt, request: Request) -> tuple[list[int], int]:
+    def _encode(self, prompt: Prompt, budget: int, *, may_drop: bool) -> tuple[list[int], int]:
         param, context = "messages" if isinstance(prompt, Chat) else "prompt", self.facts.context
         ids: list[int] | None
         dropped = 0
         if isinstance(prompt, Chat):
-            budget = self.prompt_budget(request)
-            ids, dropped = self._fitter.fit(prompt, budget, may_drop=request.truncate)
+            ids, dropped = self._fitter.fit(prompt, budget, may_drop=may_drop)
         elif isinstance(prompt, str):
             ids = self.tokenizer.encode(prompt, add_special_tokens=True, limit=context)
         else:
@@ -144,7 +128,9 @@ class Model:
         """The tokens that every chat starts with, whatever its user says."""
         try:
             one, other = (
-                self._encode(Chat([Message("user", text)], self._system), Request(prompts=[]))[0]
+                self._encode(
+                    Chat([Message("user", text)], self._system), self.facts.context, may_drop=False
+                )[0]
                 for text in ("a", "?")
             )
         except InvalidRequestError as error:
@@ -167,14 +153,6 @@ class Model:
 def read_text_files(source: Source) -> tuple[Tokenizer, ChatTemplate]:
     tokenizer = Tokenizer(folder := Path(source.tokenizer_folder))
     return tokenizer, ChatTemplate(folder, tokenizer, Path(source.base_folder))
-
-
-def size_of(prompt: Prompt) -> int:
-    """Roughly, in characters."""
-    if isinstance(prompt, Chat):
-        tools = sum(len(tool.description) + len(tool.parameters) for tool in prompt.tools)
-        return tools + sum(len(message.text) + 20 for message in prompt.system + prompt.messages)
-    return len(prompt)
 
 
 def _end_ids(config: dict[str, Any]) -> list[int | None]:

@@ -43,9 +43,13 @@ class Reply:
         generation.follow(self)
 
     async def accepted(self) -> None:
-        """Raises RequestError if a worker refuses it, in time for an HTTP status to say so."""
-        while self._generation.may_be_refused and not (self._last_token_at or self.outcome):
-            await self._changed.wait()
+        """Raises RequestError if a worker or upstream refuses it before its first token."""
+        try:
+            while self._generation.may_be_refused and not (self._last_token_at or self.outcome):
+                await self._changed.wait()
+        except asyncio.CancelledError:
+            self.cancel()
+            raise
         if self._generation.error and not self._last_token_at:
             raise self._generation.error
 

@@ -48,10 +48,19 @@ class Chat(msgspec.Struct, frozen=True):
 Prompt = Chat | str | list[int]
 
 
+def guess_tokens(prompt: Prompt) -> int:
+    """Without a tokenizer: four bytes each, which is near for English and low for code."""
+    if isinstance(prompt, Chat):
+        tools = sum(guess_tokens(tool.description + tool.parameters) for tool in prompt.tools)
+        return tools + sum(guess_tokens(each.text) + 5 for each in prompt.system + prompt.messages)
+    return -(-len(prompt.encode()) // 4) if isinstance(prompt, str) else len(prompt)
+
+
 class Output(msgspec.Struct, frozen=True, kw_only=True):
     """What a reply may be. By default, any text."""
 
     schema: str | None = None  # a JSON Schema, as JSON
+    is_strict: bool = False  # for upstreams; workers always are
     schema_field: str = ""  # where the request had it, for errors
     callable: list[str] = []  # the names of tools
     must_call: bool = False

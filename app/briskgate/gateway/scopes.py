@@ -1,10 +1,10 @@
 """Who may share a cached thing: one tenant, on one exact model. Each cache key starts with that."""
 
-from briskgate.gateway.model import Model
+from briskgate.gateway.backend import Backend
 from briskgate.hashing import digest
 
 
-def scope(tenant: str, model: Model) -> str:
+def scope(tenant: str, model: Backend) -> str:
     return f"{tenant}:{_model_part(model.name)}:{model.fingerprint}"
 
 

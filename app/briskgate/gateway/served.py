@@ -27,6 +27,10 @@ class Served:
         return "loaded" if self.model else "loading" if self.loading else "unloaded"
 
     @property
+    def is_ready(self) -> bool:
+        return self.entry.lazy or self.pool.is_ready
+
+    @property
     def can_unload(self) -> bool:
         return self.entry.lazy and self.model is not None and not self.users
 

@@ -61,6 +61,10 @@ class Metrics:
             "sequences_moved", "Sequences that lost their worker.", "model"
         )
         self.fallbacks = counter("fallbacks", "Requests passed on to a fallback.", "model")
+        self.upstream_requests = counter(
+            "upstream_requests", "Attempts on an upstream.", "model", "upstream", "outcome"
+        )
+        self.upstream_up = gauge("upstream_up", "1 while it is in use.", "model", "upstream")
         self.running = gauge("num_requests_running", "Sequences in the workers' batches.", "model")
         self.waiting = gauge("num_requests_waiting", "Sequences queued for a batch.", "model")
         self.kv_usage = gauge(

@@ -43,12 +43,24 @@ async def status(request: Request) -> Response:
     gateway = gateway_of(request)
     models = gateway.catalog.models
     workers = [_worker(served, each) for served in models for each in served.pool.workers]
+    upstreams = [
+        {
+            "model": remote.name,
+            "url": each.url,
+            "healthy": each.is_healthy,
+            "latency_ms": round(each.latency * 1e3, 1),
+            "streams": each.streams,
+        }
+        for remote in gateway.catalog.remotes
+        for each in remote.upstreams.members
+    ]
     cache, threads = gateway.cache, gateway.threads
     return json_response(
         {
             "version": __version__,
             "models": list(map(_model, models)),
             "workers": workers,
+            "upstreams": upstreams,
             "store": {"kind": threads.archive.kind, "healthy": threads.is_healthy},
             "cache": cache and {"kind": cache.store.kind, "healthy": cache.breaker.is_healthy},
         }

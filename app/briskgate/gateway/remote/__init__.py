@@ -1,0 +1,1 @@
+"""Models that other OpenAI-compatible servers run."""

@@ -1,0 +1,118 @@
+"""One OpenAI-compatible server: connections to it, its health and its latency."""
+
+import asyncio
+import logging
+import math
+import os
+import time
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import httpx
+
+from briskgate.errors import StartupError
+from briskgate.settings import UpstreamEntry
+
+log = logging.getLogger(__name__)
+
+CONNECT_SECONDS = 5
+PROBE_SECONDS, SICK_PROBE_SECONDS = 5, 1
+MAX_FAILURES = 3  # in a row
+COOLING_SECONDS = 3  # since a server can list its models and still fail every request
+FADING_SECONDS = 30
+# httpcore looks through all its connections at each request, so one large pool is quadratic.
+STREAMS_PER_CLIENT = 16
+
+
+class Upstream:
+    def __init__(self, entry: UpstreamEntry, model: str, read_seconds: float) -> None:
+        self.url, self.model, self._key = entry.url, entry.model or model, _read_key(entry)
+        self._timeout = httpx.Timeout(read_seconds, connect=CONNECT_SECONDS)
+        self._tls = httpx.create_ssl_context()  # slow to make, so the clients share it
+        self._streams: Counter[httpx.AsyncClient] = Counter()
+        self._failures, self.is_healthy = 0, True
+        self._round_trip = self._first_byte = self._timed_at = self._cooled_at = 0.0
+        self.rests_until = 0.0  # as its Retry-After asked
+
+    @property
+    def streams(self) -> int:
+        return self._streams.total()
+
+    @property
+    def latency(self) -> float:
+        """Its distance, plus how slow it has lately been to answer. That fades while it is not
+        used, so that a server that was slow once is tried again."""
+        age = time.monotonic() - self._timed_at
+        return self._round_trip + self._first_byte * math.exp(-age / FADING_SECONDS)
+
+    @asynccontextmanager
+    async def post(
+        self, path: str, body: bytes, headers: dict[str, str]
+    ) -> AsyncIterator[httpx.Response]:
+        client = self._client()
+        self._streams[client] += 1
+        try:
+            async with client.stream("POST", path, content=body, headers=headers) as response:
+                yield response
+        finally:
+            self._streams[client] -= 1
+
+    def note_answer(self, seconds: float) -> None:
+        self._first_byte = 0.7 * ((self.latency - self._round_trip) or seconds) + 0.3 * seconds
+        self._timed_at, self._failures = time.monotonic(), 0
+
+    def note_failure(self, cause: str, weight: int = 1) -> None:
+        self._failures += weight
+        if self.is_healthy and self._failures >= MAX_FAILURES:
+            log.warning("The upstream %s is out of use until it is back: %s", self.url, cause)
+            self.is_healthy, self._cooled_at = False, time.monotonic() + COOLING_SECONDS
+
+    def without_key(self, text: str) -> str:
+        return text.replace(self._key, "[key]") if self._key else text
+
+    async def probe(self, *, weight: int = 1) -> None:
+        started = time.monotonic()
+        try:
+            status = (await self._client().get("models", timeout=CONNECT_SECONDS)).status_code
+        except httpx.HTTPError as error:
+            return self.note_failure(type(error).__name__, weight)
+        if status >= 500 or status in (401, 403):
+            return self.note_failure(f"status {status}", weight)
+        seconds = time.monotonic() - started
+        self._round_trip = 0.7 * (self._round_trip or seconds) + 0.3 * seconds
+        if not self.is_healthy and time.monotonic() >= self._cooled_at:
+            log.info("The upstream %s is back", self.url)
+            self.is_healthy, self._failures = True, MAX_FAILURES - 1  # one more, and it is out
+        return None
+
+    async def watch(self) -> None:
+        while True:
+            await asyncio.sleep(SICK_PROBE_SECONDS if self._failures else PROBE_SECONDS)
+            await self.probe()
+
+    async def close(self) -> None:
+        await asyncio.gather(*(client.aclose() for client in self._streams))
+
+    def _client(self) -> httpx.AsyncClient:
+        for client, streams in self._streams.items():
+            if streams < STREAMS_PER_CLIENT:
+                return client
+        client = httpx.AsyncClient(
+            base_url=f"{self.url}/",
+            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            timeout=self._timeout,
+            limits=httpx.Limits(max_connections=None, keepalive_expiry=30),
+            verify=self._tls,
+        )
+        self._streams[client] = 0
+        return client
+
+
+def _read_key(entry: UpstreamEntry) -> str:
+    if not entry.api_key_env:
+        return ""
+    key = os.environ.get(entry.api_key_env, "").strip()
+    if not (key and key.isascii() and key.isprintable()):
+        raise StartupError(f"The variable {entry.api_key_env} should hold the key for {entry.url}.")
+    return key
