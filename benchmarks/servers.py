@@ -23,7 +23,7 @@ class Timing(NamedTuple):
 
 class Replica:
     def __init__(self, pid: int, http: httpx.Client) -> None:
-        self._pid, self.http = pid, http
+        self._pid, self.http, self.port = pid, http, http.base_url.port or 80
 
     def chat(self, text: str, **fields: Any) -> Timing:
         """Streamed, and past the response cache."""
@@ -37,6 +37,17 @@ class Replica:
         whole, usage = arrivals[-1][0], arrivals[-1][1]["usage"]
         cached = usage["prompt_tokens_details"]["cached_tokens"]
         return Timing(arrivals[1][0], whole, usage["prompt_tokens"], cached)  # [0] is the role
+
+    def missing_items(self, conversation: str, texts: list[str]) -> int:
+        """How many of these it does not hold, in this order."""
+        stored, query = list[str](), {"order": "asc", "limit": "100"}
+        while True:
+            page = self.http.get(f"conversations/{conversation}/items", params=query).json()
+            stored += [item["content"][0]["text"] for item in page.get("data", ())]
+            if not page.get("has_more"):
+                remaining = iter(stored)
+                return sum(text not in remaining for text in texts)
+            query["after"] = page["last_id"]
 
     def megabytes(self) -> float:
         """Of the gateway and its workers, not counting the mapped weights and libraries."""

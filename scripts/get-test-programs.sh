@@ -1,6 +1,6 @@
 #!/bin/sh
-# Gets redis-server and Chromium for the tests if that needs no password. Without one, its tests
-# skip, except in CI.
+# Gets redis-server, nginx and Chromium for the tests if that needs no password. Without one, its
+# tests skip, except in CI.
 set -u
 
 have() {
@@ -20,6 +20,9 @@ from_conda() {
 have redis-server || from_apt redis-server || from_conda redis-server ||
   { have brew && brew install redis; } ||
   echo "Could not get redis-server. Install it to run the Redis tests." >&2
+
+have nginx || [ -x /usr/sbin/nginx ] || from_apt nginx || { have brew && brew install nginx; } ||
+  echo "Could not get nginx. Install it to run the proxy test." >&2
 
 have chromium || have chromium-browser || have google-chrome || from_apt chromium ||
   echo "Could not get Chromium. Put it on PATH to run the playground's tests." >&2

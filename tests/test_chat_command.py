@@ -2,7 +2,7 @@ import signal
 import subprocess
 import sys
 
-from tests.support.redis_server import free_port
+from benchmarks.programs import free_port
 from tests.support.waiting import eventually
 
 COMMAND = [sys.executable, "-m", "briskgate", "chat", "--url"]

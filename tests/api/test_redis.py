@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.support.redis_server import free_port
+from benchmarks.programs import free_port
 from tests.support.server import CHAT, events, text, user
 from tests.support.waiting import eventually
 

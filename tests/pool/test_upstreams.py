@@ -3,9 +3,9 @@ import json
 
 import pytest
 
+from benchmarks.programs import free_port
 from tests.support import scripted
 from tests.support.fake_upstream import FakeUpstream, chunk
-from tests.support.redis_server import free_port
 from tests.support.server import CHAT, COMPLETIONS, UNCACHED, bearer, events, text, user
 from tests.support.waiting import eventually
 

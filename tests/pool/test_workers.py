@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.server import CHAT, UNCACHED, user
+from tests.support.server import CHAT, UNCACHED, events, user
 from tests.support.waiting import eventually
 
 LONG = {"messages": user("x"), "min_tokens": 900, "max_tokens": 900}
@@ -81,6 +81,18 @@ def test_ctrl_c_lets_a_stream_finish(serve_scripted):
         os.killpg(server.process.pid, signal.SIGINT)
         assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == "y" * 40
     assert server.process.wait(30) == 130
+
+
+@pytest.mark.parametrize(("grace", "is_whole"), [(60, True), (0.1, False)])
+def test_sigterm_refuses_new_work_and_gives_a_stream_its_grace(serve_scripted, grace, is_whole):
+    server = serve_scripted("--grace-seconds", grace, step_seconds=0.03)
+    body = {"messages": user("y" * 100), "stream": True}
+    with server.http.stream("POST", CHAT, json=body) as stream:
+        server.process.terminate()
+        eventually(lambda: not server.is_listening())
+        stream.read()
+    chunks, done = events(stream)
+    assert (done, "error" not in chunks[-1]) == (is_whole, is_whole)
 
 
 def test_an_unfinished_upload_does_not_hold_up_the_exit(serve_scripted):

@@ -3,13 +3,9 @@ import subprocess
 
 import redis
 
+from benchmarks.programs import free_port
 from tests.support.programs import require_program
 from tests.support.waiting import eventually
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def accepts(port):

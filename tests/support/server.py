@@ -13,7 +13,8 @@ from openai.types.responses import ResponseStreamEvent
 from prometheus_client.parser import text_string_to_metric_families
 from pydantic import TypeAdapter
 
-from tests.support.redis_server import accepts, free_port
+from benchmarks.programs import free_port
+from tests.support.redis_server import accepts
 from tests.support.waiting import eventually
 
 ROOT = Path(__file__).parents[2]

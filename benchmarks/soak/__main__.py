@@ -1,0 +1,13 @@
+import argparse
+import sys
+
+import uvloop
+
+from benchmarks import soak
+from benchmarks.soak import chaos, overload, relay, rolling
+
+SOAKS = {"chaos": chaos.run, "overload": overload.run, "relay": relay.run, "rolling": rolling.run}
+
+parser = argparse.ArgumentParser(description=soak.__doc__)
+parser.add_argument("soak", choices=SOAKS)
+sys.exit(0 if uvloop.run(SOAKS[parser.parse_args().soak]()) else 1)
