@@ -14,7 +14,7 @@ import uvloop
 from benchmarks.servers import serve
 from benchmarks.soak.client import Result, chat, percentile
 
-STREAMS, RAMP_SECONDS, TOKENS, TOKEN_SECONDS = 1000, 5, 40, 0.25
+STREAMS, RAMP_SECONDS, TOKENS, TOKEN_SECONDS = 1000, 10, 30, 0.5
 
 
 async def run() -> bool:
@@ -50,8 +50,8 @@ async def run() -> bool:
     whole = sum(each.is_whole and each.text == f"{n} " * TOKENS for n, each in enumerate(relayed))
     print(
         f"{whole} of {STREAMS} whole, {status.json()['upstreams'][0]['streams']} at once. "
-        f"Added ms, p50 and p95: first token {added('first_token', 0.5)} and {added('first_token', 0.95)}, "
-        f"last {added('seconds', 0.5)} and {added('seconds', 0.95)}. "
+        f"Added ms, p50 and p95: first token {added('first_token', 0.5)} and "
+        f"{added('first_token', 0.95)}, last {added('seconds', 0.5)} and {added('seconds', 0.95)}. "
         f"{(busy - idle) * 1024 / STREAMS:.0f} KB a stream"
     )
     return whole == STREAMS

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import signal
 
 import pytest
 
@@ -122,6 +123,18 @@ def test_the_nearest_wins_until_it_fails_and_again_when_it_is_back(front, fake):
     assert len(near.requests) == 4 + 3  # and then its breaker was open
     assert server.metric("upstream_up") == 1
     eventually(lambda: text(server.chat("hi")) == "near")
+
+
+def test_an_upstream_that_falls_silent_is_given_up_but_a_slow_stream_is_not(pair):
+    server, back = pair(step_seconds=0.1, step_timeout=2)
+    assert text(server.chat("x" * 35)) == "x" * 35
+    with server.http.stream(
+        "POST", CHAT, json={"messages": user("y" * 99), "stream": True}
+    ) as stream:
+        back.process.send_signal(signal.SIGSTOP)
+        stream.read()
+    back.process.send_signal(signal.SIGCONT)
+    assert "TimeoutError" in events(stream)[0][-1]["error"]["message"]
 
 
 def test_retry_after_is_honoured(front, fake):

@@ -74,4 +74,5 @@ class Server(uvicorn.Server):
             self.should_exit = True
             raise
         gc.freeze()  # keeps later collections, which pause every stream, short
+        gc.set_threshold(20_000)  # and rare: by default a burst of new streams sets off many
         self._on_ready()

@@ -26,9 +26,8 @@ STREAMS_PER_CLIENT = 16
 
 
 class Upstream:
-    def __init__(self, entry: UpstreamEntry, model: str, read_seconds: float) -> None:
+    def __init__(self, entry: UpstreamEntry, model: str) -> None:
         self.url, self.model, self._key = entry.url, entry.model or model, _read_key(entry)
-        self._timeout = httpx.Timeout(read_seconds, connect=CONNECT_SECONDS)
         self._tls = httpx.create_ssl_context()  # slow to make, so the clients share it
         self._streams: Counter[httpx.AsyncClient] = Counter()
         self._failures, self.is_healthy = 0, True
@@ -101,7 +100,7 @@ class Upstream:
         client = httpx.AsyncClient(
             base_url=f"{self.url}/",
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
-            timeout=self._timeout,
+            timeout=httpx.Timeout(None, connect=CONNECT_SECONDS),  # callers time the rest
             limits=httpx.Limits(max_connections=None, keepalive_expiry=30),
             verify=self._tls,
         )

@@ -26,7 +26,8 @@ MAX_EVENT_BYTES = 16 * 2**20
 class Upstreams:
     def __init__(self, entry: ModelEntry, metrics: Metrics) -> None:
         self.name, self._calls = entry.served_name, metrics.upstream_requests
-        self.members = [Upstream(each, entry.model, entry.step_timeout) for each in entry.upstreams]
+        self.members = [Upstream(each, entry.model) for each in entry.upstreams]
+        self._silence_seconds = entry.step_timeout
         self._watchers: list[asyncio.Task[None]] = []
         for each in self.members:
             metrics.upstream_up.labels(self.name, each.url).set_function(
@@ -75,7 +76,10 @@ class Upstreams:
         """False if it is worth asking again."""
         started, outcome, has_answered = time.monotonic(), "ok", False
         try:
-            async with upstream.post(path, content, headers) as response:
+            async with (
+                asyncio.timeout(self._silence_seconds) as silence,
+                upstream.post(path, content, headers) as response,
+            ):
                 if not response.is_success:
                     outcome = "refused" if response.status_code < 500 else "failed"
                     await _heed_refusal(upstream, response)
@@ -85,9 +89,10 @@ class Upstreams:
                         if not has_answered:
                             upstream.note_answer(time.monotonic() - started)
                         has_answered = True
+                        _postpone(silence, self._silence_seconds)
                         for event in events:
                             on_event(event)
-        except httpx.HTTPError as error:
+        except (httpx.HTTPError, TimeoutError) as error:
             outcome = "failed"
             upstream.note_failure(cause := type(error).__name__)
             if has_answered:
@@ -120,6 +125,13 @@ class Upstreams:
 
 def upstream_failure(cause: str) -> GenerationError:
     return GenerationError(f"The upstream failed: {cause}.", code="upstream_failed")
+
+
+def _postpone(timeout: asyncio.Timeout, seconds: float) -> None:
+    """At most once a second. httpx's own read timeout sets a timer for every chunk, which is a
+    large part of the cost of relaying one."""
+    if (when := asyncio.get_running_loop().time() + seconds) > (timeout.when() or 0):
+        timeout.reschedule(when + 1)
 
 
 async def _heed_refusal(upstream: Upstream, response: httpx.Response) -> None:
