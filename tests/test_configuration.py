@@ -70,8 +70,9 @@ def test_a_dtype_in_model_kwargs_counts_as_explicit(read):
     assert (model.dtype, model.model_kwargs) == ("float16", {"use_cache": False})
 
 
-def test_an_empty_file_changes_nothing(read):
+def test_an_empty_file_changes_nothing_and_says_so(read, caplog):
     assert read("# nothing yet\n").models == configure({}).models
+    assert "sets nothing" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Reads the YAML config file into plain settings."""
 
 import difflib
+import logging
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,8 @@ import yaml
 
 from briskgate.errors import StartupError, first_line
 from briskgate.settings import ModelEntry, Settings
+
+log = logging.getLogger(__name__)
 
 VERSION = 1
 Section = dict[str, Any]
@@ -27,8 +30,10 @@ class _Loader(yaml.SafeLoader):
 
 def read_config(path: Path) -> tuple[Section, list[Section]]:
     """The top-level settings, and the items of `models`. Values are not yet validated."""
+    if not (parsed := _parse(path)):
+        log.warning("%s sets nothing", path)
     top = _section(
-        _parse(path), [*Settings.model_fields.keys() - {"config"}, "models", "version"], str(path)
+        parsed, [*Settings.model_fields.keys() - {"config"}, "models", "version"], str(path)
     )
     if str(version := top.pop("version", VERSION)) != str(VERSION):
         raise StartupError(f"{path} has version {version!r}, and this Briskgate reads {VERSION}.")

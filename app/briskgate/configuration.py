@@ -8,15 +8,8 @@ import pydantic
 
 from briskgate.config_file import Section, read_config
 from briskgate.errors import StartupError
-from briskgate.settings import (
-    DEFAULT_TENANT,
-    SECRETS,
-    ModelEntry,
-    ModelOptions,
-    Settings,
-    by_tenant,
-    split_key,
-)
+from briskgate.setting_types import DEFAULT_TENANT, by_tenant, split_key
+from briskgate.settings import SECRETS, ModelEntry, ModelOptions, Settings
 
 Schema = TypeVar("Schema", bound=pydantic.BaseModel)
 

@@ -1,15 +1,11 @@
 """Every setting. Flags win over BRISKGATE_* variables, which win over the config file."""
 
-import json
-import re
 from pathlib import Path
 from typing import Annotated, Literal
 
 import platformdirs
 from pydantic import (
-    AfterValidator,
     BaseModel,
-    BeforeValidator,
     ConfigDict,
     Field,
     JsonValue,
@@ -21,77 +17,21 @@ from pydantic import (
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from briskgate.early_stop import EarlyStop
+from briskgate.setting_types import (
+    BaseUrl,
+    DefaultRules,
+    Device,
+    Folder,
+    Key,
+    Name,
+    Origin,
+    Rate,
+    Seconds,
+)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEFAULT_TENANT = "default"
-TENANT_PATTERN = r"[A-Za-z0-9._-]{1,64}"  # safe in a store's keys and key patterns
 SECRETS = ("api_key", "admin_key", "redis_url", "cache_redis_url", "upstreams")
 MEGABYTE = 2**20
-
-
-def _name(name: str) -> str:
-    if not name.strip():
-        raise ValueError("a name is empty")
-    return name.strip()
-
-
-def _device(device: str) -> str:
-    kind, _, index = device.partition(":")
-    if kind == "cuda" and index.isdecimal():
-        return f"cuda:{int(index)}"
-    if device not in ("auto", "cpu", "cuda", "mps"):
-        raise ValueError("Input should be 'auto', 'cpu', 'cuda', 'cuda:N' or 'mps'")
-    return device
-
-
-def _from_json(value: object) -> object:
-    return json.loads(value) if isinstance(value, str) else value
-
-
-def _origin(origin: str) -> str:
-    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s]+", origin := origin.strip().rstrip("/")):
-        raise ValueError("an origin is * or looks like https://chat.example.com")
-    return origin
-
-
-def split_key(given: SecretStr) -> tuple[str, str]:
-    """[TENANT:]KEY as (tenant, key)."""
-    tenant, colon, key = given.get_secret_value().strip().partition(":")
-    return (tenant, key) if colon else (DEFAULT_TENANT, tenant)
-
-
-def _key(given: SecretStr) -> SecretStr:
-    tenant, key = split_key(given)
-    if not re.fullmatch(TENANT_PATTERN, tenant):
-        raise ValueError("a tenant's name is 1 to 64 letters, digits, dots, dashes or underscores")
-    if not re.fullmatch(r"[!-~]+", key):
-        raise ValueError("a key is printable ASCII, not empty and without spaces")
-    return given
-
-
-def _base_url(url: str) -> str:
-    """It is shown in logs and metrics, so it may hold no secret."""
-    if not re.fullmatch(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?(/[^\s?#]*)?", url):
-        raise ValueError("a URL looks like https://host/v1, with no password or query")
-    return url.rstrip("/") if url.rstrip("/").count("/") > 2 else f"{url.rstrip('/')}/v1"
-
-
-def _rate(given: str) -> str:
-    if not re.fullmatch(rf"(?:{TENANT_PATTERN}:)?[1-9][0-9]{{0,14}}", given.strip()):
-        raise ValueError("a rate is a whole number, or TENANT:number")
-    return given.strip()
-
-
-def by_tenant(rates: list[str]) -> dict[str, int]:
-    """Any tenant that is not named is under ""."""
-    return {rate.rpartition(":")[0]: int(rate.rpartition(":")[2]) for rate in rates}
-
-
-Rate = Annotated[str, AfterValidator(_rate)]
-Key = Annotated[SecretStr, AfterValidator(_key)]
-Seconds = Annotated[float, Field(le=100 * 365 * 86400)]
-Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
-Name = Annotated[str, AfterValidator(_name)]
 
 
 class ModelOptions(BaseModel):
@@ -105,7 +45,7 @@ class ModelOptions(BaseModel):
         frozen=True,
     )
 
-    device: Annotated[str, AfterValidator(_device)] = "auto"
+    device: Device = "auto"
     """auto, cpu, cuda, cuda:N or mps."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """auto, float32, bfloat16 or float16."""
@@ -123,7 +63,7 @@ class ModelOptions(BaseModel):
     """A longer chat loses its oldest turns. By default the context less room for the reply."""
     system_prompt: str | None = None
     """For chats that bring none. It is computed at load."""
-    early_stop: Annotated[EarlyStop | None, BeforeValidator(_from_json), NoDecode] = None
+    early_stop: Annotated[DefaultRules, NoDecode] = None
     """Default rules, as JSON: {"sentences": 3, "repetition": true}."""
     cache_sampled: bool = False
     """Cache sampled replies too, so that a repeated question gets the same answer."""
@@ -162,7 +102,7 @@ class UpstreamEntry(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    url: Annotated[str, AfterValidator(_base_url)]
+    url: BaseUrl
     model: Name | None = None
     api_key_env: str | None = Field(default=None, pattern=r"^[A-Z_][A-Z0-9_]*$")
 
@@ -233,7 +173,7 @@ class Settings(BaseSettings, ModelOptions):
     """The same, for the tokens of prompts and replies."""
     grace_seconds: float = Field(default=25, ge=0)
     """How long replies under way may take to finish at shutdown."""
-    cors_origin: Annotated[list[Annotated[str, AfterValidator(_origin)]], NoDecode] = []
+    cors_origin: Annotated[list[Origin], NoDecode] = []
     """An origin whose web pages may call the API, or *. Repeat it for more."""
     redis_url: SecretStr | None = None
     """Keep conversations and caches in this Redis, not in SQLite under --data-dir."""

@@ -1,6 +1,9 @@
+import socket
+
 import httpx
 
 from benchmarks.programs import nginx
+from briskgate.api.server import listen
 from tests.support.programs import require_program
 from tests.support.server import CHAT, user
 
@@ -18,3 +21,11 @@ def test_chunks_pass_a_default_nginx_as_they_are_made(serve_scripted):
         next(line for line in lines if '"content":"x' in line)
         generated = server.workers()[0]["computed_tokens"] - 903
     assert generated < 12  # nginx's buffer would hold about 16
+
+
+def test_accepted_connections_do_not_hold_small_writes_back():
+    """Else a reply's body waits 40 ms for the client to acknowledge its headers."""
+    with listen("127.0.0.1", 0) as listener, socket.create_connection(listener.getsockname()):
+        accepted, _ = listener.accept()
+        with accepted:
+            assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)

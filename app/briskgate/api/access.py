@@ -9,7 +9,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from briskgate.api.errors import error_response
 from briskgate.api.routes import playground
 from briskgate.errors import UnknownKeyError
-from briskgate.settings import DEFAULT_TENANT, Settings, split_key
+from briskgate.setting_types import DEFAULT_TENANT, split_key
+from briskgate.settings import Settings
 from briskgate.telemetry.metrics import Metrics
 
 OPEN_PATHS = {"/health", "/ready", "/metrics", *playground.FILES}

@@ -38,9 +38,9 @@ def register(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: dict[str, Any]) -> None:
+    configure_logging()
     configuration = configure(flags)
     settings = configuration.settings
-    configure_logging()
     _allow_many_connections()
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the workers'
 

@@ -10,7 +10,8 @@ from briskgate.gateway.served import Served
 from briskgate.pool import cpus
 from briskgate.pool.pool import Pool
 from briskgate.protocol import Load
-from briskgate.settings import MEGABYTE, ModelEntry, Settings, by_tenant
+from briskgate.setting_types import by_tenant
+from briskgate.settings import MEGABYTE, ModelEntry, Settings
 from briskgate.store.stores import Stores
 from briskgate.telemetry.metrics import Metrics
 

@@ -16,7 +16,7 @@ from briskgate.errors import ForbiddenError
 from briskgate.gateway.served import Served
 from briskgate.pool.process import WorkerProcess
 from briskgate.protocol import ModelFacts
-from briskgate.settings import TENANT_PATTERN
+from briskgate.setting_types import TENANT_PATTERN
 
 router = APIRouter()
 
