@@ -80,6 +80,25 @@ async def test_a_poisonous_request_fails_alone(serve_scripted, workers):
     assert text(server.chat("still here")) == "still here"
 
 
+async def test_a_bystander_that_is_slow_to_restart_is_not_blamed(serve_scripted):
+    server = serve_scripted("--step-tokens", 16, step_seconds=0.03)
+    async with server.async_http() as http:
+        body = {"messages": user("x" * 900), "max_tokens": 5}
+        calls = [asyncio.create_task(http.post(CHAT, json=body))]
+        for n in range(2):  # each poison arrives while the bystander's prompt is being read
+            await asyncio.to_thread(
+                eventually,
+                lambda n=n: server.log.count("is ready\n") >= n and server.workers()[0]["running"],
+            )
+            calls.append(
+                asyncio.create_task(http.post(CHAT, json={"messages": user(f"<crash>{n}")}))
+            )
+        assert text(await calls[0]) == "xxxxx"
+        for call in calls:
+            call.cancel()
+        await asyncio.wait(calls)
+
+
 def test_an_idle_worker_that_freezes_is_found_and_restarts_back_off(serve_scripted):
     server = serve_scripted("--step-timeout", 2)
     for count, each in enumerate((signal.SIGSTOP, signal.SIGKILL, signal.SIGKILL), 1):

@@ -149,16 +149,55 @@ def test_retry_after_is_honoured(front, fake):
 
 
 @pytest.mark.parametrize(
-    "rest", [[], [{"error": {"message": f"bad {KEY}"}}], [{"choices": [{"index": 3}]}], ["text"]]
+    "rest",
+    [
+        [],
+        [{"error": {"message": f"bad {KEY}"}}],
+        [{"choices": [{"index": 3}]}],
+        ["text"],
+        [chunk(None, "abort")],
+    ],
 )
 def test_a_stream_that_has_begun_is_never_retried_nor_taken_for_whole(front, fake, rest):
-    one, other = fake(), fake("other", 0.1)
+    one, other = fake(), fake("other", 0.3)
     server, one.cues = front(one.url, other.url), [(200, {}, [chunk("a"), *rest])]
     response = server.chat("hi", stream=True, temperature=0)
     chunks, done = events(response)
     assert (done, chunks[-1]["error"]["code"], other.requests) == (False, "upstream_failed", [])
     assert KEY not in response.text
     assert server.chat("hi", temperature=0).headers["x-cache"] == "MISS"
+
+
+def test_one_that_answers_200_and_then_fails_is_put_out_of_use(front, fake):
+    bad, good = fake(), fake("good", 0.4)
+    server, bad.cues = (
+        front(bad.url, good.url),
+        [(200, {}, "<html>"), *[(200, {}, [chunk("a")])] * 9],
+    )
+    assert [server.chat("hi").status_code for _ in range(4)] == [200, 500, 500, 200]
+
+
+def test_a_request_that_an_upstream_cannot_serve_is_not_held_against_it(front, fake):
+    server = front((upstream := fake()).url)
+    upstream.cues = [(404, {}, {})] * 8 + [(500, {"x-should-retry": "false"}, {})]
+    for _ in range(4):
+        assert "status 404" in server.complete("hi").json()["error"]["message"]
+    assert server.chat("poison").headers["x-should-retry"] == "false"
+    assert text(server.chat("hi")) == "fake"
+
+
+def test_other_servers_dialects(front, fake):
+    server = front((upstream := fake()).url)
+    calls = [
+        chunk(tool_calls=[{"id": n, "function": {"name": n, "arguments": "{}"}}]) for n in "fg"
+    ]
+    last = {"choices": [{"delta": None, "finish_reason": "stop"}], "usage": {"prompt_tokens": None}}
+    upstream.cues = [(200, {"Set-Cookie": "a=b"}, [*calls, chunk("\n"), last])]
+    (choice,) = server.chat("hi").json()["choices"]
+    assert [call["function"]["name"] for call in choice["message"]["tool_calls"]] == ["f", "g"]
+    assert (choice["finish_reason"], choice["message"]["content"]) == ("tool_calls", None)
+    server.chat("again")
+    assert "Cookie" not in upstream.requests[1][1]
 
 
 def test_each_key_stays_on_its_own_side(front, fake):

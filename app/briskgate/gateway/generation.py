@@ -70,7 +70,9 @@ class Generation:
 
     def _end(self, outcome: Outcome) -> None:
         self.outcome = outcome
-        while self.on_end:
-            self.on_end.pop()()
-        while self._followers:
-            self._followers.pop().end(outcome)
+        try:
+            while self.on_end:
+                self.on_end.pop()()
+        finally:
+            while self._followers:
+                self._followers.pop().end(outcome)

@@ -1,8 +1,7 @@
 """Admits sequences, gives them to workers, and moves them when a worker dies."""
 
 import time
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from briskgate.errors import (
@@ -15,17 +14,20 @@ from briskgate.errors import (
 from briskgate.pool.flight import Flight, Listener
 from briskgate.pool.process import WorkerProcess
 from briskgate.pool.routing import Router
+from briskgate.pool.shares import is_owed_a_share
 from briskgate.protocol import Generate
 
 MAX_STRIKES = 2
 MAX_DEATHS = 8
+SOLITUDE_SECONDS = 45  # the longest that a suspect waits for a worker of its own
 GROUNDED_SECONDS = 60  # the longest wait for a worker
 TARGET_SHARE = 0.8  # of the latency target, leaving the rest for the forecast's errors
 
 
 class Dispatcher:
     """A sequence whose worker died is on trial until it gives a token. Each worker has one on
-    trial at a time, so that if it dies again, the blame falls on that one and not on its batch."""
+    trial at a time. If that worker dies too, the sequence is a suspect, and is tried again with a
+    worker to itself, so that the blame never falls on a bystander."""
 
     def __init__(
         self, name: str, workers: list[WorkerProcess], router: Router, capacity: int
@@ -48,7 +50,9 @@ class Dispatcher:
                 param="n",
             )
         total = len(self.grounded) + sum(worker.load for worker in self._workers) + sequences
-        if total > self._capacity and not self._is_owed_a_share(scope, sequences, total):
+        if total <= self._capacity:
+            return
+        if not is_owed_a_share(self._holders(), scope, sequences, self._capacity):
             raise OverloadedError(f"The queue for {self._name} is full.", code="queue_full")
 
     def check_latency(self, request: Generate, target: float) -> None:
@@ -64,7 +68,7 @@ class Dispatcher:
     def submit(self, request: Generate, listener: Listener) -> Callable[[], None]:
         """Returns what cancels it."""
         flight = Flight(request, listener)
-        if workers := self.ready_workers:
+        if workers := self._willing_workers(flight):
             self._launch(flight, workers)
         else:
             self.grounded[request.id] = flight
@@ -79,7 +83,7 @@ class Dispatcher:
 
     def relaunch(self) -> None:
         """To be called whenever a worker has come, gone or answered, and now and then."""
-        for id_, flight in list(self.grounded.items()):
+        for id_, flight in sorted(self.grounded.items(), key=lambda item: -item[1].strikes):
             if id_ not in self.grounded:  # it failed with another choice of its request
                 continue
             if error := self._verdict(flight):
@@ -98,9 +102,11 @@ class Dispatcher:
             worker.cancel(id_)
 
     def _willing_workers(self, flight: Flight) -> list[WorkerProcess]:
-        workers = self.ready_workers
-        if flight.strikes and len(workers) < len(self._workers) and self.is_recovering:
-            return []  # a suspect must not have the chance to kill the last one
+        workers = [w for w in self.ready_workers if not any(f.strikes for f in w.flights.values())]
+        if flight.strikes and time.monotonic() - flight.grounded_at < SOLITUDE_SECONDS:
+            if len(self.ready_workers) < len(self._workers) and self.is_recovering:
+                return []  # a suspect must not have the chance to kill the last one
+            return [w for w in workers if not any(f.request.scope for f in w.flights.values())]
         if flight.is_on_trial:
             return [w for w in workers if not any(f.is_on_trial for f in w.flights.values())]
         return workers
@@ -116,12 +122,9 @@ class Dispatcher:
         is_hopeless = not self.ready_workers and (has_waited or not self.is_recovering)
         return self._no_worker() if is_hopeless else None
 
-    def _is_owed_a_share(self, scope: str, sequences: int, total: int) -> bool:
-        """One tenant may fill the queue, but that must not shut the others out."""
+    def _holders(self) -> Iterator[str]:
         flights = [*self.grounded.values(), *(f for w in self._workers for f in w.flights.values())]
-        held = Counter(flight.request.scope for flight in flights if not flight.request.is_spare)
-        held[scope] += sequences
-        return total <= 2 * self._capacity and held[scope] <= self._capacity // len(held)
+        return (flight.request.scope for flight in flights if not flight.request.is_spare)
 
     def _no_worker(self) -> UnavailableError:
         return UnavailableError(f"No worker for {self._name} is ready.", code="no_worker")

@@ -62,7 +62,7 @@ class WorkerProcess:
 
     async def start(self, load: Load) -> Loaded:
         loaded = await self._ask(load, Loaded)
-        self.facts, self.state = loaded.facts, "ready"
+        self.facts, self.state, self.frames = loaded.facts, "ready", 1
         return loaded
 
     async def _ask(self, load: Load, expected: type[Answer]) -> Answer:

@@ -56,14 +56,18 @@ async def _watch(worker: WorkerProcess, name: str, step_timeout: float) -> None:
     frames, cpu_seconds, silent, frozen = -1, 0.0, 0, 0
     while True:
         await asyncio.sleep(1)
-        if worker.state != "ready":
+        if not worker.pid:
             continue
         used = worker.cpu_seconds()
         silent = silent + 1 if worker.frames == frames else 0
         frozen = frozen + 1 if silent and used == cpu_seconds else 0
         frames, cpu_seconds = worker.frames, used
-        if frozen >= FROZEN_SECONDS or silent >= step_timeout:
+        is_ready = worker.state == "ready"  # a load may take long, and wait for the disk
+        if frozen >= step_timeout or (
+            is_ready and (frozen >= FROZEN_SECONDS or silent >= step_timeout)
+        ):
             log.error("Worker %s of %s has not answered for %d s", worker.pid, name, silent)
             worker.kill()
             return
-        worker.ping()
+        if is_ready:
+            worker.ping()

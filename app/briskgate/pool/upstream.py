@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from http.cookiejar import CookieJar, DefaultCookiePolicy
 
 import httpx
 
@@ -31,7 +32,9 @@ class Upstream:
         self._tls = httpx.create_ssl_context()  # slow to make, so the clients share it
         self._streams: Counter[httpx.AsyncClient] = Counter()
         self._failures, self.is_healthy = 0, True
-        self._round_trip = self._first_byte = self._timed_at = self._cooled_at = 0.0
+        self._round_trip = self._first_byte = self._timed_at = self._cooled_at = self._failed_at = (
+            0.0
+        )
         self.rests_until = 0.0  # as its Retry-After asked
 
     @property
@@ -57,12 +60,16 @@ class Upstream:
         finally:
             self._streams[client] -= 1
 
-    def note_answer(self, seconds: float) -> None:
+    def note_first_byte(self, seconds: float) -> None:
         self._first_byte = 0.7 * ((self.latency - self._round_trip) or seconds) + 0.3 * seconds
-        self._timed_at, self._failures = time.monotonic(), 0
+        self._timed_at = time.monotonic()
+
+    def note_success(self) -> None:
+        self._failures = 0
 
     def note_failure(self, cause: str, weight: int = 1) -> None:
-        self._failures += weight
+        is_recent = time.monotonic() - self._failed_at < FADING_SECONDS
+        self._failures, self._failed_at = self._failures * is_recent + weight, time.monotonic()
         if self.is_healthy and self._failures >= MAX_FAILURES:
             log.warning("The upstream %s is out of use until it is back: %s", self.url, cause)
             self.is_healthy, self._cooled_at = False, time.monotonic() + COOLING_SECONDS
@@ -79,7 +86,8 @@ class Upstream:
         if status >= 500 or status in (401, 403):
             return self.note_failure(f"status {status}", weight)
         seconds = time.monotonic() - started
-        self._round_trip = 0.7 * (self._round_trip or seconds) + 0.3 * seconds
+        # Noise only ever adds to a round trip, so a shorter one is believed at once.
+        self._round_trip = min(seconds, 0.7 * (self._round_trip or seconds) + 0.3 * seconds)
         if not self.is_healthy and time.monotonic() >= self._cooled_at:
             log.info("The upstream %s is back", self.url)
             self.is_healthy, self._failures = True, MAX_FAILURES - 1  # one more, and it is out
@@ -87,7 +95,8 @@ class Upstream:
 
     async def watch(self) -> None:
         while True:
-            await asyncio.sleep(SICK_PROBE_SECONDS if self._failures else PROBE_SECONDS)
+            is_suspect = self._failures and time.monotonic() - self._failed_at < FADING_SECONDS
+            await asyncio.sleep(SICK_PROBE_SECONDS if is_suspect else PROBE_SECONDS)
             await self.probe()
 
     async def close(self) -> None:
@@ -103,6 +112,7 @@ class Upstream:
             timeout=httpx.Timeout(None, connect=CONNECT_SECONDS),  # callers time the rest
             limits=httpx.Limits(max_connections=None, keepalive_expiry=30),
             verify=self._tls,
+            cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),  # tenants would share them
         )
         self._streams[client] = 0
         return client

@@ -18,6 +18,7 @@ from briskgate.gateway.remote.relay import Relay
 from briskgate.gateway.remote.request_body import request_body
 from briskgate.gateway.request import Chat, Request, guess_tokens
 from briskgate.hashing import digest, source_digest
+from briskgate.pool.shares import is_owed_a_share
 from briskgate.pool.upstreams import Upstreams
 from briskgate.settings import ModelEntry
 from briskgate.telemetry.metrics import Metrics
@@ -38,7 +39,7 @@ class RemoteBackend(Backend):
             entry, digest(models, entry.max_context, code), entry.max_context or DEFAULT_CONTEXT
         )
         self._fitter = Fitter(lambda chat, _: [0] * guess_tokens(chat), guess_tokens, self.context)
-        self._running: dict[asyncio.Task[None], Generation] = {}
+        self._running: dict[asyncio.Task[None], tuple[str, Generation]] = {}
         metrics.running.labels(self.name).set_function(self._running.__len__)
 
     @property
@@ -58,19 +59,19 @@ class RemoteBackend(Backend):
 
     async def close(self) -> None:
         tasks = list(self._running)
-        for generation in list(self._running.values()):
+        for _, generation in list(self._running.values()):
             generation.fail(UnavailableError("The server is shutting down.", code="shutting_down"))
         await asyncio.gather(*tasks, return_exceptions=True)
         await self.upstreams.close()
 
     def _start(self, order: Order, dropped_turns: int) -> Generation:
-        self._check_room()
+        self._check_room(order.scope)
         request = order.request
         generation = Generation(len(request.prompts) * request.n, dropped_turns)
         generation.may_be_refused = True
         relay = Relay(order, generation, sum(map(guess_tokens, request.prompts)))
         task = asyncio.create_task(self._relay(order, relay, generation))
-        self._running[task] = generation
+        self._running[task] = order.scope, generation
         task.add_done_callback(self._running.pop)
         generation.on_end.append(task.cancel)  # which closes the upstream's stream
         if order.due:
@@ -80,8 +81,9 @@ class RemoteBackend(Backend):
             generation.on_end.append(timer.cancel)
         return generation
 
-    def _check_room(self) -> None:
-        if len(self._running) >= self.entry.max_streams:
+    def _check_room(self, scope: str) -> None:
+        holders, capacity = (each for each, _ in self._running.values()), self.entry.max_streams
+        if len(self._running) >= capacity and not is_owed_a_share(holders, scope, 1, capacity):
             raise OverloadedError(f"The queue for {self.name} is full.", code="queue_full")
         target_ms = self.entry.latency_target_ms or math.inf
         waits = (each.latency if each.streams else 0 for each in self.upstreams.healthy)
@@ -95,7 +97,7 @@ class RemoteBackend(Backend):
         control = ", ".join(name for name, is_allowed in directives.items() if not is_allowed)
         try:
             headers = {"Cache-Control": control} if control else {}
-            await self.upstreams.stream(*request_body(order.request), headers, relay.on_event)
+            await self.upstreams.stream(*request_body(order.request), headers, relay)
             relay.finish()
         except RequestError as error:
             generation.fail(error)

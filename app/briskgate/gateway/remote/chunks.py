@@ -1,11 +1,13 @@
 """The chunks that an upstream streams, for chat and for text."""
 
-from typing import Any, get_args
+from typing import Annotated, Any, get_args
 
 import msgspec
 
 from briskgate.gateway.events import Candidate, StopReason, TokenLogprobs
-from briskgate.pool.upstreams import upstream_failure
+from briskgate.pool.attempt import upstream_failure
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**40)] | None
 
 
 class Function(msgspec.Struct):
@@ -14,8 +16,9 @@ class Function(msgspec.Struct):
 
 
 class Call(msgspec.Struct):
-    index: int = 0
-    function: Function = msgspec.field(default_factory=Function)
+    index: int | None = None
+    id: str | None = None
+    function: Function | None = None
 
 
 class Message(msgspec.Struct):
@@ -37,21 +40,22 @@ class Entry(msgspec.Struct):
 
 class Logprobs(msgspec.Struct):
     content: list[Entry] | None = None
-    tokens: list[str] = []
-    token_logprobs: list[float | None] = []
+    tokens: list[str] | None = None
+    token_logprobs: list[float | None] | None = None
     top_logprobs: list[dict[str, float] | None] | None = None
 
     def entries(self) -> list[Entry]:
-        tops = self.top_logprobs or [None] * len(self.tokens)
+        tokens, logprobs = self.tokens or [], self.token_logprobs or []
+        tops = self.top_logprobs or [None] * len(tokens)
         return self.content or [
             Entry(token, logprob, None, [Entry(*each) for each in (top or {}).items()])
-            for token, logprob, top in zip(self.tokens, self.token_logprobs, tops, strict=False)
+            for token, logprob, top in zip(tokens, logprobs, tops, strict=False)
         ]
 
 
 class Choice(msgspec.Struct):
     index: int = 0
-    delta: Message = msgspec.field(default_factory=Message)
+    delta: Message | None = None
     text: str | None = None
     logprobs: Logprobs | None = None
     finish_reason: str | None = None
@@ -59,13 +63,20 @@ class Choice(msgspec.Struct):
 
     @property
     def content(self) -> str:
-        return self.text or self.delta.content or self.delta.refusal or ""
+        delta = self.delta or Message()
+        return self.text or delta.content or delta.refusal or ""
+
+    @property
+    def calls(self) -> list[Call]:
+        return (self.delta.tool_calls if self.delta else None) or []
 
     @property
     def reason(self) -> StopReason | None:
         reasons: tuple[StopReason, ...] = get_args(StopReason)
         if not self.finish_reason:
             return None
+        if self.finish_reason in ("abort", "error"):
+            raise upstream_failure(f"it ended the reply with {self.finish_reason}")
         if known := [each for each in reasons if each in (self.stop_reason, self.finish_reason)]:
             return known[0]
         if self.finish_reason == "length":
@@ -82,12 +93,12 @@ class Choice(msgspec.Struct):
 
 
 class Details(msgspec.Struct):
-    cached_tokens: int | None = None
+    cached_tokens: Count = None
 
 
 class Counts(msgspec.Struct):
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
+    prompt_tokens: Count = None
+    completion_tokens: Count = None
     prompt_tokens_details: Details | None = None
 
 

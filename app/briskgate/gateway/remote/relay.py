@@ -11,7 +11,7 @@ from briskgate.gateway.remote import chunks
 from briskgate.gateway.stopping.deadline import too_late
 from briskgate.gateway.stopping.regex import TimeBudget
 from briskgate.gateway.stopping.rules import RequestCutter
-from briskgate.pool.upstreams import upstream_failure
+from briskgate.pool.attempt import upstream_failure
 
 MAX_CALLS = 128
 
@@ -20,7 +20,8 @@ class _Choice:
     def __init__(self, cutter: RequestCutter) -> None:
         self.cutter = cutter
         self.pieces = self.length = 0
-        self.calls: dict[int, int] = {}  # the upstream's indices, to ours
+        self.calls: list[str | None] = []  # the upstream's ids
+        self.places: dict[int | None, int] = {}  # its indices, to ours
         self.reason: StopReason | None = None
         self.is_ended = False  # its last delta has been pushed
 
@@ -37,8 +38,12 @@ class Relay:
         self._generation, self._prompt_tokens = generation, prompt_tokens
         self._min_tokens = request.sampling.get("min_tokens", 0)
 
+    @property
+    def is_whole(self) -> bool:
+        return all(choice.reason or choice.is_ended for choice in self._choices)
+
     def on_event(self, data: bytes) -> None:
-        if data in (b"", b"[DONE]") or self._generation.outcome:
+        if self._generation.outcome:
             return
         chunk, usage = chunks.read_chunk(data), self._generation.usage
         for each in chunk.choices or ():
@@ -47,16 +52,12 @@ class Relay:
             if not self._choices[each.index].is_ended:
                 self._advance(self._choices[each.index], each)
         if (counts := chunk.usage) and not self._generation.outcome:
-            usage.prompt_tokens, usage.completion_tokens = (
-                counts.prompt_tokens,
-                counts.completion_tokens,
-            )
+            usage.prompt_tokens = counts.prompt_tokens or usage.prompt_tokens
+            usage.completion_tokens = counts.completion_tokens or usage.completion_tokens
             details = counts.prompt_tokens_details
             usage.cached_tokens = (details.cached_tokens if details else 0) or 0
 
     def finish(self) -> None:
-        if not all(choice.reason or choice.is_ended for choice in self._choices):
-            raise upstream_failure("its stream ended before the reply did")
         for index, choice in enumerate(self._choices):
             if not choice.is_ended and not self._generation.outcome:
                 self._push(Delta(index, choice.cutter.finish(), [], choice.reason))
@@ -70,7 +71,7 @@ class Relay:
                 self._push(Delta(index, text, [], choice.reason or "deadline"))
 
     def _advance(self, choice: _Choice, chunk: chunks.Choice) -> None:
-        calls = list(self._call_pieces(choice, chunk.delta.tool_calls or []))
+        calls = list(self._call_pieces(choice, chunk.calls))
         text, logprobs, reason = chunk.content, chunk.token_logprobs(choice.length), None
         if choice.calls and not choice.length and not calls:
             text = ""  # a reply's text comes before its calls; this is some server's line break
@@ -91,13 +92,17 @@ class Relay:
         self._push(Delta(chunk.index, text, logprobs, reason, [] if reason else calls))
 
     def _call_pieces(self, choice: _Choice, calls: list[chunks.Call]) -> Iterator[CallPiece]:
+        """Some servers give every call the same index, so a new id starts a call too."""
         for call in calls:
-            if is_new := call.index not in choice.calls:
-                if not call.function.name or len(choice.calls) == MAX_CALLS:
+            function = call.function or chunks.Function()
+            has_new_id = call.id and function.name and call.id not in choice.calls
+            if is_new := call.index not in choice.places or has_new_id:
+                if not function.name or len(choice.calls) == MAX_CALLS:
                     raise upstream_failure("it sent a tool call without a name, or too many")
-                choice.calls[call.index] = len(choice.calls)
-            name = call.function.name if is_new else None
-            yield CallPiece(choice.calls[call.index], name, call.function.arguments or "")
+                choice.places[call.index] = len(choice.calls)
+                choice.calls.append(call.id)
+            name = function.name if is_new else None
+            yield CallPiece(choice.places[call.index], name, function.arguments or "")
 
     def _push(self, delta: Delta) -> None:
         self._choices[delta.index].is_ended = bool(delta.stop_reason)
