@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: serve test lint constraints
+.PHONY: serve test lint dashboard constraints
 
 # Flags go in ARGS: make serve ARGS="--port 9000"
 serve: .venv/installed
@@ -19,6 +19,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+dashboard: .venv/installed-dev
+	$(BIN)/python -m grafana
 
 # Pins what is installed in .venv, less the CUDA libraries, which torch pins itself.
 constraints: .venv/installed-dev

@@ -6,7 +6,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import httpx
@@ -49,6 +50,10 @@ class Replica:
                 return sum(text not in remaining for text in texts)
             query["after"] = page["last_id"]
 
+    def cpu_seconds(self) -> float:
+        """Of the gateway alone."""
+        return sum(psutil.Process(self._pid).cpu_times()[:2])
+
     def megabytes(self) -> float:
         """Of the gateway and its workers, not counting the mapped weights and libraries."""
         gateway = psutil.Process(self._pid)
@@ -57,14 +62,21 @@ class Replica:
 
 
 @contextlib.contextmanager
-def serve(*flags: str) -> Iterator[Replica]:
+def serve(*flags: str, program: Sequence[str] = ("briskgate",)) -> Iterator[Replica]:
+    """`program` is a module and its first arguments."""
     with tempfile.TemporaryDirectory() as data:
-        command = [sys.executable, "-m", "briskgate", "serve", "--port", "0", "--data-dir", data]
-        with subprocess.Popen([*command, *flags], stdout=subprocess.PIPE, text=True) as process:
+        command = [sys.executable, "-m", *program, "serve", "--port", "0", "--data-dir", data]
+        log = Path(data, "log")
+        with (
+            log.open("w") as errors,
+            subprocess.Popen(
+                [*command, *flags], stdout=subprocess.PIPE, stderr=errors, text=True
+            ) as process,
+        ):
             try:
                 ready = (re.search(r"ready at (\S+)", line) for line in process.stdout or ())
                 if not (url := next(filter(None, ready), None)):
-                    raise SystemExit("The server did not start.")
+                    raise SystemExit(f"The server did not start.\n{log.read_text()}")
                 headers = {"Cache-Control": "no-cache, no-store"}
                 with httpx.Client(base_url=url[1], headers=headers, timeout=600) as http:
                     yield Replica(process.pid, http)

@@ -110,6 +110,16 @@ class Ping(msgspec.Struct, frozen=True, tag=True):
     """Like any message, it is answered with a frame."""
 
 
+class Profiling(msgspec.Struct, frozen=True, tag=True):
+    """Turning it off is answered with a Profile."""
+
+    is_on: bool
+
+
+class Profile(msgspec.Struct, frozen=True, tag=True):
+    stacks: list[tuple[list[str], float]]  # frames from the outermost in, and seconds
+
+
 class ModelFacts(msgspec.Struct, frozen=True, kw_only=True):
     """What a runner loaded, read from the loaded arrays."""
 
@@ -154,6 +164,8 @@ class Token(msgspec.Struct, frozen=True, array_like=True):
     token: int
     logprobs: Logprobs | None
     cached_tokens: int
+    restored_tokens: int  # of those, how many came from Redis
+    started_at: float  # of its sequence's first step, by perf_counter
     last: bool
     is_closing: bool  # it completes the grammar
 
@@ -184,11 +196,12 @@ class Frame(msgspec.Struct, frozen=True, tag=True):
     tokens: list[Token]
     failures: list[Failure]
     counters: Counters
+    batch_size: int = 0
     context_blocks: dict[str, int] = {}  # the context cache's, by event, since the last frame
 
 
-ToWorker = Load | Generate | Cancel | Ping
-ToGateway = Planned | Loaded | LoadFailed | Frame
+ToWorker = Load | Generate | Cancel | Ping | Profiling
+ToGateway = Planned | Loaded | LoadFailed | Frame | Profile
 Message = TypeVar("Message")
 
 

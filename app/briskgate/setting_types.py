@@ -53,11 +53,15 @@ def _key(given: SecretStr) -> SecretStr:
     return given
 
 
-def _base_url(url: str) -> str:
+def _http_url(url: str) -> str:
     """It is shown in logs and metrics, so it may hold no secret."""
     if not re.fullmatch(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?(/[^\s?#]*)?", url):
         raise ValueError("a URL looks like https://host/v1, with no password or query")
-    return url.rstrip("/") if url.rstrip("/").count("/") > 2 else f"{url.rstrip('/')}/v1"
+    return url.rstrip("/")
+
+
+def _base_url(url: str) -> str:
+    return url if url.count("/") > 2 else f"{url}/v1"
 
 
 def _rate(given: str) -> str:
@@ -78,5 +82,6 @@ Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute(
 Name = Annotated[str, AfterValidator(_name)]
 Device = Annotated[str, AfterValidator(_device)]
 Origin = Annotated[str, AfterValidator(_origin)]
-BaseUrl = Annotated[str, AfterValidator(_base_url)]
+HttpUrl = Annotated[str, AfterValidator(_http_url)]
+BaseUrl = Annotated[HttpUrl, AfterValidator(_base_url)]
 DefaultRules = Annotated[EarlyStop | None, BeforeValidator(_from_json)]

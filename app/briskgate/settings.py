@@ -22,6 +22,7 @@ from briskgate.setting_types import (
     DefaultRules,
     Device,
     Folder,
+    HttpUrl,
     Key,
     Name,
     Origin,
@@ -30,7 +31,7 @@ from briskgate.setting_types import (
 )
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SECRETS = ("api_key", "admin_key", "redis_url", "cache_redis_url", "upstreams")
+SECRETS = ("api_key", "admin_key", "redis_url", "cache_redis_url", "upstreams", "otlp_endpoint")
 MEGABYTE = 2**20
 
 
@@ -79,6 +80,8 @@ class ModelOptions(BaseModel):
     """Sequences per model that may wait beyond those. More get 429."""
     latency_target_ms: float | None = Field(default=None, gt=0)
     """A request that would wait longer for its first token gets the fallback, or 429."""
+    p95_target_ms: float | None = Field(default=None, gt=0)
+    """The first token's target in dashboards and alerts. By default the above, or 500."""
     step_timeout: float = Field(default=120, ge=2)
     """Seconds for which a busy worker or upstream may be silent."""
     lazy: bool = False
@@ -166,7 +169,7 @@ class Settings(BaseSettings, ModelOptions):
     api_key: Annotated[list[Key], NoDecode] = []
     """[TENANT:]KEY. Repeat it for more. Without any, every caller is the tenant `default`."""
     admin_key: Annotated[list[Key], NoDecode] = []
-    """The same, for keys that may also purge other tenants' caches."""
+    """The same, for keys that may also profile, and purge other tenants' caches."""
     requests_per_minute: Annotated[list[Rate], NoDecode] = []
     """[TENANT:]N. Repeat it for more; a bare number is for each tenant not named."""
     tokens_per_minute: Annotated[list[Rate], NoDecode] = []
@@ -191,6 +194,14 @@ class Settings(BaseSettings, ModelOptions):
     """KV blocks kept in Redis, for any replica to restore; 0 turns that off."""
     context_cache_ttl: Seconds = Field(default=3600, gt=0)
     """Seconds for which they are kept after their last use."""
+    log_format: Literal["auto", "json", "text"] = "auto"
+    """auto, json or text. auto is text on a terminal."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """debug, info, warning or error. From warning up, only failed requests get a line."""
+    log_text: bool = False
+    """Put the last message of each prompt, and the reply, in the log."""
+    otlp_endpoint: HttpUrl | None = None
+    """Send OpenTelemetry spans to this OTLP/HTTP collector, such as http://localhost:4318."""
     data_dir: Folder = platformdirs.user_data_path("briskgate")
     """Where the embedded store lives."""
     cache_dir: Folder = platformdirs.user_cache_path("briskgate")

@@ -37,12 +37,12 @@ def test_work_stops_within_two_steps_of_a_disconnect(serve_scripted, stream):
             eventually(lambda: server.metric("num_requests_waiting") == 2)
         eventually(lambda: server.metric("num_requests_waiting") == 0)
         assert server.metric("num_requests_running") == 1
-        assert server.metric("kv_cache_usage_ratio") > 0
+        assert server.metric("kv_cache_usage_perc") > 0
     eventually(lambda: server.metric("requests_total", outcome="cancelled") == 2)
     steps = server.workers()[0]["steps"]
     eventually(server.is_idle)
     assert server.workers()[0]["steps"] <= steps + 2
-    assert server.metric("num_requests_running") == server.metric("kv_cache_usage_ratio") == 0
+    assert server.metric("num_requests_running") == server.metric("kv_cache_usage_perc") == 0
     assert "Traceback" not in server.log
 
 

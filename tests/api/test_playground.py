@@ -97,7 +97,7 @@ def test_prefill_stop_and_deadline(visit, serve_scripted):
     page.get_by_role("button", name="Stop").click()
     expect(page.locator("article dl")).to_contain_text("by you")
     eventually(lambda: server.metric("requests_total", outcome="cancelled"))
-    assert server.metric("prompt_tokens_cached_total") == 151
+    assert server.metric("prompt_tokens_total", source="worker") == 151
 
     page.get_by_label("Deadline").fill("1500")
     assert ask(page, "x" * 100)[1]["stop"] == "deadline"

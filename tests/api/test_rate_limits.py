@@ -32,7 +32,7 @@ def test_requests_are_counted_by_tenant_across_replicas(replica, redis_server):
 
     redis_server.stop()  # each goes on from what it last knew
     assert statuses(servers[1:], ["a", "b", "b", "b"]) == [429, 200, 200, 429]
-    assert "without the shared count" in servers[1].log
+    eventually(lambda: "without the shared count" in servers[1].log)
 
 
 def test_tokens_are_charged_as_used_and_a_refused_request_uses_none(replica, store_flags):

@@ -58,7 +58,7 @@ async def test_a_lazy_model_loads_once_however_many_wait(serve_models):
         calls = (http.post(CHAT, json={"messages": user(str(n))}) for n in range(8))
         replies = await asyncio.gather(*calls)
     assert [r.json()["choices"][0]["message"]["content"] for r in replies] == list("01234567")
-    assert server.log.count("Loaded a") == len(server.workers()) == 1
+    assert eventually(lambda: server.log.count("Loaded a")) == len(server.workers()) == 1
 
 
 def test_an_idle_model_unloads_but_a_busy_one_does_not(serve_models):

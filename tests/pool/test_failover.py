@@ -43,7 +43,7 @@ def test_a_stream_goes_on_through_a_kill_and_then_a_freeze(serve_scripted, worke
     assert content(interrupted(server, body, signal.SIGKILL, signal.SIGSTOP)) == SCRIPT
     eventually(lambda: [w["state"] for w in server.workers()] == ["ready"] * workers)
     assert server.metric("worker_restarts_total") == server.metric("sequences_moved_total") == 2
-    assert "has not answered" in server.log
+    eventually(lambda: "has not answered" in server.log)
 
 
 def test_a_real_model_goes_on_exactly_as_it_would_have(serve):
@@ -88,7 +88,7 @@ async def test_a_bystander_that_is_slow_to_restart_is_not_blamed(serve_scripted)
         for n in range(2):  # each poison arrives while the bystander's prompt is being read
             await asyncio.to_thread(
                 eventually,
-                lambda n=n: server.log.count("is ready\n") >= n and server.workers()[0]["running"],
+                lambda n=n: server.log.count('is ready"') >= n and server.workers()[0]["running"],
             )
             calls.append(
                 asyncio.create_task(http.post(CHAT, json={"messages": user(f"<crash>{n}")}))

@@ -62,6 +62,11 @@ def named_events(response):
     return found
 
 
+def timings(response):
+    parts = (each.split(";dur=") for each in response.headers["server-timing"].split(", "))
+    return {name: float(milliseconds) for name, milliseconds in parts}
+
+
 class Server:
     def __init__(self, folder, cache_dir, *flags, scripted=False, env=None, command=None):
         folder.mkdir(exist_ok=True)
@@ -92,6 +97,12 @@ class Server:
     @property
     def log(self):
         return self._log.read_text()
+
+    def logged(self, response):
+        """The log's line for this request."""
+        mark = f'"request_id":"{response.headers["x-request-id"]}","method"'
+        lines = eventually(lambda: [line for line in self.log.splitlines() if mark in line])
+        return json.loads(lines[-1])
 
     def wait_until_ready(self):
         eventually(lambda: "is ready at" in self.log or self.process.poll() is not None, 600)

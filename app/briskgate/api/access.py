@@ -11,7 +11,7 @@ from briskgate.api.routes import playground
 from briskgate.errors import UnknownKeyError
 from briskgate.setting_types import DEFAULT_TENANT, split_key
 from briskgate.settings import Settings
-from briskgate.telemetry.metrics import Metrics
+from briskgate.telemetry.trace import current_trace
 
 OPEN_PATHS = {"/health", "/ready", "/metrics", *playground.FILES}
 
@@ -27,8 +27,8 @@ def caller_of(request: Request) -> Caller:
 
 
 class Access:
-    def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics) -> None:
-        self._app, self._metrics = app, metrics
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self._app = app
         self._callers = {
             _hash(key.encode()): Caller(tenant, is_admin)
             for keys, is_admin in ((settings.api_key, False), (settings.admin_key, True))
@@ -39,9 +39,10 @@ class Access:
         app = self._app
         if scope["path"] not in OPEN_PATHS:
             try:
-                scope["caller"] = self._identify(scope["headers"])
+                scope["caller"] = caller = self._identify(scope["headers"])
+                current_trace().facts["tenant"] = caller.tenant
             except UnknownKeyError as error:
-                app = error_response(error, self._metrics)
+                app = error_response(error)
         await app(scope, receive, send)
 
     def _identify(self, headers: list[tuple[bytes, bytes]]) -> Caller:

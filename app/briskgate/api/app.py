@@ -11,19 +11,34 @@ from starlette.middleware.cors import CORSMiddleware
 from briskgate import __version__
 from briskgate.api.access import Access
 from briskgate.api.errors import handle_error
-from briskgate.api.routes import conversations, generation, models, operator, playground, responses
+from briskgate.api.routes import (
+    conversations,
+    generation,
+    models,
+    operator,
+    playground,
+    profile,
+    responses,
+)
 from briskgate.errors import RequestError
 from briskgate.gateway.gateway import Gateway
 from briskgate.settings import MEGABYTE, Settings
 
 
 def create_app(gateway: Gateway, settings: Settings) -> FastAPI:
-    app = FastAPI(title="Briskgate", version=__version__, docs_url=None, redoc_url=None)
+    app = FastAPI(
+        title="Briskgate",
+        version=__version__,
+        docs_url=None,
+        redoc_url=None,
+        telemetry={"tracing": False, "metrics": False, "logs": False},  # the Observer does that
+    )
     app.state.gateway, app.state.max_body_bytes = gateway, int(settings.max_body_mb * MEGABYTE)
     app.state.started = int(time.time())
-    for routes in (generation, responses, conversations, models, operator, playground):
+    app.state.profiled = set()  # workers, and None for the gateway
+    for routes in (generation, responses, conversations, models, operator, profile, playground):
         app.include_router(routes.router)
-    app.add_middleware(Access, settings=settings, metrics=gateway.metrics)
+    app.add_middleware(Access, settings=settings)
     if settings.cors_origin:  # outside Access, since a preflight has no key
         app.add_middleware(
             CORSMiddleware,

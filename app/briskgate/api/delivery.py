@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
@@ -14,11 +14,11 @@ from briskgate.api.rate_headers import rate_headers
 from briskgate.api.wire import WireFormat
 from briskgate.errors import RequestError
 from briskgate.gateway.events import Delta
-from briskgate.telemetry.metrics import Metrics
+from briskgate.telemetry.trace import current_trace
 
 log = logging.getLogger(__name__)
 
-Formatted = TypeVar("Formatted")
+Result = TypeVar("Result")
 INLINE_LOGPROBS = 200  # more are formatted on a thread, so that other streams keep flowing
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -31,9 +31,9 @@ class Delivery(Response):
     """Starlette's StreamingResponse notices a lost client only when it next writes, which a
     queued or non-streamed request does not do for a long time."""
 
-    def __init__(self, wire: WireFormat, metrics: Metrics, *, stream: bool) -> None:
+    def __init__(self, wire: WireFormat, *, stream: bool) -> None:
         super().__init__()
-        self._wire, self._reply, self._metrics, self._stream = wire, wire.reply, metrics, stream
+        self._wire, self._reply, self._stream = wire, wire.reply, stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = None if self._reply.outcome else asyncio.create_task(self._watch(receive))
@@ -42,7 +42,7 @@ class Delivery(Response):
                 await self._reply.accepted()
                 response = None if self._stream else await self._collect()
             except RequestError as error:
-                response = error_response(error, self._metrics)
+                response = error_response(error)
             if response:
                 await response(scope, receive, send)
             elif self._stream:
@@ -53,7 +53,7 @@ class Delivery(Response):
                 watcher.cancel()
 
     async def _watch(self, receive: Receive) -> None:
-        await disconnect(receive)
+        await _disconnect(receive)
         self._reply.cancel()
 
     async def _collect(self) -> Response | None:
@@ -85,7 +85,7 @@ class Delivery(Response):
         except Exception as error:  # clients take a stream that merely ends for a success
             if not isinstance(error, RequestError):
                 log.exception("A stream failed")
-            unsent += wire.events(wire.failure_chunks(report(error, self._metrics)[1]))
+            unsent += wire.events(wire.failure_chunks(report(error)[1]))
         await write(unsent, more=False)
 
     def _headers_of_reply(self) -> dict[str, str]:
@@ -94,13 +94,23 @@ class Delivery(Response):
         return own | rate_headers(self._reply.allowances)
 
 
-async def disconnect(receive: Receive) -> None:
+async def unless_abandoned(work: Coroutine[Any, Any, Result], receive: Receive) -> Result | None:
+    """Cancels the work, and returns None, if the client leaves first."""
+    task, watcher = asyncio.create_task(work), asyncio.create_task(_disconnect(receive))
+    watcher.add_done_callback(lambda _: task.cancel())
+    await asyncio.wait([task])
+    watcher.cancel()
+    current_trace().is_cancelled = task.cancelled()
+    return None if task.cancelled() else task.result()
+
+
+async def _disconnect(receive: Receive) -> None:
     """Returns when the client has left. For after its body has been read."""
     while (await receive())["type"] != "http.disconnect":
         pass
 
 
-async def _format(formatter: Callable[[list[Delta]], Formatted], deltas: list[Delta]) -> Formatted:
+async def _format(formatter: Callable[[list[Delta]], Result], deltas: list[Delta]) -> Result:
     if sum(len(delta.logprobs) for delta in deltas) > INLINE_LOGPROBS:
         return await asyncio.to_thread(formatter, deltas)
     return formatter(deltas)

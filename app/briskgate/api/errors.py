@@ -12,7 +12,7 @@ from briskgate.api.body import invalid_field
 from briskgate.api.json_response import json_response
 from briskgate.api.rate_headers import rate_headers
 from briskgate.gateway.limits import RateLimitedError
-from briskgate.telemetry.metrics import Metrics
+from briskgate.telemetry.trace import Fault, current_trace
 
 STATUSES: dict[type[Exception], int] = {
     errors.InvalidRequestError: 400,
@@ -30,8 +30,8 @@ STATUSES: dict[type[Exception], int] = {
 }
 
 
-def report(error: Exception, metrics: Metrics) -> tuple[int, dict[str, Any]]:
-    """Count an error, and return its status and body."""
+def report(error: Exception) -> tuple[int, dict[str, Any]]:
+    """Note an error in the request's trace, and return its status and body."""
     message, status, param, code = (
         "Internal error. The server's log has the cause.",
         500,
@@ -42,14 +42,14 @@ def report(error: Exception, metrics: Metrics) -> tuple[int, dict[str, Any]]:
         message, status, param, code = str(error), STATUSES[type(error)], error.param, error.code
     elif isinstance(error, HTTPException):
         message, status = error.detail, error.status_code
-    metrics.errors.labels(status).inc()
+    current_trace().fault = Fault(status, code, message)
     kind = "invalid_request_error" if status < 500 else "server_error"
     kind = "rate_limit_error" if status == 429 else kind
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-def error_response(error: Exception, metrics: Metrics) -> Response:
-    status, body = report(error, metrics)
+def error_response(error: Exception) -> Response:
+    status, body = report(error)
     headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
     if isinstance(error, errors.RequestError):
         if error.forbid_retry:
@@ -68,4 +68,4 @@ async def handle_error(request: Request, error: Exception) -> Response:
         error.detail = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
     elif isinstance(error, RequestValidationError):  # of the query
         error = invalid_field(error.errors()[0]["loc"][1:], error.errors()[0]["msg"])
-    return error_response(error, request.app.state.gateway.metrics)
+    return error_response(error)

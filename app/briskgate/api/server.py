@@ -9,9 +9,11 @@ from collections.abc import Callable
 import uvicorn
 
 from briskgate.api.app import create_app
+from briskgate.api.observer import Observer
 from briskgate.errors import StartupError
 from briskgate.gateway.gateway import Gateway
 from briskgate.settings import Settings
+from briskgate.telemetry import logs
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +35,10 @@ class Server(uvicorn.Server):
     """Answers /health while the models load, and stops if they cannot."""
 
     def __init__(self, gateway: Gateway, settings: Settings, on_ready: Callable[[], None]) -> None:
+        self._observer = Observer(create_app(gateway, settings), gateway.metrics, settings)
         config = uvicorn.Config(
-            create_app(gateway, settings),
+            self._observer,
+            interface="asgi3",
             lifespan="off",
             ws="none",
             log_config=None,
@@ -48,6 +52,7 @@ class Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         self._loading = asyncio.create_task(self._load())
+        self._watching = asyncio.create_task(self._gateway.metrics.watch_event_loop())
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._loading.cancel()
@@ -64,6 +69,9 @@ class Server(uvicorn.Server):
             connection.transport.abort()
         await asyncio.gather(draining, *self.server_state.tasks)
         await self._gateway.close()
+        self._watching.cancel()
+        self._observer.close()
+        logs.writer.flush()  # uvicorn is about to raise the signal again, which skips atexit
         if not self._loading.cancelled():
             await self._loading  # raises what stopped it
 

@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from briskgate import __version__
-from briskgate.cli import chat, serve
+from briskgate.cli import chat, profile, serve
 from briskgate.errors import StartupError
 
 
@@ -16,6 +16,7 @@ def main() -> None:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     serve.register(commands.add_parser("serve", help="serve models over HTTP"))
     chat.register(commands.add_parser("chat", help="chat with a running server"))
+    profile.register(commands.add_parser("profile", help="draw where a running server spends time"))
     options = vars(parser.parse_args())
     try:
         options.pop("run")(options)

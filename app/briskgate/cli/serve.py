@@ -8,11 +8,12 @@ import logging
 import os
 import resource
 import shlex
+from functools import partial
 from typing import Any
 
-from briskgate.configuration import configure, flag
+from briskgate.configuration import Configuration, configure, flag
 from briskgate.settings import ModelOptions, Settings
-from briskgate.telemetry.logs import configure_logging
+from briskgate.telemetry import logs
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +39,15 @@ def register(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: dict[str, Any]) -> None:
-    configure_logging()
     configuration = configure(flags)
+    logs.configure_logging(configuration.settings.log_format, configuration.settings.log_level)
+    try:
+        _serve(configuration)
+    finally:
+        logs.writer.flush()  # so that the reason for a failure is the last line
+
+
+def _serve(configuration: Configuration) -> None:
     settings = configuration.settings
     _allow_many_connections()
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the workers'
@@ -51,11 +59,9 @@ def run(flags: dict[str, Any]) -> None:
         is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
         if not (is_local or settings.api_key or settings.admin_key):
             log.warning("Anyone who can reach %s can use this server. Set --api-key", settings.host)
-        greeting = _greeting(
-            settings, configuration.models[0].served_name, listener.getsockname()[1]
-        )
-        server = Server(build_gateway(configuration), settings, lambda: print(greeting, flush=True))
-        server.run([listener])
+        model, port = configuration.models[0].served_name, listener.getsockname()[1]
+        greet = partial(_greet, settings, model, port)
+        Server(build_gateway(configuration), settings, greet).run([listener])
 
 
 def _allow_many_connections() -> None:
@@ -68,14 +74,19 @@ def _allow_many_connections() -> None:
     return None
 
 
-def _greeting(settings: Settings, model: str, port: int) -> str:
+def _greet(settings: Settings, model: str, port: int) -> None:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
     url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
+    if settings.log_format == "json":  # whoever asks for it may be parsing stdout too
+        log.info("Briskgate is ready at %s", url)
+        return
     messages = [{"role": "user", "content": "Why is the sky blue?"}]
     body = json.dumps({"model": model, "messages": messages, "max_tokens": 100})
     curl = ["curl", f"{url}/chat/completions", "-H", "Content-Type: application/json", "-d", body]
     key = ' -H "Authorization: Bearer $KEY"' if settings.api_key or settings.admin_key else ""
-    return (
+    logs.writer.flush()
+    print(
         f"\nBriskgate is ready at {url}\n\n  Playground: {url.removesuffix('v1')}\n"
-        f"  {shlex.join(curl)}{key}\n"
+        f"  {shlex.join(curl)}{key}\n",
+        flush=True,
     )

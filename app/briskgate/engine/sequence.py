@@ -16,6 +16,7 @@ class Sequence:
     computed: int = 0  # how many tokens have their KV in `blocks`
     blocks: list[int] = field(default_factory=list)
     cached_tokens: int | None = None  # of the prompt, found when it was first admitted
+    restored_tokens: int = 0  # fetched for it from the context cache
     _names: list[bytes] = field(default_factory=lambda: [ROOT])
 
     @property

@@ -17,7 +17,8 @@ from briskgate.gateway.fitting import over_budget
 from briskgate.gateway.generation import Generation
 from briskgate.gateway.history.turn import Turn
 from briskgate.gateway.local import LocalBackend
-from briskgate.gateway.reply import CacheResult, Reply
+from briskgate.gateway.meter import CacheResult, Meter, count_generation
+from briskgate.gateway.reply import Reply
 from briskgate.gateway.request import CachePolicy, Request
 from briskgate.gateway.served import Served
 from briskgate.gateway.stopping.deadline import due_time, too_late
@@ -87,7 +88,9 @@ class Answerer:
         readable = self._cache if key and call.policy.read else None
 
         def reply_from(generation: Generation, result: CacheResult) -> Reply:
-            reply = Reply(model.name, generation, result, call.arrived, self._metrics)
+            meter = Meter(model.name, result, generation, call.arrived, self._metrics)
+            meter.note_prompt(request)
+            reply = Reply(model.name, generation, result, meter)
             reply.cache_key = key
             return reply
 
@@ -100,15 +103,10 @@ class Answerer:
 
         generation = start()
         generation.has_deadline = bool(due)
-        generation.on_end.append(partial(self._count, model.name, generation))
+        generation.on_end.append(partial(count_generation, model.name, generation, self._metrics))
         if key and self._cache and call.policy.write:
             self._cache.track(key, generation)
         return reply_from(generation, "miss" if readable else "bypass")
-
-    def _count(self, model: str, generation: Generation) -> None:
-        self._metrics.prompt_tokens.labels(model).inc(generation.usage.prompt_tokens)
-        self._metrics.cached_tokens.labels(model).inc(generation.usage.cached_tokens)
-        self._metrics.generation_tokens.labels(model).inc(generation.usage.completion_tokens)
 
 
 def _with_default_rules(request: Request, defaults: EarlyStop | None) -> Request:

@@ -1,9 +1,12 @@
 """Builds a gateway from the settings."""
 
 import logging
+from functools import partial
+from typing import get_args
 
 from briskgate.configuration import Configuration
 from briskgate.gateway.catalog import Catalog
+from briskgate.gateway.events import StopReason
 from briskgate.gateway.gateway import Gateway
 from briskgate.gateway.limits import Limiter
 from briskgate.gateway.served import Served
@@ -17,12 +20,19 @@ from briskgate.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
+DEFAULT_P95_TARGET_MS = 500
+
 
 def build_gateway(configuration: Configuration) -> Gateway:
     settings, metrics = configuration.settings, Metrics()
+    for entry in configuration.models:
+        target_ms = entry.p95_target_ms or entry.latency_target_ms or DEFAULT_P95_TARGET_MS
+        metrics.add_model(entry.served_name, target_ms / 1000, get_args(StopReason))
     stores = Stores(settings)
+    for role, checkup in stores.checkups.items():
+        metrics.redis_up.labels(role).set_function(partial(getattr, checkup, "is_up"))
     models = [
-        Served(entry, Pool(entry, _load(entry, settings, stores), metrics))
+        Served(entry, Pool(entry, _load(entry, settings, stores), metrics), metrics)
         for entry in configuration.models
         if not entry.upstreams
     ]

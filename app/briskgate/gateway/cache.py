@@ -15,6 +15,7 @@ from briskgate.hashing import digest
 from briskgate.store.breaker import Breaker
 from briskgate.store.contracts import Cache, StoreError
 from briskgate.telemetry.metrics import Metrics
+from briskgate.telemetry.trace import Timed
 
 MAX_ENTRY_BYTES = 2**20
 MAX_PENDING_WRITES = 256
@@ -63,7 +64,7 @@ class ResponseCache:
         if (found := self.find_here(key)) or not self.breaker.is_healthy:
             return found
         try:
-            with self.breaker.guard():
+            with Timed("store"), self.breaker.guard():
                 value = await self.store.get(key)
             return Generation.replay(_decoder.decode(value)) if value else None
         except StoreError:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import logging
 import math
 import time
@@ -22,6 +23,7 @@ from briskgate.gateway.served import Served
 from briskgate.pool.pool import Pool
 from briskgate.protocol import Plan
 from briskgate.settings import MEGABYTE
+from briskgate.telemetry.trace import Timed
 
 if TYPE_CHECKING:
     from briskgate.gateway.remote.backend import RemoteBackend
@@ -94,11 +96,14 @@ class Catalog:
                 raise UnavailableError(f"{served.name} is still loading.", code="model_loading")
             if served.users >= served.entry.max_batch + served.entry.max_queue:
                 raise OverloadedError(f"The queue for {served.name} is full.", code="queue_full")
-            served.loading = served.loading or asyncio.create_task(self._load_on_demand(served))
+            if not served.loading:  # in a context of its own, since it is not this request's alone
+                load = self._load_on_demand(served)
+                served.loading = asyncio.create_task(load, context=contextvars.Context())
         served.users += 1
         try:
             if served.loading:
-                await asyncio.wait([loading := served.loading])  # one who leaves cancels nothing
+                with Timed("load"):  # one who leaves cancels nothing
+                    await asyncio.wait([loading := served.loading])
                 if not loading.cancelled():
                     loading.result()
             if not served.model:
@@ -134,6 +139,7 @@ class Catalog:
         try:
             await self._load(served)
         except (StartupError, OSError) as error:
+            served.note_failed_load()
             log.error("Cannot load %s: %s", served.name, error)
             raise UnavailableError(
                 f"Cannot load {served.name}: {error}", code="load_failed"
@@ -143,7 +149,7 @@ class Catalog:
 
     async def _load(self, served: Served) -> None:
         async with self._turn:
-            pool = served.pool
+            pool, started = served.pool, time.monotonic()
             try:
                 plan = await pool.make_plan()
                 while await self._make_room(served, plan):
@@ -157,7 +163,7 @@ class Catalog:
                 await pool.stop()
                 raise
             served.memory_bytes = _memory(plan, facts.weight_bytes)
-            served.log_loaded(facts)
+            served.note_loaded(facts, time.monotonic() - started)
 
     def _require_budget(self, served: Served, plan: Plan) -> int:
         needed = _memory(plan, plan.weight_bytes)

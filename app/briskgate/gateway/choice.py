@@ -48,10 +48,12 @@ class Choice:
             self._generation.on_end.append(timer.cancel)
 
     def on_token(self, token: Token) -> None:
-        usage = self._generation.usage
+        generation, usage = self._generation, self._generation.usage
+        generation.started_at = generation.started_at or token.started_at
         if not self._generated and self._index % self._request.n == 0:  # a prompt counts once
             usage.prompt_tokens += len(self._job.prompt)
             usage.cached_tokens += token.cached_tokens
+            generation.restored_tokens += token.restored_tokens
         usage.completion_tokens += 1
         self._generated += 1
 

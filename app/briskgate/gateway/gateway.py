@@ -14,6 +14,7 @@ from briskgate.gateway.served import Served
 from briskgate.store.contracts import StoreError
 from briskgate.store.stores import Stores
 from briskgate.telemetry.metrics import Metrics
+from briskgate.telemetry.trace import Timed, current_trace
 
 REASONS_TO_FALL_BACK = {
     *("no_worker", "load_failed", "model_loading", "no_upstream"),
@@ -47,11 +48,13 @@ class Gateway:
     async def open(self, call: Call) -> Reply:
         """Raises RequestError for all that can be refused before the first event."""
         served = self.catalog.resolve(call.model)
+        current_trace().model = served.name
         if not self._limiter.applies_to(call.tenant):
             return await self._open_or_fall_back(served, call)
 
         guess = sum(map(guess_tokens, call.request.prompts))
-        allowances = await self._limiter.admit(call.tenant, guess)
+        with Timed("store"):
+            allowances = await self._limiter.admit(call.tenant, guess)
         try:
             reply = await self._open_or_fall_back(served, call)
         except BaseException:
@@ -93,4 +96,6 @@ class Gateway:
             if error.code not in REASONS_TO_FALL_BACK:
                 raise
         self.metrics.fallbacks.labels(served.name).inc()
+        trace = current_trace()
+        trace.model, trace.facts["fallback_from"] = fallback.name, served.name
         return await self._answerer.open(fallback, call)

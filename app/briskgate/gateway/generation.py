@@ -1,10 +1,11 @@
 """One answer being made. Identical requests in flight all listen to the same one."""
 
+import time
 from collections.abc import Callable
 from typing import Literal, Protocol, Self
 
 from briskgate.errors import RequestError
-from briskgate.gateway.events import Completion, Delta, Usage, merge
+from briskgate.gateway.events import Completion, Delta, StopReason, Usage, merge
 
 Outcome = Literal["completed", "failed", "cancelled"]
 
@@ -26,7 +27,11 @@ class Generation:
         self.on_end: list[Callable[[], object]] = []
         self.has_deadline = False  # which would be too early for a later request
         self.may_be_refused = False  # by its worker, up to its first token
-        self._unfinished = choices
+        self.stop_reasons: list[StopReason] = []
+        self.is_relayed = False  # from an upstream
+        self.submitted_at = time.perf_counter()
+        self.started_at: float | None = None  # by its worker; known from its first token
+        self.restored_tokens = 0  # of the cached ones, those that came from Redis
         self._followers: set[Follower] = set()
 
     @classmethod
@@ -34,6 +39,7 @@ class Generation:
         generation = cls(len(completion.choices), completion.dropped_turns)
         generation.deltas, generation.usage = completion.choices, completion.usage
         generation.outcome = "completed"
+        generation.stop_reasons = [c.stop_reason for c in completion.choices if c.stop_reason]
         return generation
 
     def follow(self, follower: Follower) -> None:
@@ -56,8 +62,8 @@ class Generation:
         for follower in self._followers:
             follower.on_token(delta.index, is_visible=is_visible)
         if delta.stop_reason:
-            self._unfinished -= 1
-            if not self._unfinished:
+            self.stop_reasons.append(delta.stop_reason)
+            if len(self.stop_reasons) == self.choices:
                 self._end("completed")
 
     def fail(self, error: RequestError) -> None:

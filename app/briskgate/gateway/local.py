@@ -15,6 +15,7 @@ from briskgate.gateway.request import Chat, Request
 from briskgate.gateway.stopping.regex import TimeBudget
 from briskgate.gateway.structure.checker import SchemaChecker
 from briskgate.pool.pool import Pool
+from briskgate.telemetry.trace import Timed
 
 PREFILL_SECONDS = 30  # by then its user has long stopped typing
 
@@ -35,9 +36,10 @@ class LocalBackend(Backend):
         model, dispatcher, request = self._model, self._pool.dispatcher, order.request
         choices = len(request.prompts) * request.n
         dispatcher.check_room(order.scope, choices, may_wait=order.may_wait)  # before tokenizing
-        prompts = await model.encode(request, self.prompt_budget(request))
-        if structure := model.structure(request):
-            await self._checker.check(structure.schemas)
+        with Timed("tokenize"):
+            prompts = await model.encode(request, self.prompt_budget(request))
+            if structure := model.structure(request):
+                await self._checker.check(structure.schemas)
         grammar = structure.grammar if structure else None
         jobs = reply_jobs(model, order, [prompt.ids for prompt in prompts], grammar)
         if isinstance(request.prompts[0], Chat):

@@ -1,29 +1,20 @@
-"""The event stream of one request: its place in a generation, and its timings."""
+"""The event stream of one request: its place in a generation."""
 
 import asyncio
 import secrets
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Literal
 
 from briskgate.gateway.events import Completion, Delta, merge
 from briskgate.gateway.generation import Generation, Outcome
 from briskgate.gateway.limits import Allowance
-from briskgate.telemetry.metrics import Metrics
-
-CacheResult = Literal["hit", "shared", "miss", "bypass"]
+from briskgate.gateway.meter import CacheResult, Meter
 
 
 class Reply:
     """Ends exactly once. Workers never wait for a reader: a slow one gets its deltas merged."""
 
     def __init__(
-        self,
-        model: str,
-        generation: Generation,
-        cache: CacheResult,
-        arrived: float,
-        metrics: Metrics,
+        self, model: str, generation: Generation, cache: CacheResult, meter: Meter
     ) -> None:
         self.model, self.cache = model, cache
         self.choices, self.usage = generation.choices, generation.usage
@@ -33,24 +24,19 @@ class Reply:
         self.outcome: Outcome | None = None
         self._on_end: list[Callable[[], None]] = []
         self.keep: Callable[[], Awaitable[None]] | None = None  # awaited before the last deltas
-        self._generation, self._arrived, self._metrics = generation, arrived, metrics
+        self._generation, self._meter, self._has_token = generation, meter, False
         self._changed, self._nonce = asyncio.Event(), secrets.token_hex(12)
-        self._last_token_at: dict[int, float] = {}
-        self._inter_token = (
-            metrics.inter_token_latency.labels(model, cache) if cache != "hit" else None
-        )
-        metrics.cache_requests.labels(model, cache).inc()
         generation.follow(self)
 
     async def accepted(self) -> None:
         """Raises RequestError if a worker or upstream refuses it before its first token."""
         try:
-            while self._generation.may_be_refused and not (self._last_token_at or self.outcome):
+            while self._generation.may_be_refused and not (self._has_token or self.outcome):
                 await self._changed.wait()
         except asyncio.CancelledError:
             self.cancel()
             raise
-        if self._generation.error and not self._last_token_at:
+        if self._generation.error and not self._has_token:
             raise self._generation.error
 
     def when_ended(self, callback: Callable[[], None]) -> None:
@@ -89,22 +75,14 @@ class Reply:
             self.end("cancelled")
 
     def on_token(self, index: int, *, is_visible: bool) -> None:
-        now = time.perf_counter()
-        if not self._last_token_at:
-            first_token = self._metrics.time_to_first_token.labels(self.model, self.cache)
-            first_token.observe(now - self._arrived)
-        elif self._inter_token and index in self._last_token_at:
-            self._inter_token.observe(now - self._last_token_at[index])
-        if is_visible or not self._last_token_at:
+        self._meter.on_token(index)
+        if is_visible or not self._has_token:
             self._changed.set()
-        self._last_token_at[index] = now
+        self._has_token = True
 
     def end(self, outcome: Outcome) -> None:
         self.outcome = outcome
         self._changed.set()
-        self._metrics.requests.labels(self.model, outcome).inc()
-        if outcome == "completed":
-            latency = self._metrics.request_latency.labels(self.model, self.cache)
-            latency.observe(time.perf_counter() - self._arrived)
+        self._meter.end(outcome)
         while self._on_end:
             self._on_end.pop()()

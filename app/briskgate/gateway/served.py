@@ -9,18 +9,23 @@ from briskgate.gateway.model import Model
 from briskgate.pool.pool import Pool
 from briskgate.protocol import ModelFacts
 from briskgate.settings import MEGABYTE, ModelEntry
+from briskgate.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
 
 class Served:
-    def __init__(self, entry: ModelEntry, pool: Pool) -> None:
+    def __init__(self, entry: ModelEntry, pool: Pool, metrics: Metrics) -> None:
         self.entry, self.name, self.pool = entry, entry.served_name, pool
         self.model: Model | None = None  # set exactly while requests can use it
         self.loading: asyncio.Task[None] | None = None
         self.users = 0  # requests that are waiting for it, or running on it
         self.last_used = time.monotonic()
         self.memory_bytes = 0  # its share of the budget
+        self._metrics = metrics
+        metrics.model_memory.labels(self.name).set_function(lambda: self.memory_bytes)
+        metrics.model_loads.declare((self.name,), ("ok", "failed"))
+        metrics.load_seconds.labels(self.name)
 
     @property
     def state(self) -> Literal["loaded", "loading", "unloaded"]:
@@ -34,7 +39,12 @@ class Served:
     def can_unload(self) -> bool:
         return self.entry.lazy and self.model is not None and not self.users
 
-    def log_loaded(self, facts: ModelFacts) -> None:
+    def note_failed_load(self) -> None:
+        self._metrics.model_loads.labels(self.name, "failed").inc()
+
+    def note_loaded(self, facts: ModelFacts, seconds: float) -> None:
+        self._metrics.model_loads.labels(self.name, "ok").inc()
+        self._metrics.load_seconds.labels(self.name).set(seconds)
         types = ", ".join(
             f"{name} {size / MEGABYTE:.1f} MB" for name, size in facts.weight_types.items()
         )

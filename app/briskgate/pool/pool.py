@@ -12,7 +12,7 @@ from briskgate.pool.flight import Flight
 from briskgate.pool.process import WorkerProcess
 from briskgate.pool.routing import Router
 from briskgate.pool.supervisor import supervise
-from briskgate.protocol import Frame, Generate, Load, ModelFacts, Plan, Token
+from briskgate.protocol import Counters, Frame, Generate, Load, ModelFacts, Plan, Token
 from briskgate.settings import ModelEntry
 from briskgate.telemetry.metrics import Metrics
 
@@ -31,13 +31,19 @@ class Pool:
         self._context_blocks = metrics.context_blocks
         self._restarts = metrics.worker_restarts.labels(self.name)
         self._rescues = metrics.sequences_moved.labels(self.name)
+        self._batch_size = metrics.batch_size.labels(self.name)
+        self._preemptions = metrics.preemptions.labels(self.name)
+        self._context_blocks.declare((self.name,), ("saved", "restored", "corrupt", "failed"))
+        for slot in range(load.workers):
+            metrics.worker_memory.labels(self.name, slot).set_function(partial(self._memory, slot))
+        metrics.workers_ready.labels(self.name).set_function(self._count_ready)
         metrics.running.labels(self.name).set_function(partial(self._total, "running"))
         metrics.waiting.labels(self.name).set_function(self._waiting)
         metrics.kv_usage.labels(self.name).set_function(self._kv_usage)
 
     @property
     def is_ready(self) -> bool:
-        return any(worker.state == "ready" for worker in self.workers)
+        return self._count_ready() > 0
 
     @property
     def plan(self) -> Plan | None:
@@ -141,11 +147,21 @@ class Pool:
         worker.submit(request, Flight(request, waiter := _Waiter()))
         return waiter
 
-    def _on_frame(self, frame: Frame) -> None:
+    def _on_frame(self, frame: Frame, before: Counters) -> None:
+        if frame.batch_size:
+            self._batch_size.observe(frame.batch_size)
+        if preempted := frame.counters.preemptions - before.preemptions:
+            self._preemptions.inc(preempted)
         for event, blocks in frame.context_blocks.items():
             self._context_blocks.labels(self.name, event).inc(blocks)
         if self.dispatcher.grounded:
             self.dispatcher.relaunch()
+
+    def _count_ready(self) -> int:
+        return sum(worker.state == "ready" for worker in self.workers)
+
+    def _memory(self, slot: int) -> int:
+        return sum(worker.resident_bytes() for worker in self.workers[slot : slot + 1])
 
     def _total(self, counter: str) -> int:
         return sum(getattr(worker.counters, counter) for worker in self.workers)

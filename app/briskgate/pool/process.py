@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import sys
+from collections import deque
 from collections.abc import AsyncIterator, Callable
 from typing import Literal, TypeVar
 
@@ -18,6 +19,7 @@ from briskgate.errors import (
     RequestError,
     StartupError,
     TooLateError,
+    UnavailableError,
 )
 from briskgate.pool.flight import Flight
 from briskgate.protocol import (
@@ -32,6 +34,8 @@ from briskgate.protocol import (
     ModelFacts,
     Ping,
     Planned,
+    Profile,
+    Profiling,
 )
 
 COMMAND = [sys.executable, "-P", "-m", "briskgate.worker"]  # -P: not from the working folder
@@ -47,6 +51,7 @@ class WorkerProcess:
         self.flights: dict[int, Flight] = {}
         self.frames = 0
         self.reply_tokens = 0.0  # the length of its recent replies
+        self._profiles: deque[asyncio.Future[Profile]] = deque()  # asked for, in order
         self._process: asyncio.subprocess.Process | None = None
 
     @property
@@ -98,12 +103,27 @@ class WorkerProcess:
             )
         self._messages = _read_messages(reader)
 
-    async def serve(self, on_frame: Callable[[Frame], None]) -> None:
-        """Pass tokens on until the worker is gone."""
-        async for frame in self._messages:
-            if isinstance(frame, Frame):
-                self._deliver(frame)
-                on_frame(frame)
+    async def serve(self, on_frame: Callable[[Frame, Counters], None]) -> None:
+        """Pass tokens on until the worker is gone. `on_frame` also gets the counters before."""
+        async for message in self._messages:
+            if isinstance(message, Frame):
+                before = self.counters
+                self._deliver(message)
+                on_frame(message, before)
+            elif isinstance(message, Profile) and not (asked := self._profiles.popleft()).done():
+                asked.set_result(message)
+
+    async def profile(self, seconds: float) -> Profile:
+        self._profiles.append(result := asyncio.Future[Profile]())
+        self._send(Profiling(is_on=True))
+        try:
+            await asyncio.wait([result], timeout=seconds)  # early only if the worker is lost
+        except asyncio.CancelledError:
+            result.cancel()
+            raise
+        finally:
+            self._send(Profiling(is_on=False))
+        return await result
 
     def submit(self, request: Generate, flight: Flight) -> None:
         self.flights[request.id] = flight
@@ -123,6 +143,12 @@ class WorkerProcess:
             return 0.0
         return times.user + times.system
 
+    def resident_bytes(self) -> int:
+        try:
+            return psutil.Process(self.pid).memory_info().rss if self.pid else 0
+        except psutil.Error:
+            return 0
+
     def kill(self) -> None:
         if self._process and self._process.returncode is None:
             self._process.kill()
@@ -131,6 +157,9 @@ class WorkerProcess:
         """Take it out of use, and return what it was running."""
         flights, self.flights = list(self.flights.values()), {}
         self.state, self.counters = "stopped", Counters()
+        for asked in self._profiles:
+            if not asked.done():
+                asked.set_exception(UnavailableError("The worker ended while it was profiled."))
         return flights
 
     async def stop(self) -> str:
@@ -147,7 +176,7 @@ class WorkerProcess:
         code = await process.wait()
         return f"ended ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
 
-    def _send(self, message: Generate | Cancel | Ping) -> None:
+    def _send(self, message: Generate | Cancel | Ping | Profiling) -> None:
         if not self._writer.is_closing():  # else `serve` is about to return
             self._writer.write(protocol.encode(message))
 

@@ -25,6 +25,7 @@ class Upstreams:
         self._silence_seconds = entry.step_timeout
         self._watchers: list[asyncio.Task[None]] = []
         for each in self.members:
+            self._calls.declare((self.name,), (each.url,), ("ok", "refused", "failed"))
             metrics.upstream_up.labels(self.name, each.url).set_function(
                 partial(getattr, each, "is_healthy")
             )

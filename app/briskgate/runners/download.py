@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 
 from briskgate.errors import StartupError, first_line
+from briskgate.telemetry.logs import adopt_logger
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,7 @@ def find_model(name: str, revision: str | None = None, *, with_code: bool = Fals
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import errors, snapshot_download  # slow, and local folders do without it
 
+    adopt_logger("huggingface_hub")
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     except errors.GatedRepoError:

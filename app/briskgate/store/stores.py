@@ -23,7 +23,7 @@ class Stores:
         self.context: Cache | None = None  # the gateway only purges it
         self.for_workers: ContextStore | None = None
         self.buckets: RedisBuckets | None = None
-        self._checkups: list[Checkup] = []
+        self.checkups: dict[str, Checkup] = {}  # by what each Redis is for
         self._response_bytes = int(settings.response_cache_mb * MEGABYTE)
         self._context_bytes = int(settings.context_cache_mb * MEGABYTE)
 
@@ -39,11 +39,12 @@ class Stores:
 
     async def start(self) -> None:
         await self.archive.start()
-        for checkup in self._checkups:
+        for checkup in self.checkups.values():
             await checkup.start()
 
     async def close(self) -> None:
-        for each in (*self._checkups, self.archive, self.responses, self.context, self.buckets):
+        stores = (self.archive, self.responses, self.context, self.buckets)
+        for each in (*self.checkups.values(), *stores):
             if each:
                 await each.close()
 
@@ -55,7 +56,7 @@ class Stores:
         connection, ttl = Connection(url), settings.conversation_ttl
         self.archive = RedisArchive(connection, settings.redis_prefix, ttl)
         cache_bytes = 0 if settings.cache_redis_url else self._response_bytes + self._context_bytes
-        self._checkups.append(Checkup(connection, ttl, cache_bytes))
+        self.checkups["history"] = Checkup(connection, ttl, cache_bytes)
 
     def _open_redis_caches(self, url: str, settings: Settings) -> None:
         from briskgate.store.redis.buckets import RedisBuckets
@@ -66,7 +67,7 @@ class Stores:
         connection, prefix = Connection(url, "--cache-redis-url"), settings.redis_prefix
         self.buckets = RedisBuckets(connection, prefix)
         if settings.cache_redis_url:
-            self._checkups.append(Checkup(connection, None, 0))
+            self.checkups["cache"] = Checkup(connection, None, 0)
         if budget := self._response_bytes:
             ttl = settings.response_cache_ttl
             self.responses = RedisCache(connection, prefix, "responses", budget, ttl)

@@ -1,1 +1,1 @@
-"""Metrics and logs."""
+"""Metrics, logs, spans and profiles."""

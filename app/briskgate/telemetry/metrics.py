@@ -1,75 +1,145 @@
 """Every Prometheus series. Labels come from settings and fixed sets, never from a request."""
 
-from prometheus_client import (
-    CollectorRegistry,
-    Counter,
-    Gauge,
-    Histogram,
-    disable_created_metrics,
-    generate_latest,
-)
+import asyncio
+import time
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, Gauge, ProcessCollector, generate_latest
+
+from briskgate import __version__
+from briskgate.telemetry import logs
+from briskgate.telemetry.series import Counter, Histogram
+from briskgate.telemetry.trace import SHED_REASONS, Outcome, Stage, Trace
+
+
+def _buckets(powers: range, steps: tuple[float, ...]) -> list[float]:
+    return [round(step * 10.0**power, 6) for power in powers for step in steps]
+
 
 # From a cache hit to a long generation, each about 1.6 times the last.
-LATENCY_BUCKETS = [
-    round(step * 10.0**power, 6) for power in range(-4, 3) for step in (1, 1.6, 2.5, 4, 6.3)
-]
+LATENCY_BUCKETS = _buckets(range(-4, 3), (1, 1.6, 2.5, 4, 6.3))
+STAGE_BUCKETS = _buckets(range(-4, 3), (1, 2, 5))
+LAG_BUCKETS = _buckets(range(-3, 1), (1, 2, 5))
+BATCH_BUCKETS = [2.0**power for power in range(10)]
+LAG_PERIOD_SECONDS = 0.1
+CACHE_RESULTS = ("hit", "shared", "miss", "bypass")
 
 
 class Metrics:
     def __init__(self) -> None:
-        disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = registry = CollectorRegistry()
 
-        def latency(name: str, text: str, *labels: str) -> Histogram:
-            return Histogram(
-                name, text, labels, "briskgate", registry=registry, buckets=LATENCY_BUCKETS
-            )
+        def histogram(name: str, text: str, buckets: list[float], *labels: str) -> Histogram:
+            registry.register(family := Histogram(f"briskgate_{name}", text, labels, buckets))
+            return family
+
+        def latency(name: str, text: str) -> Histogram:
+            return histogram(f"{name}_seconds", text, LATENCY_BUCKETS, "model", "cache")
 
         def counter(name: str, text: str, *labels: str) -> Counter:
-            return Counter(name, text, labels, "briskgate", registry=registry)
+            registry.register(family := Counter(f"briskgate_{name}", text, labels))
+            return family
 
         def gauge(name: str, text: str, *labels: str) -> Gauge:
             return Gauge(name, text, labels, "briskgate", registry=registry)
 
-        self.time_to_first_token = latency(
-            "time_to_first_token_seconds", "From arrival to the first token.", "model", "cache"
+        self.time_to_first_token = latency("time_to_first_token", "From arrival to a first token.")
+        self.inter_token_latency = latency("inter_token_latency", "Between a choice's tokens.")
+        self.request_latency = latency("e2e_request_latency", "From arrival to a complete reply.")
+        self._target = gauge("p95_target_seconds", "For the time to first token.", "model")
+        self._stages = histogram(
+            "request_stage_seconds", "A request's time in a stage.", STAGE_BUCKETS, "model", "stage"
         )
-        self.inter_token_latency = latency(
-            "inter_token_latency_seconds", "Between generated tokens of a choice.", "model", "cache"
-        )
-        self.request_latency = latency(
-            "e2e_request_latency_seconds", "From arrival to a complete reply.", "model", "cache"
-        )
-        self.requests = counter(
-            "requests", "Accepted requests, by how they ended.", "model", "outcome"
-        )
-        self.errors = counter("request_errors", "Error replies and error events.", "status")
+
+        self._requests = counter("requests", "API requests, by how they ended.", "model", "outcome")
+        self._errors = counter("request_errors", "Error replies and events.", "model", "status")
+        self._sheds = counter("requests_shed", "Requests refused for load.", "model", "reason")
+        self.fallbacks = counter("fallbacks", "Requests passed on to a fallback.", "model")
+        self.stop_reasons = counter("stop_reasons", "Generated choices.", "model", "reason")
+
         self.cache_requests = counter(
-            "response_cache_requests", "Accepted requests, by X-Cache.", "model", "cache"
+            "response_cache_requests", "Accepted requests, by cache result.", "model", "cache"
         )
-        self.store_errors = counter("store_errors", "Failed store calls.", "operation")
-        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens given to workers.", "model")
-        self.cached_tokens = counter(
-            "prompt_tokens_cached", "Prompt tokens found in the KV cache.", "model"
+        self.prompt_tokens = counter(
+            "prompt_tokens", "Prompt tokens, by what spared or did the work.", "model", "source"
         )
+        self.generation_tokens = counter("generation_tokens", "Tokens generated.", "model")
         self.context_blocks = counter(
             "context_cache_blocks", "KV blocks to and from Redis.", "model", "event"
         )
-        self.generation_tokens = counter("generation_tokens", "Tokens generated.", "model")
+
+        self.running = gauge("num_requests_running", "Sequences being generated.", "model")
+        self.waiting = gauge("num_requests_waiting", "Sequences queued for a batch.", "model")
+        self.batch_size = histogram("batch_size", "Sequences in a step.", BATCH_BUCKETS, "model")
+        self.kv_usage = gauge("kv_cache_usage_perc", "Share of KV blocks held, 0 to 1.", "model")
+        self.preemptions = counter("num_preemptions", "Sequences paused for want of KV.", "model")
+        self.workers_ready = gauge("workers_ready", "Workers that can answer.", "model")
+        self.worker_memory = gauge(
+            "worker_resident_memory_bytes", "A worker's memory on the host.", "model", "worker"
+        )
+        self.model_memory = gauge(
+            "model_memory_bytes", "Loaded weights and KV budget, on any device.", "model"
+        )
+        self.model_loads = counter("model_loads", "Loads of a model.", "model", "outcome")
+        self.load_seconds = gauge("model_load_seconds", "How long the last load took.", "model")
         self.worker_restarts = counter("worker_restarts", "Workers lost and replaced.", "model")
         self.sequences_moved = counter(
             "sequences_moved", "Sequences that lost their worker.", "model"
         )
-        self.fallbacks = counter("fallbacks", "Requests passed on to a fallback.", "model")
+
         self.upstream_requests = counter(
             "upstream_requests", "Attempts on an upstream.", "model", "upstream", "outcome"
         )
         self.upstream_up = gauge("upstream_up", "1 while it is in use.", "model", "upstream")
-        self.running = gauge("num_requests_running", "Sequences in the workers' batches.", "model")
-        self.waiting = gauge("num_requests_waiting", "Sequences queued for a batch.", "model")
-        self.kv_usage = gauge(
-            "kv_cache_usage_ratio", "Share of KV blocks held by running sequences.", "model"
-        )
+        self.redis_up = gauge("redis_up", "1 if it answered its last ping.", "role")
+        self.store_errors = counter("store_errors", "Failed store calls.", "operation")
 
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
+        self._lag = histogram(
+            "event_loop_lag_seconds", "How late a timer fires.", LAG_BUCKETS
+        ).labels()
+        self._lost_lines = counter("log_lines_dropped", "Lines that stderr did not take.").labels()
+        gauge("build_info", "Always 1.", "version").labels(__version__).set(1)
+        ProcessCollector("briskgate", registry=registry)
+
+        self._declare_outcomes("")
+        self.store_errors.declare(("history", "read", "write", "decode", "backlog"))
+
+    def add_model(self, name: str, target_seconds: float, stop_reasons: tuple[str, ...]) -> None:
+        model = (name,)
+        self._target.labels(name).set(target_seconds)
+        self._declare_outcomes(name)
+        for each in (self.time_to_first_token, self.request_latency, self.cache_requests):
+            each.declare(model, CACHE_RESULTS)
+        self.inter_token_latency.declare(model, CACHE_RESULTS[1:])
+        self._stages.declare(model, get_args(Stage))
+        self._sheds.declare(model, SHED_REASONS)
+        self.stop_reasons.declare(model, stop_reasons)
+        self.prompt_tokens.declare(model, ("computed", "worker", "redis", "upstream", "response"))
+        for single in (self.fallbacks, self.generation_tokens, self.running, self.waiting):
+            single.labels(name)
+
+    def count_request(self, trace: Trace, *, is_api: bool) -> None:
+        if is_api:
+            self._requests.labels(trace.model, trace.outcome).inc()
+        if fault := trace.fault:
+            self._errors.labels(trace.model, str(fault.status)).inc()
+            if fault.code in SHED_REASONS:
+                self._sheds.labels(trace.model, fault.code).inc()
+        if trace.model:
+            for stage, seconds in trace.seconds_by_stage().items():
+                self._stages.labels(trace.model, stage).observe(seconds)
+
+    async def watch_event_loop(self) -> None:
+        while True:
+            due = time.perf_counter() + LAG_PERIOD_SECONDS
+            await asyncio.sleep(LAG_PERIOD_SECONDS)
+            self._lag.observe(max(0.0, time.perf_counter() - due))
+
+    async def render(self) -> bytes:
+        """On a thread, since each model adds some milliseconds."""
+        self._lost_lines.value = logs.writer.dropped
+        return await asyncio.to_thread(generate_latest, self._registry)
+
+    def _declare_outcomes(self, model: str) -> None:
+        self._requests.declare((model,), get_args(Outcome))
+        self._errors.declare((model,), ("400", "429", "500", "503"))

@@ -111,6 +111,7 @@ class ContextCache:
             block = self._pool.adopt(sequence.parent_name(index, self._size), tokens)
             if block is not None:
                 self._runner.write_block(block, contents)
+                sequence.restored_tokens += self._size
                 self._count("restored", 1)
 
     def _copy_out(self, names: list[bytes]) -> dict[bytes, bytes]:

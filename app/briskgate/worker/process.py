@@ -12,10 +12,21 @@ from collections.abc import Callable
 from pathlib import Path
 
 from briskgate.errors import StartupError
-from briskgate.protocol import Cancel, Generate, Load, Loaded, LoadFailed, Plan, Planned, Source
+from briskgate.protocol import (
+    Cancel,
+    Generate,
+    Load,
+    Loaded,
+    LoadFailed,
+    Plan,
+    Planned,
+    Profiling,
+    Source,
+)
 from briskgate.runners.constraint import Grammars
 from briskgate.runners.runner import Runner
-from briskgate.telemetry.logs import configure_logging
+from briskgate.telemetry import logs
+from briskgate.telemetry.profiler import start_profiler
 from briskgate.worker.background import Background
 from briskgate.worker.channel import Channel
 from briskgate.worker.worker import Worker
@@ -27,8 +38,9 @@ UNWIND_SECONDS = 2.0
 
 def main(planner: Planner, loader: Loader) -> None:
     """The one argument is the descriptor of a socket to the gateway."""
-    configure_logging()
+    logs.configure_logging()
     signal.signal(signal.SIGTERM, _unwind)
+    sys.unraisablehook = _unwind_again
     threading.Thread(target=_follow_gateway, daemon=True).start()
     channel = Channel(socket.socket(fileno=int(sys.argv[1])))
     worker = None
@@ -45,6 +57,15 @@ def main(planner: Planner, loader: Loader) -> None:
 def _unwind(*_: object) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a second would break into the cleaning up
     sys.exit()
+
+
+def _unwind_again(swallowed: "sys.UnraisableHookArgs") -> None:
+    """An exit cannot pass through a finalizer, or one of LLVM's callbacks."""
+    if swallowed.exc_type is SystemExit:
+        signal.signal(signal.SIGTERM, _unwind)
+        threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGTERM)).start()
+    else:
+        sys.__unraisablehook__(swallowed)
 
 
 def _follow_gateway() -> None:
@@ -68,6 +89,7 @@ def _load(channel: Channel, planner: Planner, loader: Loader) -> Worker | None:
                 worker = Worker(runner, load.step_tokens, load.max_batch, grammars, background)
                 if load.context_store and runner.facts.batching:
                     worker.share_context(load.context_store)
+                logs.writer.flush()
                 channel.send(Loaded(plan, runner.facts))
                 return worker
             channel.send(planner(load))
@@ -83,6 +105,7 @@ def _load(channel: Channel, planner: Planner, loader: Loader) -> Worker | None:
 
 
 def _serve(channel: Channel, worker: Worker) -> None:
+    stop_profiler = None
     while True:
         if worker.is_idle:
             channel.wait()
@@ -91,4 +114,8 @@ def _serve(channel: Channel, worker: Worker) -> None:
                 worker.start(message)
             elif isinstance(message, Cancel):
                 worker.stop(message.id)
+            elif isinstance(message, Profiling):
+                if stop_profiler:
+                    channel.send(stop_profiler()())
+                stop_profiler = start_profiler() if message.is_on else None
         channel.send(worker.step())

@@ -48,6 +48,7 @@ class Worker:
         self._context: ContextCache | None = None
         self._jobs: dict[int, Job] = {}
         self._compiling: dict[str, list[Job]] = {}  # who waits, by grammar
+        self._started_at: dict[int, float] = {}
         self._failures: list[Failure] = []
         self._steps = self._computed_tokens = 0
 
@@ -87,6 +88,7 @@ class Worker:
     def stop(self, id_: int) -> None:
         if not (job := self._jobs.pop(id_, None)):  # a cancel can cross with the last token
             return
+        self._started_at.pop(id_, None)
         if job.request.grammar and not job.sampler.constraint:  # it is still being compiled
             return
         if self._context:
@@ -102,7 +104,7 @@ class Worker:
         tokens = self._run(batch) if batch.spans else []
         failures, self._failures = self._failures, []
         events = self._context.take_events() if self._context else {}
-        return Frame(tokens, failures, self._counters(), events)
+        return Frame(tokens, failures, self._counters(), len(batch.spans), events)
 
     def close(self) -> None:
         self._background.drain()
@@ -147,6 +149,8 @@ class Worker:
 
     def _run(self, batch: Batch) -> list[Token]:
         started = time.perf_counter()
+        for sequence in self._scheduler.running:
+            self._started_at.setdefault(sequence.id, started)
         try:
             logits = self._runner.forward(batch)
         except MemoryError as error:  # nothing is committed, so the others just try again
@@ -174,11 +178,13 @@ class Worker:
         sequence.tokens.append(token)
         is_closing = bool(sampler.constraint and sampler.constraint.is_closed)
         last = is_closing or token in request.end_tokens or sampler.generated == request.max_tokens
+        cached, started_at = sequence.cached_tokens or 0, self._started_at[request.id]
+        restored = min(cached, sequence.restored_tokens)
         if last:
             self.stop(request.id)
         elif self._context and sampler.generated == 1:  # the prompt need not wait for the reply
             self._context.save(sequence)
-        return Token(request.id, token, logprobs, sequence.cached_tokens or 0, last, is_closing)
+        return Token(request.id, token, logprobs, cached, restored, started_at, last, is_closing)
 
     def _fail(self, id_: int, reason: str, kind: FailureKind = "fault") -> None:
         self.stop(id_)

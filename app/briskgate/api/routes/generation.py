@@ -1,6 +1,5 @@
 """Chat and text completions, and prefill."""
 
-import asyncio
 from functools import partial
 
 from fastapi import APIRouter, Request, Response
@@ -10,7 +9,7 @@ from briskgate.api.calls import gateway_of, make_call
 from briskgate.api.chat import ChatBody, ChatFormat
 from briskgate.api.choices import ChoicesFormat
 from briskgate.api.completions import CompletionBody, CompletionFormat
-from briskgate.api.delivery import Delivery, disconnect
+from briskgate.api.delivery import Delivery, unless_abandoned
 from briskgate.api.json_response import json_response
 from briskgate.api.schemas import GenerationBody
 from briskgate.gateway.answering import Call
@@ -37,14 +36,8 @@ async def completions(request: Request) -> Response:
 async def prefill(request: Request) -> Response:
     """Compute a chat's prompt at idle priority. Nothing is generated, and no turn is stored."""
     call = await _chat_call(request, await read_body(request, ChatBody))
-    work = asyncio.create_task(gateway_of(request).prefill(call))
-    watcher = asyncio.create_task(disconnect(request.receive))
-    watcher.add_done_callback(lambda _: work.cancel())
-    await asyncio.wait([work])
-    watcher.cancel()
-    if work.cancelled():
+    if not (done := await unless_abandoned(gateway_of(request).prefill(call), request.receive)):
         return Response(status_code=204)  # to nobody
-    done = work.result()
     usage = {
         "prompt_tokens": done.prompt_tokens,
         "prompt_tokens_details": {"cached_tokens": done.cached_tokens},
@@ -77,4 +70,4 @@ async def _generate(
         with_logprobs="logprobs" in call.request.sampling,
         with_usage=body.stream_options.include_usage,
     )
-    return Delivery(wire, gateway.metrics, stream=body.stream)
+    return Delivery(wire, stream=body.stream)

@@ -69,7 +69,7 @@ async def status(request: Request) -> Response:
 
 @router.get("/metrics", response_class=Response)
 async def metrics(request: Request) -> Response:
-    return Response(gateway_of(request).metrics.render(), media_type=CONTENT_TYPE_LATEST)
+    return Response(await gateway_of(request).metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
 
 class PurgeQuery(BaseModel, extra="forbid"):  # or a misspelt filter would purge everything

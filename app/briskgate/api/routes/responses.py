@@ -31,7 +31,7 @@ async def create_response(request: Request) -> Response:
     wire = ResponseFormat(reply, new_response_id(turn.thread.id if turn else None), body.echo())
     if turn and (body.store or body.conversation):
         reply.keep = lambda: turn.store(reply, wire.details if body.store else None)
-    return Delivery(wire, gateway.metrics, stream=body.stream)
+    return Delivery(wire, stream=body.stream)
 
 
 @router.get("/{response_id}")

@@ -16,6 +16,7 @@ from briskgate.gateway.cache import ResponseCache
 from briskgate.gateway.history.records import FORMAT, Conversation, Head, Item, Path
 from briskgate.store.contracts import HEAD, Archive, StoreDownError, StoreError
 from briskgate.telemetry.metrics import Metrics
+from briskgate.telemetry.trace import Timed
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,8 @@ class Threads:
 
     async def checked(self, call: Awaitable[Result], *, is_write: bool = False) -> Result:
         try:
-            result = await call
+            with Timed("store"):
+                result = await call
         except StoreError as error:
             self._errors.labels("history").inc()
             if self.is_healthy:

@@ -22,6 +22,7 @@ from briskgate.pool.shares import is_owed_a_share
 from briskgate.pool.upstreams import Upstreams
 from briskgate.settings import ModelEntry
 from briskgate.telemetry.metrics import Metrics
+from briskgate.telemetry.trace import current_trace
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +69,7 @@ class RemoteBackend(Backend):
         self._check_room(order.scope)
         request = order.request
         generation = Generation(len(request.prompts) * request.n, dropped_turns)
-        generation.may_be_refused = True
+        generation.may_be_refused = generation.is_relayed = True
         relay = Relay(order, generation, sum(map(guess_tokens, request.prompts)))
         task = asyncio.create_task(self._relay(order, relay, generation))
         self._running[task] = order.scope, generation
@@ -96,7 +97,9 @@ class RemoteBackend(Backend):
         directives = {"no-cache": order.policy.read, "no-store": order.policy.write}
         control = ", ".join(name for name, is_allowed in directives.items() if not is_allowed)
         try:
-            headers = {"Cache-Control": control} if control else {}
+            headers = current_trace().onward_headers | (
+                {"Cache-Control": control} if control else {}
+            )
             await self.upstreams.stream(*request_body(order.request), headers, relay)
             relay.finish()
         except RequestError as error:

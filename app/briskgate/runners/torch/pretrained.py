@@ -9,6 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from briskgate.errors import StartupError, first_line
+from briskgate.telemetry.logs import adopt_logger
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -36,6 +37,7 @@ def import_bitsandbytes() -> None:
 
 def load_pretrained(folder: Path, **options: Any) -> Any:
     import_bitsandbytes()
+    adopt_logger("transformers")
     try:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder, **options | {"output_loading_info": True}

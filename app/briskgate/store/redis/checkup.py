@@ -1,4 +1,4 @@
-"""Looks at how a Redis is set up, and says what could cost users their conversations."""
+"""Watches whether a Redis is up, and says what in its setup could lose conversations."""
 
 import asyncio
 import logging
@@ -14,7 +14,7 @@ from briskgate.store.redis.connection import Connection
 log = logging.getLogger(__name__)
 
 CALL_SECONDS = 2.0
-RETRY_SECONDS = 5.0
+PING_SECONDS = 2.0
 
 
 class Checkup:
@@ -23,7 +23,8 @@ class Checkup:
     def __init__(self, connection: Connection, history_ttl: float | None, cache_bytes: int) -> None:
         self._connection, self._history_ttl = connection, history_ttl
         self._cache_bytes = cache_bytes
-        self._retrying: asyncio.Task[None] | None = None
+        self.is_up = False
+        self._watching: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
         """A wrong password stops the start. A Redis that is down is checked once it is up."""
@@ -34,21 +35,30 @@ class Checkup:
             if isinstance(error.__cause__, AuthenticationError):
                 raise StartupError(f"Redis refused the user or password in {flag}.") from None
             log.warning("Starting without the Redis of %s. %s", flag, error)
-            self._retrying = asyncio.create_task(self._retry())
+        else:
+            self.is_up = True
+        self._watching = asyncio.create_task(self._watch())
 
     async def close(self) -> None:
-        if self._retrying:
-            self._retrying.cancel()
-            await asyncio.wait([self._retrying])
+        if self._watching:
+            self._watching.cancel()
+            await asyncio.wait([self._watching])
         await self._connection.close()
 
-    async def _retry(self) -> None:
+    async def _watch(self) -> None:
+        """Or an outage would show only once a request had met it."""
+        connection, is_checked = self._connection, self.is_up
         while True:
-            await asyncio.sleep(RETRY_SECONDS)
+            await asyncio.sleep(PING_SECONDS)
             try:
-                return await self._check()
-            except StoreDownError:
-                continue
+                if not is_checked:
+                    await self._check()
+                    is_checked = True
+                await connection.within(CALL_SECONDS, connection.client.ping())
+            except StoreError as error:  # a refusal is an answer
+                self.is_up = not isinstance(error, StoreDownError)
+            else:
+                self.is_up = True
 
     async def _check(self) -> None:
         try:  # hosted services bar CONFIG, and allow INFO

@@ -1,0 +1,74 @@
+"""The outermost layer: gives each request an id and a trace, and reports the trace at its end."""
+
+import random
+import re
+import time
+from typing import TYPE_CHECKING
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from briskgate.api.access import OPEN_PATHS
+from briskgate.errors import StartupError
+from briskgate.settings import Settings
+from briskgate.telemetry.metrics import Metrics
+from briskgate.telemetry.request_log import log_request
+from briskgate.telemetry.trace import Trace, active
+
+if TYPE_CHECKING:
+    from briskgate.telemetry.spans import Spans
+
+CLIENTS_ID = re.compile(rb"[\w.:=+/-]{1,128}")  # any other is replaced
+
+
+class Observer:
+    def __init__(self, app: ASGIApp, metrics: Metrics, settings: Settings) -> None:
+        self._app, self._metrics, self._logs_text = app, metrics, settings.log_text
+        self._spans = _open_spans(settings.otlp_endpoint) if settings.otlp_endpoint else None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers, method, path = dict(scope["headers"]), scope["method"], scope["path"]
+        given = CLIENTS_ID.fullmatch(headers.get(b"x-request-id", b""))
+        trace = Trace(given[0].decode() if given else f"req_{random.getrandbits(96):024x}")
+        trace.onward_headers["x-request-id"] = trace.id
+        trace.texts = {} if self._logs_text else None
+        is_routine, span = path in OPEN_PATHS, None
+        if self._spans and not is_routine:
+            names = (b"traceparent", b"tracestate")
+            context = {name.decode(): headers.get(name, b"").decode("latin-1") for name in names}
+            span = self._spans.begin(trace, context)
+
+        async def send_with_timing(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                trace.status = message["status"]
+                ours = [(b"x-request-id", trace.id.encode()), (b"server-timing", _timing(trace))]
+                message["headers"] = [*message["headers"], *ours]
+            await send(message)
+
+        active.set(trace)  # each request runs in a task, and so a context, of its own
+        try:
+            await self._app(scope, receive, send_with_timing)
+        finally:
+            trace.ended = time.perf_counter()
+            self._metrics.count_request(trace, is_api=path.startswith("/v1/"))
+            log_request(trace, method, path, is_routine=is_routine)
+            if self._spans and span:
+                self._spans.end(span, trace, method, getattr(scope.get("route"), "path", ""))
+
+    def close(self) -> None:
+        if self._spans:
+            self._spans.close()
+
+
+def _timing(trace: Trace) -> bytes:
+    parts = [*trace.seconds_by_stage().items(), ("total", time.perf_counter() - trace.started)]
+    return ", ".join([f"{name};dur={seconds * 1e3:.2f}" for name, seconds in parts]).encode()
+
+
+def _open_spans(endpoint: str) -> "Spans":
+    try:
+        from briskgate.telemetry.spans import Spans
+    except ImportError:
+        raise StartupError(
+            "--otlp-endpoint needs OpenTelemetry's SDK. In the checkout, run: pip install '.[otel]'"
+        ) from None
+    return Spans(endpoint)

@@ -1,0 +1,1 @@
+"""The source of dashboards/briskgate.json. `make dashboard` writes that."""

@@ -1,0 +1,3 @@
+from grafana.dashboard import PATH, render
+
+PATH.write_text(render())
