@@ -20,7 +20,8 @@ def pack_decoder(decoder: Decoder, widths: BitWidths) -> NamedArrays:
         yield "embedding", pack_matrix(decoder.embedding(), widths.tables)
     if not isinstance(decoder.positions, Rope):
         yield "positions", pack_matrix(decoder.positions())
-    for index, layer in enumerate(tqdm(decoder.layers, "Packing weights", unit="layer")):
+    layers = tqdm(decoder.layers, unit="layer", leave=False, disable=None)  # on a terminal only
+    for index, layer in enumerate(layers):
         for name, array in _pack_layer(layer, decoder.head_size, widths):
             yield f"{index}.{name}", array
     yield from _pack_head(decoder, widths)

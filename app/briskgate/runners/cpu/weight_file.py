@@ -46,6 +46,7 @@ def open_weights(path: Path, pack: Callable[[], NamedArrays]) -> dict[str, np.nd
                 return _map(path)
             except (ValueError, msgspec.DecodeError):
                 log.warning("%s is damaged and will be packed again", path)
+        log.info("Packing weights, once only")
         _write(path, pack())
         return _map(path)
 
