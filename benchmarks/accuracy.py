@@ -31,7 +31,7 @@ def measure(runner: Runner, reference: Reference) -> tuple[float, float]:
     """The mean KL divergence, and the share of positions with the same top token."""
     tokens, expected = reference
     blocks = list(range(TOKENS // runner.facts.block_tokens))
-    spans = [Span([token], position, blocks, True) for position, token in enumerate(tokens)]
+    spans = [Span([token], position, blocks, 1) for position, token in enumerate(tokens)]
     steps = [
         torch.tensor(runner.forward(Batch(spans[n : n + 32]))) for n in range(0, len(spans), 32)
     ]

@@ -24,10 +24,10 @@ def speeds(runner: Runner) -> tuple[float, float]:
     """Tokens/s in reading a prompt, and then in decoding alone."""
     blocks = list(range((PROMPT + REPLY) // runner.facts.block_tokens))
     start = time.perf_counter()
-    runner.forward(Batch([Span(list(range(100, 100 + PROMPT)), 0, blocks, True)]))
+    runner.forward(Batch([Span(list(range(100, 100 + PROMPT)), 0, blocks, 1)]))
     read = time.perf_counter()
     for position in range(PROMPT, PROMPT + REPLY):
-        runner.forward(Batch([Span([position], position, blocks, True)]))
+        runner.forward(Batch([Span([position], position, blocks, 1)]))
     return PROMPT / (read - start), REPLY / (time.perf_counter() - read)
 
 

@@ -4,12 +4,16 @@ import signal
 import pytest
 from hypothesis import settings
 
+from briskgate.cli import main
 from tests.support import scripted
 from tests.support.redis_server import RedisServer
 from tests.support.server import Server
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.pop("HF_TOKEN", None)  # the tests use public models, and a hub of their own
+os.environ.pop(
+    "PYTHONDONTWRITEBYTECODE", None
+)  # or each of hundreds of servers compiles our source
 # Run in the background, pytest starts with SIGINT ignored, and its servers would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -97,3 +101,21 @@ def replica(serve, scripted_model):
     return lambda *flags, **options: serve(
         "--model", scripted_model, *flags, scripted=True, **options
     )
+
+
+@pytest.fixture
+def briskgate(cache_dir, tmp_path, monkeypatch, capsys):
+    """Runs a command in this process, which spares it torch's import. Returns stdout and stderr."""
+
+    def run(*arguments):
+        monkeypatch.setattr("sys.argv", ["briskgate", *map(str, arguments)])
+        capsys.readouterr()
+        main()
+        return capsys.readouterr()
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("BRISKGATE_CACHE_DIR", str(cache_dir))
+    monkeypatch.setenv("BRISKGATE_DEVICE", "cpu")
+    handler = signal.getsignal(signal.SIGTERM)
+    yield run
+    signal.signal(signal.SIGTERM, handler)

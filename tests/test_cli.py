@@ -60,7 +60,9 @@ def test_models_in_a_variable_are_separated_by_commas(monkeypatch):
 
 
 def test_the_docs_list_every_setting():
-    listed = re.findall(r"^\| `--([a-z-]+)`", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
+    listed = re.findall(
+        r"^\| `--([a-z0-9-]+)`", (ROOT / "docs/settings.md").read_text(), re.MULTILINE
+    )
     assert sorted(listed) == sorted(name.replace("_", "-") for name in Settings.model_fields)
 
 

@@ -2,7 +2,7 @@
 
 
 class StartupError(Exception):
-    """Briskgate cannot start as configured. The message gives the cause and the fix."""
+    """A command cannot do as it was asked. The message gives the cause and the fix."""
 
 
 class UnsupportedModelError(StartupError):

@@ -58,7 +58,7 @@ def test_a_client_that_stops_reading_holds_up_nobody(serve_scripted):
     flood = LONG | {"stream": True, "n": 10, "logprobs": True, "top_logprobs": 20}
     with send_raw(server, flood):  # over 10 MB, which no socket buffer holds
         assert streamed_text(server.chat("still here", stream=True)) == "still here"
-        eventually(lambda: server.metric("requests_total", outcome="completed") == 2)
+        eventually(lambda: server.metric("e2e_request_latency_seconds_count") == 2)
         assert server.is_idle()
 
 

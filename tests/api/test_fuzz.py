@@ -7,6 +7,7 @@ from pathlib import Path
 def test_no_request_made_from_the_openapi_document_gets_a_5xx(replica, tmp_path):
     server = replica()
     options = "--checks not_a_server_error --phases coverage,fuzzing --max-examples 25 --seed 1"
+    options += " --exclude-path /debug/profile"  # which takes as many seconds as it is asked to
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json"]
     done = subprocess.run(
         [*command, *options.split()], cwd=tmp_path, capture_output=True, text=True

@@ -80,7 +80,7 @@ def test_replies_through_a_gateway_equal_the_upstreams_own(pair):
 def test_the_cache_conversations_and_metrics_apply(pair):
     server, back = pair(max_prompt_tokens=60, system_prompt="S")
     results = [server.chat("hi", temperature=t).headers["x-cache"] for t in (0, 0, None)]
-    assert (results, back.metric("requests_total")) == (["MISS", "HIT", "BYPASS"], 2)
+    assert (results, back.metric("response_cache_requests_total")) == (["MISS", "HIT", "BYPASS"], 2)
     for message in ("x" * 100, "two"):
         server.chat(message, conversation="c")
     recital = server.http.post(
@@ -111,7 +111,7 @@ async def test_more_streams_at_once_than_httpx_allows_by_default(pair):
     await asyncio.to_thread(eventually, lambda: server.metric("num_requests_running") > 100)
     assert list(map(text, await replies)) == [f"{n:03}" * 20 for n in range(150)]
     await asyncio.gather(*(client.aclose() for client in clients))
-    assert back.metric("requests_total") == 150
+    assert back.metric("response_cache_requests_total") == 150
 
 
 def test_the_nearest_wins_until_it_fails_and_again_when_it_is_back(front, fake):

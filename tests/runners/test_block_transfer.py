@@ -11,9 +11,9 @@ from tests.support.tiny_models import load_runner, random_tokens, write_model
 def test_blocks_moved_to_another_runner_give_the_same_logits(tmp_path, cache_dir, options):
     model, tokens = write_model(tmp_path), random_tokens(35)
     one, other = (load_runner(model, cache_dir, **options) for _ in range(2))
-    one.forward(Batch([Span(tokens[:32], 0, [3, 1], False), Span(tokens[:1], 0, [0], True)]))
+    one.forward(Batch([Span(tokens[:32], 0, [3, 1], 0), Span(tokens[:1], 0, [0], 1)]))
     for block, contents in zip((4, 7), one.read_blocks([3, 1]), strict=True):
         assert len(contents) == one.facts.kv_bytes // one.facts.kv_blocks
         other.write_block(block, memoryview(contents))
-    expected = one.forward(Batch([Span(tokens[32:], 32, [3, 1, 2], True)]))
-    assert np.array_equal(other.forward(Batch([Span(tokens[32:], 32, [4, 7, 0], True)])), expected)
+    expected = one.forward(Batch([Span(tokens[32:], 32, [3, 1, 2], 1)]))
+    assert np.array_equal(other.forward(Batch([Span(tokens[32:], 32, [4, 7, 0], 1)])), expected)

@@ -61,9 +61,12 @@ def test_an_adapter_for_another_model_is_refused(tmp_path, cache_dir):
     with pytest.raises(StartupError, match=r"cannot be merged .*layers\.2"):
         load_runner(write_model(tmp_path / "base"), cache_dir, adapter=str(adapter))
     with pytest.raises(StartupError, match="is an adapter"):
+        load_runner(adapter, cache_dir, adapter=str(adapter))
+    shutil.move(tmp_path / "deep", tmp_path / "moved")
+    with pytest.raises(StartupError, match=r"is an adapter for .*deep does not exist"):
         load_runner(adapter, cache_dir)
     with pytest.raises(StartupError, match=r"has no adapter_config\.json"):
-        load_runner(tmp_path / "base", cache_dir, adapter=str(tmp_path / "deep"))
+        load_runner(tmp_path / "base", cache_dir, adapter=str(tmp_path / "moved"))
     assert not list(cache_dir.rglob("*.partial"))
 
 

@@ -91,7 +91,13 @@ class ScriptedRunner:
     def forward(self, batch):
         time.sleep(self._pause)
         seen = zip(batch.spans, self._kv.write(batch), strict=True)
-        return np.array([_logits(tokens) for span, tokens in seen if span.wants_logits])
+        return np.array(
+            [
+                _logits(tokens[: len(tokens) - back])
+                for span, tokens in seen
+                for back in reversed(range(span.outputs))
+            ]
+        )
 
     def read_blocks(self, blocks):
         return [self._kv.cache[block].tobytes() for block in blocks]

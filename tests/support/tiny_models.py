@@ -77,7 +77,7 @@ def load_runner(folder, cache_dir, **changes):
 def all_logits(runner, tokens):
     """Of every position, in one step."""
     blocks = list(range(-(-len(tokens) // runner.facts.block_tokens)))
-    spans = [Span([token], position, blocks, True) for position, token in enumerate(tokens)]
+    spans = [Span([token], position, blocks, 1) for position, token in enumerate(tokens)]
     return runner.forward(Batch(spans)).copy()
 
 

@@ -1,10 +1,11 @@
 """The `briskgate` command: a module per subcommand, each with its heavy imports inside."""
 
 import argparse
+import signal
 import sys
 
 from briskgate import __version__
-from briskgate.cli import chat, profile, serve
+from briskgate.cli import bench, chat, compare, profile, prune, serve, tune
 from briskgate.errors import StartupError
 
 
@@ -17,7 +18,13 @@ def main() -> None:
     serve.register(commands.add_parser("serve", help="serve models over HTTP"))
     chat.register(commands.add_parser("chat", help="chat with a running server"))
     profile.register(commands.add_parser("profile", help="draw where a running server spends time"))
+    bench.register(commands.add_parser("bench", help="time one or two servers under chat load"))
+    compare.register(commands.add_parser("compare", help="weigh models' speed against quality"))
+    prune.register(commands.add_parser("prune", help="make a model smaller and faster"))
+    tune.register(commands.add_parser("tune", help="fine-tune a model on your chats"))
     options = vars(parser.parse_args())
+    if options["run"] is not serve.run:  # which drains; the others just clean up
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         options.pop("run")(options)
     except StartupError as error:

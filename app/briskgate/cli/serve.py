@@ -49,7 +49,7 @@ def run(flags: dict[str, Any]) -> None:
 
 def _serve(configuration: Configuration) -> None:
     settings = configuration.settings
-    _allow_many_connections()
+    allow_many_connections()
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the workers'
 
     from briskgate.api.server import Server, listen
@@ -64,7 +64,7 @@ def _serve(configuration: Configuration) -> None:
         Server(build_gateway(configuration), settings, greet).run([listener])
 
 
-def _allow_many_connections() -> None:
+def allow_many_connections() -> None:
     """The usual limit of 1,024 open files would be reached at 500 relayed streams."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     for wanted in (65536, 10240):  # macOS has a ceiling below its hard limit

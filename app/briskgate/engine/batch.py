@@ -10,7 +10,7 @@ class Span:
     tokens: list[int]
     start: int
     blocks: list[int]
-    wants_logits: bool  # of the last token
+    outputs: int  # the logits of its last so many tokens are wanted
 
 
 @dataclass(slots=True)

@@ -82,7 +82,7 @@ class Scheduler:
         for sequence, count in grants.items():
             start = sequence.computed
             tokens = sequence.tokens[start : start + count]
-            batch.spans.append(Span(tokens, start, sequence.blocks, count == sequence.unread))
+            batch.spans.append(Span(tokens, start, sequence.blocks, int(count == sequence.unread)))
         return batch
 
     def commit(self, batch: Batch) -> list[Sequence]:
@@ -92,7 +92,7 @@ class Scheduler:
             sequence.computed += len(span.tokens)
             for index in range(span.start // self._size, sequence.computed // self._size):
                 self._publish(sequence, index)
-            if span.wants_logits:
+            if span.outputs:
                 due.append(sequence)
         return due
 

@@ -42,8 +42,7 @@ class Model:
         config = read_json(folder / "config.json")
         generation = read_json(folder / "generation_config.json", optional=True) or config
         self._defaults = _default_sampling(generation, folder)
-        ends = {self.tokenizer.token_id("eos_token"), *_end_ids(generation), *_end_ids(config)}
-        self.end_tokens = sorted(id_ for id_ in ends if id_ is not None and self._has_token(id_))
+        self.end_tokens = list(filter(self._has_token, read_end_tokens(folder, self.tokenizer)))
         self.fingerprint = digest(
             self.facts.fingerprint,
             self.facts.context,
@@ -155,9 +154,12 @@ def read_text_files(source: Source) -> tuple[Tokenizer, ChatTemplate]:
     return tokenizer, ChatTemplate(folder, tokenizer, Path(source.base_folder))
 
 
-def _end_ids(config: dict[str, Any]) -> list[int | None]:
-    ids = config.get("eos_token_id")
-    return ids if isinstance(ids, list) else [ids]
+def read_end_tokens(folder: Path, tokenizer: Tokenizer) -> list[int]:
+    ends = [tokenizer.token_id("eos_token")]
+    for name in ("generation_config.json", "config.json"):
+        ids = read_json(folder / name, optional=True).get("eos_token_id")
+        ends += ids if isinstance(ids, list) else [ids]
+    return sorted({id_ for id_ in ends if id_ is not None})
 
 
 def _default_sampling(generation: dict[str, Any], folder: Path) -> Sampling:

@@ -24,10 +24,6 @@ FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
-            raise StartupError(
-                f"{folder} is an adapter. Name it as `adapter` beside its base model."
-            )
         self.config: dict[str, Any] = read_json(folder / "config.json")
         self.files = _weight_files(folder)
         self._headers: dict[str, tuple[Path, str, tuple[int, ...]]] = {}

@@ -55,7 +55,7 @@ def choose(load: Load, model: Survey, hardware: Hardware) -> Plan:
             f"This checkpoint is already quantized ({model.quantized_as}), so it cannot be served "
             f"with --quantization {load.quantization}. Use auto, or the unquantized release."
         )
-    gpus = _allowed_gpus(load.device, hardware)
+    gpus = allowed_gpus(load.device, hardware)
     if not gpus:
         why = "the CPU was asked for" if load.device == "cpu" else "no GPU was found"
         return _on_cpu(load, model, hardware, why)
@@ -83,7 +83,7 @@ def choose(load: Load, model: Survey, hardware: Hardware) -> Plan:
     )
 
 
-def _allowed_gpus(device: str, hardware: Hardware) -> list[Gpu]:
+def allowed_gpus(device: str, hardware: Hardware) -> list[Gpu]:
     """The most free first."""
     gpus = [gpu for gpu in hardware.gpus if device in ("auto", gpu.name, gpu.name.split(":")[0])]
     if not gpus and device not in ("auto", "cpu"):

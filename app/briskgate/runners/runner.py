@@ -12,7 +12,7 @@ class Runner(Protocol):
     facts: ModelFacts
 
     def forward(self, batch: Batch) -> np.ndarray:
-        """float32 [spans that want logits, vocabulary], the caller's until the next call.
+        """float32 [the spans' outputs, vocabulary], the caller's until the next call.
 
         Raises MemoryError, with advice, if the batch does not fit.
         """

@@ -23,15 +23,35 @@ def prepare(load: Load) -> Source:
     base = folder = text_folder = find_model(
         load.model, load.revision, with_code=load.trust_remote_code
     )
-    checkpoint = Checkpoint(folder)
-    if load.adapter:
-        adapter = find_model(load.adapter)
+    adapter = find_model(load.adapter) if load.adapter else None
+    if is_adapter(folder):
+        if adapter:
+            raise StartupError(f"{load.model} is an adapter itself. Name its base as the model.")
+        adapter, base = folder, _find_base(folder, load)
+        text_folder = base
+    checkpoint = Checkpoint(base)
+    if adapter:
         folder = _merge(load, checkpoint, adapter)
         if (adapter / "tokenizer.json").exists():  # it may have been tuned with its own template
             text_folder = adapter
     if not (text_folder / "tokenizer.json").exists():
         text_folder = _convert_tokenizer(load, text_folder)
     return Source(str(folder), str(text_folder), str(base))
+
+
+def is_adapter(folder: Path) -> bool:
+    return (folder / "adapter_config.json").exists() and not (folder / "config.json").exists()
+
+
+def _find_base(adapter: Path, load: Load) -> Path:
+    config = read_json(adapter / "adapter_config.json")
+    advice = "Name the base as `model` in a config file, and this as its `adapter`."
+    if not (name := config.get("base_model_name_or_path")):
+        raise StartupError(f"{load.model} is an adapter that names no base model. {advice}")
+    try:
+        return find_model(name, config.get("revision"), with_code=load.trust_remote_code)
+    except StartupError as error:
+        raise StartupError(f"{load.model} is an adapter for {name}. {error} {advice}") from None
 
 
 def _merge(load: Load, base: Checkpoint, adapter: Path) -> Path:

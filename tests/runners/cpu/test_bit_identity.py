@@ -51,7 +51,7 @@ def test_any_chunking_on_any_threads(load, runner, threads, chunk):
     tokens, other = P + B, load(threads=threads)
     expected = all_logits(runner, tokens)
     for start in range(0, len(tokens), chunk):
-        span = Span(tokens[start : start + chunk], start, [9, 3, 7, 1, 5], True)
+        span = Span(tokens[start : start + chunk], start, [9, 3, 7, 1, 5], 1)
         assert other.forward(Batch([span])).tobytes() == expected[start + chunk - 1].tobytes()
 
 
@@ -87,7 +87,7 @@ def test_thirty_long_prompts_in_a_small_kv_budget(load, runner):
 
 def test_a_late_helper_never_disturbs_the_next_pass(load):
     crowded = load(threads=8)
-    batches = [Batch([Span(tokens, 0, [0], True)]) for tokens in (A, B[:3])]
+    batches = [Batch([Span(tokens, 0, [0], 1)]) for tokens in (A, B[:3])]
     expected = [crowded.forward(batch).copy() for batch in batches]
     for turn in range(300):
         assert np.array_equal(crowded.forward(batches[turn % 2]), expected[turn % 2])

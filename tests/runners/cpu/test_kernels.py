@@ -29,7 +29,7 @@ def run(cache_dir):
     execute = load_kernels(cache_dir)
 
     def run(*ops, tokens, blocks=(0,), share=1):
-        step = make_step([Span(list(tokens), 0, list(blocks), False)], share)
+        step = make_step([Span(list(tokens), 0, list(blocks), 0)], share)
         Program(execute, ops, [], 2, scratch_length(64, 1024)).run(step)
 
     return run

@@ -120,10 +120,10 @@ def test_decoding_sequences_share_attention_calls_and_one_sync(tmp_path, cache_d
     monkeypatch.setattr(
         attention, "_attend", lambda q, *rest: batches.append(len(q)) or attend(q, *rest)
     )
-    runner.forward(Batch([Span(random_tokens(1 + n % 15), 0, [n], False) for n in range(20)]))
+    runner.forward(Batch([Span(random_tokens(1 + n % 15), 0, [n], 0) for n in range(20)]))
     batches.clear()
     with torch.profiler.profile(acc_events=True) as profile:
-        logits = runner.forward(Batch([Span([5], 1 + n % 15, [n], True) for n in range(20)]))
+        logits = runner.forward(Batch([Span([5], 1 + n % 15, [n], 1) for n in range(20)]))
     assert np.isfinite(logits).all()
     assert batches == [20, 20]  # one call for each layer
     reads_a_value = {"aten::item", "aten::_local_scalar_dense", "aten::nonzero", "aten::equal"}

@@ -59,7 +59,7 @@ def test_a_decode_step_syncs_only_for_its_logits(model, cache_dir, monkeypatch):
 
     runner, forward = load_runner(model, cache_dir, device="cuda"), paged.PagedModel.forward
     monkeypatch.setattr(paged.PagedModel, "forward", forward_without_syncs)
-    assert len(runner.forward(Batch([Span([5], 0, [n], True) for n in range(8)]))) == 8
+    assert len(runner.forward(Batch([Span([5], 0, [n], 1) for n in range(8)]))) == 8
 
 
 @needs_cuda

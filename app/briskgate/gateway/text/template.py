@@ -49,7 +49,7 @@ class ChatTemplate:
         """What, besides the chat, decides the rendering."""
         return _format_today("%F") if self._reads_date else None
 
-    def render(self, chat: Chat) -> str:
+    def render(self, chat: Chat, *, open_reply: bool = True) -> str:
         """For Tokenizer.encode: the only control tokens left in it are the template's own."""
         messages, tools = as_template_input(chat, self._tokenizer.shield)
         template = self._default
@@ -60,7 +60,7 @@ class ChatTemplate:
                 messages = fallback.as_plain_messages(messages, tools, has_system=self._has_system)
                 tools = []
         try:
-            return _render(template, messages, tools)
+            return _render(template, messages, tools, add_generation_prompt=open_reply)
         except (jinja2.TemplateError, TypeError) as error:
             raise InvalidRequestError(
                 f"The model's chat template refused these messages: {error}", param="messages"

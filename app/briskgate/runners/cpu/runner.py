@@ -87,7 +87,7 @@ class CpuRunner:
             kv_blocks=len(self._cache),
             kv_bytes=self._cache.nbytes,
         )
-        self.forward(Batch([Span([0], 0, [0], True)]))  # pages the weights in before any request
+        self.forward(Batch([Span([0], 0, [0], 1)]))  # pages the weights in before any request
 
     def forward(self, batch: Batch) -> np.ndarray:
         for source, target in batch.copies:
@@ -119,8 +119,7 @@ def make_step(spans: list[Span], share: int) -> Step:
         table_starts += [len(tables)] * count
         tables += span.blocks
         bundle_starts += range(first * share, (first + count) * share, BUNDLE)
-        if span.wants_logits:
-            output_rows.append(first + count - 1)
+        output_rows += range(first + count - span.outputs, first + count)
     return Step(
         rows=len(tokens),
         tokens=np.array(tokens, np.int64),

@@ -44,7 +44,7 @@ def lay_out(spans: list[Span], device: torch.device) -> Layout:
         np.concatenate([span.tokens for span in spans]),
         np.concatenate(positions),
         np.concatenate([_slots(span, own) for span, own in zip(spans, positions, strict=True)]),
-        np.array([end - 1 for span, end in zip(spans, ends, strict=True) if span.wants_logits]),
+        np.concatenate([np.arange(e - s.outputs, e) for s, e in zip(spans, ends, strict=True)]),
     ]
     for members in buckets.values():
         history = np.arange(max(positions[n][-1] for n in members) + 1)

@@ -84,10 +84,10 @@ class PagedModel:
         """The probe's text, in chunks and behind another sequence, must give the stock logits."""
         found = []
         for start, stop in probe.chunks:
-            other = Span(probe.tokens[::-1][start:stop], start, [1], False)
-            own = Span(probe.tokens[start:stop], start, [0], True)
+            other = Span(probe.tokens[::-1][start:stop], start, [1], 0)
+            own = Span(probe.tokens[start:stop], start, [0], 1)
             if not start:  # fills the other's block, which sizes the cache
-                self.forward(Batch([Span(probe.tokens[:1] * BLOCK_TOKENS, 0, [1], False)]))
+                self.forward(Batch([Span(probe.tokens[:1] * BLOCK_TOKENS, 0, [1], 0)]))
             found.append(self.forward(Batch([other, own])))
         if not probe.matches(torch.cat(found)):
             raise CannotPageError("its logits change when sequences are packed together")

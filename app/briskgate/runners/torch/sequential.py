@@ -35,26 +35,26 @@ class SequentialModel:
         # where RoPE changes with the length, what is cached goes stale at that length.
         if not span.start or len(span.tokens) > 1 or span.start == self._exact_until:
             self._cache = None
-        if not span.wants_logits:
+        if not span.outputs:
             return self._nothing
 
         options: dict[str, Any] = {"use_cache": self._cache_name is not None}
         if "logits_to_keep" in self._parameters:
-            options["logits_to_keep"] = 1
+            options["logits_to_keep"] = span.outputs
         if self._cache_name and self._cache is not None:
             options[self._cache_name] = self._cache
         tokens = self._tokens if self._cache is None else span.tokens
         output = self._model(input_ids=torch.tensor([tokens], device=self._model.device), **options)
         if self._cache_name:
             self._cache = next((output[name] for name in CACHE_NAMES if name in output), None)
-        logits: Tensor = output.logits[0, -1:]
+        logits: Tensor = output.logits[0, -span.outputs :]
         return logits
 
     def _check(self, probe: Probe) -> str | None:
         ends = tuple(range(5, len(probe.tokens) + 1))
         chunks = zip((0, *ends), ends, strict=False)
         try:
-            found = [self.forward(Batch([Span(probe.tokens[a:b], a, [], True)])) for a, b in chunks]
+            found = [self.forward(Batch([Span(probe.tokens[a:b], a, [], 1)])) for a, b in chunks]
         except Exception as error:
             return f"the model's cache fails: {first_line(error)}"
         if self._cache is None:

@@ -1,0 +1,87 @@
+"""What `briskgate bench` found, as a table, JSON and a picture."""
+
+from dataclasses import asdict
+from typing import Any
+
+from briskgate.bench import figures
+from briskgate.bench.client import Target
+from briskgate.bench.contest import Contest
+from briskgate.bench.figures import PERCENTS, TIMES
+from briskgate.bench.load import Run
+from briskgate.bench.presentation import ACCENT, PLAIN, new_figure, number, table, to_json, to_png
+
+ROWS = {
+    "tokens_per_second": "Tokens/s",
+    **{f"{key}_p{p}_ms": f"{name} p{p}, ms" for key, name in TIMES.items() for p in PERCENTS},
+    "prompt_tokens_mean": "Tokens in a prompt",
+    "reply_tokens_mean": "Tokens in a reply",
+    "requests": "Requests",
+    "failed": "Failed",
+}
+
+
+class Report:
+    def __init__(self, contest: Contest, targets: list[Target], runs: list[list[Run]]) -> None:
+        self._contest, self._targets, self._runs = contest, targets, runs
+        self._rounds = [list(map(figures.summarize, each)) for each in runs]
+        self._medians = list(map(figures.medians, self._rounds))
+        self._ratios = figures.ratios(*self._rounds) if len(targets) == 2 else None
+
+    @property
+    def has_nothing_but_failures(self) -> bool:
+        return any(each["failed"] == each["requests"] for each in self._medians)
+
+    def text(self) -> str:
+        rows = [["", *(target.name for target in self._targets)]]
+        rows += [[name, *(number(m[key]) for m in self._medians)] for key, name in ROWS.items()]
+        if self._ratios:
+            column = ["Ratio", *(number(self._ratios.get(key), ".2f") for key in ROWS)]
+            rows = [[*row, cell] for row, cell in zip(rows, column, strict=True)]
+        notes = []
+        for target, runs in zip(self._targets, self._runs, strict=True):
+            causes = list(figures.failures(runs).items())[:5]
+            notes += [f"{target.name}: {count} failed with {cause}" for cause, count in causes]
+            if any(t.tokens is None and not t.failure for run in runs for t in run.turns):
+                notes.append(f"{target.name} reports no usage, so its chunks count as tokens.")
+        return "\n\n".join([table(rows), *notes])
+
+    def json(self) -> bytes:
+        servers: list[dict[str, Any]] = [
+            {
+                "name": target.name,
+                "model": runs[0].model,
+                "fields": target.fields,
+                "figures": medians,
+                "rounds": rounds,
+                "failures": figures.failures(runs),
+            }
+            for target, runs, rounds, medians in zip(
+                self._targets, self._runs, self._rounds, self._medians, strict=True
+            )
+        ]
+        return to_json({"load": asdict(self._contest), "servers": servers, "ratios": self._ratios})
+
+    def picture(self) -> bytes:
+        panels = {"Tokens/s (more is better)": {"": "tokens_per_second"}} | {
+            f"{TIMES[key]}, ms": {f"p{p}": f"{key}_p{p}_ms" for p in PERCENTS}
+            for key in ("first_token", "inter_token", "reply")
+        }
+        figure, width = new_figure(10, 3.2), 0.8 / len(self._targets)
+        all_axes = figure.subplots(1, len(panels), width_ratios=[1.3, 2, 2, 2])
+        for axes, (title, keys) in zip(all_axes, panels.items(), strict=True):
+            for index, (target, found) in enumerate(zip(self._targets, self._medians, strict=True)):
+                values = [found[key] for key in keys.values()]
+                places = [n - 0.4 + (index + 0.5) * width for n in range(len(keys))]
+                style = {"color": (ACCENT, PLAIN)[index], "label": target.name}
+                bars = axes.bar(places, [value or 0 for value in values], width * 0.94, **style)
+                axes.bar_label(bars, list(map(number, values)), fontsize=7.5, padding=1)
+            axes.set_xticks(range(len(keys)), list(keys))
+            axes.set(title=title, yticks=[])
+            axes.spines["left"].set_visible(False)
+        handles = all_axes[0].get_legend_handles_labels()
+        figure.legend(*handles, loc="outside lower center", ncols=2, frameon=False)
+        workload = self._contest.workload
+        users = f"{workload.users} user{'s' * (workload.users > 1)}"
+        load = f"{workload.rate:g} chats a second" if workload.rate else users
+        figure.suptitle(f"{self._runs[0][0].model}, {load}", fontweight="bold")
+        return to_png(figure)

@@ -1,0 +1,63 @@
+"""The one reader of data files."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from briskgate.corpus.json_records import read_json_records
+from briskgate.corpus.prose import read_prose
+from briskgate.corpus.record import BadRecordError, Record
+from briskgate.corpus.tables import read_table
+from briskgate.errors import StartupError
+
+SAMPLE = Path(__file__).with_name("sample.jsonl")
+MAX_BYTES = 2**30
+LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)*\{\s*"')
+LOOKS_LIKE_A_TABLE = re.compile(r"\s*\"?prompt\"?\s*[,;\t|]", re.IGNORECASE)
+
+
+def read_records(
+    name: str | Path, *, need_answers: bool = False, allow_text: bool = True
+) -> list[Record]:
+    """Never empty. A bad record is refused by its line, and none is skipped."""
+    path, records = Path(name).expanduser(), []
+    try:
+        text = _decode(path)
+        for record in _choose_format(path, text)(text):
+            if record.text and not allow_text:
+                raise BadRecordError(record.line, "this is plain text, and chats are needed here")
+            if need_answers and not (record.text or record.answers):
+                raise BadRecordError(record.line, "it has no response, or no assistant message")
+            records.append(record)
+    except BadRecordError as error:
+        raise StartupError(f"{name}, line {error.line}: {error}.") from None
+    except OSError as error:
+        raise StartupError(f"Cannot read {name}: {error.strerror}.") from None
+    if not records:
+        raise StartupError(f"{name} has no records.")
+    return records
+
+
+def _decode(path: Path) -> str:
+    with path.open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise StartupError(f"{path} is over {MAX_BYTES >> 30} GB. Give a sample of it.")
+    if data.startswith((b"PK\3\4", b"PAR1", b"\x1f\x8b", b"\xd0\xcf\x11\xe0", b"%PDF")):
+        raise StartupError(f"{path} is not a text file. Save it as CSV or JSON Lines.")
+    encoding = json.detect_encoding(data)  # UTF-8, 16 or 32, with or without a BOM
+    try:
+        return re.sub(r"\r\r?\n?", "\n", data.decode(encoding))
+    except UnicodeDecodeError as error:
+        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise BadRecordError(line, "it is not UTF-8 or UTF-16. Save the file as UTF-8") from None
+
+
+def _choose_format(path: Path, text: str) -> Callable[[str], Iterator[Record]]:
+    suffix = path.suffix.lower()
+    if suffix in (".json", ".jsonl", ".ndjson") or LOOKS_LIKE_JSON.match(text):
+        return read_json_records
+    if suffix in (".csv", ".tsv") or LOOKS_LIKE_A_TABLE.match(text):
+        return read_table
+    return read_prose

@@ -1,0 +1,56 @@
+"""CSV, as spreadsheets save it."""
+
+import csv
+import io
+import sys
+from collections.abc import Iterator
+from itertools import islice
+
+from briskgate.corpus.columns import find_columns, pick, tidy
+from briskgate.corpus.record import BadRecordError, Record, exchange
+
+DELIMITERS = ",;\t|"
+TITLE_LINES = 30  # that may stand above the header
+
+
+def read_table(text: str) -> Iterator[Record]:
+    if not (found := find_header(text)):
+        raise BadRecordError(1, "no header row names a prompt column and a response column")
+    skipped, delimiter, header = found
+    try:
+        columns = find_columns(header)
+    except ValueError as error:
+        raise BadRecordError(skipped + 1, str(error)) from None
+    width = max(index for index, name in enumerate(header, 1) if name.strip())
+    csv.field_size_limit(sys.maxsize)
+    lines = islice(io.StringIO(text), skipped + 1, None)
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    while True:
+        line = skipped + rows.line_num + 2
+        try:
+            cells = next(rows, None)
+        except csv.Error:
+            raise BadRecordError(line, 'a quote is not closed, or not doubled ("")') from None
+        if cells is None:
+            return
+        if not "".join(cells).strip() or list(map(tidy, cells)) == list(map(tidy, header)):
+            continue
+        if any(cell.strip() for cell in cells[width:]) and (header[0].strip() or width > 1):
+            problem = f"it has more cells than the header; quote text that holds {delimiter!r}"
+            raise BadRecordError(line, problem)
+        yield exchange(line, *pick(columns, cells))
+
+
+def find_header(text: str) -> tuple[int, str, list[str]] | None:
+    """How many lines stand above it, its delimiter and its names. The first row that names both
+    columns wins, since a title might hold the word for one."""
+    partial = None
+    for index, line in enumerate(islice(io.StringIO(text), TITLE_LINES)):
+        for delimiter in DELIMITERS:
+            names = next(csv.reader([line[:4096]], delimiter=delimiter, skipinitialspace=True), [])
+            columns = find_columns(list(dict.fromkeys(map(tidy, names))))
+            if columns["prompt"] and columns["response"]:
+                return index, delimiter, names
+            if columns["prompt"] and not partial:
+                partial = index, delimiter, names
+    return partial

@@ -1,0 +1,1 @@
+"""Making a model lighter, and measuring what that costs: compare, prune and tune."""

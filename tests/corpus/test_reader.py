@@ -1,0 +1,131 @@
+import csv
+import io
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from briskgate.corpus.prose import PIECE_BYTES
+from briskgate.corpus.reader import SAMPLE, read_records
+from briskgate.corpus.selection import split
+from briskgate.errors import StartupError
+
+PAIRS = [("Hi; there, you", 'Say "café"'), ("Two\nlines\u2028🦉", "3")]
+CSV = 'prompt,response\n"Hi; there, you","Say ""café"""\n"Two\nlines\u2028🦉",3\n'
+CHATS = [
+    {"messages": [{"role": "user", "content": p}, {"role": "assistant", "content": r}]}
+    for p, r in PAIRS
+]
+JSONL = "".join(json.dumps(chat, ensure_ascii=False) + "\n" for chat in CHATS)
+FORMS = {
+    "lines.jsonl": JSONL,
+    "blank lines.jsonl": "\n" + JSONL.replace("\n", "\n \n"),
+    "joined.jsonl": JSONL.replace("}\n{", "}\n\ufeff{"),
+    "other case.JSONL": JSONL.replace("messages", "Messages").replace('"user"', '"User"'),
+    "saved by notepad.txt": JSONL,
+    "array.json": json.dumps(CHATS, indent=2),
+    "bare.jsonl": "\n".join(json.dumps(chat["messages"]) for chat in CHATS),
+    "flat.json": json.dumps([{"Prompt": p, "completion": r, "id": [1]} for p, r in PAIRS]),
+    "plain.csv": CSV,
+    "semicolons.csv": CSV.replace('",', '";').replace("t,r", "t;r"),
+    "tabs.txt": CSV.replace('",', '"\t').replace("t,r", "t\tr"),
+    "title.csv": "Prompt,\nExported on Monday, by us\n\n" + CSV,
+    "excel.csv": "sep=,\n" + CSV + ",\n,\n",
+    "header case.csv": CSV.replace("prompt,response", ' Prompt , "RESPONSE"'),
+    "other columns.csv": "id,Answer,Question\n"
+    '1,"Say ""café""","Hi; there, you"\n\n2,3,"Two\nlines\u2028🦉"\n',
+}
+
+
+def read(tmp_path, name, content, **options):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_records(tmp_path / name, **options)
+
+
+def pairs(records):
+    return [tuple(message.content for message in record.messages) for record in records]
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_and_encoding_gives_the_same_records(name, tmp_path):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"):
+        for ending in ("\n", "\r\n"):
+            content = FORMS[name].replace("\n", ending).encode(encoding)
+            records = read(tmp_path, name, content, need_answers=True, allow_text=False)
+            assert pairs(records) == PAIRS
+            assert [message.role for message in records[0].messages] == ["user", "assistant"]
+
+
+CELLS = st.text(st.characters(exclude_categories=["Cs", "Cc"], include_characters='\n",;'))
+CELLS = CELLS.map(lambda text: f"<{text}>")
+
+
+@settings(max_examples=60)
+@given(st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=4), st.sampled_from(",;\t"))
+def test_whatever_a_csv_writer_writes_is_read_back(tmp_path_factory, rows, delimiter):
+    csv.writer(text := io.StringIO(), delimiter=delimiter).writerows(
+        [("prompt", "response"), *rows]
+    )
+    assert pairs(read(tmp_path_factory.getbasetemp(), "any.csv", text.getvalue())) == rows
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "problem"),
+    [
+        ("a.jsonl", JSONL + '\n{"messages": [}\n', "line 4: it is not JSON"),
+        ("a.jsonl", '{"messages": [\n' + JSONL, "line 1: it is not JSON"),
+        ("a.json", '[\n{"prompt": "a", "response": "b"},\n{"prompt" "a"}]', "line 3: it is not"),
+        ("a.json", '[{"prompt": "a", "response": "b"},\n\n7]', "line 3: a record should be"),
+        ("a.jsonl", JSONL + '{"messages": [{"role": "bot"}]}', r"line 3: messages\[0\].role"),
+        ("a.jsonl", JSONL + '{"prompt": "a"}', "line 3: it has no response"),
+        ("a.jsonl", '{"prompt": "\\ud83e", "response": "b"}', "line 1: .*surrogate"),
+        ("a.jsonl", '{"conversations": []}', "line 1: a record should have messages"),
+        ("a.jsonl", "[" * 100_000, "line 1: it is nested too deeply"),
+        ("a.csv", CSV + "Well, hello,hi\n", "line 5: it has more cells"),
+        ("a.csv", CSV + '"open,b\nc,d\n', "line 5: a quote is not closed"),
+        ("a.csv", "Title\n" + CSV + "a,\n", "line 6: it has no response"),
+        ("a.csv", CSV + ",b\n", "line 5: the prompt is empty"),
+        ("a.csv", "a,b\nc,d\n", "line 1: no header row"),
+        ("a.csv", "prompt,Prompt,response\n", "line 1: two columns"),
+        ("a.csv", "prompt,response\n", "has no records"),
+        ("a.csv", b"prompt,response\na,caf\xe9\n", "line 2: it is not UTF-8"),
+        ("a.xlsx", b"PK\3\4....", "is not a text file"),
+        ("a.txt", "\nJust prose.", "line 2: this is plain text"),
+    ],
+    ids=range(19),
+)
+def test_a_bad_record_is_named_by_its_line(name, content, problem, tmp_path):
+    with pytest.raises(StartupError, match=problem):
+        read(tmp_path, name, content, need_answers=True, allow_text=False)
+
+
+def test_tools_weights_and_alpacas_inputs(tmp_path):
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    messages = [
+        {"role": "assistant", "content": "Welcome"},
+        {"role": "user", "content": [{"type": "text", "text": "a"}]},
+        {"role": "assistant", "content": "b", "weight": 0},
+        {"role": "user", "content": "c"},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+    ]
+    chat = {"messages": messages, "tools": [{"type": "function", "function": {"name": "f"}}]}
+    alpaca = {"instruction": "Add", "input": "1 and 2", "output": 3, "system": "S"}
+    first, second = read(tmp_path, "a.json", json.dumps([chat, alpaca]))
+    assert (first.answers, first.tools[0].name, first.messages[1].content) == ([4], "f", "a")
+    assert pairs([second]) == [("S", "Add\n\n1 and 2", "3")]
+
+
+def test_prose_is_cut_into_pieces_and_no_word_is_lost(tmp_path):
+    prose = "A line.\nAnother.\n\n" * 100 + "well-known " * 500 + "\n" + "鬱 " * 900
+    records = read(tmp_path, "a.txt", prose)
+    assert " ".join(record.text for record in records).split() == prose.split()
+    assert max(len(record.text.encode()) for record in records) <= PIECE_BYTES
+    assert read(tmp_path, "b.md", prose.replace("\n\n", "\r\n\r\n\r\n").encode("utf-16")) == records
+
+
+def test_a_repeated_question_is_never_on_both_sides_of_a_split():
+    records = read_records(SAMPLE) * 3
+    learnt, held_out = split(records, 0.25, seed=1)
+    assert (len(learnt), len(held_out)) == (36, 4)
+    assert not any(record in learnt for record in held_out)
