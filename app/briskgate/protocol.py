@@ -73,7 +73,9 @@ class Load(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     max_context: int | None
     kv_bytes: int
     step_tokens: int
+    step_seconds: float | None = None
     max_batch: int
+    speculation: bool = False
     context_store: ContextStore | None = None
     source: Source | None = None  # once it is known, nothing is downloaded
     plan: Plan | None = None
@@ -186,6 +188,8 @@ class Counters(msgspec.Struct, frozen=True, array_like=True):
     steps: int = 0
     computed_tokens: int = 0
     preemptions: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # of those
     seconds_per_step: float = 0.0  # lately
     seconds_per_token: float = 0.0  # of a prompt, lately; 0 if unknown
 

@@ -73,7 +73,11 @@ class ModelOptions(BaseModel):
     kv_cache_mb: float = Field(default=1024, gt=0, le=2**22)
     """KV cache per worker. On a CPU, memory is taken only as it fills."""
     step_tokens: int = Field(default=128, ge=1, le=8192)
-    """Tokens computed per step. Fewer keep streams smoother while a prompt is read."""
+    """The most tokens computed in a step."""
+    step_ms: float = Field(default=40, gt=0)
+    """About how long reading prompts may hold up running streams in each step."""
+    speculation: bool = True
+    """Guess tokens from earlier text and check several in a step. Replies stay the same."""
     max_batch: int = Field(default=64, ge=1)
     """Sequences that a worker runs at once; at most --step-tokens are."""
     max_queue: int = Field(default=256, ge=0)

@@ -2,6 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from briskgate.engine.blocks import BlockPool
+from briskgate.engine.drafts import Drafter
 from briskgate.engine.scheduler import Scheduler
 from briskgate.engine.sequence import Sequence
 from tests.support.scripted import PagedTokens
@@ -17,7 +18,7 @@ class Engine:
         self.kv, self.budget, self.final_lengths = PagedTokens(blocks, BLOCK), step_tokens, {}
 
     def add(self, prompt, reply_length=1, **fields):
-        sequence = Sequence(0, list(prompt), **fields)
+        sequence = Sequence(0, list(prompt), limit=len(prompt) + reply_length, **fields)
         self.final_lengths[sequence] = len(prompt) + reply_length
         self.scheduler.add(sequence)
         return sequence
@@ -26,16 +27,21 @@ class Engine:
         self.scheduler.remove(sequence)
         del self.final_lengths[sequence]
 
-    def step(self):
-        batch = self.scheduler.schedule()
+    def step(self, tokens_in_time=None):
+        batch = self.scheduler.schedule(tokens_in_time, draft_cost=0.1)
         sizes = [len(span.tokens) for span in batch.spans]
         assert bool(sizes) == bool(self.final_lengths)
         assert sum(sizes) <= self.budget
         for span, seen in zip(batch.spans, self.kv.write(batch), strict=True):
             (sequence,) = (each for each in self.scheduler.running if each.blocks is span.blocks)
-            assert seen == sequence.tokens[: len(seen)]
+            assert seen == (sequence.tokens + sequence.draft)[: len(seen)]
+            assert len(seen) < sequence.limit
         for sequence in self.scheduler.commit(batch):
-            sequence.tokens.append(sum(sequence.tokens) % 2)
+            for guess in [*sequence.draft, None]:
+                sequence.tokens.append(sum(sequence.tokens) % 2)
+                if sequence.tokens[-1] != guess:
+                    break
+                self.scheduler.advance(sequence, 1)
             if len(sequence.tokens) == self.final_lengths[sequence]:
                 self.remove(sequence)
         return sizes
@@ -53,6 +59,23 @@ def test_streams_get_a_token_every_step_while_a_long_prompt_is_read():
     engine.add([7, 8], reply_length=5)
     engine.add(range(100, 125))
     assert engine.finish() == [[2, 8], [1, 9], [1, 8], [1], [1]]
+
+
+def test_a_time_limit_shortens_chunks_only_while_a_stream_is_waiting():
+    engine = Engine()
+    engine.add(range(100, 135))
+    assert engine.step(tokens_in_time=4) == [10]
+    engine.add([7], reply_length=2)
+    assert [engine.step(tokens_in_time=4) for _ in range(3)] == [[9, 1], [1, 4], [10]]
+
+
+def test_drafts_stop_for_a_prompt_and_for_a_busy_batch():
+    engine = Engine(step_tokens=100, max_batch=12)
+    engine.add([0] * 20, reply_length=90, drafter=Drafter())
+    assert (engine.step(), engine.step()[0] > 4) == ([20], True)
+    for token in range(10):
+        engine.add([token + 2] * 2, reply_length=3)
+    assert [engine.step()[0] > 1 for _ in range(4)] == [False, False, False, True]
 
 
 def test_a_short_prompt_does_not_wait_behind_long_ones():
@@ -166,6 +189,7 @@ def test_any_mix_of_arrivals_and_cancels_finishes_and_frees_every_block(
                 "scope": scope,
                 "public_blocks": min(shared // BLOCK, 1),
                 "is_spare": is_spare,
+                "drafter": Drafter() if reply_length % 3 else None,
             }
             engine.add([1] * shared + own, 1 if is_spare else reply_length, **fields)
         elif action.startswith("step"):

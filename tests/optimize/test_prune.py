@@ -42,7 +42,8 @@ def test_the_refit_is_the_least_squares_one_and_drops_what_others_can_stand_in_f
     weights[[2, 7]] *= 3  # so that ranking by size would keep both
     weights[4] *= 0.01
     gram, nothing = inputs.T @ inputs, torch.zeros_like(weights)
-    kept, refitted = choose_and_refit(weights, gram, nothing, 12, 10, torch.eye(5).double())
+    importance = gram.diagonal() * weights.square().sum(1)
+    kept, refitted = choose_and_refit(weights, gram, nothing, 10, importance)
     assert set(range(12)) - set(kept.tolist()) in ({4, 2}, {4, 7})
     best = torch.linalg.lstsq(inputs[:, kept], inputs @ weights).solution
     assert (refitted - best).norm() < 0.02 * best.norm()
@@ -94,7 +95,9 @@ def test_it_writes_its_own_text_and_times_both_models(briskgate, monkeypatch):
     monkeypatch.setattr("briskgate.cli.prune.TIMED_ROUNDS", 1)
     monkeypatch.setattr("briskgate.cli.prune.TIMED_CHATS", 1)
     write_model(Path("base"), max_position_embeddings=2048)
-    out, err = briskgate("prune", "base", "--ratio", 0.2, "--calibration-tokens", 900, "--out", "out")
+    out, err = briskgate(
+        "prune", "base", "--ratio", 0.2, "--calibration-tokens", 900, "--out", "out"
+    )
     assert all(step in err for step in ("Writing calibration", "Pruning", "Timing"))
     assert all(row in out for row in ("Perplexity, held-out", "Tokens/s", "serve --model out"))
 

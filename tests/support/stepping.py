@@ -2,14 +2,21 @@
 
 import itertools
 
-from briskgate.protocol import Generate
+from benchmarks.local import DEFAULTS
+from briskgate.protocol import Generate, Load
 from briskgate.worker.background import Background
 from briskgate.worker.worker import Worker
 
 
-def new_worker(runner, step_tokens, max_batch):
+def new_worker(runner, step_tokens, max_batch, **settings):
     """It takes no grammars."""
-    return Worker(runner, step_tokens, max_batch, None, Background(wake=lambda: None))
+    sizes = DEFAULTS | {"step_tokens": step_tokens, "max_batch": max_batch}
+    return Worker(
+        runner,
+        Load(model="", cache_dir="", **sizes, **settings),
+        None,
+        Background(wake=lambda: None),
+    )
 
 
 def generate(worker, *arrivals):

@@ -27,7 +27,7 @@ def register(parser: argparse.ArgumentParser) -> None:
     add("--layers", type=within(int, 0), default=0, help="Whole layers among them." + default)
     add("--data", metavar="FILE", help="Chats or text to calibrate on. By default the model's own.")
     add("--held-out", metavar="FILE", help="To judge by. By default a tenth of the above.")
-    add("--calibration-tokens", type=within(int, 256), default=32_000, metavar="N", help=default)
+    add("--calibration-tokens", type=within(int, 256), default=64_000, metavar="N", help=default)
     add(
         "--distill",
         type=within(int, 0),

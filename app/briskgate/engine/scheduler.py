@@ -11,13 +11,12 @@ from briskgate.engine.sequence import Sequence
 
 LONG_PROMPTS = 4  # read at once
 LOOKAHEAD = 8  # waiting sequences to try, past those that wait for a shared prefix
-SPARE_SHARE = (
-    4  # spare work takes steps this much shorter, since a request may have to wait one out
-)
+SPARE_SHARE = 4  # spare work takes steps this much shorter, as a request may have to wait one out
 
 
 class Scheduler:
-    """Spends one token budget per step: a token for each running stream, then chunks of prompts.
+    """Spends one token budget per step: a token for each running stream, then chunks of prompts,
+    or if there are none, drafts of the streams' next tokens.
 
     With `max_batch <= step_tokens`, no stream skips a step.
     """
@@ -63,12 +62,16 @@ class Scheduler:
             return sequence.unread
         return len(sequence.tokens) - len(self.cached_blocks(sequence)) * self._size
 
-    def schedule(self) -> Batch:
+    def schedule(self, tokens_in_time: int | None = None, draft_cost: float = 1.0) -> Batch:
+        """While streams wait on this step, prompts get no more than `tokens_in_time`.
+        `draft_cost` is the share of a step's time that one more token adds."""
         batch = Batch()
         is_spare_step = self._fit_in_spare_work(batch)
         self._grow_running()
         grants = {sequence: 1 for sequence in self.running if sequence.unread == 1}
         budget = self._step_tokens - len(grants)
+        if grants and tokens_in_time:
+            budget = min(budget, tokens_in_time)
         if is_spare_step:
             budget = math.ceil(budget / SPARE_SHARE)
         prompts = [sequence for sequence in self.running if sequence.unread > 1]
@@ -79,22 +82,41 @@ class Scheduler:
         grants |= _share_out(budget, prompts)
 
         self._scheduled = list(grants)
+        room = 0 if prompts or self.waiting or not grants else budget // len(grants)
         for sequence, count in grants.items():
-            start = sequence.computed
-            tokens = sequence.tokens[start : start + count]
-            batch.spans.append(Span(tokens, start, sequence.blocks, int(count == sequence.unread)))
+            # A draft pays if it is likelier to be right than the tokens that its time would give.
+            sequence.draft = self._draft(sequence, draft_cost * len(grants), room)
+            start, outputs = sequence.computed, (count == sequence.unread) + len(sequence.draft)
+            tokens = sequence.tokens[start : start + count] + sequence.draft
+            batch.spans.append(Span(tokens, start, sequence.blocks, outputs))
         return batch
 
     def commit(self, batch: Batch) -> list[Sequence]:
         """Record a computed batch, and return the sequences that are due a token, in order."""
         due = []
         for sequence, span in zip(self._scheduled, batch.spans, strict=True):
-            sequence.computed += len(span.tokens)
-            for index in range(span.start // self._size, sequence.computed // self._size):
-                self._publish(sequence, index)
+            self.advance(sequence, len(span.tokens) - len(sequence.draft))
             if span.outputs:
                 due.append(sequence)
         return due
+
+    def advance(self, sequence: Sequence, count: int) -> None:
+        """So many more of its tokens have their KV. A drafted one has, once it has been chosen."""
+        start, sequence.computed = sequence.computed, sequence.computed + count
+        for index in range(start // self._size, sequence.computed // self._size):
+            self._publish(sequence, index)
+
+    def _draft(self, sequence: Sequence, least_chance: float, room: int) -> list[int]:
+        """It may take a block, but not one of those kept spare for the streams."""
+        if not sequence.drafter or sequence.unread > 1:
+            return []
+        length, may_grow = len(sequence.tokens), self.pool.available > len(self.running)
+        fits = (len(sequence.blocks) + may_grow) * self._size
+        most = min(room, fits - length, sequence.limit - length - 1)
+        draft = sequence.drafter.draft(sequence.tokens, least_chance, most)
+        if length + len(draft) > len(sequence.blocks) * self._size:
+            sequence.blocks.append(self.pool.allocate())
+        return draft
 
     def _fit_in_spare_work(self, batch: Batch) -> bool:
         """It runs alone. When it gives way, what it has computed is there for others to use."""

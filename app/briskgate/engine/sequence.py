@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from briskgate.engine.blocks import ROOT, chain, salted
+from briskgate.engine.drafts import Drafter
 
 
 @dataclass(slots=True, eq=False)
@@ -17,6 +18,9 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     cached_tokens: int | None = None  # of the prompt, found when it was first admitted
     restored_tokens: int = 0  # fetched for it from the context cache
+    limit: int = 0  # the most tokens that it will have
+    drafter: Drafter | None = None
+    draft: list[int] = field(default_factory=list)  # computed after `tokens` in the latest step
     _names: list[bytes] = field(default_factory=lambda: [ROOT])
 
     @property

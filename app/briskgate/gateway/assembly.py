@@ -72,5 +72,7 @@ def _load(entry: ModelEntry, settings: Settings, stores: Stores) -> Load:
         kv_bytes=int(entry.kv_cache_mb * MEGABYTE),
         step_tokens=entry.step_tokens,
         max_batch=min(entry.max_batch, entry.step_tokens),
+        step_seconds=entry.step_ms / 1000,
+        speculation=entry.speculation,
         context_store=stores.for_workers,
     )

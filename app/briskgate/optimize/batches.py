@@ -45,6 +45,17 @@ def pad(examples: Iterable[Example], device: torch.device) -> list[Padded]:
     return [_stack(group, device) for group in groups]
 
 
+def mixed_precision(module: torch.nn.Module) -> torch.autocast:
+    """Products in bfloat16 where the device has instructions for it: four times as fast on Zen 5,
+    and five times slower without them."""
+    weights = next(module.parameters())
+    if (kind := weights.device.type) == "cuda":
+        is_native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        is_native = kind == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return torch.autocast(kind, torch.bfloat16, is_native or weights.dtype == torch.bfloat16)
+
+
 def predict(model: Any, batch: Padded) -> Tensor:
     """float32 logits [scored tokens, vocabulary]. The head, a large part of the work, sees only
     the places that count."""

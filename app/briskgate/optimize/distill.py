@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import kl_div
 
 from briskgate.optimize.anatomy import Anatomy
-from briskgate.optimize.batches import Padded, predict
+from briskgate.optimize.batches import Padded, mixed_precision, predict
 from briskgate.optimize.examples import Example
 from briskgate.optimize.training import Schedule, Trainer
 from briskgate.progress import progress
@@ -28,14 +28,13 @@ def distill(
     """Only the MLPs learn: they are what was cut."""
 
     def divergence(batch: Padded) -> Tensor:
-        with torch.autocast(student.device.type, torch.bfloat16, enabled=is_mixed):
+        with mixed_precision(teacher):
             with torch.no_grad():
                 taught = predict(teacher, batch).log_softmax(-1)
             found = predict(student, batch).log_softmax(-1)
         return kl_div(found, taught, reduction="sum", log_target=True)
 
-    is_mixed = teacher.dtype == torch.bfloat16  # which would round small updates away
-    for layer in anatomy.layers_of(student):
+    for layer in anatomy.layers_of(student):  # bfloat16 would round small updates away
         layer.get_submodule("mlp").float().requires_grad_()
     length = sum(len(example.tokens) for example in examples) / len(examples)
     batch_size = min(len(examples), math.ceil(STEP_TOKENS / length))

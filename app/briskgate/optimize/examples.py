@@ -52,8 +52,10 @@ class Encoder:
             examples.append(turn)
         return [example for example in examples if example.scored]
 
-    def encode_all(self, records: list[Record], name: str) -> list[Example]:
-        encoded = list(map(self.encode, records))
+    def encode_all(
+        self, records: list[Record], name: str, *, with_ends: bool = True
+    ) -> list[Example]:
+        encoded = [self.encode(record, with_ends=with_ends) for record in records]
         too_long = [r for r, examples in zip(records, encoded, strict=True) if examples is None]
         tell_of_the_too_long(too_long, len(records), name, self.longest)
         return [example for examples in encoded for example in examples or ()]

@@ -135,8 +135,10 @@ def _choose_texts(
     lessons = [each.whole for each in encoder.encode_all(records[: wanted // 4], "the data")]
     if (tokens := sum(len(each.tokens) for each in lessons)) < recipe.calibration_tokens / 2:
         say(f"The data has only {tokens:,} tokens to calibrate on. More would prune better.")
-    judged = encoder.encode_all(spread_over(held_out, 500), "the held-out data")
-    sample = [each for r in read_records(SAMPLE) for each in encoder.encode(r) or ()]
+    judged = encoder.encode_all(spread_over(held_out, 500), "the held-out data", with_ends=False)
+    sample = [
+        each for r in read_records(SAMPLE) for each in encoder.encode(r, with_ends=False) or ()
+    ]
     texts = {"held-out": _first_tokens(judged, JUDGED_TOKENS), "built-in sample": sample}
     return lessons, {name: examples for name, examples in texts.items() if examples}
 

@@ -19,14 +19,15 @@ def measure_speeds(
     candidates: list[Candidate], scripts: list[Script], workload: Workload, rounds: int
 ) -> list[Figures]:
     """The medians of the rounds, with `memory_mb` and `weights_mb`. The candidates take turns, so
-    that a slow spell of the machine falls on all, and only one is in memory at a time."""
+    that a slow spell of the machine falls on all, and only one is in memory at a time.
+    Speculation is off, since it would favour a model for repeating itself."""
     found: list[list[Figures]] = [[] for _ in candidates]
     with progress("Timing", sum(map(len, scripts)) * rounds * len(candidates), "req") as bar:
         for _ in range(rounds):
             for candidate, its_rounds in zip(candidates, found, strict=True):
                 bar.set_postfix_str(str(candidate), refresh=False)
                 try:
-                    with private_server(*candidate.serve_flags) as server:
+                    with private_server(*candidate.serve_flags, "--no-speculation") as server:
                         target = Target("its server", server.url)
                         run = uvloop.run(play(target, workload, scripts, bar.update))
                         sizes = {

@@ -9,15 +9,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import grad
 from torch.nn.functional import cosine_similarity, cross_entropy, linear, pad
 
 from briskgate.optimize.anatomy import Anatomy
-from briskgate.optimize.batches import Padded, predict
+from briskgate.optimize.batches import Padded, mixed_precision, predict
 from briskgate.optimize.channels import choose_and_refit
 from briskgate.progress import progress
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-PROBED_TOKENS = 4096
+PROBED_TOKENS = 16_000
 
 
 @torch.no_grad()
@@ -40,7 +41,7 @@ def least_useful_layers(
 def prune_layers(
     model: Any, anatomy: Anatomy, batches: list[Padded], width: int, removed: list[int]
 ) -> None:
-    metrics = _sensitivities(model, anatomy, _some(batches))
+    importances = _importances(model, anatomy, _some(batches))
     layers = anatomy.layers_of(model)
     with torch.no_grad(), progress("Pruning", len(layers), "layer") as bar:
         originals, arguments = _enter(model, anatomy, batches)
@@ -49,7 +50,7 @@ def prune_layers(
             originals = [_call(layer, *each) for each in zip(originals, its_arguments, strict=True)]
             if index not in removed:
                 flows = list(zip(batches, pruned, its_arguments, originals, strict=True))
-                pruned = _prune_mlp(layer, anatomy, flows, width, metrics[index])
+                pruned = _prune_mlp(layer, anatomy, flows, width, importances[index])
             bar.update()
     anatomy.cut_layers(model, removed)
     setattr(model.config, anatomy.width_key, width)
@@ -60,12 +61,11 @@ def _prune_mlp(
     anatomy: Anatomy,
     flows: list[tuple[Padded, Tensor, Arguments, Tensor]],
     width: int,
-    metric: Tensor,
+    importance: Tensor,
 ) -> list[Tensor]:
     """A flow is a batch, its stream, the layer's other arguments, and the output to aim for."""
     narrowing = anatomy.narrowing_of(layer)
     weights, has_bias = anatomy.weight_of(narrowing).T, narrowing.bias is not None
-    channels = len(weights)
     weights = torch.cat([weights, narrowing.bias[None]]) if has_bias else weights
     gram = weights.new_zeros(len(weights), len(weights), dtype=torch.float32)
     pull, seen, passes = torch.zeros_like(weights, dtype=torch.float32), [], []
@@ -80,35 +80,46 @@ def _prune_mlp(
             pull.addmm_(inputs.T, (target - output)[batch.is_real] * scale)
 
     where = "cpu" if gram.device.type == "mps" else gram.device  # which has no float64
-    weights, gram, pull, metric = (t.to(where).double() for t in (weights, gram, pull, metric))
-    kept, refitted = choose_and_refit(weights, gram, pull, channels, width, metric)
+    weights, gram, pull, importance = (
+        t.to(where).double() for t in (weights, gram, pull, importance)
+    )
+    kept, refitted = choose_and_refit(weights, gram, pull, width, importance)
     kept, refitted = kept[:width].to(target.device), refitted.to(target)
     weight, bias = refitted[:width].T, refitted[width] if has_bias else None
     anatomy.cut_channels(layer, kept, weight, bias)
-    return [before + linear(activations[..., kept], weight, bias) for before, activations in passes]
+    with mixed_precision(layer):
+        return [before + linear(inputs[..., kept], weight, bias) for before, inputs in passes]
 
 
-def _sensitivities(model: Any, anatomy: Anatomy, batches: list[Padded]) -> list[Tensor]:
-    """For each layer, how much the predictions mind an error in each direction of its output: the
-    Fisher information, from the gradients of labels that the model draws itself."""
-    layers, size = anatomy.layers_of(model), model.config.hidden_size
-    totals = [torch.zeros(size, size, device=model.device) for _ in layers]
-    outputs: list[Tensor] = []
+def _importances(model: Any, anatomy: Anatomy, batches: list[Padded]) -> list[Tensor]:
+    """For each layer and channel, what the loss would gain without it, to second order: the sum
+    over tokens of (activation x its gradient) squared. The labels are drawn from the model, or
+    the text that it predicts worst would decide."""
+    projections = list(map(anatomy.narrowing_of, anatomy.layers_of(model)))
+    totals = [torch.zeros(anatomy.width_of(model), device=model.device) for _ in projections]
+    seen: list[Tensor] = []
     hooks = [
-        layer.register_forward_hook(lambda _, __, out: outputs.append(out.requires_grad_()))
-        for layer in layers
+        each.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].requires_grad_()))
+        for each in projections
     ]
-    for batch in batches:
-        logits = predict(model, batch)
-        labels = torch.multinomial(logits.detach().softmax(-1), 1)[:, 0]
-        gradients = torch.autograd.grad(cross_entropy(logits, labels, reduction="sum"), outputs)
-        for total, gradient in zip(totals, gradients, strict=True):
-            rows = gradient[batch.is_real].float()
-            total.addmm_(rows.T, rows)
-        outputs.clear()
+    with progress("Ranking channels", len(batches), "batch") as bar:
+        for batch in batches:
+            with mixed_precision(model):
+                logits = predict(model, batch)
+            loss = cross_entropy(logits, _draw(logits.detach()), reduction="sum")
+            for total, values, slopes in zip(totals, seen, grad(loss, seen), strict=True):
+                total += (values.detach() * slopes).float().square().sum((0, 1))
+            seen.clear()
+            bar.update()
     for hook in hooks:
         hook.remove()
     return totals
+
+
+def _draw(logits: Tensor) -> Tensor:
+    """Several times faster than torch.multinomial, which draws a number for every entry."""
+    ends = logits.softmax(-1).cumsum(-1)
+    return torch.searchsorted(ends, torch.rand_like(ends[:, -1:]) * ends[:, -1:])[:, 0]
 
 
 def _enter(
@@ -136,7 +147,8 @@ def _enter(
 
 
 def _call(layer: Any, stream: Tensor, arguments: Arguments) -> Tensor:
-    output: Tensor = layer(stream, *arguments[0], **arguments[1])
+    with mixed_precision(layer):
+        output: Tensor = layer(stream, *arguments[0], **arguments[1])
     return output
 
 

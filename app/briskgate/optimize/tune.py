@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy
 from briskgate.corpus.record import Record
 from briskgate.errors import StartupError, first_line
 from briskgate.hashing import digest
-from briskgate.optimize.batches import BATCH_TOKENS, Marks, Padded, judge, predict
+from briskgate.optimize.batches import BATCH_TOKENS, Marks, Padded, judge, mixed_precision, predict
 from briskgate.optimize.candidate import Candidate
 from briskgate.optimize.examples import Encoder, Example
 from briskgate.optimize.resumption import Bookmark, alone_on, deferred_interruptions
@@ -108,7 +108,8 @@ def _train(
     saved: dict[str, Any] | None,
 ) -> None:
     def loss(batch: Padded) -> Tensor:
-        return cross_entropy(predict(model, batch), batch.labels, reduction="sum")
+        with mixed_precision(model):
+            return cross_entropy(predict(model, batch), batch.labels, reduction="sum")
 
     steps = math.ceil(recipe.epochs * math.ceil(len(examples) / recipe.batch_size))
     schedule = Schedule(

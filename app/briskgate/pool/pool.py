@@ -32,7 +32,11 @@ class Pool:
         self._restarts = metrics.worker_restarts.labels(self.name)
         self._rescues = metrics.sequences_moved.labels(self.name)
         self._batch_size = metrics.batch_size.labels(self.name)
-        self._preemptions = metrics.preemptions.labels(self.name)
+        self._totals = {  # by their names in Counters
+            "preemptions": metrics.preemptions.labels(self.name),
+            "drafted_tokens": metrics.draft_tokens.labels(self.name),
+            "accepted_tokens": metrics.accepted_tokens.labels(self.name),
+        }
         self._context_blocks.declare((self.name,), ("saved", "restored", "corrupt", "failed"))
         for slot in range(load.workers):
             metrics.worker_memory.labels(self.name, slot).set_function(partial(self._memory, slot))
@@ -150,8 +154,9 @@ class Pool:
     def _on_frame(self, frame: Frame, before: Counters) -> None:
         if frame.batch_size:
             self._batch_size.observe(frame.batch_size)
-        if preempted := frame.counters.preemptions - before.preemptions:
-            self._preemptions.inc(preempted)
+        for name, total in self._totals.items():
+            if more := getattr(frame.counters, name) - getattr(before, name):
+                total.inc(more)
         for event, blocks in frame.context_blocks.items():
             self._context_blocks.labels(self.name, event).inc(blocks)
         if self.dispatcher.grounded:

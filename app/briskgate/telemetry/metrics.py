@@ -72,6 +72,8 @@ class Metrics:
         self.waiting = gauge("num_requests_waiting", "Sequences queued for a batch.", "model")
         self.batch_size = histogram("batch_size", "Sequences in a step.", BATCH_BUCKETS, "model")
         self.kv_usage = gauge("kv_cache_usage_perc", "Share of KV blocks held, 0 to 1.", "model")
+        self.draft_tokens = counter("spec_decode_num_draft_tokens", "Tokens guessed.", "model")
+        self.accepted_tokens = counter("spec_decode_num_accepted_tokens", "Right guesses.", "model")
         self.preemptions = counter("num_preemptions", "Sequences paused for want of KV.", "model")
         self.workers_ready = gauge("workers_ready", "Workers that can answer.", "model")
         self.worker_memory = gauge(

@@ -86,7 +86,7 @@ def _load(channel: Channel, planner: Planner, loader: Loader) -> Worker | None:
                 runner, plan = loader(load, load.source, load.plan)
                 grammars = Grammars(Path(load.source.tokenizer_folder))
                 background = Background(channel.wake)
-                worker = Worker(runner, load.step_tokens, load.max_batch, grammars, background)
+                worker = Worker(runner, load, grammars, background)
                 if load.context_store and runner.facts.batching:
                     worker.share_context(load.context_store)
                 logs.writer.flush()

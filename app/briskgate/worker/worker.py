@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -10,9 +11,19 @@ from llguidance import LLMatcher
 
 from briskgate.engine.batch import Batch
 from briskgate.engine.blocks import BlockPool
+from briskgate.engine.drafts import Drafter
 from briskgate.engine.scheduler import Scheduler
 from briskgate.engine.sequence import Sequence
-from briskgate.protocol import ContextStore, Counters, Failure, FailureKind, Frame, Generate, Token
+from briskgate.protocol import (
+    ContextStore,
+    Counters,
+    Failure,
+    FailureKind,
+    Frame,
+    Generate,
+    Load,
+    Token,
+)
 from briskgate.runners.constraint import Constraint, GrammarError, Grammars
 from briskgate.runners.runner import Runner
 from briskgate.runners.sampling import NonFiniteLogitsError, Sampler
@@ -36,21 +47,22 @@ class Worker:
     def __init__(
         self,
         runner: Runner,
-        step_tokens: int,
-        max_batch: int,
+        load: Load,
         grammars: Grammars,
         background: Background,
     ) -> None:
         facts, self._runner = runner.facts, runner
         pool = BlockPool(facts.kv_blocks, facts.block_tokens, reuse=facts.batching)
-        self._scheduler = Scheduler(pool, step_tokens, max_batch if facts.batching else 1)
+        self._scheduler = Scheduler(pool, load.step_tokens, load.max_batch if facts.batching else 1)
+        self._step_seconds = load.step_seconds
+        self._speculates = load.speculation and facts.runner == "cpu"  # where it changes no bit
         self._grammars, self._background, self._pace = grammars, background, Pace()
         self._context: ContextCache | None = None
         self._jobs: dict[int, Job] = {}
         self._compiling: dict[str, list[Job]] = {}  # who waits, by grammar
         self._started_at: dict[int, float] = {}
         self._failures: list[Failure] = []
-        self._steps = self._computed_tokens = 0
+        self._steps = self._computed_tokens = self._drafted = self._accepted = 0
 
     @property
     def is_idle(self) -> bool:
@@ -73,6 +85,8 @@ class Worker:
             public_blocks,
             request.is_spare,
             request.priority,
+            limit=len(request.prompt) + request.max_tokens,
+            drafter=Drafter() if self._speculates else None,
         )
         job = self._jobs[request.id] = Job(request, sequence, Sampler(request))
         if not request.grammar:
@@ -100,7 +114,8 @@ class Worker:
     def step(self) -> Frame:
         self._background.run_errands()
         self._refuse_the_late()
-        batch = self._scheduler.schedule()
+        tokens_in_time = self._pace.tokens_in(self._step_seconds)
+        batch = self._scheduler.schedule(tokens_in_time, self._pace.draft_cost)
         tokens = self._run(batch) if batch.spans else []
         failures, self._failures = self._failures, []
         events = self._context.take_events() if self._context else {}
@@ -157,11 +172,27 @@ class Worker:
             longest = max(self._scheduler.running, key=lambda sequence: len(sequence.tokens))
             self._fail(longest.id, str(error) or "Out of memory.")
             return []
-        computed = sum(len(span.tokens) for span in batch.spans)
-        self._steps, self._computed_tokens = self._steps + 1, self._computed_tokens + computed
-        self._pace.note_step(computed, time.perf_counter() - started)
-        due = zip(self._scheduler.commit(batch), logits, strict=True)
-        return [token for each, row in due if (token := self._advance(self._jobs[each.id], row))]
+        rows, due = sum(len(span.tokens) for span in batch.spans), self._scheduler.commit(batch)
+        drafted = sum(len(sequence.draft) for sequence in due)
+        self._pace.note_step(rows, len(logits), time.perf_counter() - started)
+        self._steps, self._drafted = self._steps + 1, self._drafted + drafted
+        self._computed_tokens += rows - drafted
+        tokens, first = list[Token](), 0
+        for sequence in due:
+            last = first + 1 + len(sequence.draft)
+            tokens += self._follow_draft(self._jobs[sequence.id], logits[first:last])
+            first = last
+        return tokens
+
+    def _follow_draft(self, job: Job, logits: np.ndarray) -> Iterator[Token]:
+        """Each row after the first holds only if the draft had guessed all before it."""
+        for row, guess in zip(logits, [*job.sequence.draft, None], strict=True):
+            if token := self._advance(job, row):
+                yield token
+            if not token or token.last or token.token != guess:
+                return
+            self._scheduler.advance(job.sequence, 1)
+            self._accepted, self._computed_tokens = self._accepted + 1, self._computed_tokens + 1
 
     def _advance(self, job: Job, logits: np.ndarray) -> Token | None:
         request, sequence, sampler = job
@@ -199,6 +230,8 @@ class Worker:
             steps=self._steps,
             computed_tokens=self._computed_tokens,
             preemptions=self._scheduler.preemptions,
+            drafted_tokens=self._drafted,
+            accepted_tokens=self._accepted,
             seconds_per_step=self._pace.seconds_per_step,
             seconds_per_token=self._pace.seconds_per_token or 0.0,
         )

@@ -28,7 +28,9 @@ P, A, B = random_tokens(50, 1), random_tokens(9, 2), random_tokens(30, 3)
 def load(request, tmp_path_factory, cache_dir):
     family, config, quantization = request.param
     model = write_model(tmp_path_factory.mktemp("model"), family, **config)
-    return partial(load_runner, model, cache_dir, quantization=quantization)
+    with pytest.MonkeyPatch.context() as patch:  # so that these short texts span several
+        patch.setattr("briskgate.runners.cpu.kernels.attention.SHORTEST_SEGMENT", 32)
+        yield partial(load_runner, model, cache_dir, quantization=quantization)
 
 
 @pytest.fixture(scope="module")
@@ -83,6 +85,27 @@ def test_thirty_long_prompts_in_a_small_kv_budget(load, runner):
     assert (small.facts.kv_bytes, counters.kv_blocks_used) == (budget, 0)
     assert counters.preemptions > 0
     assert replies == [cold(runner, fields) for fields in jobs]
+
+
+@pytest.mark.parametrize("temperature", [0, 0.5])
+def test_speculation_takes_fewer_steps_to_the_same_replies(runner, temperature, monkeypatch):
+    monkeypatch.setattr("briskgate.worker.pace.Pace.draft_cost", 0.03)  # and not as timed
+    # Among so few tokens, a random model repeats itself, but not always.
+    bias = dict.fromkeys(A[:3], 50.0)
+    sampling = Sampling(temperature=temperature, logit_bias=bias, frequency_penalty=0.1, logprobs=1)
+    jobs = [job(prompt, max_tokens=256 - 80) | {"sampling": sampling} for prompt in (P + B, A)]
+    expected, worker = (
+        [cold(runner, each) for each in jobs],
+        new_worker(runner, 64, 8, speculation=True),
+    )
+    assert generate(worker, (0, jobs[0]), (9, jobs[1]))[0] == expected
+    counters = worker.step().counters
+    assert 30 < counters.accepted_tokens < counters.drafted_tokens
+    assert (counters.steps < 176, counters.kv_blocks_used) == (True, 0)
+
+    reread = job(A + [token for token, _ in expected[1]])  # on the KV that the drafts left
+    replies, cached = generate(worker, (0, reread))
+    assert (replies, cached) == ([cold(runner, reread)], [len(reread["prompt"]) - 1])
 
 
 def test_a_late_helper_never_disturbs_the_next_pass(load):

@@ -8,12 +8,12 @@ import ml_dtypes
 import numba
 import numpy as np
 import pytest
-from numba import int8
+from numba import int8, int32
 
 from briskgate.engine.batch import Span
 from briskgate.runners.cpu.compiler import load_kernels
 from briskgate.runners.cpu.kernels import activate, jit, vector
-from briskgate.runners.cpu.kernels.attention import Attend, scratch_length
+from briskgate.runners.cpu.kernels.attention import Attend, Merge, scratch_length
 from briskgate.runners.cpu.kernels.embed import Embed
 from briskgate.runners.cpu.kernels.kv_cache import Remember, page_length
 from briskgate.runners.cpu.kernels.matmul import Matmul
@@ -28,8 +28,8 @@ from briskgate.runners.cpu.runner import make_step
 def run(cache_dir):
     execute = load_kernels(cache_dir)
 
-    def run(*ops, tokens, blocks=(0,), share=1):
-        step = make_step([Span(list(tokens), 0, list(blocks), 0)], share)
+    def run(*ops, tokens, blocks=(0,), share=1, segment=256):
+        step = make_step([Span(list(tokens), 0, list(blocks), 0)], share, segment)
         Program(execute, ops, [], 2, scratch_length(64, 1024)).run(step)
 
     return run
@@ -59,15 +59,22 @@ def test_the_reported_instruction_set_is_the_one_emitted():
     @numba.njit("int32(int64)")
     def square(address):
         pairs = vector.load_pairs(pointer(address, int8))
-        return vector.lane_sum(vector.to_floats(vector.pair_dot(pairs, pairs)))
+        total = vector.add_pair_dot(vector.zeros(1, int32), pairs, pairs)
+        return vector.lane_sum(vector.to_floats(total))
 
     numbers = np.arange(-16, 16, dtype=np.int8)
     assert square(numbers.ctypes.data) == (numbers.astype(int) ** 2).sum()
     lines = square.inspect_asm(square.signatures[0]).splitlines()
-    # Where the processor has VNNI or AVX-512, LLVM may fuse or widen the instruction.
-    uses_avx2 = any(re.search(r"(vpmaddwd|vpdpwssd).*[yz]mm", line) for line in lines)
-    assert jit.instruction_set() == ("avx2" if uses_avx2 else "portable")
-    assert not (uses_avx2 and os.environ.get("NUMBA_CPU_NAME") == "generic")
+    # LLVM may fuse a product and a sum into one instruction, or take one apart.
+    products = (re.search(r"(?:vpmaddwd|vpdpwssd).*([yz]mm)", line) for line in lines)
+    widest = max((found[1] for found in products if found), default=None)
+    assert (
+        widest
+        in {"avx512-vnni": ["zmm"], "avx2": ["ymm", "zmm"], "portable": [None]}[
+            jit.instruction_set()
+        ]
+    )
+    assert not (widest and os.environ.get("NUMBA_CPU_NAME") == "generic")
 
 
 def test_packing_rounds_each_weight_to_half_a_step():
@@ -90,7 +97,7 @@ def test_int4_takes_half_a_byte_and_its_search_beats_plain_rounding():
     assert packed["weights"].nbytes == matrix.size / 2
 
 
-@pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 11])
+@pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 8, 11, 23])
 @pytest.mark.parametrize("accumulate", [False, True])
 @pytest.mark.parametrize("bits", [8, 4])
 def test_matmul(run, rows, accumulate, bits):
@@ -132,7 +139,6 @@ def test_normalize(run, centered):
 @pytest.mark.parametrize(
     ("function", "formula"),
     [
-        (activate.IDENTITY, lambda x: x),
         (activate.RELU, lambda x: max(x, 0)),
         (activate.SILU, lambda x: x / (1 + math.exp(-x))),
         (activate.GELU, lambda x: x * (1 + math.erf(x / 2**0.5)) / 2),
@@ -151,12 +157,13 @@ def test_activate(run, function, formula, gated):
 def test_rounding_to_int16_does_not_hide_an_overflow(run, bad):
     x, (out, scales) = normal(2, 64), rounded_rows(2, 64)
     x[1, 9] = bad
-    run(activate.Activate(x, 64, activate.IDENTITY, False, out, scales), tokens=range(2))
+    run(activate.Activate(x, 64, activate.RELU, False, out, scales), tokens=range(2))
     assert np.isnan(scales).ravel().tolist() == [False, True]
 
 
 @pytest.mark.parametrize(("share", "window"), [(1, 99), (2, 1), (3, 16), (4, 20), (7, 99)])
-def test_attention_over_scattered_blocks_full_of_stale_nans(run, share, window):
+@pytest.mark.parametrize("segment", [16, 32, 256])
+def test_attention_over_scattered_blocks_full_of_stale_nans(run, share, window, segment):
     rows, width, heads = 41, 32, 2 * share
     qkv, angles = normal(rows, heads + 4, width), normal(rows, width // 2)
     turned = (qkv[..., :16] + 1j * qkv[..., 16:]) * np.exp(1j * angles)[:, None]
@@ -167,14 +174,18 @@ def test_attention_over_scattered_blocks_full_of_stale_nans(run, share, window):
     weights /= weights.sum(axis=2, keepdims=True)
     expected = np.einsum("hts,shd->thd", weights, qkv[:, heads + 2 :].repeat(share, 1))
 
-    cache, out = np.full((5, 2, page_length(width)), -1, np.int16), normal(rows, heads, width)
-    pages, moved = (cache, cache.shape[2], cache[0].size), np.empty_like(out)
+    cache = np.full((5, 2, page_length(width)), -1, np.int16)
+    pages, moved = (cache, cache.shape[2], cache[0].size), normal(rows, heads, width)
+    parts = np.full((3, rows, heads, width + 16), np.nan, np.float32)
+    out, scales = rounded_rows(rows, heads * width)
     rotations = np.hstack([np.cos(angles), np.sin(angles)])
     run(
         Remember(qkv, 2, share, width, width, False, qkv, 0.0, True, rotations, moved, *pages),
-        Attend(moved, 2, share, width, *pages, 0.3, window, out, heads * width),
+        Attend(moved, 2, share, width, *pages, 0.3, window, segment, parts),
+        Merge(parts, heads, width, window, segment, heads * width, out, scales),
         tokens=range(rows),
         blocks=[4, 0, 2],
         share=share,
+        segment=segment,
     )
-    np.testing.assert_allclose(out, expected, atol=5e-4)
+    np.testing.assert_allclose(out * scales, expected.reshape(rows, -1), atol=5e-4)

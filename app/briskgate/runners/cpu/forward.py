@@ -1,12 +1,13 @@
 """The forward pass of a decoder, written out as the list of ops that the kernels execute."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from briskgate.runners.cpu.decoder import Decoder
-from briskgate.runners.cpu.kernels.activate import FUNCTIONS, IDENTITY, Activate
-from briskgate.runners.cpu.kernels.attention import Attend, scratch_length
+from briskgate.runners.cpu.kernels.activate import FUNCTIONS, Activate
+from briskgate.runners.cpu.kernels.attention import Attend, Merge, scratch_length, segment_length
 from briskgate.runners.cpu.kernels.embed import Embed
 from briskgate.runners.cpu.kernels.execute import Op
 from briskgate.runners.cpu.kernels.groups import GROUP
@@ -44,7 +45,8 @@ class ForwardPass:
         self._x = rows_of(hidden)
         self._qkv = rows_of((decoder.heads + 2 * decoder.kv_heads) * width)
         self._queries = rows_of(decoder.heads * width)
-        self._mixed = rows_of(mixed)
+        self.segment = segment_length(decoder.context)
+        self._parts = rows_of(math.ceil(context / self.segment) * decoder.heads * (width + LANES))
         self._up = rows_of(len(weights["0.up"]) * LANES)
         self._rounded = aligned_zeros((max_rows, widest), np.int16)  # every matmul's input
         self._scales = rows_of(1)
@@ -55,7 +57,7 @@ class ForwardPass:
             self._rotations = np.ascontiguousarray(table)
 
         self._logits = rows_of(vocab)
-        self.scratch_length = max(widest, scratch_length(width, context))
+        self.scratch_length = max(widest, scratch_length(width, self.segment))
         self.body = list(self._body())
         self.head: list[Op] = [self._normalize("final_norm"), self._matmul(head, self._logits)]
 
@@ -80,7 +82,6 @@ class ForwardPass:
                 yield self._matmul(f"{index}.q", self._qkv)
                 yield self._matmul(f"{index}.kv", self._qkv[:, self._queries.shape[1] :])
             yield from self._attention(index)
-            yield Activate(self._mixed, self._mixed.shape[1], IDENTITY, False, *out)
             yield self._matmul(f"{index}.output", x, accumulate=True)
 
             yield self._normalize(f"{index}.mlp_norm")
@@ -127,6 +128,7 @@ class ForwardPass:
     def _attention(self, index: int) -> Iterator[Op]:
         decoder, layer = self._decoder, self._decoder.layers[index]
         share = decoder.heads // decoder.kv_heads
+        window = min(layer.window or self._context, self._context)
         pages, page_stride, block_stride = (
             self._cache[0, index],
             self._cache.shape[3],
@@ -157,7 +159,17 @@ class ForwardPass:
             page_stride=page_stride,
             block_stride=block_stride,
             score_scale=float(layer.score_scale),
-            window=min(layer.window or self._context, self._context),
-            out=self._mixed,
-            out_width=self._mixed.shape[1],
+            window=window,
+            segment=self.segment,
+            parts=self._parts,
+        )
+        yield Merge(
+            parts=self._parts,
+            heads=decoder.heads,
+            head_width=self._head_width,
+            window=window,
+            segment=self.segment,
+            width=round_up(decoder.heads * self._head_width, GROUP),
+            out=self._rounded,
+            out_scales=self._scales,
         )

@@ -59,4 +59,4 @@ class Program:
         each = np.maximum(splits, self._bytes // (MATMUL_JOB_BYTES * self._threads))
         matmuls = np.minimum(self._panels, each * self._threads)
         by_row = self._by_row * min(step.rows, splits * self._threads)
-        return np.asarray(matmuls + by_row + self._kv_heads * step.bundles)
+        return np.asarray(matmuls + by_row + self._kv_heads * step.tiles)

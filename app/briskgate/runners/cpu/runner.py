@@ -20,7 +20,7 @@ from briskgate.runners.cpu.kernels import jit
 from briskgate.runners.cpu.kernels.attention import BUNDLE
 from briskgate.runners.cpu.kernels.kv_cache import BLOCK_TOKENS, page_length
 from briskgate.runners.cpu.kernels.memory import aligned_zeros
-from briskgate.runners.cpu.kernels.step import Step
+from briskgate.runners.cpu.kernels.step import TILE_FIELDS, Step
 from briskgate.runners.cpu.packing import pack_decoder
 from briskgate.runners.cpu.padding import head_width
 from briskgate.runners.cpu.program import Program
@@ -92,7 +92,7 @@ class CpuRunner:
     def forward(self, batch: Batch) -> np.ndarray:
         for source, target in batch.copies:
             self._cache[target] = self._cache[source]
-        step = make_step(batch.spans, self._share)
+        step = make_step(batch.spans, self._share, self._pass.segment)
         if step.rows > self._max_rows:  # the kernels check no bounds
             raise ValueError(f"{step.rows} tokens in a step made for {self._max_rows}")
         self._program.run(step)
@@ -105,20 +105,23 @@ class CpuRunner:
         self._cache[block] = np.frombuffer(contents, np.int16).reshape(self._cache.shape[1:])
 
 
-def make_step(spans: list[Span], share: int) -> Step:
+def make_step(spans: list[Span], share: int, segment: int) -> Step:
     tokens: list[int] = []
     positions: list[int] = []
     table_starts: list[int] = []
     tables: list[int] = []
     output_rows: list[int] = []
-    bundle_starts: list[int] = []
+    tiles: list[int] = []
     for span in spans:
         first, count = len(tokens), len(span.tokens)
         tokens += span.tokens
         positions += range(span.start, span.start + count)
         table_starts += [len(tables)] * count
         tables += span.blocks
-        bundle_starts += range(first * share, (first + count) * share, BUNDLE)
+        end = (first + count) * share
+        for index in range((span.start + count - 1) // segment + 1):
+            for query in range(first * share, end, BUNDLE):
+                tiles += query, min(BUNDLE, end - query), index
         output_rows += range(first + count - span.outputs, first + count)
     return Step(
         rows=len(tokens),
@@ -128,6 +131,6 @@ def make_step(spans: list[Span], share: int) -> Step:
         tables=np.array(tables, np.int64),
         outputs=len(output_rows),
         output_rows=np.array(output_rows, np.int64),
-        bundles=len(bundle_starts),
-        bundle_starts=np.array([*bundle_starts, len(tokens) * share], np.int64),
+        tiles=len(tiles) // TILE_FIELDS,
+        tile_list=np.array(tiles, np.int64),
     )

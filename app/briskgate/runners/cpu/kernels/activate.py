@@ -16,7 +16,7 @@ from briskgate.runners.cpu.kernels.vector import (
     store,
 )
 
-IDENTITY, SILU, GELU_TANH, GELU, RELU = range(5)
+SILU, GELU_TANH, GELU, RELU = range(4)
 FUNCTIONS = {  # by their names in config.json
     "silu": SILU,
     "swish": SILU,
@@ -56,9 +56,7 @@ def apply(function: int, x: Tile) -> Tile:
         return x / (1.0 + exp(multiply_add(x * x, 0.044715, 1.0) * x * (-2 * TANH_SLOPE)))
     if function == GELU:
         return gelu(x)
-    if function == RELU:
-        return maximum(0.0, x)
-    return x
+    return maximum(0.0, x)
 
 
 @kernel

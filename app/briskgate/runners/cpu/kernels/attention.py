@@ -1,8 +1,11 @@
 """Causal attention over the paged cache.
 
-A job takes a bundle: up to six queries of one sequence that share a KV head, and so share each
-load. Positions that a query may not see get a weight of exactly zero, which is why its result
-does not depend on the rest of its bundle.
+A job takes a tile: a bundle of one sequence's queries that share a KV head, and so share each
+load, by one segment of the history. That keeps a long prompt's keys in the processor's cache, and
+spreads one long stream over all threads. Each query's parts are then merged in order.
+
+Segments are fixed by position, and positions that a query may not see get a weight of exactly
+zero, which is why its result does not depend on the rest of its bundle.
 """
 
 import math
@@ -10,11 +13,11 @@ from typing import NamedTuple
 
 from numba import float32
 
-from briskgate.runners.cpu.kernels.elementary import exp
-from briskgate.runners.cpu.kernels.jit import inlined, kernel
+from briskgate.runners.cpu.kernels.elementary import exp, quantize
+from briskgate.runners.cpu.kernels.jit import has_wide_registers, inlined, kernel
 from briskgate.runners.cpu.kernels.kv_cache import BLOCK_TOKENS, page_scales, page_values
 from briskgate.runners.cpu.kernels.memory import Floats, Shorts, prefetch
-from briskgate.runners.cpu.kernels.step import Step
+from briskgate.runners.cpu.kernels.step import TILE_FIELDS, Step
 from briskgate.runners.cpu.kernels.vector import (
     LANES,
     keep_lanes,
@@ -30,9 +33,11 @@ from briskgate.runners.cpu.kernels.vector import (
     zeros,
 )
 
-BUNDLE = 6  # two AVX2 registers each, which leaves four for the operands
-TILE = BUNDLE * LANES
-RECORD = TILE + LANES  # what scratch holds for a block: a tile of scores, then its value scales
+BUNDLE = 12 if has_wide_registers() else 6  # a row of registers each, with some left for operands
+SCORES = BUNDLE * LANES
+RECORD = SCORES + LANES  # what scratch holds for a block: its scores, then its value scales
+PEAK, MASS = 0, 1  # a part is a head's unnormalized values, then a row that starts with these
+SHORTEST_SEGMENT, MOST_SEGMENTS = 256, 32
 
 
 class Attend(NamedTuple):
@@ -45,13 +50,32 @@ class Attend(NamedTuple):
     block_stride: int
     score_scale: float
     window: int  # positions that a query sees, its own included
-    out: Floats  # [rows, out_width], head after head
-    out_width: int
+    segment: int  # positions in each
+    parts: Floats  # [segments, rows, heads, head_width + LANES]
 
 
-def scratch_length(head_width: int, context: int) -> int:
-    """Floats for the masses, the mixed values and each block's record."""
-    return LANES + BUNDLE * head_width + math.ceil(context / BLOCK_TOKENS) * RECORD
+class Merge(NamedTuple):
+    """Joins the parts that Attend left, into the int16 form that a matmul reads."""
+
+    parts: Floats
+    heads: int
+    head_width: int
+    window: int
+    segment: int
+    width: int
+    out: Shorts  # [rows, width], head after head
+    out_scales: Floats  # [rows]
+
+
+def segment_length(model_context: int) -> int:
+    """From the model alone, since it decides the last bits of the result."""
+    blocks = math.ceil(model_context / (MOST_SEGMENTS * BLOCK_TOKENS))
+    return max(SHORTEST_SEGMENT, blocks * BLOCK_TOKENS)
+
+
+def scratch_length(head_width: int, segment: int) -> int:
+    """Floats for the mixed values and each block's record."""
+    return BUNDLE * head_width + segment // BLOCK_TOKENS * RECORD
 
 
 @inlined
@@ -70,6 +94,12 @@ def add_product(
     rows: int, y: Floats, a: Floats, a_stride: int, m: Shorts, m_stride: int, n: int, ahead: Shorts
 ) -> None:
     """y[rows, 16] += a[rows, n] @ m[n, 16], while prefetching as many int16s from `ahead`."""
+    if BUNDLE == 12 and rows == 12:
+        add_product_rows(12, y, a, a_stride, m, m_stride, n, ahead)
+        return
+    if rows > 6:
+        add_product_rows(6, y, a, a_stride, m, m_stride, n, ahead)
+        rows, y, a = rows - 6, y + 6 * LANES, a + 6 * a_stride
     if rows == 6:
         add_product_rows(6, y, a, a_stride, m, m_stride, n, ahead)
     elif rows == 5:
@@ -85,8 +115,11 @@ def add_product(
 
 
 @kernel
-def softmax(scores: Floats, value_scales: Floats, blocks: int, start: int, stop: int) -> float:
-    """Turn one query's scores at [start, stop) into weights for int16 values; return their mass."""
+def softmax(
+    scores: Floats, scales: Floats, blocks: int, start: int, stop: int, out: Floats
+) -> None:
+    """Turn one query's scores at [start, stop) into weights for int16 values of these `scales`.
+    `out` gets their peak and their mass."""
     peaks = zeros(1, float32) - math.inf
     for block in range(blocks):
         at, first = block * RECORD, block * BLOCK_TOKENS
@@ -98,54 +131,88 @@ def softmax(scores: Floats, value_scales: Floats, blocks: int, start: int, stop:
         at, first = block * RECORD, block * BLOCK_TOKENS
         weights = exp(load(scores + at) - peak)
         masses += keep_lanes(weights, start - first, stop - first, 0.0)
-        weights *= load(value_scales + at)
+        weights *= load(scales + at)
         store(scores + at, keep_lanes(weights, start - first, stop - first, 0.0))
-    mass: float = lane_sum(masses)
-    return mass
+    out[PEAK], out[MASS] = peak, lane_sum(masses)
 
 
 @kernel
 def attend(op: Attend, step: Step, job: int, scratch: Floats) -> None:
-    head, bundle = job // step.bundles, job % step.bundles
-    first = step.bundle_starts[bundle]
-    count, width = step.bundle_starts[bundle + 1] - first, op.head_width
+    head, tile = job // step.tiles, step.tile_list + job % step.tiles * TILE_FIELDS
+    first, count, segment, width = tile[0], tile[1], tile[2], op.head_width
     queries = op.queries + (head * step.rows * op.share + first) * width
 
-    skipped = max(0, step.positions[first // op.share] + 1 - op.window) // BLOCK_TOKENS
-    blocks = step.positions[(first + count - 1) // op.share] // BLOCK_TOKENS + 1 - skipped
+    earliest = max(segment * op.segment, step.positions[first // op.share] + 1 - op.window)
+    latest = min((segment + 1) * op.segment - 1, step.positions[(first + count - 1) // op.share])
+    if latest < earliest:
+        return
+    skipped = earliest // BLOCK_TOKENS
+    blocks = latest // BLOCK_TOKENS + 1 - skipped
     table = step.tables + step.table_starts[first // op.share] + skipped
     pages = op.pages + head * op.page_stride
-    masses, mixed = scratch, scratch + LANES  # [BUNDLE], [width / 16, BUNDLE, 16]
+    mixed = scratch  # [width / 16, BUNDLE, 16]
     scores = mixed + BUNDLE * width  # [blocks, RECORD]
 
     for block in range(blocks):
         page = pages + table[block] * op.block_stride
-        ahead = pages + table[min(block + 1, blocks - 1)] * op.block_stride
-        prefetch(page_scales(ahead, width))
-        prefetch(page_scales(ahead, width) + BLOCK_TOKENS)
-        tile, scales = scores + block * RECORD, page_scales(page, width)
-        store_rows(tile, LANES, zeros(BUNDLE, float32))
-        add_product(count, tile, queries, width, page, BLOCK_TOKENS, width, ahead)
-        store_rows(tile, LANES, load_rows(tile, LANES, BUNDLE) * (load(scales) * op.score_scale))
-        store(tile + TILE, load(scales + BLOCK_TOKENS))
+        following = pages + table[(block + 1) % blocks] * op.block_stride
+        ahead = following if block + 1 < blocks else page_values(following, width)
+        prefetch(page_scales(following, width))
+        prefetch(page_scales(following, width) + BLOCK_TOKENS)
+        record, scales = scores + block * RECORD, page_scales(page, width)
+        store_rows(record, LANES, zeros(BUNDLE, float32))
+        add_product(count, record, queries, width, page, BLOCK_TOKENS, width, ahead)
+        for query in range(count):
+            row = record + query * LANES
+            store(row, load(row) * (load(scales) * op.score_scale))
+        store(record + SCORES, load(scales + BLOCK_TOKENS))
 
     for query in range(count):
         stop = step.positions[(first + query) // op.share] + 1 - skipped * BLOCK_TOKENS
-        start = max(0, stop - op.window)
-        masses[query] = softmax(scores + query * LANES, scores + TILE, blocks, start, stop)
+        out = part_of(op, step, segment, head, first + query) + width
+        softmax(scores + query * LANES, scores + SCORES, blocks, stop - op.window, stop, out)
 
     for i in range(0, width, LANES):
         store_rows(mixed + i * BUNDLE, LANES, zeros(BUNDLE, float32))
     for block in range(blocks):
         values = page_values(pages + table[block] * op.block_stride, width)
         ahead = page_values(pages + table[min(block + 1, blocks - 1)] * op.block_stride, width)
-        tile = scores + block * RECORD
+        record = scores + block * RECORD
         for i in range(0, width, LANES):
             y, part = mixed + i * BUNDLE, ahead + i * BLOCK_TOKENS
-            add_product(count, y, tile, LANES, values + i, width, BLOCK_TOKENS, part)
+            add_product(count, y, record, LANES, values + i, width, BLOCK_TOKENS, part)
 
     for query in range(count):
-        row, member = (first + query) // op.share, (first + query) % op.share
-        out = op.out + row * op.out_width + (head * op.share + member) * width
+        out = part_of(op, step, segment, head, first + query)
         for i in range(0, width, LANES):
-            store(out + i, load(mixed + i * BUNDLE + query * LANES) / masses[query])
+            store(out + i, load(mixed + i * BUNDLE + query * LANES))
+
+
+@inlined
+def part_of(op: Attend, step: Step, segment: int, head: int, query: int) -> Floats:
+    row, member = query // op.share, query % op.share
+    index = ((segment * step.rows + row) * op.kv_heads + head) * op.share + member
+    return op.parts + index * (op.head_width + LANES)
+
+
+@kernel
+def merge(op: Merge, step: Step, row: int, scratch: Floats) -> None:
+    position, size = step.positions[row], op.head_width + LANES
+    first, last = max(0, position + 1 - op.window) // op.segment, position // op.segment
+    stride = step.rows * op.heads * size
+    for i in range(0, op.width, LANES):
+        store(scratch + i, zeros(1, float32))
+    for head in range(op.heads):
+        parts, out = op.parts + (row * op.heads + head) * size, scratch + head * op.head_width
+        peak, mass = float32(-math.inf), zeros(1, float32)
+        for segment in range(first, last + 1):
+            peak = max(peak, parts[segment * stride + op.head_width + PEAK])
+        for segment in range(first, last + 1):
+            part = parts + segment * stride
+            weight = exp(zeros(1, float32) + (part[op.head_width + PEAK] - peak))
+            mass = multiply_add(weight, part[op.head_width + MASS], mass)
+            for i in range(0, op.head_width, LANES):
+                store(out + i, multiply_add(weight, load(part + i), load(out + i)))
+        for i in range(0, op.head_width, LANES):
+            store(out + i, load(out + i) / mass)
+    op.out_scales[row] = quantize(scratch, op.width, op.out + row * op.width)

@@ -8,7 +8,7 @@ for each other, so one that wakes late or loses its core to the gateway just doe
 from numba import float32, int8, int64
 
 from briskgate.runners.cpu.kernels.activate import Activate, activate
-from briskgate.runners.cpu.kernels.attention import Attend, attend
+from briskgate.runners.cpu.kernels.attention import Attend, Merge, attend, merge
 from briskgate.runners.cpu.kernels.embed import Embed, embed
 from briskgate.runners.cpu.kernels.jit import kernel
 from briskgate.runners.cpu.kernels.kv_cache import Remember, remember
@@ -29,9 +29,9 @@ from briskgate.runners.cpu.kernels.memory import (
 from briskgate.runners.cpu.kernels.normalize import Normalize, normalize
 from briskgate.runners.cpu.kernels.step import Step
 
-Op = Embed | Normalize | Matmul | Remember | Attend | Activate
-KINDS = (Embed, Normalize, Matmul, Remember, Attend, Activate)
-EMBED, NORMALIZE, MATMUL, REMEMBER, ATTEND, ACTIVATE = range(len(KINDS))
+Op = Embed | Normalize | Matmul | Remember | Attend | Merge | Activate
+KINDS = (Embed, Normalize, Matmul, Remember, Attend, Merge, Activate)
+EMBED, NORMALIZE, MATMUL, REMEMBER, ATTEND, MERGE, ACTIVATE = range(len(KINDS))
 
 # A stage is a row of slots: its kind, whether it covers only the output rows, then its op.
 KIND, OUTPUTS_ONLY, OP = range(3)
@@ -61,6 +61,8 @@ def run_job(stage: Longs, step: Step, job: int, jobs: int, scratch: Floats) -> N
                 normalize(from_slots(Normalize, op), source_row, row, scratch)
             elif kind == ACTIVATE:
                 activate(from_slots(Activate, op), row, scratch)
+            elif kind == MERGE:
+                merge(from_slots(Merge, op), step, row, scratch)
             elif kind == REMEMBER:
                 remember(from_slots(Remember, op), step, row, scratch)
             else:

@@ -12,12 +12,12 @@ from briskgate.runners.cpu.kernels.memory import CACHE_LINE, Bytes, Floats, Ints
 from briskgate.runners.cpu.kernels.vector import (
     LANES,
     Tile,
+    add_pair_dot,
     load,
     load_bfloats,
     load_nibble_pairs,
     load_pairs,
     multiply_add,
-    pair_dot,
     spread,
     store,
     to_floats,
@@ -48,8 +48,8 @@ def add_int8_group(
     for line in range(GROUP // 4):
         prefetch(ahead + line * pace)
         at, pairs = group + line * CACHE_LINE, x + 2 * line
-        exact += pair_dot(load_pairs(at), spread(pairs, stride, rows))
-        exact += pair_dot(load_pairs(at + 2 * LANES), spread(pairs + 1, stride, rows))
+        exact = add_pair_dot(exact, load_pairs(at), spread(pairs, stride, rows))
+        exact = add_pair_dot(exact, load_pairs(at + 2 * LANES), spread(pairs + 1, stride, rows))
     prefetch(ahead + GROUP // 4 * pace)
     return multiply_add(to_floats(exact), load(pointer(group + GROUP * LANES, float32)), total)
 
@@ -64,10 +64,10 @@ def add_int4_group(
         for line in range(4 * half, 4 * half + 4):
             prefetch(ahead + line * pace)
             at, pairs = pointer(group + line * CACHE_LINE, int16), x + 4 * line
-            exact += pair_dot(load_nibble_pairs(at, 0), spread(pairs, stride, rows))
-            exact += pair_dot(load_nibble_pairs(at, 1), spread(pairs + 1, stride, rows))
-            exact += pair_dot(load_nibble_pairs(at, 2), spread(pairs + 2, stride, rows))
-            exact += pair_dot(load_nibble_pairs(at, 3), spread(pairs + 3, stride, rows))
+            exact = add_pair_dot(exact, load_nibble_pairs(at, 0), spread(pairs, stride, rows))
+            exact = add_pair_dot(exact, load_nibble_pairs(at, 1), spread(pairs + 1, stride, rows))
+            exact = add_pair_dot(exact, load_nibble_pairs(at, 2), spread(pairs + 2, stride, rows))
+            exact = add_pair_dot(exact, load_nibble_pairs(at, 3), spread(pairs + 3, stride, rows))
         total = multiply_add(to_floats(exact), load_bfloats(scales + half * LANES), total)
     prefetch(ahead + GROUP // 8 * pace)
     return total

@@ -34,4 +34,12 @@ def target() -> tuple[str, str, str]:
 
 
 def instruction_set() -> str:
-    return "avx2" if "+avx2" in target()[2].split(",") else "portable"
+    features = target()[2].split(",")
+    if {"+avx512vnni", "+avx512bw"}.issubset(features):
+        return "avx512-vnni"
+    return "avx2" if "+avx2" in features else "portable"
+
+
+def has_wide_registers() -> bool:
+    """32 of a whole row each, where AVX2 has room for 8 rows."""
+    return instruction_set() == "avx512-vnni"

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from numba import float32, int32
 
 from briskgate.runners.cpu.kernels.groups import GROUP, add_int4_group, add_int8_group, group_bytes
-from briskgate.runners.cpu.kernels.jit import inlined, kernel
+from briskgate.runners.cpu.kernels.jit import has_wide_registers, inlined, kernel
 from briskgate.runners.cpu.kernels.memory import CACHE_LINE, Bytes, Floats, Shorts, pointer
 from briskgate.runners.cpu.kernels.vector import (
     LANES,
@@ -17,7 +17,7 @@ from briskgate.runners.cpu.kernels.vector import (
     zeros,
 )
 
-TILE_ROWS = 4
+TILE_ROWS = 8 if has_wide_registers() else 4
 STREAM_AHEAD = 2048  # bytes
 
 
@@ -67,14 +67,18 @@ def multiply_tile(op: Matmul, panel: int, row: int, rows: int, ahead: Bytes, pac
 
 @kernel
 def matmul(op: Matmul, rows: int, job: int, jobs: int) -> None:
-    passes = -(-rows // TILE_ROWS)
+    passes = rows // TILE_ROWS + -(-(rows % TILE_ROWS) // 4)
     pace = -(-CACHE_LINE // passes)
     size = panel_bytes(op)
     for panel in range(op.panels * job // jobs, op.panels * (job + 1) // jobs):
         # The passes over one panel share the fetching of the next, so memory is never idle.
         ahead = op.weights + panel * size + (size if passes > 1 else STREAM_AHEAD)
-        for row in range(0, rows, TILE_ROWS):
-            if rows - row >= 4:
+        row = 0
+        for _ in range(passes):
+            if TILE_ROWS == 8 and rows - row >= 8:
+                multiply_tile(op, panel, row, 8, ahead, pace)
+                row += 4
+            elif rows - row >= 4:
                 multiply_tile(op, panel, row, 4, ahead, pace)
             elif rows - row == 3:
                 multiply_tile(op, panel, row, 3, ahead, pace)
@@ -82,7 +86,7 @@ def matmul(op: Matmul, rows: int, job: int, jobs: int) -> None:
                 multiply_tile(op, panel, row, 2, ahead, pace)
             else:
                 multiply_tile(op, panel, row, 1, ahead, pace)
-            ahead += size // passes
+            row, ahead = row + 4, ahead + size // passes
 
 
 @inlined

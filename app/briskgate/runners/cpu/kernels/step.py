@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from briskgate.runners.cpu.kernels.memory import Longs
 
+TILE_FIELDS = 3
+
 
 class Step(NamedTuple):
     rows: int
@@ -13,5 +15,5 @@ class Step(NamedTuple):
     tables: Longs  # the block tables, end to end
     outputs: int
     output_rows: Longs  # [outputs] the rows whose logits are wanted
-    bundles: int
-    bundle_starts: Longs  # [bundles + 1] runs of one sequence's queries that attend together
+    tiles: int
+    tile_list: Longs  # [tiles, TILE_FIELDS] of attention: the first query, how many, the segment

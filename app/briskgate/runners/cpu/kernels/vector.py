@@ -133,24 +133,30 @@ def from_bits(_: Any, a: Any) -> Any:
 
 
 @primitive
-def pair_dot(_: Any, a: Any, b: Any) -> Any:
-    """Each int32 lane holds two int16s; multiply them pairwise and add the two products."""
+def add_pair_dot(_: Any, total: Any, a: Any, b: Any) -> Any:
+    """Each int32 lane of `a` and `b` holds two int16s. Adds both of their products to `total`."""
 
-    def portable(builder: Any, *rows: Any) -> Any:
+    def portable(builder: Any, total: Any, *rows: Any) -> Any:
         wide = ir.VectorType(I32, 2 * LANES)
         products = builder.mul(*(builder.sext(builder.bitcast(row, PAIRS), wide) for row in rows))
         even, odd = (_pick(builder, products, products, range(i, 2 * LANES, 2)) for i in (0, 1))
-        return builder.add(even, odd)
+        return builder.add(total, builder.add(even, odd))
 
-    def avx2(builder: Any, *rows: Any) -> Any:
+    def avx2(builder: Any, total: Any, *rows: Any) -> Any:
         def half(lanes: range) -> Any:
             shorts = [builder.bitcast(row, PAIRS) for row in rows]
             operands = [_pick(builder, row, row, lanes) for row in shorts]
             return call(builder, "llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), *operands)
 
-        return _pick(builder, half(range(LANES)), half(range(LANES, 2 * LANES)), range(LANES))
+        sums = _pick(builder, half(range(LANES)), half(range(LANES, 2 * LANES)), range(LANES))
+        return builder.add(total, sums)
 
-    return _rowwise((a, b), avx2 if instruction_set() == "avx2" else portable)
+    def vnni(builder: Any, total: Any, *rows: Any) -> Any:
+        shorts = (builder.bitcast(row, PAIRS) for row in rows)
+        return call(builder, "llvm.x86.avx512.vpdpwssd.512", INTS, total, *shorts)
+
+    forms = {"portable": portable, "avx2": avx2, "avx512-vnni": vnni}
+    return _rowwise((total, a, b), forms[instruction_set()])
 
 
 @primitive
@@ -217,7 +223,7 @@ def load(_: Any, start: Any) -> Any:
 
 @primitive
 def load_pairs(_: Any, start: Any) -> Any:
-    """32 int8s, widened to one row of int16 pairs for `pair_dot`."""
+    """32 int8s, widened to one row of int16 pairs for `add_pair_dot`."""
 
     def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
         pairs = builder.sext(_read(builder, values[0], 2 * LANES), PAIRS)
@@ -228,7 +234,7 @@ def load_pairs(_: Any, start: Any) -> Any:
 
 @primitive
 def load_nibble_pairs(_: Any, start: Any, nibble: Any) -> Any:
-    """One signed 4-bit field from each of 32 int16s, as a row of pairs for `pair_dot`."""
+    """One signed 4-bit field from each of 32 int16s, as a row of pairs for `add_pair_dot`."""
 
     def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
         shorts = _read(builder, values[0], 2 * LANES)
