@@ -70,7 +70,8 @@ async def play(
 async def _warm_up(client: Client, target: Target, question: Question) -> None:
     """Loads a lazy model and reads the system prompt, as any earlier user would have."""
     system = [message for message in question.messages if message["role"] == "system"]
-    turn = await client.ask([*system, {"role": "user", "content": "Hello."}], {"max_tokens": 4})
+    length = {"max_tokens": target.fields.get("min_tokens") or 4}
+    turn = await client.ask([*system, {"role": "user", "content": "Hello."}], length)
     if turn.failure:
         raise StartupError(f"A first request to {target.name} failed with {turn.failure}")
 

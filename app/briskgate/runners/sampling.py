@@ -1,6 +1,7 @@
 """Chooses a token from logits. The only randomness is a hash of the seed and the position."""
 
 import hashlib
+import math
 import struct
 from collections import Counter
 
@@ -31,10 +32,11 @@ class Sampler:
 
     def choose(self, logits: np.ndarray) -> tuple[int, Logprobs | None]:
         """Logprobs are the model's own, before penalties, bias and temperature."""
-        if not np.isfinite(logits.max()):
+        best = int(logits.argmax())  # or the first NaN
+        if not math.isfinite(logits[best]):
             raise NonFiniteLogitsError
-        scores = self._adjust(logits.copy())
-        token = self._pick(scores)
+        scores = self._adjust(logits.copy()) if self._adjusts else logits
+        token = best if scores is logits and self._sampling.is_greedy else self._pick(scores)
         while self.constraint and not self.constraint.take(token):
             scores[token] = -np.inf
             token = self._pick(scores)
@@ -43,6 +45,14 @@ class Sampler:
         self.generated += 1
         wanted = self._sampling.logprobs
         return token, None if wanted is None else _logprobs(logits, token, wanted)
+
+    @property
+    def _adjusts(self) -> bool:
+        sampling = self._sampling
+        penalties = sampling.presence_penalty, sampling.frequency_penalty
+        is_early = self.generated < sampling.min_tokens
+        is_steered = sampling.logit_bias or self.constraint
+        return bool(any(penalties) or sampling.repetition_penalty != 1 or is_early or is_steered)
 
     def _pick(self, scores: np.ndarray) -> int:
         if self._sampling.is_greedy:
