@@ -8,11 +8,11 @@ export PATH := $(PATH):$(CURDIR)/.tools/bin
 serve: .venv/installed
 	@exec $(BIN)/briskgate serve $(ARGS)
 
-# The second run compiles the kernels for a processor without AVX2.
+# More processes than cores, since many tests mostly wait.
 test: .venv/installed-dev
 	@scripts/get-test-programs.sh
-	$(BIN)/pytest -n 2 --dist loadfile
-	NUMBA_CPU_NAME=generic $(BIN)/pytest tests/runners/cpu
+	$(BIN)/pytest -n 3 --dist loadfile
+	scripts/test-other-kernels.sh $(BIN)/pytest
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -1,18 +1,15 @@
 """Briskgate as a process of its own, and a client that times it."""
 
 import contextlib
-import re
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import httpx
 import msgspec
 import psutil
+
+from briskgate.bench.server import private_server
 
 
 class Timing(NamedTuple):
@@ -64,21 +61,9 @@ class Replica:
 @contextlib.contextmanager
 def serve(*flags: str, program: Sequence[str] = ("briskgate",)) -> Iterator[Replica]:
     """`program` is a module and its first arguments."""
-    with tempfile.TemporaryDirectory() as data:
-        command = [sys.executable, "-m", *program, "serve", "--port", "0", "--data-dir", data]
-        log = Path(data, "log")
-        with (
-            log.open("w") as errors,
-            subprocess.Popen(
-                [*command, *flags], stdout=subprocess.PIPE, stderr=errors, text=True
-            ) as process,
-        ):
-            try:
-                ready = (re.search(r"ready at (\S+)", line) for line in process.stdout or ())
-                if not (url := next(filter(None, ready), None)):
-                    raise SystemExit(f"The server did not start.\n{log.read_text()}")
-                headers = {"Cache-Control": "no-cache, no-store"}
-                with httpx.Client(base_url=url[1], headers=headers, timeout=600) as http:
-                    yield Replica(process.pid, http)
-            finally:
-                process.terminate()
+    headers = {"Cache-Control": "no-cache, no-store"}
+    with (
+        private_server(*flags, program=program) as server,
+        httpx.Client(base_url=server.url, headers=headers, timeout=600) as http,
+    ):
+        yield Replica(server.pid, http)

@@ -7,7 +7,7 @@ import random
 import signal
 from collections import Counter
 
-from benchmarks.early_stop import PROMPTS
+from benchmarks.deadlines import PROMPTS
 from benchmarks.programs import redis_server
 from benchmarks.servers import Replica, serve
 from benchmarks.soak.client import Result, chat

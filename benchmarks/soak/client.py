@@ -57,7 +57,3 @@ async def chat(port: int, message: str, key: str = "none", **fields: Any) -> Res
         pass
     seconds = time.perf_counter() - start
     return Result(parser.get_status_code(), found.text, found.is_whole, first or seconds, seconds)
-
-
-def percentile(values: list[float], share: float) -> float:
-    return sorted(values)[min(len(values) - 1, int(share * len(values)))]

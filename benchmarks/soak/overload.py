@@ -6,7 +6,8 @@ import time
 
 from benchmarks.conversations import words
 from benchmarks.servers import serve
-from benchmarks.soak.client import Result, chat, percentile
+from benchmarks.soak.client import Result, chat
+from briskgate.bench.figures import percentile
 
 TARGET_MS, OVERLOAD, SECONDS = 500, 5, 30
 
@@ -28,10 +29,10 @@ async def run() -> bool:
         results = await asyncio.gather(*calls)
     admitted = [each.first_token * 1e3 for each in results if each.is_whole]
     refused = [each.seconds * 1e3 for each in results if each.status == 429]
-    median, p95 = percentile(admitted, 0.5), percentile(admitted, 0.95)
+    median, p95 = percentile(admitted, 50), percentile(admitted, 95)
     print(
         f"Capacity {capacity:.1f}/s. Of {len(results)}, {len(admitted)} admitted "
         f"({len(admitted) / SECONDS:.1f}/s), first token p50 {median:.0f} ms and p95 {p95:.0f}; "
-        f"{len(refused)} refused, p95 {percentile(refused, 0.95):.0f} ms"
+        f"{len(refused)} refused, p95 {percentile(refused, 95):.0f} ms"
     )
     return len(admitted) + len(refused) == len(results) and p95 <= TARGET_MS

@@ -12,7 +12,8 @@ from pathlib import Path
 import uvloop
 
 from benchmarks.servers import serve
-from benchmarks.soak.client import Result, chat, percentile
+from benchmarks.soak.client import Result, chat
+from briskgate.bench.figures import percentile
 
 STREAMS, RAMP_SECONDS, TOKENS, TOKEN_SECONDS = 1000, 10, 30, 0.5
 
@@ -41,17 +42,17 @@ async def run() -> bool:
             relayed = await load
         upstream.terminate()
 
-    def added(field: str, share: float) -> str:
+    def added(field: str, percent: int) -> str:
         times = [
-            percentile([getattr(each, field) for each in run], share) for run in (relayed, direct)
+            percentile([getattr(each, field) for each in run], percent) for run in (relayed, direct)
         ]
         return f"{(times[0] - times[1]) * 1e3:.1f}"
 
     whole = sum(each.is_whole and each.text == f"{n} " * TOKENS for n, each in enumerate(relayed))
     print(
         f"{whole} of {STREAMS} whole, {status.json()['upstreams'][0]['streams']} at once. "
-        f"Added ms, p50 and p95: first token {added('first_token', 0.5)} and "
-        f"{added('first_token', 0.95)}, last {added('seconds', 0.5)} and {added('seconds', 0.95)}. "
+        f"Added ms, p50 and p95: first token {added('first_token', 50)} and "
+        f"{added('first_token', 95)}, last {added('seconds', 50)} and {added('seconds', 95)}. "
         f"{(busy - idle) * 1024 / STREAMS:.0f} KB a stream"
     )
     return whole == STREAMS

@@ -1,7 +1,7 @@
 import pytest
 
-from benchmarks import accuracy
 from benchmarks.local import load_local
+from tests.support import accuracy
 
 NF4_KL = 0.17  # of bitsandbytes' 4-bit form, on SmolLM2-135M
 

@@ -1,4 +1,4 @@
-"""The tokens and time that each rule saves, and how often deadlines are met."""
+"""How often deadlines are met, and at a sentence end."""
 
 import re
 import time
@@ -8,12 +8,6 @@ from typing import Any, NamedTuple
 from benchmarks.servers import Replica, serve
 
 MAX_TOKENS = 512
-RULES: list[dict[str, Any]] = [
-    {"sentences": 2},
-    {"regex": "\n\n"},
-    {"repetition": True},
-    {"deadline_ms": 500},
-]
 DEADLINES_MS = (300, 500, 1000, 2000)
 PROMPTS = [
     "Why do cats purr?",
@@ -45,7 +39,6 @@ PROMPTS = [
 
 class Result(NamedTuple):
     seconds: float
-    tokens: int
     stop_reason: str
     text: str
 
@@ -56,26 +49,9 @@ def ask(server: Replica, prompt: str, rules: dict[str, Any]) -> Result:
     response = server.http.post("chat/completions", json=body | {"early_stop": rules})
     seconds, reply = time.perf_counter() - start, response.json()
     if response.status_code == 503:
-        return Result(seconds, 0, "refused", "")
-    (choice,), tokens = reply["choices"], reply["usage"]["completion_tokens"]
-    return Result(seconds, tokens, choice["stop_reason"], choice["message"]["content"])
-
-
-def savings(server: Replica) -> None:
-    """Each prompt runs under every rule in turn, since the machine's speed drifts."""
-    for prompt in PROMPTS:
-        server.chat(prompt, max_tokens=1)  # so that all find it cached
-    rows = [[ask(server, prompt, rules) for rules in [{}, *RULES]] for prompt in PROMPTS]
-    plain, *others = zip(*rows, strict=True)
-    tokens, seconds = sum(each.tokens for each in plain), sum(each.seconds for each in plain)
-    print(f"No rule: {tokens / len(plain):.0f} tokens and {seconds / len(plain):.2f} s a reply")
-    for rules, results in zip(RULES, others, strict=True):
-        fired = sum(next(iter(rules)).startswith(each.stop_reason) for each in results)
-        print(
-            f"{rules}: fired on {fired} of {len(results)}, and saved "
-            f"{1 - sum(each.tokens for each in results) / tokens:.0%} of tokens and "
-            f"{1 - sum(each.seconds for each in results) / seconds:.0%} of time"
-        )
+        return Result(seconds, "refused", "")
+    (choice,) = reply["choices"]
+    return Result(seconds, choice["stop_reason"], choice["message"]["content"])
 
 
 def deadlines(users: int) -> None:
@@ -98,7 +74,5 @@ def deadlines(users: int) -> None:
 
 
 if __name__ == "__main__":
-    with serve() as replica:
-        savings(replica)
     deadlines(users=1)
     deadlines(users=8)

@@ -10,7 +10,7 @@ from briskgate.engine.batch import Batch, Span
 from briskgate.runners.download import find_model
 from briskgate.runners.runner import Runner
 
-PROSE = Path(__file__).with_name("prose.txt")
+PROSE = Path(__file__).parents[2] / "benchmarks/prose.txt"
 TOKENS = 512
 
 
@@ -31,10 +31,8 @@ def measure(runner: Runner, reference: Reference) -> tuple[float, float]:
     """The mean KL divergence, and the share of positions with the same top token."""
     tokens, expected = reference
     blocks = list(range(TOKENS // runner.facts.block_tokens))
-    spans = [Span([token], position, blocks, 1) for position, token in enumerate(tokens)]
-    steps = [
-        torch.tensor(runner.forward(Batch(spans[n : n + 32]))) for n in range(0, len(spans), 32)
-    ]
+    spans = [Span(tokens[n : n + 32], n, blocks, 32) for n in range(0, TOKENS, 32)]
+    steps = [torch.tensor(runner.forward(Batch([span]))) for span in spans]
     found = torch.cat(steps).double().log_softmax(-1)
     return (
         (expected.exp() * (expected - found)).sum(-1).mean().item(),
