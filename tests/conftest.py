@@ -116,6 +116,7 @@ def briskgate(cache_dir, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("BRISKGATE_CACHE_DIR", str(cache_dir))
     monkeypatch.setenv("BRISKGATE_DEVICE", "cpu")
-    handler = signal.getsignal(signal.SIGTERM)
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
     yield run
-    signal.signal(signal.SIGTERM, handler)
+    for number, handler in handlers.items():
+        signal.signal(number, handler)

@@ -27,6 +27,12 @@ class Output:
     def __str__(self) -> str:
         return self._shown
 
+    def spare(self, *inputs: str | Path | None) -> None:
+        """Refuses to take the place of what the command reads."""
+        for given in (Path(each).expanduser() for each in inputs if each):
+            if given.exists() and given.resolve().is_relative_to(self.path):
+                raise StartupError(f"Writing {self} would delete {given}. Choose another --out.")
+
     def beside(self, ending: str) -> Path:
         return self.path.with_name(f"{self.path.name}.{ending}")
 
@@ -50,14 +56,14 @@ class Output:
             if isinstance(error, OSError):
                 raise StartupError(f"Cannot write {self}: {error.strerror or error}.") from None
             raise
+        old = partial.with_suffix(".old")
         try:
             self._check()  # something may have appeared there since
-        except StartupError as error:
+            if self._is_folder and self.path.exists():
+                self.path.rename(old)
+            partial.replace(self.path)
+        except (StartupError, OSError) as error:
             raise StartupError(f"{error} The result is kept in {partial}.") from None
-        old = partial.with_suffix(".old")
-        if self._is_folder and self.path.exists():
-            self.path.rename(old)
-        partial.replace(self.path)
         _remove(old)
 
     def _check(self) -> None:
@@ -68,6 +74,8 @@ class Output:
             raise StartupError(f"{self} is {kind}. Choose another --out.")
         if self._is_folder and Path.cwd().is_relative_to(self.path):
             raise StartupError(f"{self} holds the current folder. Choose another --out.")
+        if self.path.is_mount():
+            raise StartupError(f"{self} is a mount, which cannot be replaced. Name a folder in it.")
         if self._is_folder and not any(self.path.iterdir()):
             return
         if not self._overwrite:

@@ -1,5 +1,9 @@
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -8,8 +12,11 @@ from briskgate.bench import figures
 from briskgate.bench.client import Turn
 from briskgate.bench.load import Run
 from tests.support.fake_upstream import FakeUpstream, chunk
+from tests.support.redis_server import accepts
+from tests.support.server import ROOT
+from tests.support.waiting import eventually
 
-QUICK = ("--ramp", 0, "--model", "m")
+QUICK = ("--model", "m")
 
 
 @pytest.fixture
@@ -102,6 +109,27 @@ def test_a_run_that_cannot_work_says_why(briskgate, arguments, problem):
     with pytest.raises(SystemExit, match=problem):
         briskgate("bench", *arguments)
     assert not list(Path().iterdir())
+
+
+def test_a_report_never_replaces_the_data(briskgate, fakes):
+    Path("chats.json").write_text('{"prompt": "a"}')
+    with pytest.raises(SystemExit, match="would delete chats"):
+        briskgate("bench", fakes[0].url, "--data", "chats.json", "--out", "chats", "--overwrite")
+
+
+def test_a_private_server_does_not_outlive_a_killed_command(scripted_model, tmp_path):
+    program = f"""if True:
+        import os
+        from briskgate.bench.server import private_server
+        flags = "--model", {str(scripted_model)!r}
+        with private_server(*flags, program=["tests.support.scripted"]) as server:
+            print(server.url, flush=True)
+            os.kill(os.getpid(), 9)"""
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    url = subprocess.run(
+        [sys.executable, "-c", program], cwd=ROOT, env=environment, capture_output=True, text=True
+    ).stdout
+    eventually(lambda: not accepts(urlsplit(url.strip()).port))
 
 
 def test_the_figures_of_known_times():

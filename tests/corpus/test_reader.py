@@ -30,6 +30,7 @@ FORMS = {
     "plain.csv": CSV,
     "semicolons.csv": CSV.replace('",', '";').replace("t,r", "t;r"),
     "tabs.txt": CSV.replace('",', '"\t').replace("t,r", "t\tr"),
+    "unicode text.txt": CSV.replace('",', '"\t').replace("prompt,response", "Question\tAnswer"),
     "title.csv": "Prompt,\nExported on Monday, by us\n\n" + CSV,
     "excel.csv": "sep=,\n" + CSV + ",\n,\n",
     "header case.csv": CSV.replace("prompt,response", ' Prompt , "RESPONSE"'),
@@ -83,6 +84,7 @@ def test_whatever_a_csv_writer_writes_is_read_back(tmp_path_factory, rows, delim
         ("a.jsonl", '{"conversations": []}', "line 1: a record should have messages"),
         ("a.jsonl", "[" * 100_000, "line 1: it is nested too deeply"),
         ("a.csv", CSV + "Well, hello,hi\n", "line 5: it has more cells"),
+        ("a.csv", "prompt,response,notes\na,b,\nWell, hello,hi,\n", "line 3: it has more cells"),
         ("a.csv", CSV + '"open,b\nc,d\n', "line 5: a quote is not closed"),
         ("a.csv", "Title\n" + CSV + "a,\n", "line 6: it has no response"),
         ("a.csv", CSV + ",b\n", "line 5: the prompt is empty"),
@@ -93,7 +95,7 @@ def test_whatever_a_csv_writer_writes_is_read_back(tmp_path_factory, rows, delim
         ("a.xlsx", b"PK\3\4....", "is not a text file"),
         ("a.txt", "\nJust prose.", "line 2: this is plain text"),
     ],
-    ids=range(19),
+    ids=range(20),
 )
 def test_a_bad_record_is_named_by_its_line(name, content, problem, tmp_path):
     with pytest.raises(StartupError, match=problem):
@@ -116,6 +118,18 @@ def test_tools_weights_and_alpacas_inputs(tmp_path):
     assert pairs([second]) == [("S", "Add\n\n1 and 2", "3")]
 
 
+def test_nothing_in_a_record_goes_unread_without_a_word(tmp_path, capsys):
+    records = [
+        {"instruction": "Sum up", "context": "C", "response": "    indented\n", "history": []},
+        {"user": "someone", "query": "Q", "answer": "A"},
+        {"text": "T", "label": "L"},
+        {"system": "S", **CHATS[0]},
+    ]
+    found = pairs(read(tmp_path, "a.json", json.dumps(records)))
+    assert found == [("Sum up\n\nC", "    indented\n"), ("Q", "A"), ("T", "L"), ("S", *PAIRS[0])]
+    assert "not used: 'history', 'user'" in capsys.readouterr().err
+
+
 def test_prose_is_cut_into_pieces_and_no_word_is_lost(tmp_path):
     prose = "A line.\nAnother.\n\n" * 100 + "well-known " * 500 + "\n" + "鬱 " * 900
     records = read(tmp_path, "a.txt", prose)
@@ -127,5 +141,11 @@ def test_prose_is_cut_into_pieces_and_no_word_is_lost(tmp_path):
 def test_a_repeated_question_is_never_on_both_sides_of_a_split():
     records = read_records(SAMPLE) * 3
     learnt, held_out = split(records, 0.25, seed=1)
-    assert (len(learnt), len(held_out)) == (36, 4)
+    assert (len(learnt), len(held_out)) == (36, 12)
     assert not any(record in learnt for record in held_out)
+
+
+def test_one_question_under_many_system_prompts_is_many_questions(tmp_path):
+    rows = "".join(f"document {n},Sum up,{n}\n" for n in range(50))
+    parts = split(read(tmp_path, "a.csv", f"system,prompt,response\n{rows}"), 0.1, seed=0)
+    assert list(map(len, parts)) == [45, 5]

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from briskgate.corpus.record import Record
-from briskgate.gateway.request import Message
+from briskgate.gateway.request import Message, ToolCall
 from briskgate.optimize.examples import Encoder
 from briskgate.protocol import Source
 from tests.support.tokenizers import TEMPLATE, write_byte_level
@@ -51,6 +51,13 @@ def test_each_answer_follows_the_prompt_that_serving_would_give(template, last, 
     found = marked(encoder(tmp_path, template), CHAT)
     assert [scored.strip() for _, scored in found] == ["B <|end|><|end|>", "D<|end|>"]
     assert found[1][0].endswith(last)
+
+
+@pytest.mark.parametrize("template", [STEADY, None])
+def test_a_call_is_learnt_as_the_gateway_parses_it(template, tmp_path):
+    call = Message("assistant", "", calls=[ToolCall("1", "f", "{}")])
+    ((_, scored),) = marked(encoder(tmp_path, template), Record(1, [Message("user", "a"), call]))
+    assert scored.strip().startswith('<tool_call>{"name": "f"')
 
 
 def test_a_record_that_is_too_long_is_left_out_by_its_line(tmp_path, capsys):

@@ -49,6 +49,8 @@ def test_a_merged_folder_equals_its_adapter(briskgate, cache_dir):
         for name in ("base", "lora", "merged")
     )
     assert np.array_equal(adapted, merged)
+    with pytest.raises(SystemExit, match="would delete"):
+        briskgate("tune", "lora", *LEARN, "--out", "base", "--merge", "--overwrite")
     assert np.std(merged - base) > 0.1 * base.std()
 
 

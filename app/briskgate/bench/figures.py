@@ -42,6 +42,7 @@ def summarize(run: Run) -> Figures:
         "reply_mean_ms": statistics.fmean(times["reply"]) * 1e3 if whole else None,
         "prompt_tokens_mean": statistics.fmean(t.prompt_tokens for t in whole) if whole else None,
         "reply_tokens_mean": tokens / len(whole) if whole else None,
+        "requests_at_once": sum(turn.seconds for turn in run.turns) / run.seconds,
         "requests": len(run.turns),
         "failed": len(run.turns) - len(whole),
     }

@@ -22,10 +22,11 @@ class Workload:
     use_cache: bool = False
 
     def fields(self, question: Question) -> Json:
+        fields = question.fields | {"temperature": 0, "max_tokens": self.max_tokens}
         if not self.has_set_lengths:
-            return {"temperature": 0, "max_tokens": self.max_tokens}
+            return fields
         length = min(question.answer_tokens or self.max_tokens, self.max_tokens)
-        return {"temperature": 0, "max_tokens": length, "min_tokens": length}
+        return fields | {"max_tokens": length, "min_tokens": length}
 
 
 class Run(NamedTuple):

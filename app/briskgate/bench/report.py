@@ -15,6 +15,7 @@ ROWS = {
     **{f"{key}_p{p}_ms": f"{name} p{p}, ms" for key, name in TIMES.items() for p in PERCENTS},
     "prompt_tokens_mean": "Tokens in a prompt",
     "reply_tokens_mean": "Tokens in a reply",
+    "requests_at_once": "Requests at once",
     "requests": "Requests",
     "failed": "Failed",
 }

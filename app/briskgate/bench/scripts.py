@@ -8,11 +8,13 @@ from briskgate.bench.client import Json
 from briskgate.corpus.reader import SAMPLE, read_records
 from briskgate.corpus.record import Record
 from briskgate.gateway.request import guess_tokens
+from briskgate.gateway.text.template_input import spell_tool
 
 
 class Question(NamedTuple):
     messages: list[Json]  # added to the chat so far; the last is the user's
     answer_tokens: int | None = None  # about how long the record's own answer is
+    fields: Json = {}  # noqa: RUF012  (never changed)
 
 
 Script = list[Question]
@@ -23,6 +25,7 @@ def to_script(record: Record, system: str | None = None) -> Script:
     if record.text:
         return [Question([*_system(system), {"role": "user", "content": record.text}])]
     script: Script = []
+    fields = {"tools": list(map(spell_tool, record.tools))} if record.tools else {}
     pending = [] if record.messages[0].role == "system" else _system(system)
     for index, message in enumerate(record.messages):
         if message.role in ("system", "user") or index in record.unwanted:
@@ -30,16 +33,16 @@ def to_script(record: Record, system: str | None = None) -> Script:
         if message.role == "user" and index + 1 not in record.unwanted:
             is_answered = index + 1 in record.answers
             length = guess_tokens(record.messages[index + 1].text) if is_answered else None
-            script.append(Question(pending, length))
+            script.append(Question(pending, length, fields))
             pending = []
     return script or [Question(pending[:-1])]
 
 
 def with_opening(script: Script, opening: str) -> Script:
     """Puts text before the user's first words."""
-    (messages, answer_tokens), *rest = script
-    last = messages[-1] | {"content": opening + messages[-1]["content"]}
-    return [Question([*messages[:-1], last], answer_tokens), *rest]
+    *before, last = script[0].messages
+    messages = [*before, last | {"content": opening + last["content"]}]
+    return [script[0]._replace(messages=messages), *script[1:]]
 
 
 class Filler:

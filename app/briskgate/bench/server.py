@@ -50,6 +50,10 @@ def private_server(*flags: str, program: Sequence[str] = ("briskgate",)) -> Iter
                 env=environment,
                 text=True,
             ) as process,
+            # Its input closes when this process ends, even by SIGKILL.
+            subprocess.Popen(
+                ["sh", "-c", f"read _; kill {process.pid}"], stdin=subprocess.PIPE
+            ) as watchdog,
         ):
             try:
                 ready = (re.search(r"ready at (\S+)", line) for line in process.stdout or ())
@@ -57,6 +61,7 @@ def private_server(*flags: str, program: Sequence[str] = ("briskgate",)) -> Iter
                     raise StartupError(_last_words(log))
                 yield PrivateServer(url[1], process.pid)
             finally:
+                watchdog.kill()
                 process.terminate()
 
 

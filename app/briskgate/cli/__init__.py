@@ -9,6 +9,11 @@ from briskgate.cli import bench, chat, compare, profile, prune, serve, tune
 from briskgate.errors import StartupError
 
 
+def _endings() -> list[signal.Signals]:
+    """Less a hang-up under nohup."""
+    return [s for s in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(s) != signal.SIG_IGN]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="briskgate", description="A low-latency, OpenAI-compatible gateway for GPT models."
@@ -24,7 +29,8 @@ def main() -> None:
     tune.register(commands.add_parser("tune", help="fine-tune a model on your chats"))
     options = vars(parser.parse_args())
     if options["run"] is not serve.run:  # which drains; the others just clean up
-        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        for ending in _endings():
+            signal.signal(ending, lambda number, _: sys.exit(128 + number))
     try:
         options.pop("run")(options)
     except StartupError as error:

@@ -3,11 +3,9 @@
 import argparse
 import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar
 
-from briskgate.errors import StartupError
-from briskgate.outputs import Output
+from briskgate.outputs import Output, report_files
 
 Number = TypeVar("Number", int, float)
 
@@ -63,11 +61,12 @@ def add_machine_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def model_output(flags: dict[str, Any]) -> Output:
-    place = Path(flags["out"]).expanduser().resolve()
-    for name in ("model", "data", "held_out"):
-        given = Path(flags[name] or "").expanduser()
-        if flags[name] and given.exists() and given.resolve().is_relative_to(place):
-            raise StartupError(
-                f"Writing {flags['out']} would delete {given}. Choose another --out."
-            )
-    return Output(flags["out"], overwrite=flags["overwrite"], is_folder=True)
+    out = Output(flags["out"], overwrite=flags["overwrite"], is_folder=True)
+    out.spare(flags["model"], flags["data"], flags["held_out"])
+    return out
+
+
+def report_outputs(flags: dict[str, Any], default: str) -> tuple[Output, Output]:
+    json_file, picture = report_files(flags["out"], default, overwrite=flags["overwrite"])
+    json_file.spare(flags["data"])
+    return json_file, picture

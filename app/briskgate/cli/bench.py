@@ -7,9 +7,8 @@ import secrets
 from typing import Any
 from urllib.parse import urlsplit
 
-from briskgate.cli.arguments import add_report_flags, within
+from briskgate.cli.arguments import add_report_flags, report_outputs, within
 from briskgate.errors import StartupError
-from briskgate.outputs import report_files
 from briskgate.progress import say
 
 
@@ -21,7 +20,7 @@ def register(parser: argparse.ArgumentParser) -> None:
     pace = parser.add_mutually_exclusive_group().add_argument
     pace("--users", type=within(int, 1, 10_000), default=1, help="Chatting at once." + default)
     pace("--rate", type=within(float, 0.001, 10_000), help="Or new chats per second.")
-    add("--ramp", type=within(float, 0, 3600), help="Seconds over which users arrive. Default: 3")
+    add("--ramp", type=within(float, 0, 3600), default=0, help="Seconds over which users arrive.")
     add("--chats", type=within(int, 1, 100_000), help="In a round. Default: 2 a user, at least 8.")
     add("--rounds", type=within(int, 1, 1000), default=3, help=default)
     add("--max-tokens", type=within(int, 1), default=64, help="Of a reply." + default)
@@ -50,14 +49,14 @@ def run(flags: dict[str, Any]) -> None:
 
     targets = [Target(*each) for each in _servers(flags)]
     scripts = [to_script(each, flags["system"]) for each in read_records(flags["data"] or SAMPLE)]
-    json_file, picture = report_files(flags["out"], "bench", overwrite=flags["overwrite"])
+    json_file, picture = report_outputs(flags, "bench")
     enough = round(20 * flags["rate"]) if flags["rate"] else 2 * flags["users"]
     if (chats := flags["chats"] or max(8, enough)) < flags["users"]:
         raise StartupError(f"{flags['users']} users need at least as many --chats.")
     workload = Workload(
         users=flags["users"],
         rate=flags["rate"],
-        ramp_seconds=3 if flags["ramp"] is None else flags["ramp"],
+        ramp_seconds=flags["ramp"],
         max_tokens=flags["max_tokens"],
         use_cache=flags["cached"],
     )

@@ -3,8 +3,13 @@
 import argparse
 from typing import Any
 
-from briskgate.cli.arguments import add_machine_flags, add_report_flags, share, within
-from briskgate.outputs import report_files
+from briskgate.cli.arguments import (
+    add_machine_flags,
+    add_report_flags,
+    report_outputs,
+    share,
+    within,
+)
 from briskgate.progress import say
 from briskgate.settings import DEFAULT_MODEL
 
@@ -49,7 +54,7 @@ def run(flags: dict[str, Any]) -> None:
         precisions = ["none", "8bit", "4bit"] if precision == "auto" else ["none", precision]
         candidates = [Candidate(model, each, settings) for each in dict.fromkeys(precisions)]
     records = read_records(flags["data"] or SAMPLE, need_answers=True)
-    json_file, picture = report_files(flags["out"], "compare", overwrite=flags["overwrite"])
+    json_file, picture = report_outputs(flags, "compare")
     if not flags["data"]:
         say("Using the built-in sample. For a result that holds for your task, pass --data.")
     if len(records) > flags["records"]:

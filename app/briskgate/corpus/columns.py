@@ -2,31 +2,39 @@
 
 from collections.abc import Sequence
 
-NAMES = {  # the most telling first
+from briskgate.corpus.record import BadRecordError, Record
+from briskgate.gateway.request import Message
+
+NAMES = {  # by role, the most telling first
     "system": ("system", "system prompt", "system message"),
-    "prompt": ("prompt", "question", "instruction", "input", "user", "query"),
-    "response": ("response", "answer", "completion", "output", "assistant", "reply"),
+    "user": ("prompt", "question", "instruction", "query", "input", "text", "user"),
+    "assistant": ("response", "answer", "completion", "output", "assistant", "reply", "label"),
 }
+MORE_OF_THE_PROMPT = ("context", "input")  # as in Dolly and Alpaca
 
 
 def tidy(name: str) -> str:
     return " ".join(name.replace("_", " ").replace("-", " ").split()).casefold()
 
 
-def find_columns(header: Sequence[str]) -> dict[str, list[int]]:
-    """For each part, where it is. An `input` beside an `instruction` continues it, as in Alpaca."""
-    names = list(map(tidy, header))
-    found = {}
-    for part, spellings in NAMES.items():
-        best = next((each for each in spellings if each in names), None)
-        if names.count(best or "?") > 1:
-            raise ValueError(f"two columns are called {best}")
-        joined = [best, "input"] if best == "instruction" else [best]
-        found[part] = [names.index(each) for each in joined if each in names]
-    return found
+class Columns:
+    def __init__(self, header: Sequence[str]) -> None:
+        names, self._places = list(map(tidy, header)), dict[str, list[int]]()
+        for role, spellings in NAMES.items():
+            found = [each for each in spellings if each in names][:1]
+            found += [n for n in MORE_OF_THE_PROMPT if found and role == "user" and n in names]
+            self._places[role] = [names.index(each) for each in dict.fromkeys(found)]
+        self.used = [index for indexes in self._places.values() for index in indexes]
+        self.repeated = [names[i] for i in self.used if names.count(names[i]) > 1]
+        self.has_prompt, self.has_response = (bool(self._places[r]) for r in ("user", "assistant"))
+        self._ignored = [name for i, name in enumerate(header) if i not in self.used]
 
-
-def pick(columns: dict[str, list[int]], cells: Sequence[str]) -> list[str]:
-    """The system prompt, the prompt and the response."""
-    parts = ([cells[i].strip() for i in columns[part] if i < len(cells)] for part in NAMES)
-    return ["\n\n".join(filter(None, part)) for part in parts]
+    def to_record(self, line: int, cells: Sequence[str]) -> Record:
+        messages = []
+        for role in ("system", "user", "assistant"):
+            parts = [cells[i] for i in self._places[role] if i < len(cells) and cells[i].strip()]
+            if parts:
+                messages.append(Message(role, "\n\n".join(parts)))
+            elif role == "user":
+                raise BadRecordError(line, "the prompt is empty")
+        return Record(line, messages, ignored=self._ignored)

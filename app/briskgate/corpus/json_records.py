@@ -9,8 +9,8 @@ import pydantic
 
 from briskgate.api.chat import ChatMessage
 from briskgate.api.tools import ChatTool
-from briskgate.corpus.columns import find_columns, pick, tidy
-from briskgate.corpus.record import BadRecordError, Record, exchange
+from briskgate.corpus.columns import Columns, tidy
+from briskgate.corpus.record import BadRecordError, Record
 from briskgate.errors import RequestError
 from briskgate.gateway.request import Message
 
@@ -94,21 +94,22 @@ def _to_record(line: int, value: Any) -> Record:
         if not (isinstance(turns, list) and turns and all(isinstance(t, str) for t in turns)):
             raise ValueError("turns should be a list of strings")
         return Record(line, [Message("user", turn) for turn in turns])
-    keys, values = list(value), list(value.values())
-    if (columns := find_columns(keys))["prompt"]:
-        for index in (index for indexes in columns.values() for index in indexes):
-            if isinstance(values[index], list | dict):
-                raise ValueError(f"{keys[index]} should be text")
-        cells = [v if isinstance(v, str) else "" if v is None else json.dumps(v) for v in values]
-        return exchange(line, *pick(columns, cells))
-    if isinstance(text := value.get("text"), str) and text.strip():
-        return Record(line, text=text)
-    raise ValueError(f"a record should have {FORMS}")
+    keys, values, columns = list(value), list(value.values()), Columns(list(value))
+    if not columns.has_response and isinstance(text := value.get("text"), str) and text.strip():
+        return Record(line, text=text, ignored=[key for key in keys if key != "text"])
+    if not columns.has_prompt:
+        raise ValueError(f"a record should have {FORMS}")
+    for index in columns.used:
+        if isinstance(values[index], list | dict):
+            raise ValueError(f"{keys[index]} should be text")
+    cells = [v if isinstance(v, str) else "" if v is None else json.dumps(v) for v in values]
+    return columns.to_record(line, cells)
 
 
 def _to_chat(line: int, value: dict[str, Any]) -> Record:
     if isinstance(given := value["messages"], list):
-        given = list(map(_tidy_keys, given))
+        system = [{"role": "system", "content": value["system"]}] if value.get("system") else []
+        given = system + list(map(_tidy_keys, given))
         for each in given:
             if isinstance(each, dict) and isinstance(each.get("role"), str):
                 each["role"] = tidy(each["role"])
@@ -118,4 +119,5 @@ def _to_chat(line: int, value: dict[str, Any]) -> Record:
         raise ValueError("it has no user message")
     tools = [each.function.to_tool() for each in chat.tools or ()]
     unwanted = frozenset(index for index, each in enumerate(given) if each.get("weight") == 0)
-    return Record(line, messages, tools, unwanted=unwanted)
+    ignored = [key for key in value if key not in ("messages", "tools", "system")]
+    return Record(line, messages, tools, unwanted=unwanted, ignored=ignored)

@@ -8,13 +8,13 @@ from pathlib import Path
 from briskgate.corpus.json_records import read_json_records
 from briskgate.corpus.prose import read_prose
 from briskgate.corpus.record import BadRecordError, Record
-from briskgate.corpus.tables import read_table
+from briskgate.corpus.tables import looks_like_a_table, read_table
 from briskgate.errors import StartupError
+from briskgate.progress import say
 
 SAMPLE = Path(__file__).with_name("sample.jsonl")
 MAX_BYTES = 2**30
 LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)*\{\s*"')
-LOOKS_LIKE_A_TABLE = re.compile(r"\s*\"?prompt\"?\s*[,;\t|]", re.IGNORECASE)
 
 
 def read_records(
@@ -36,6 +36,8 @@ def read_records(
         raise StartupError(f"Cannot read {name}: {error.strerror}.") from None
     if not records:
         raise StartupError(f"{name} has no records.")
+    if ignored := dict.fromkeys(key for each in records for key in each.ignored if key.strip()):
+        say(f"In {name}, these are not used: {', '.join(map(repr, list(ignored)[:20]))}")
     return records
 
 
@@ -58,6 +60,6 @@ def _choose_format(path: Path, text: str) -> Callable[[str], Iterator[Record]]:
     suffix = path.suffix.lower()
     if suffix in (".json", ".jsonl", ".ndjson") or LOOKS_LIKE_JSON.match(text):
         return read_json_records
-    if suffix in (".csv", ".tsv") or LOOKS_LIKE_A_TABLE.match(text):
+    if suffix in (".csv", ".tsv") or looks_like_a_table(text):
         return read_table
     return read_prose

@@ -20,6 +20,7 @@ class Record:
     tools: list[Tool] = field(default_factory=list)
     text: str = ""
     unwanted: frozenset[int] = frozenset()  # assistant messages that are only context
+    ignored: list[str] = field(default_factory=list, compare=False)  # its other columns or keys
 
     @property
     def answers(self) -> list[int]:
@@ -36,10 +37,3 @@ class Record:
 
     def until(self, index: int) -> Chat:
         return Chat.of(self.messages[:index], self.tools)
-
-
-def exchange(line: int, system: str, prompt: str, response: str) -> Record:
-    if not prompt.strip():
-        raise BadRecordError(line, "the prompt is empty")
-    messages = [Message("system", system), Message("user", prompt), Message("assistant", response)]
-    return Record(line, [message for message in messages if message.content])

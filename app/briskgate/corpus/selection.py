@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Sequence
+from itertools import chain
 from typing import TypeVar
 
 from briskgate.corpus.record import Record
@@ -21,8 +22,8 @@ def split(records: list[Record], share: float, seed: int) -> tuple[list[Record],
     or a repeated one would be held out in name only."""
     groups: dict[str, list[Record]] = {}
     for record in records:
-        asked = [message.content for message in record.messages if message.role == "user"]
-        groups.setdefault(repr([record.text, asked]), []).append(record)
+        asked = [message.content for message in record.messages if message.role != "assistant"]
+        groups.setdefault(repr([record.text, asked, record.tools]), []).append(record)
     shuffled = random.Random(seed).sample(list(groups.values()), len(groups))
     held = min(max(1, round(share * len(groups))), MOST_HELD_OUT, len(groups) - 1) if share else 0
-    return [each for group in shuffled[held:] for each in group], [g[0] for g in shuffled[:held]]
+    return list(chain(*shuffled[held:])), list(chain(*shuffled[:held]))

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Iterator
 from itertools import islice
 
-from briskgate.corpus.columns import find_columns, pick, tidy
-from briskgate.corpus.record import BadRecordError, Record, exchange
+from briskgate.corpus.columns import Columns, tidy
+from briskgate.corpus.record import BadRecordError, Record
 
 DELIMITERS = ",;\t|"
 TITLE_LINES = 30  # that may stand above the header
@@ -17,11 +17,10 @@ def read_table(text: str) -> Iterator[Record]:
     if not (found := find_header(text)):
         raise BadRecordError(1, "no header row names a prompt column and a response column")
     skipped, delimiter, header = found
-    try:
-        columns = find_columns(header)
-    except ValueError as error:
-        raise BadRecordError(skipped + 1, str(error)) from None
+    if (columns := Columns(header)).repeated:
+        raise BadRecordError(skipped + 1, f"two columns are called {columns.repeated[0]}")
     width = max(index for index, name in enumerate(header, 1) if name.strip())
+    most_cells = 0  # the first row may show that all have a delimiter more than the header
     csv.field_size_limit(sys.maxsize)
     lines = islice(io.StringIO(text), skipped + 1, None)
     rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -35,10 +34,16 @@ def read_table(text: str) -> Iterator[Record]:
             return
         if not "".join(cells).strip() or list(map(tidy, cells)) == list(map(tidy, header)):
             continue
-        if any(cell.strip() for cell in cells[width:]) and (header[0].strip() or width > 1):
+        most_cells = most_cells or max(len(header), len(cells))
+        if len(cells) > most_cells or any(cell.strip() for cell in cells[width:]):
             problem = f"it has more cells than the header; quote text that holds {delimiter!r}"
             raise BadRecordError(line, problem)
-        yield exchange(line, *pick(columns, cells))
+        yield columns.to_record(line, list(map(str.rstrip, cells)))
+
+
+def looks_like_a_table(text: str) -> bool:
+    found = find_header(text[: 2**16])
+    return found is not None and Columns(found[2]).has_response
 
 
 def find_header(text: str) -> tuple[int, str, list[str]] | None:
@@ -48,9 +53,8 @@ def find_header(text: str) -> tuple[int, str, list[str]] | None:
     for index, line in enumerate(islice(io.StringIO(text), TITLE_LINES)):
         for delimiter in DELIMITERS:
             names = next(csv.reader([line[:4096]], delimiter=delimiter, skipinitialspace=True), [])
-            columns = find_columns(list(dict.fromkeys(map(tidy, names))))
-            if columns["prompt"] and columns["response"]:
+            if (columns := Columns(names)).has_prompt and columns.has_response:
                 return index, delimiter, names
-            if columns["prompt"] and not partial:
+            if columns.has_prompt and not partial:
                 partial = index, delimiter, names
     return partial

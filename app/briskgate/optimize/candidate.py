@@ -1,6 +1,8 @@
 """A model at a precision, on this machine: as flags for a server, and as a Load for a runner."""
 
+import gc
 import shlex
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -24,6 +26,13 @@ def machine_settings(flags: dict[str, Any]) -> Settings:
     """Read as `serve` reads them, from flags and variables."""
     given = {name: flags[name] for name in MACHINE_SETTINGS if flags[name] is not None}
     return configure(given).settings
+
+
+def release_gpu_memory() -> None:
+    """Of models that this process is done with, so that the next is planned with all of it."""
+    gc.collect()
+    if (torch := sys.modules.get("torch")) and torch.accelerator.is_available():
+        torch.accelerator.empty_cache()
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """Measures candidates on the user's chats, and picks the fastest that is good enough."""
 
-import gc
-import sys
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -12,7 +10,7 @@ from briskgate.bench.scripts import to_script
 from briskgate.corpus.record import Record
 from briskgate.corpus.selection import spread_over
 from briskgate.errors import StartupError
-from briskgate.optimize.candidate import Candidate
+from briskgate.optimize.candidate import Candidate, release_gpu_memory
 from briskgate.optimize.examples import Encoder, tell_of_the_too_long
 from briskgate.optimize.quality import Quality, Scorer
 from briskgate.optimize.speed import measure_speeds
@@ -53,7 +51,7 @@ def compare(
             facts, quality = _score(scorer, candidate, source, encoder, records)
         except (StartupError, MemoryError) as error:
             raise StartupError(f"{candidate}: {error}") from None
-        _release_the_runner()
+        release_gpu_memory()
         reference = results[0].quality if results else quality
         extra_loss = quality.bits_per_byte / reference.bits_per_byte - 1
         results.append(Result(candidate, facts, speed, quality, extra_loss))
@@ -86,9 +84,3 @@ def _score(
         raise StartupError(f"Its context is {context} tokens here, and a record has {longest}.")
     with progress(f"Scoring {candidate}", len(examples), "chat") as bar:
         return runner.facts, scorer.score(runner, examples, size, bar.update)
-
-
-def _release_the_runner() -> None:
-    gc.collect()
-    if torch_runner := sys.modules.get("briskgate.runners.torch.runner"):
-        torch_runner.release_memory()

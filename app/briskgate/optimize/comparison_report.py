@@ -53,6 +53,8 @@ class ComparisonReport:
                 f"{self._names[self._results.index(best)]}, "
                 f"at {reference.reply_ms / best.reply_ms:.1f}x its speed"
             )
+        if any(each.quality.kl is None for each in self._results):
+            verdict = f"KL needs the reference's tokenizer and chat template.\n{verdict}"
         return f"{table(rows)}\n\n{verdict}:\n\n  {best.candidate.serve_line}"
 
     def json(self, method: dict[str, Any]) -> bytes:

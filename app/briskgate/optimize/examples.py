@@ -86,11 +86,12 @@ class Encoder:
 
     def _answer(self, prompt: str, chat: Chat) -> str:
         """What follows the prompt when the chat's last message is the reply."""
-        content = self.tokenizer.shield(chat.messages[-1].text)
-        if self.template.is_plain:
-            return f" {content.strip()}"
-        whole = self.template.render(chat, open_reply=False)
-        return whole.removeprefix(prompt) if whole.startswith(prompt) else content
+        whole, reply = self.template.render(chat, open_reply=False), chat.messages[-1]
+        if whole.startswith(prompt):  # the plain template opens another reply even so
+            return whole.removeprefix(prompt).removesuffix("\nAssistant:" * self.template.is_plain)
+        if reply.calls:
+            raise InvalidRequestError("This template does not show how a reply spells a tool call.")
+        return self.tokenizer.shield(reply.content)
 
     def _tokens(self, text: str, *, is_plain: bool) -> list[int] | None:
         return self.tokenizer.encode(text, add_special_tokens=is_plain, limit=self.longest)

@@ -15,7 +15,7 @@ from briskgate.errors import StartupError
 from briskgate.model_files import read_json
 from briskgate.optimize.anatomy import Anatomy, count_weights, find_anatomy
 from briskgate.optimize.batches import judge, pad
-from briskgate.optimize.candidate import Candidate
+from briskgate.optimize.candidate import Candidate, release_gpu_memory
 from briskgate.optimize.distill import distill
 from briskgate.optimize.examples import Encoder, Example
 from briskgate.optimize.own_text import write_text
@@ -60,6 +60,7 @@ def prune(
 ) -> list[Stage]:
     """The first stage is the original, and the last is what was written."""
     source = prepare(candidate.load)
+    out.spare(source.base_folder)
     anatomy = find_anatomy(read_json(Path(source.folder, "config.json")), recipe.layers)
     workbench = Workbench(source, candidate.load, copies=5 if recipe.distill_tokens else 1.5)
     encoder = Encoder(source, LONGEST)
@@ -68,6 +69,7 @@ def prune(
         width = _width_for(recipe, model, anatomy)
         if records is None:
             model.cpu()  # a GPU may not hold both this and the server's copy
+            release_gpu_memory()
             wanted = max(recipe.calibration_tokens, recipe.distill_tokens)
             wanted += 0 if held_out else min(JUDGED_TOKENS, wanted // 8)
             can_chat = not encoder.template.is_plain

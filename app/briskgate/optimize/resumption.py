@@ -70,8 +70,8 @@ def alone_on(out: Output) -> Iterator[None]:
 
 @contextlib.contextmanager
 def deferred_interruptions() -> Iterator[list[int]]:
-    """A first Ctrl-C or SIGTERM is only noted in the list, so that a step can end and be saved.
-    It takes effect on leaving, and a second one at once."""
+    """A first Ctrl-C, SIGTERM or hang-up is only noted in the list, so that a step can end and be
+    saved. It takes effect on leaving, and a second one at once."""
     noted: list[int] = []
 
     def restore() -> None:
@@ -82,7 +82,8 @@ def deferred_interruptions() -> Iterator[list[int]]:
         noted.append(number)
         restore()
 
-    handlers = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    endings = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    handlers = {n: signal.signal(n, note) for n in endings if signal.getsignal(n) != signal.SIG_IGN}
     try:
         yield noted
     finally:

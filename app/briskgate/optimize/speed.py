@@ -10,7 +10,7 @@ from briskgate.bench.load import Workload, play
 from briskgate.bench.scripts import Script
 from briskgate.bench.server import private_server
 from briskgate.errors import StartupError
-from briskgate.optimize.candidate import Candidate
+from briskgate.optimize.candidate import Candidate, release_gpu_memory
 from briskgate.progress import progress
 from briskgate.settings import MEGABYTE
 
@@ -21,6 +21,7 @@ def measure_speeds(
     """The medians of the rounds, with `memory_mb` and `weights_mb`. The candidates take turns, so
     that a slow spell of the machine falls on all, and only one is in memory at a time.
     Speculation is off, since it would favour a model for repeating itself."""
+    release_gpu_memory()
     found: list[list[Figures]] = [[] for _ in candidates]
     with progress("Timing", sum(map(len, scripts)) * rounds * len(candidates), "req") as bar:
         for _ in range(rounds):

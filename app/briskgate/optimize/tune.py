@@ -47,6 +47,7 @@ def tune(
     """Before and after, unless nothing is held out."""
     load = candidate.load
     source = prepare(load)
+    out.spare(source.base_folder)
     if source.folder != source.base_folder and not merge:
         raise StartupError(f"{load.model} is an adapter. To tune on top of it, add --merge.")
     encoder = Encoder(source, recipe.max_length)

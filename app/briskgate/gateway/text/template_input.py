@@ -32,10 +32,12 @@ def as_template_input(chat: Chat, shield: Callable[[str], str]) -> tuple[list[Js
         return spelled
 
     called = {call.id: call.name for message in chat.messages for call in message.calls}
-    return list(map(spell, chat.system + chat.messages)), shielded(list(map(_tool, chat.tools)))
+    return list(map(spell, chat.system + chat.messages)), shielded(
+        list(map(spell_tool, chat.tools))
+    )
 
 
-def _tool(tool: Tool) -> Json:
+def spell_tool(tool: Tool) -> Json:
     parameters = pydantic_core.from_json(tool.parameters)
     function = {"name": tool.name, "description": tool.description, "parameters": parameters}
     return {"type": "function", "function": function}
