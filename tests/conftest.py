@@ -114,6 +114,7 @@ def briskgate(cache_dir, tmp_path, monkeypatch, capsys):
         return capsys.readouterr()
 
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("THP_MEM_ALLOC_ENABLE", "0")  # too late for this process
     monkeypatch.setenv("BRISKGATE_CACHE_DIR", str(cache_dir))
     monkeypatch.setenv("BRISKGATE_DEVICE", "cpu")
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}

@@ -47,7 +47,7 @@ def run(flags: dict[str, Any]) -> None:
     from briskgate.bench.load import Workload
     from briskgate.bench.scripts import to_script
     from briskgate.corpus.reader import SAMPLE, read_records
-    from briskgate.optimize.candidate import Candidate, machine_settings
+    from briskgate.optimize.candidate import Candidate, favour_huge_pages, machine_settings
     from briskgate.optimize.speed import measure_speeds
 
     if not (flags["ratio"] or flags["layers"]):
@@ -56,6 +56,7 @@ def run(flags: dict[str, Any]) -> None:
     records, held_out = (flags[name] and read_records(flags[name]) for name in ("data", "held_out"))
     before, after = (Candidate(each, "auto", settings) for each in (flags["model"], flags["out"]))
 
+    favour_huge_pages()
     from briskgate.optimize.prune import Recipe, prune  # imports torch
 
     names = ("ratio", "layers", "calibration_tokens", "learning_rate", "seed")

@@ -30,7 +30,7 @@ def run(flags: dict[str, Any]) -> None:
     from briskgate.bench.presentation import table
     from briskgate.corpus.reader import read_records
     from briskgate.corpus.selection import split
-    from briskgate.optimize.candidate import Candidate, machine_settings
+    from briskgate.optimize.candidate import Candidate, favour_huge_pages, machine_settings
 
     out, settings = model_output(flags), machine_settings(flags)
     records = read_records(flags["data"], need_answers=True, allow_text=False)
@@ -39,6 +39,7 @@ def run(flags: dict[str, Any]) -> None:
     else:
         records, held_out = split(records, flags["split"], flags["seed"])
 
+    favour_huge_pages()
     from briskgate.optimize.tune import Recipe, tune  # imports torch
 
     recipe = Recipe(**{name: flags[name] for name in Recipe.__annotations__})

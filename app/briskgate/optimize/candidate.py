@@ -1,6 +1,7 @@
 """A model at a precision, on this machine: as flags for a server, and as a Load for a runner."""
 
 import gc
+import os
 import shlex
 import sys
 from dataclasses import dataclass
@@ -26,6 +27,11 @@ def machine_settings(flags: dict[str, Any]) -> Settings:
     """Read as `serve` reads them, from flags and variables."""
     given = {name: flags[name] for name in MACHINE_SETTINGS if flags[name] is not None}
     return configure(given).settings
+
+
+def favour_huge_pages() -> None:
+    """Before torch is imported. Faulting in each new tensor is much of a training step on a CPU."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def release_gpu_memory() -> None:

@@ -1,9 +1,7 @@
 """A model in torch, to be changed and written out again."""
 
 import contextlib
-import ctypes
 import json
-import platform
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,7 +23,6 @@ from briskgate.runners.survey import survey
 from briskgate.runners.torch.pretrained import is_out_of_memory, load_pretrained
 
 RECORD_VERSION = 1  # of briskgate.json
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 TEXT_FILES = [
     "tokenizer*.json",
     "special_tokens_map.json",
@@ -51,8 +48,6 @@ class Workbench:
         short = ", since float32 would not fit" * (self._dtype != "float32")
         say(f"Working on {self.device} in {self._dtype}{short}")
         torch.set_num_threads(load.threads)
-        if self.device == "cpu":
-            _keep_freed_memory()
         transformers.logging.disable_progress_bar()
 
     def load(self) -> Any:
@@ -97,14 +92,6 @@ def write_record(folder: Path, record: dict[str, Any]) -> None:
     """How the model in this folder was made. Nothing needs it in order to load the model."""
     header = {"version": RECORD_VERSION, "briskgate": __version__}
     (folder / "briskgate.json").write_text(json.dumps(header | record, indent=2) + "\n")
-
-
-def _keep_freed_memory() -> None:
-    """glibc hands each large tensor back to the system, and faulting the next one in took 40% of a
-    training step."""
-    if platform.libc_ver()[0] == "glibc":
-        for option in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
-            ctypes.CDLL(None).mallopt(option, 2**30)
 
 
 def _copy(source: Path, patterns: list[str], target: Path) -> None:
