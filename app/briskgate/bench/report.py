@@ -63,7 +63,7 @@ class Report:
         return to_json({"load": asdict(self._contest), "servers": servers, "ratios": self._ratios})
 
     def picture(self) -> bytes:
-        panels = {"Tokens/s (more is better)": {"": "tokens_per_second"}} | {
+        panels = {"Tokens/s": {"": "tokens_per_second"}} | {
             f"{TIMES[key]}, ms": {f"p{p}": f"{key}_p{p}_ms" for p in PERCENTS}
             for key in ("first_token", "inter_token", "reply")
         }
@@ -77,7 +77,7 @@ class Report:
                 bars = axes.bar(places, [value or 0 for value in values], width * 0.94, **style)
                 axes.bar_label(bars, list(map(number, values)), fontsize=7.5, padding=1)
             axes.set_xticks(range(len(keys)), list(keys))
-            axes.set(title=title, yticks=[])
+            axes.set(title=title, yticks=[], ymargin=0.1)
             axes.spines["left"].set_visible(False)
         handles = all_axes[0].get_legend_handles_labels()
         figure.legend(*handles, loc="outside lower center", ncols=2, frameon=False)
