@@ -67,7 +67,7 @@ def multiply_tile(op: Matmul, panel: int, row: int, rows: int, ahead: Bytes, pac
 
 @kernel
 def matmul(op: Matmul, rows: int, job: int, jobs: int) -> None:
-    passes = rows // TILE_ROWS + -(-(rows % TILE_ROWS) // 4)
+    passes = rows // TILE_ROWS + -(-(rows % TILE_ROWS) // 4)  # what is left goes by fours
     pace = -(-CACHE_LINE // passes)
     size = panel_bytes(op)
     for panel in range(op.panels * job // jobs, op.panels * (job + 1) // jobs):
@@ -75,18 +75,18 @@ def matmul(op: Matmul, rows: int, job: int, jobs: int) -> None:
         ahead = op.weights + panel * size + (size if passes > 1 else STREAM_AHEAD)
         row = 0
         for _ in range(passes):
-            if TILE_ROWS == 8 and rows - row >= 8:
+            count = TILE_ROWS if rows - row >= TILE_ROWS else min(rows - row, 4)
+            if TILE_ROWS == 8 and count == 8:
                 multiply_tile(op, panel, row, 8, ahead, pace)
-                row += 4
-            elif rows - row >= 4:
+            elif count == 4:
                 multiply_tile(op, panel, row, 4, ahead, pace)
-            elif rows - row == 3:
+            elif count == 3:
                 multiply_tile(op, panel, row, 3, ahead, pace)
-            elif rows - row == 2:
+            elif count == 2:
                 multiply_tile(op, panel, row, 2, ahead, pace)
             else:
                 multiply_tile(op, panel, row, 1, ahead, pace)
-            row, ahead = row + 4, ahead + size // passes
+            row, ahead = row + count, ahead + size // passes
 
 
 @inlined
