@@ -1,9 +1,7 @@
 """A model at a precision, on this machine: as flags for a server, and as a Load for a runner."""
 
-import gc
 import os
 import shlex
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -32,13 +30,6 @@ def machine_settings(flags: dict[str, Any]) -> Settings:
 def favour_huge_pages() -> None:
     """Before torch is imported. Faulting in each new tensor is much of a training step on a CPU."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-
-
-def release_gpu_memory() -> None:
-    """Of models that this process is done with, so that the next is planned with all of it."""
-    gc.collect()
-    if (torch := sys.modules.get("torch")) and torch.accelerator.is_available():
-        torch.accelerator.empty_cache()
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,13 @@ from briskgate.bench.scripts import to_script
 from briskgate.corpus.record import Record
 from briskgate.corpus.selection import spread_over
 from briskgate.errors import StartupError
-from briskgate.optimize.candidate import Candidate, release_gpu_memory
+from briskgate.optimize.candidate import Candidate
 from briskgate.optimize.examples import Encoder, tell_of_the_too_long
 from briskgate.optimize.quality import Quality, Scorer
 from briskgate.optimize.speed import measure_speeds
 from briskgate.progress import progress
 from briskgate.protocol import ModelFacts, Source
+from briskgate.runners.hardware import release_gpu_memory
 from briskgate.runners.loader import load_runner, plan_model
 from briskgate.runners.source import prepare
 

@@ -87,8 +87,8 @@ class Encoder:
     def _answer(self, prompt: str, chat: Chat) -> str:
         """What follows the prompt when the chat's last message is the reply."""
         whole, reply = self.template.render(chat, open_reply=False), chat.messages[-1]
-        if whole.startswith(prompt):  # the plain template opens another reply even so
-            return whole.removeprefix(prompt).removesuffix("\nAssistant:" * self.template.is_plain)
+        if whole.startswith(prompt):
+            return whole.removeprefix(prompt)
         if reply.calls:
             raise InvalidRequestError("This template does not show how a reply spells a tool call.")
         return self.tokenizer.shield(reply.content)

@@ -15,7 +15,7 @@ from briskgate.errors import StartupError
 from briskgate.model_files import read_json
 from briskgate.optimize.anatomy import Anatomy, count_weights, find_anatomy
 from briskgate.optimize.batches import judge, pad
-from briskgate.optimize.candidate import Candidate, release_gpu_memory
+from briskgate.optimize.candidate import Candidate
 from briskgate.optimize.distill import distill
 from briskgate.optimize.examples import Encoder, Example
 from briskgate.optimize.own_text import write_text
@@ -23,6 +23,7 @@ from briskgate.optimize.surgery import least_useful_layers, prune_layers
 from briskgate.optimize.workbench import Workbench, write_record
 from briskgate.outputs import Output
 from briskgate.progress import say
+from briskgate.runners.hardware import release_gpu_memory
 from briskgate.runners.source import prepare
 
 CHANNEL_STEP = 16  # widths that GPUs and our kernels both run well

@@ -10,8 +10,9 @@ from briskgate.bench.load import Workload, play
 from briskgate.bench.scripts import Script
 from briskgate.bench.server import private_server
 from briskgate.errors import StartupError
-from briskgate.optimize.candidate import Candidate, release_gpu_memory
+from briskgate.optimize.candidate import Candidate
 from briskgate.progress import progress
+from briskgate.runners.hardware import release_gpu_memory
 from briskgate.settings import MEGABYTE
 
 

@@ -1,7 +1,9 @@
 """Finds the machine's GPUs, without paying for torch's import on a machine that can have none."""
 
+import gc
 import importlib.util
 import platform
+import sys
 from pathlib import Path
 
 import msgspec
@@ -21,3 +23,10 @@ def detect(device: str) -> Hardware:
         gpus = msgspec.convert(run_errand("find_gpus"), list[Gpu])
     has_bitsandbytes = importlib.util.find_spec("bitsandbytes") is not None
     return Hardware(psutil.virtual_memory().available, gpus, has_bitsandbytes)
+
+
+def release_gpu_memory() -> None:
+    """Of tensors that this process is done with, so that the next plan or step finds it free."""
+    gc.collect()
+    if (torch := sys.modules.get("torch")) and torch.accelerator.is_available():
+        torch.accelerator.empty_cache()

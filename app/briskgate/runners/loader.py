@@ -1,6 +1,5 @@
 """From settings to a plan, and from a plan to a runner. Each runner is imported only if chosen."""
 
-import gc
 import logging
 from pathlib import Path
 
@@ -32,7 +31,7 @@ def load_runner(load: Load, source: Source, plan: Plan) -> tuple[Runner, Plan]:
 
         return CpuRunner(folder, load, plan), plan
 
-    from briskgate.runners.torch.runner import TorchRunner, release_memory
+    from briskgate.runners.torch.runner import TorchRunner
 
     try:
         return TorchRunner(folder, load, plan), plan
@@ -40,7 +39,6 @@ def load_runner(load: Load, source: Source, plan: Plan) -> tuple[Runner, Plan]:
         if load.dtype != "auto":
             raise
     log.warning("%s overflows float16, and will be loaded again in a wider type", load.model)
-    gc.collect()
-    release_memory()
+    hardware.release_gpu_memory()
     model = replace(survey(Checkpoint(folder), load), overflows_float16=True)
     return load_runner(load, source, choose(load, model, hardware.detect(load.device)))

@@ -24,7 +24,7 @@ def prepare(load: Load) -> Source:
         load.model, load.revision, with_code=load.trust_remote_code
     )
     adapter = find_model(load.adapter) if load.adapter else None
-    if is_adapter(folder):
+    if _is_adapter(folder):
         if adapter:
             raise StartupError(f"{load.model} is an adapter itself. Name its base as the model.")
         adapter, base = folder, _find_base(folder, load)
@@ -39,7 +39,7 @@ def prepare(load: Load) -> Source:
     return Source(str(folder), str(text_folder), str(base))
 
 
-def is_adapter(folder: Path) -> bool:
+def _is_adapter(folder: Path) -> bool:
     return (folder / "adapter_config.json").exists() and not (folder / "config.json").exists()
 
 

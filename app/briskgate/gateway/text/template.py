@@ -22,8 +22,9 @@ from briskgate.model_files import read_json
 
 # For base models, which have no template. A reply ends where the model starts another turn.
 PLAIN = (
-    "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content | trim }}\n"
-    "{% endfor %}Assistant:"
+    "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content | trim }}"
+    "{{ '\\n' if add_generation_prompt or not loop.last }}{% endfor %}"
+    "{{ 'Assistant:' if add_generation_prompt }}"
 )
 PLAIN_STOPS = ["\nUser:", "\nAssistant:", "\nSystem:"]
 

@@ -32,9 +32,8 @@ def as_template_input(chat: Chat, shield: Callable[[str], str]) -> tuple[list[Js
         return spelled
 
     called = {call.id: call.name for message in chat.messages for call in message.calls}
-    return list(map(spell, chat.system + chat.messages)), shielded(
-        list(map(spell_tool, chat.tools))
-    )
+    tools = shielded(list(map(spell_tool, chat.tools)))
+    return list(map(spell, chat.system + chat.messages)), tools
 
 
 def spell_tool(tool: Tool) -> Json:

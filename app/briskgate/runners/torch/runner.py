@@ -15,6 +15,7 @@ from briskgate.hashing import digest, source_digest
 from briskgate.protocol import Load, ModelFacts, Plan
 from briskgate.runners.checkpoint import Checkpoint
 from briskgate.runners.context import CONTEXT_KEYS, fit_context, stated_context
+from briskgate.runners.hardware import release_gpu_memory
 from briskgate.runners.torch.cpu_linear import speed_up_projections
 from briskgate.runners.torch.layout import BLOCK_TOKENS
 from briskgate.runners.torch.paged import PagedModel
@@ -57,7 +58,7 @@ class TorchRunner:
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-        release_memory()
+        release_gpu_memory()
         raise MemoryError(
             f"Out of memory on {self.facts.device}. Send a shorter prompt, or serve with a lower "
             "--step-tokens, --max-batch or --kv-cache-mb."
@@ -118,11 +119,6 @@ class TorchRunner:
             kv_blocks=blocks,
             kv_bytes=blocks * block_bytes,
         )
-
-
-def release_memory() -> None:
-    if torch.accelerator.is_available():
-        torch.accelerator.empty_cache()
 
 
 def _options(checkpoint: Checkpoint, load: Load, plan: Plan, device: str) -> dict[str, Any]:
