@@ -1,6 +1,8 @@
 """Redis and nginx, as processes of a benchmark's own."""
 
 import contextlib
+import itertools
+import os
 import socket
 import subprocess
 import tempfile
@@ -20,11 +22,17 @@ http {{
 """
 # A replica that is loading or stopping answers 503, before it has done anything.
 RETRY = "proxy_next_upstream error http_503 non_idempotent;"
+PORTS = range(10_000, 32_000)
+
+_turns = itertools.count(os.getpid() * 997)  # processes that start together count far apart
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+    """From below the ephemeral range, or any connection could take it before its server starts."""
+    for port in (PORTS[next(_turns) % len(PORTS)] for _ in PORTS):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise RuntimeError(f"no port in {PORTS} is free")
 
 
 class Redis:
