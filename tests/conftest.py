@@ -9,6 +9,8 @@ from tests.support import scripted
 from tests.support.redis_server import RedisServer
 from tests.support.server import Server
 
+pytest_plugins = ["tests.support.cache_dir"]
+
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.pop("HF_TOKEN", None)  # the tests use public models, and a hub of their own
 os.environ.pop(
@@ -18,12 +20,6 @@ os.environ.pop(
 signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-
-
-@pytest.fixture(scope="session")
-def cache_dir(tmp_path_factory):
-    """Shared, so that the kernels are compiled once a run."""
-    return tmp_path_factory.mktemp("cache")
 
 
 @pytest.fixture(scope="session")

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from briskgate.errors import StartupError, first_line
+from briskgate.setting_types import split_draft
 from briskgate.settings import ModelEntry, Settings
 
 log = logging.getLogger(__name__)
@@ -55,6 +56,10 @@ def read_config(path: Path) -> tuple[Section, list[Section]]:
                 if key == "model":
                     entry.setdefault("name", name)
         models.append(entry)
+    for section in (top, *models):
+        draft = section.get("draft_model")
+        if isinstance(draft, str) and _is_beside(path, split_draft(draft)[0]):
+            section["draft_model"] = str(path.parent.absolute() / draft)
     for key in top.keys() & {"data_dir", "cache_dir"}:
         top[key] = path.parent / Path(str(top[key])).expanduser()
     return top, models

@@ -8,7 +8,7 @@ import pydantic
 
 from briskgate.config_file import Section, read_config
 from briskgate.errors import StartupError
-from briskgate.setting_types import DEFAULT_TENANT, by_tenant, split_key
+from briskgate.setting_types import by_tenant, split_key
 from briskgate.settings import SECRETS, ModelEntry, ModelOptions, Settings
 
 Schema = TypeVar("Schema", bound=pydantic.BaseModel)
@@ -46,34 +46,39 @@ def configure(flags: dict[str, Any]) -> Configuration:
         ]
 
     def with_shared_options(entry: ModelEntry) -> ModelEntry:
+        """What nobody set stays out of `model_fields_set`."""
         own = entry.model_fields_set - overrides.keys()
-        return entry.model_copy(
-            update={
-                name: getattr(settings, name) for name in ModelOptions.model_fields.keys() - own
-            }
-        )
+        shared = (ModelOptions.model_fields.keys() & settings.model_fields_set) - own
+        return entry.model_copy(update={name: getattr(settings, name) for name in shared})
 
     owners = set(map(split_key, settings.api_key + settings.admin_key))
     if len({key for _, key in owners}) < len(owners):
         raise StartupError("Two tenants have the same key. Give each its own.")
-    tenants = {tenant for tenant, _ in owners} or {DEFAULT_TENANT}
     for tenant in by_tenant(settings.requests_per_minute + settings.tokens_per_minute):
-        if tenant and tenant not in tenants:
+        if tenant and tenant not in settings.tenants:
             raise StartupError(f"A rate limit names the tenant {tenant}, which has no key.")
     names = Counter(name for each in entries for name in {each.served_name, *each.aliases})
     if repeated := [name for name, count in names.items() if count > 1]:
         raise StartupError(f"Two models are called {repeated[0]}. Give each its own name.")
     for each in entries:
-        if each.upstreams and (each.adapter or each.model_kwargs or each.revision):
+        if each.upstreams and any(
+            [each.adapter, each.model_kwargs, each.revision, each.draft_model]
+        ):
             raise StartupError(
-                f"{each.served_name} runs on upstreams, so it takes no adapter, revision or "
-                "model_kwargs."
+                f"{each.served_name} runs on upstreams, so it takes no adapter, revision, "
+                "draft_model or model_kwargs."
             )
         if each.fallback and each.fallback not in names.keys() - {each.served_name, *each.aliases}:
             raise StartupError(
                 f"The fallback of {each.served_name}, {each.fallback}, is not another served model."
             )
-    return Configuration(settings, [with_shared_options(each) for each in entries])
+    models = [with_shared_options(each) for each in entries]
+    for each in models:
+        if each.draft_model and not each.speculation:
+            raise StartupError(
+                f"{each.served_name} has a draft model, and speculation is off. Remove one of them."
+            )
+    return Configuration(settings, models)
 
 
 def _validate(schema: type[Schema], values: Section, locate: Callable[[str], str]) -> Schema:

@@ -7,6 +7,8 @@ import msgspec
 
 _LENGTH = struct.Struct("<I")
 
+DraftSource = Literal["context", "replies", "prediction", "model"]
+
 
 class Sampling(msgspec.Struct, frozen=True, kw_only=True):
     """How a token is chosen. The defaults change nothing and choose greedily."""
@@ -33,6 +35,7 @@ class Source(msgspec.Struct, frozen=True):
     folder: str
     tokenizer_folder: str
     base_folder: str  # its chat template stands if the tokenizer's folder has none
+    draft: "Source | None" = None
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
@@ -45,6 +48,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     kv_bytes: int  # for each worker
     weight_bytes: int  # an estimate, for one copy
     reason: str
+    step_tokens: int | None = None  # in place of the load's
+    draft: "Load | None" = None  # of its draft model, with a source and a plan
 
 
 class ContextStore(msgspec.Struct, frozen=True, kw_only=True):
@@ -66,16 +71,21 @@ class Load(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     device: str = "auto"
     dtype: str = "auto"
     quantization: str = "auto"
+    activations: str = "auto"
     trust_remote_code: bool = False
     model_kwargs: dict[str, Any] = {}
     workers: int = 1
     threads: int
     max_context: int | None
     kv_bytes: int
+    may_grow_kv: bool = False  # on a GPU with room for more
     step_tokens: int
+    may_grow_step: bool = False  # likewise
     step_seconds: float | None = None
     max_batch: int
     speculation: bool = False
+    draft_model: str | None = None  # NAME or NAME:PRECISION
+    reply_index_bytes: int = 0  # for each scope
     context_store: ContextStore | None = None
     source: Source | None = None  # once it is known, nothing is downloaded
     plan: Plan | None = None
@@ -102,10 +112,18 @@ class Generate(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     priority: int = 0  # lower goes first
     grammar: Grammar | None = None
     start_by: float | None = None  # by perf_counter, which all processes share
+    prediction: list[int] = []
+    may_index: bool = False  # its reply may be kept, to guess the scope's later ones
 
 
 class Cancel(msgspec.Struct, frozen=True, tag=True):
     id: int
+
+
+class Forget(msgspec.Struct, frozen=True, tag=True):
+    """Erase the index of earlier replies of each scope that matches."""
+
+    pattern: str  # * is any text
 
 
 class Ping(msgspec.Struct, frozen=True, tag=True):
@@ -132,6 +150,7 @@ class ModelFacts(msgspec.Struct, frozen=True, kw_only=True):
     threads: int
     dtype: str
     quantization: str
+    activations: str | None = None  # of the CPU runner's projections
     weight_bytes: int
     weight_types: dict[str, int]  # bytes of each
     batching: bool = True  # else one sequence at a time, and no prefix reuse
@@ -140,6 +159,8 @@ class ModelFacts(msgspec.Struct, frozen=True, kw_only=True):
     block_tokens: int
     kv_blocks: int
     kv_bytes: int
+    draft_model: str | None = None
+    draft: "ModelFacts | None" = None
 
 
 class Planned(msgspec.Struct, frozen=True, tag=True):
@@ -170,6 +191,7 @@ class Token(msgspec.Struct, frozen=True, array_like=True):
     started_at: float  # of its sequence's first step, by perf_counter
     last: bool
     is_closing: bool  # it completes the grammar
+    is_predicted: bool = False  # the request's prediction had it in this place
 
 
 FailureKind = Literal["fault", "grammar", "late"]
@@ -202,9 +224,10 @@ class Frame(msgspec.Struct, frozen=True, tag=True):
     counters: Counters
     batch_size: int = 0
     context_blocks: dict[str, int] = {}  # the context cache's, by event, since the last frame
+    drafts: dict[DraftSource, tuple[int, int]] = {}  # tokens proposed in this step, and accepted
 
 
-ToWorker = Load | Generate | Cancel | Ping | Profiling
+ToWorker = Load | Generate | Cancel | Forget | Ping | Profiling
 ToGateway = Planned | Loaded | LoadFailed | Frame | Profile
 Message = TypeVar("Message")
 

@@ -53,6 +53,12 @@ def _key(given: SecretStr) -> SecretStr:
     return given
 
 
+def split_draft(given: str) -> tuple[str, str | None]:
+    """NAME[:PRECISION] as (name, precision)."""
+    name, _, precision = given.rpartition(":")
+    return (name, precision) if name and precision in ("8bit", "4bit") else (given, None)
+
+
 def _http_url(url: str) -> str:
     """It is shown in logs and metrics, so it may hold no secret."""
     if not re.fullmatch(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?(/[^\s?#]*)?", url):

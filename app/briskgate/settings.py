@@ -18,6 +18,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from briskgate.early_stop import EarlyStop
 from briskgate.setting_types import (
+    DEFAULT_TENANT,
     BaseUrl,
     DefaultRules,
     Device,
@@ -28,6 +29,7 @@ from briskgate.setting_types import (
     Origin,
     Rate,
     Seconds,
+    split_key,
 )
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -52,6 +54,8 @@ class ModelOptions(BaseModel):
     """auto, float32, bfloat16 or float16."""
     quantization: Literal["auto", "none", "8bit", "4bit"] = "auto"
     """auto, none, 8bit or 4bit."""
+    activations: Literal["auto", "int8", "int16"] = "auto"
+    """Of the CPU kernels at 8bit. auto is int8 where that is faster and the model bears it."""
     trust_remote_code: bool = False
     """Let a model run Python code from its own repository."""
     workers: int = Field(default=1, ge=1, le=256)
@@ -71,13 +75,17 @@ class ModelOptions(BaseModel):
     cache_matching: Literal["exact", "loose"] = "exact"
     """exact, or loose to ignore letter case and spacing in what users ask."""
     kv_cache_mb: float = Field(default=1024, gt=0, le=2**22)
-    """KV cache per worker. On a CPU, memory is taken only as it fills."""
+    """KV cache per worker. On a CPU, memory is taken as it fills. Unset, it grows to suit a GPU."""
     step_tokens: int = Field(default=128, ge=1, le=8192)
-    """The most tokens computed in a step."""
+    """The most tokens computed in a step. Unset, it grows to suit a GPU."""
     step_ms: float = Field(default=40, gt=0)
     """About how long reading prompts may hold up running streams in each step."""
     speculation: bool = True
     """Guess tokens from earlier text and check several in a step. Replies stay the same."""
+    draft_model: Name | None = None
+    """NAME[:8bit|:4bit]: a small model with the same vocabulary, to guess tokens with."""
+    draft_index_mb: float = Field(default=32, ge=0, le=2**16)
+    """Each worker's index of earlier replies to guess from, split among tenants; 0 is none."""
     max_batch: int = Field(default=64, ge=1)
     """Sequences that a worker runs at once; at most --step-tokens are."""
     max_queue: int = Field(default=256, ge=0)
@@ -210,6 +218,10 @@ class Settings(BaseSettings, ModelOptions):
     """Where the embedded store lives."""
     cache_dir: Folder = platformdirs.user_cache_path("briskgate")
     """Where packed weights and compiled kernels live."""
+
+    @property
+    def tenants(self) -> set[str]:
+        return {split_key(key)[0] for key in self.api_key + self.admin_key} or {DEFAULT_TENANT}
 
     @field_validator(
         "model",

@@ -169,7 +169,7 @@ def test_items_can_be_deleted_while_they_are_listed_and_damage_blocks_no_deletio
         conversations.items.delete(item.id, conversation_id=id_)
     assert conversations.items.list(id_).data == []
 
-    redis_server.call("HSET", *redis_server.call("KEYS", "*"), "0", "{")
+    redis_server.call("HSET", *redis_server.call("KEYS", "*:history:*"), "0", "{")
     with pytest.raises(openai.InternalServerError, match="damaged"):
         conversations.items.list(id_)
     assert conversations.delete(id_).deleted

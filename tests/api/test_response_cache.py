@@ -37,6 +37,7 @@ CHANGES = {
     "tools": TOOLS[:1],
     "tool_choice": "none",
     "parallel_tool_calls": False,
+    "prediction": {"type": "content", "content": "a"},
     "truncation": "disabled",
 }
 NOT_IN_THE_KEY = {

@@ -1,19 +1,38 @@
+import random
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from briskgate.engine.blocks import BlockPool
-from briskgate.engine.drafts import Drafter
 from briskgate.engine.scheduler import Scheduler
-from briskgate.engine.sequence import Sequence
+from briskgate.engine.sequence import Draft, Sequence
 from tests.support.scripted import PagedTokens
 
 BLOCK = 4
 
 
+def random_drafts(seed):
+    """Tokens are 0 or 1, so wherever the chain is wrong an alternative is right."""
+    chance = random.Random(seed)
+
+    def make_drafts(rooms, rows):
+        drafts = {}
+        for sequence, room in rooms.items():
+            chain = chance.choices([0, 1], k=chance.randint(0, max(0, min(room, rows))))
+            depths = [depth for depth in range(len(chain)) if chance.random() < 0.5]
+            others = {depth: 1 - chain[depth] for depth in depths[: rows - len(chain)]}
+            drafts[sequence] = Draft(chain, others)
+            rows -= drafts[sequence].rows
+        return drafts
+
+    return make_drafts
+
+
 class Engine:
     """Checks at each step that every sequence would attend to exactly its own tokens."""
 
-    def __init__(self, blocks=100, step_tokens=10, max_batch=4):
+    def __init__(self, blocks=100, step_tokens=10, max_batch=4, make_drafts=None):
+        self.make_drafts = make_drafts
         self.scheduler = Scheduler(BlockPool(blocks, BLOCK), step_tokens, max_batch)
         self.kv, self.budget, self.final_lengths = PagedTokens(blocks, BLOCK), step_tokens, {}
 
@@ -28,20 +47,23 @@ class Engine:
         del self.final_lengths[sequence]
 
     def step(self, tokens_in_time=None):
-        batch = self.scheduler.schedule(tokens_in_time, draft_cost=0.1)
+        batch = self.scheduler.schedule(tokens_in_time, self.make_drafts)
         sizes = [len(span.tokens) for span in batch.spans]
         assert bool(sizes) == bool(self.final_lengths)
         assert sum(sizes) <= self.budget
+        outputs = []  # what each has attended to
         for span, seen in zip(batch.spans, self.kv.write(batch), strict=True):
-            (sequence,) = (each for each in self.scheduler.running if each.blocks is span.blocks)
-            assert seen == (sequence.tokens + sequence.draft)[: len(seen)]
-            assert len(seen) < sequence.limit
-        for sequence in self.scheduler.commit(batch):
-            for guess in [*sequence.draft, None]:
+            outputs += [seen[: len(seen) - back] for back in reversed(range(span.outputs))]
+        self.scheduler.commit()
+        for sequence in self.scheduler.due:
+            own = [outputs.pop(0) for _ in range(1 + sequence.draft.rows)]
+            assert max(map(len, own)) < sequence.limit
+            row = depth = 0
+            while row is not None:
+                assert own[row] == sequence.tokens
                 sequence.tokens.append(sum(sequence.tokens) % 2)
-                if sequence.tokens[-1] != guess:
-                    break
-                self.scheduler.advance(sequence, 1)
+                row = self.scheduler.accept(sequence, depth)
+                depth += 1
             if len(sequence.tokens) == self.final_lengths[sequence]:
                 self.remove(sequence)
         return sizes
@@ -69,13 +91,22 @@ def test_a_time_limit_shortens_chunks_only_while_a_stream_is_waiting():
     assert [engine.step(tokens_in_time=4) for _ in range(3)] == [[9, 1], [1, 4], [10]]
 
 
-def test_drafts_stop_for_a_prompt_and_for_a_busy_batch():
-    engine = Engine(step_tokens=100, max_batch=12)
-    engine.add([0] * 20, reply_length=90, drafter=Drafter())
-    assert (engine.step(), engine.step()[0] > 4) == ([20], True)
-    for token in range(10):
-        engine.add([token + 2] * 2, reply_length=3)
-    assert [engine.step()[0] > 1 for _ in range(4)] == [False, False, False, True]
+def test_drafts_stop_while_a_prompt_is_read():
+    engine = Engine(make_drafts=lambda rooms, _: dict.fromkeys(rooms, Draft([5, 5])))
+    engine.add([0] * 3, reply_length=20)
+    assert [engine.step(), engine.step()] == [[3], [3]]
+    engine.add(range(100, 115))
+    assert [engine.step() for _ in range(3)] == [[1, 9], [1, 6], [3]]
+
+
+def test_a_right_alternative_gives_one_more_token_and_its_kv_is_reused():
+    engine = Engine(make_drafts=lambda rooms, _: dict.fromkeys(rooms, Draft([0, 5, 5], {1: 0})))
+    sequence = engine.add([0] * 5, reply_length=7)
+    assert [engine.step(), engine.step(), len(sequence.tokens)] == [[5], [4, 1], 9]
+    engine.finish()
+    again = engine.add(sequence.tokens)
+    engine.finish()
+    assert again.cached_tokens == 11
 
 
 def test_a_short_prompt_does_not_wait_behind_long_ones():
@@ -181,7 +212,7 @@ def test_scopes_take_turns_and_priority_orders_a_scopes_own():
 def test_any_mix_of_arrivals_and_cancels_finishes_and_frees_every_block(
     blocks, step_tokens, actions
 ):
-    engine = Engine(blocks, step_tokens)
+    engine = Engine(blocks, step_tokens, make_drafts=random_drafts(len(actions)))
     for action in actions:
         if isinstance(action, tuple):
             shared, own, reply_length, scope, is_spare = action
@@ -189,7 +220,6 @@ def test_any_mix_of_arrivals_and_cancels_finishes_and_frees_every_block(
                 "scope": scope,
                 "public_blocks": min(shared // BLOCK, 1),
                 "is_spare": is_spare,
-                "drafter": Drafter() if reply_length % 3 else None,
             }
             engine.add([1] * shared + own, 1 if is_spare else reply_length, **fields)
         elif action.startswith("step"):

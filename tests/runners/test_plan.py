@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from briskgate.errors import StartupError
 from briskgate.protocol import Load
 from briskgate.runners.plan import GPU_RESERVE, Gpu, Hardware, Survey, choose
+from briskgate.runners.torch.architectures import explain_mismatch
 
 GB = 2**30
 # 6.7 GB in half precision.
@@ -106,6 +107,8 @@ def test_the_choice(model, hardware, settings, expected, reason):
         (MODEL, cuda(4), {"device": "cuda", "quantization": "none"}, "Try --quantization 4bit"),
         (MODEL, cuda(4), {"device": "cuda", "workers": 2}, "Try fewer --workers, a smaller"),
         (AWQ, CPU, {"quantization": "8bit"}, "unquantized release"),
+        (MODEL, CPU, {"quantization": "4bit", "activations": "int16"}, "Remove --activations"),
+        (MODEL, cuda(24), {"activations": "int8"}, "is for the CPU kernels"),
         (BLOOM, Hardware(GB, [], False), {"quantization": "8bit"}, "needs bitsandbytes"),
     ],
 )
@@ -128,3 +131,36 @@ def test_every_explicit_choice_is_honoured_and_no_gpu_is_overfilled():
         assert (len(chosen.devices), chosen.kv_bytes > 0) == (workers, True)
         each = chosen.weight_bytes + chosen.kv_bytes + GPU_RESERVE
         assert all(chosen.devices.count(gpu.name) * each <= gpu.free_bytes for gpu in hardware.gpus)
+
+
+def test_defaults_grow_to_suit_a_card_and_settings_do_not():
+    free = {"may_grow_kv": True, "may_grow_step": True, "max_batch": 64}
+    large, medium, tight = (plan(MODEL, cuda(size), **free) for size in (80, 12, 8))
+    assert (large.kv_bytes // GB, large.step_tokens) == (63, 2048)
+    assert (medium.kv_bytes // GB, medium.step_tokens) == (3, 512)
+    assert (tight.kv_bytes, tight.step_tokens) == (GB, None)
+    assert plan(MODEL, cuda(80), **free, max_context=512).kv_bytes < 5 * GB
+    for fixed in (plan(MODEL, cuda(80)), plan(MODEL, MAC, **free), plan(MODEL, CPU, **free)):
+        assert (fixed.kv_bytes, fixed.step_tokens) == (GB, None)
+
+
+@pytest.mark.parametrize(
+    ("capability", "built_for", "verdict"),
+    [
+        ((6, 1), ["sm_75", "sm_80", "sm_120", "compute_120"], "too old"),
+        ((12, 0), ["sm_75", "sm_90a"], "too new"),
+        ((8, 9), ["sm_75", "sm_86", "sm_120"], None),
+        ((13, 0), ["sm_75", "compute_120"], None),
+        ((9, 4), ["gfx90a", "gfx942"], None),
+    ],
+)
+def test_a_card_that_torch_has_no_code_for_is_named_and_passed_over(capability, built_for, verdict):
+    problem = explain_mismatch("Tesla P40", capability, built_for)
+    hardware = Hardware(64 * GB, [Gpu("cuda:0", 24 * GB, True, problem)])
+    if not verdict:
+        assert plan(MODEL, hardware).devices == ["cuda:0"]
+        return
+    chosen = plan(MODEL, hardware)
+    assert (chosen.devices, verdict in chosen.reason) == (["cpu"], True)
+    with pytest.raises(StartupError, match=f"Tesla P40.*{verdict}.*Install a torch"):
+        plan(MODEL, hardware, device="cuda")

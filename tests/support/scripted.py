@@ -26,10 +26,11 @@ BAR = len(CONTROLS) + ord("|") - ord("!")
 CONTEXT, BLOCK = 1024, 16
 
 
-def write_model(folder, step_seconds=0.0, context=CONTEXT, **tokenizer_config):
+def write_model(folder, step_seconds=0.0, context=CONTEXT, runner="scripted", **tokenizer_config):
+    """Workers guess tokens only if `runner` is "cpu"."""
     write_byte_level(folder, WORDS, **tokenizer_config)
     (folder / "config.json").write_text(
-        json.dumps({"step_seconds": step_seconds, "context": context})
+        json.dumps({"step_seconds": step_seconds, "context": context, "runner": runner})
     )
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [SEVEN, NINE]}))
     return folder
@@ -61,6 +62,8 @@ class PagedTokens:
         for span in batch.spans:
             for position, token in enumerate(span.tokens, span.start):
                 self.cache[span.blocks[position // size], position % size] = token
+        for source, target, shared in batch.forks:
+            self.cache[target, :shared] = self.cache[source, :shared]
         return [
             self.cache[span.blocks].ravel()[: span.start + len(span.tokens)].tolist()
             for span in batch.spans
@@ -73,7 +76,7 @@ class ScriptedRunner:
         self._kv = PagedTokens(1024, BLOCK)
         self.facts = ModelFacts(
             fingerprint=str(self._pause),
-            runner="scripted",
+            runner=read_json(folder / "config.json").get("runner", "scripted"),
             device="cpu",
             kernels="none",
             threads=load.threads,

@@ -5,8 +5,8 @@ def test_fetching_pauses_for_a_while_when_computing_is_faster(monkeypatch, caplo
     now = 100.0
     monkeypatch.setattr(pace.time, "monotonic", lambda: now)
     judge = pace.Pace()
-    judge.note_step(tokens=1, outputs=1, seconds=1.0)  # a decode step says nothing about prompts
-    judge.note_step(tokens=100, outputs=0, seconds=0.1)
+    judge.note_step(tokens=1, seconds=1.0)  # a decode step says nothing about prompts
+    judge.note_step(tokens=100, seconds=0.1)
     judge.note_fetch(tokens=100, seconds=0.09)
     assert judge.favours_fetching
     judge.note_fetch(tokens=200, seconds=0.3)
@@ -16,10 +16,9 @@ def test_fetching_pauses_for_a_while_when_computing_is_faster(monkeypatch, caplo
     assert judge.favours_fetching
 
 
-def test_chunks_and_drafts_are_sized_by_what_was_timed():
+def test_chunks_are_sized_by_what_was_timed():
     judge = pace.Pace()
-    assert (judge.tokens_in(0.05), judge.draft_cost) == (None, pace.FIRST_DRAFT_COST)
-    judge.note_step(tokens=128, outputs=0, seconds=0.125)
-    judge.note_step(tokens=2, outputs=2, seconds=1 / 128)
+    assert judge.tokens_in(0.05) is None
+    judge.note_step(tokens=128, seconds=0.125)
+    judge.note_step(tokens=2, seconds=1 / 128)
     assert [judge.tokens_in(seconds) for seconds in (1 / 16, 0.001, None)] == [64, 32, None]
-    assert judge.draft_cost == pace.OUTPUT_SURCHARGE / 8

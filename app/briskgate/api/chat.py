@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 from pydantic import BeforeValidator, Field
 
 from briskgate.api.base import Schema
@@ -24,9 +24,14 @@ from briskgate.gateway.history.records import Item, new_id
 from briskgate.gateway.request import Chat, Message, Output, Request, Tool, ToolCall
 
 
-def _join_parts(content: object) -> object:
-    parts = text_parts(content, ("text",))
-    return "\n".join(parts) if isinstance(parts, list) else parts
+def _joined_text(separator: str) -> BeforeValidator:
+    """Takes a string, or a list of text parts."""
+
+    def join(content: object) -> object:
+        parts = text_parts(content, ("text",))
+        return separator.join(parts) if isinstance(parts, list) else parts
+
+    return BeforeValidator(join, json_schema_input_type=str | list[dict[str, str]])
 
 
 class CalledFunction(Schema):
@@ -43,9 +48,7 @@ class ChatMessage(Schema):
     unsupported: ClassVar[dict[str, list[Any]]] = {"function_call": [], "audio": []}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[
-        str | None, BeforeValidator(_join_parts, json_schema_input_type=str | list[dict[str, str]])
-    ] = None
+    content: Annotated[str | None, _joined_text("\n")] = None
     name: str | None = Field(default=None, max_length=256)
     tool_calls: list[ChatToolCall] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_call_id: CallId | None = None
@@ -68,6 +71,11 @@ class ChatMessage(Schema):
         )
 
 
+class Prediction(Schema):
+    type: Literal["content"]
+    content: Annotated[str, _joined_text("")]
+
+
 class ChatBody(GenerationBody):
     unsupported: ClassVar[dict[str, list[Any]]] = {
         "functions": [[]],
@@ -87,6 +95,7 @@ class ChatBody(GenerationBody):
     parallel_tool_calls: bool = True
     conversation: ConversationId | None = None
     truncation: Truncation = "auto"
+    prediction: Prediction | None = None
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
 
@@ -98,7 +107,8 @@ class ChatBody(GenerationBody):
         messages = [each.to_message(index) for index, each in enumerate(self.messages)]
         chat = Chat.of(messages, () if self.tool_choice == "none" else self._tools())
         logprobs = self.top_logprobs if self.logprobs else None
-        return self._request([chat], logprobs, truncate=self.truncation == "auto")
+        request = self._request([chat], logprobs, truncate=self.truncation == "auto")
+        return replace(request, prediction=self.prediction.content) if self.prediction else request
 
     def to_items(self) -> list[Item]:
         items = []

@@ -6,8 +6,9 @@ from abc import abstractmethod
 from typing import ClassVar
 
 from briskgate.api.wire import Json, WireFormat
-from briskgate.gateway.events import Delta, Usage
+from briskgate.gateway.events import Delta
 from briskgate.gateway.reply import Reply
+from briskgate.gateway.request import Request
 
 
 class ChoicesFormat(WireFormat):
@@ -16,14 +17,17 @@ class ChoicesFormat(WireFormat):
     chunk_object: ClassVar[str]
     terminator = b"data: [DONE]\n\n"
 
-    def __init__(self, reply: Reply, *, with_logprobs: bool, with_usage: bool) -> None:
-        self.reply, self._with_logprobs, self._with_usage = reply, with_logprobs, with_usage
+    def __init__(self, reply: Reply, request: Request, *, with_usage: bool) -> None:
+        self.reply = reply
+        self._with_logprobs = "logprobs" in request.sampling
+        self._with_prediction = request.prediction is not None
+        self._with_usage = with_usage
         id_ = f"{self.id_prefix}-{secrets.token_hex(12)}"
         self._head = {"id": id_, "created": int(time.time()), "model": reply.model}
 
     def whole(self, deltas: list[Delta]) -> Json:
         choices = [self._choice(d, self._whole_text(d)) for d in deltas]
-        body = {"object": self.whole_object, "choices": choices, "usage": _usage(self.reply.usage)}
+        body = {"object": self.whole_object, "choices": choices, "usage": self._usage()}
         return self._head | body
 
     def opening_chunks(self) -> list[Json]:
@@ -33,7 +37,7 @@ class ChoicesFormat(WireFormat):
         return [self._chunk([self._choice(d, self._chunk_text(d))]) for d in deltas]
 
     def closing_chunks(self) -> list[Json]:
-        return [self._chunk([]) | {"usage": _usage(self.reply.usage)}] if self._with_usage else []
+        return [self._chunk([]) | {"usage": self._usage()}] if self._with_usage else []
 
     def failure_chunks(self, error: Json) -> list[Json]:
         return [error]
@@ -50,6 +54,21 @@ class ChoicesFormat(WireFormat):
             "stop_reason": delta.stop_reason,
         }
 
+    def _usage(self) -> Json:
+        usage = self.reply.usage
+        counts: Json = {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        }
+        if self._with_prediction:
+            counts["completion_tokens_details"] = {
+                "accepted_prediction_tokens": usage.accepted_prediction_tokens,
+                "rejected_prediction_tokens": usage.rejected_prediction_tokens,
+            }
+        return counts
+
     @abstractmethod
     def _whole_text(self, delta: Delta) -> Json: ...
 
@@ -64,12 +83,3 @@ def _finish_reason(delta: Delta) -> str | None:
     if delta.stop_reason in (None, "tool_calls", "content_filter"):
         return delta.stop_reason
     return "length" if delta.is_cut_short else "stop"
-
-
-def _usage(usage: Usage) -> Json:
-    return {
-        "prompt_tokens": usage.prompt_tokens,
-        "completion_tokens": usage.completion_tokens,
-        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-    }

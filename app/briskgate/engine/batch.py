@@ -1,6 +1,7 @@
 """What the scheduler asks a runner to compute in one step."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,7 +14,16 @@ class Span:
     outputs: int  # the logits of its last so many tokens are wanted
 
 
+class Fork(NamedTuple):
+    """`target` starts as `source` does, even in what this step computes, and then differs."""
+
+    source: int
+    target: int
+    shared: int  # positions
+
+
 @dataclass(slots=True)
 class Batch:
     spans: list[Span] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)  # (from, to) blocks, done first
+    forks: list[Fork] = field(default_factory=list)  # for the CPU runner only

@@ -4,14 +4,18 @@ import heapq
 import itertools
 import math
 from collections import Counter, deque
+from collections.abc import Callable
 
-from briskgate.engine.batch import Batch, Span
+from briskgate.engine.batch import Batch, Fork, Span
 from briskgate.engine.blocks import BlockPool
-from briskgate.engine.sequence import Sequence
+from briskgate.engine.sequence import Draft, Sequence
 
 LONG_PROMPTS = 4  # read at once
 LOOKAHEAD = 8  # waiting sequences to try, past those that wait for a shared prefix
 SPARE_SHARE = 4  # spare work takes steps this much shorter, as a request may have to wait one out
+
+# Takes the longest chain that each stream has room for, and the rows that all drafts may have.
+MakeDrafts = Callable[[dict[Sequence, int], int], dict[Sequence, Draft]]
 
 
 class Scheduler:
@@ -26,10 +30,11 @@ class Scheduler:
         self.running: list[Sequence] = []  # oldest first
         self.waiting: deque[Sequence] = deque()
         self.spare: list[Sequence] = []  # holding no blocks; the last is the next
+        self.due: list[Sequence] = []  # a token from the last batch, in the order of its outputs
         self.preemptions = 0
         self._turns: dict[str, int] = {}  # when each scope last had a sequence admitted
         self._turn_numbers = itertools.count(1)
-        self._scheduled: list[Sequence] = []  # whose spans the last batch holds
+        self._grants: dict[Sequence, int] = {}  # of each, the tokens that the last batch reads
         self._size = pool.block_tokens
         self._step_tokens, self.max_batch = step_tokens, min(max_batch, step_tokens)
 
@@ -62,10 +67,17 @@ class Scheduler:
             return sequence.unread
         return len(sequence.tokens) - len(self.cached_blocks(sequence)) * self._size
 
-    def schedule(self, tokens_in_time: int | None = None, draft_cost: float = 1.0) -> Batch:
+    def schedule(
+        self, tokens_in_time: int | None = None, make_drafts: MakeDrafts | None = None
+    ) -> Batch:
         """While streams wait on this step, prompts get no more than `tokens_in_time`.
-        `draft_cost` is the share of a step's time that one more token adds."""
+
+        A stream's outputs are those of its own token, of its draft's chain, and then of each
+        alternative.
+        """
         batch = Batch()
+        for sequence in self._grants:
+            self._drop_draft(sequence)
         is_spare_step = self._fit_in_spare_work(batch)
         self._grow_running()
         grants = {sequence: 1 for sequence in self.running if sequence.unread == 1}
@@ -81,42 +93,79 @@ class Scheduler:
             prompts.append(admitted)
         grants |= _share_out(budget, prompts)
 
-        self._scheduled = list(grants)
-        room = 0 if prompts or self.waiting or not grants else budget // len(grants)
+        self._grants = grants
+        self.due = [sequence for sequence, count in grants.items() if count == sequence.unread]
+        drafts = {}
+        if make_drafts and grants and not (prompts or self.waiting):
+            drafts = make_drafts({each: self._draft_room(each) for each in grants}, budget)
         for sequence, count in grants.items():
-            # A draft pays if it is likelier to be right than the tokens that its time would give.
-            sequence.draft = self._draft(sequence, draft_cost * len(grants), room)
-            start, outputs = sequence.computed, (count == sequence.unread) + len(sequence.draft)
-            tokens = sequence.tokens[start : start + count] + sequence.draft
-            batch.spans.append(Span(tokens, start, sequence.blocks, outputs))
+            self._add_spans(batch, sequence, count, drafts.get(sequence, Draft()))
         return batch
 
-    def commit(self, batch: Batch) -> list[Sequence]:
-        """Record a computed batch, and return the sequences that are due a token, in order."""
-        due = []
-        for sequence, span in zip(self._scheduled, batch.spans, strict=True):
-            self.advance(sequence, len(span.tokens) - len(sequence.draft))
-            if span.outputs:
-                due.append(sequence)
-        return due
+    def commit(self) -> None:
+        """Record that the last batch was computed."""
+        for sequence, count in self._grants.items():
+            self._advance(sequence, count)
 
-    def advance(self, sequence: Sequence, count: int) -> None:
-        """So many more of its tokens have their KV. A drafted one has, once it has been chosen."""
+    def accept(self, sequence: Sequence, depth: int) -> int | None:
+        """The sequence has a new token, for this depth of its draft. If the draft guessed it, its
+        KV is kept, and the result says which of the sequence's outputs follows it."""
+        draft, token = sequence.draft, sequence.tokens[-1]
+        if draft.chain[depth : depth + 1] == [token]:
+            self._advance(sequence, 1)
+            return 1 + depth
+        if draft.alternatives.get(depth) != token:
+            return None
+        index = sequence.computed // self._size
+        self.pool.release([sequence.blocks[index]])
+        sequence.blocks[index] = sequence.forks.pop(depth)
+        self._drop_draft(sequence)  # nothing was guessed after an alternative
+        self._advance(sequence, 1)
+        return 1 + len(draft.chain) + list(draft.alternatives).index(depth)
+
+    def _advance(self, sequence: Sequence, count: int) -> None:
+        """So many more of its tokens have their KV."""
         start, sequence.computed = sequence.computed, sequence.computed + count
         for index in range(start // self._size, sequence.computed // self._size):
             self._publish(sequence, index)
 
-    def _draft(self, sequence: Sequence, least_chance: float, room: int) -> list[int]:
-        """It may take a block, but not one of those kept spare for the streams."""
-        if not sequence.drafter or sequence.unread > 1:
-            return []
-        length, may_grow = len(sequence.tokens), self.pool.available > len(self.running)
-        fits = (len(sequence.blocks) + may_grow) * self._size
-        most = min(room, fits - length, sequence.limit - length - 1)
-        draft = sequence.drafter.draft(sequence.tokens, least_chance, most)
-        if length + len(draft) > len(sequence.blocks) * self._size:
+    @property
+    def _has_block_for_drafts(self) -> bool:
+        """They take none of those kept spare for the streams."""
+        return self.pool.available > len(self.running)
+
+    def _draft_room(self, sequence: Sequence) -> int:
+        fits = (len(sequence.blocks) + self._has_block_for_drafts) * self._size
+        return min(fits, sequence.limit - 1) - len(sequence.tokens)
+
+    def _add_spans(self, batch: Batch, sequence: Sequence, count: int, draft: Draft) -> None:
+        """With as much of the draft as there are blocks for."""
+        length = len(sequence.tokens)
+        chain = draft.chain[: self._draft_room(sequence)] if draft.chain else []
+        if length + len(chain) > len(sequence.blocks) * self._size:
             sequence.blocks.append(self.pool.allocate())
-        return draft
+        start = sequence.computed
+        tokens = sequence.tokens[start : start + count] + chain
+        outputs = (count == sequence.unread) + len(chain)
+        batch.spans.append(Span(tokens, start, sequence.blocks, outputs))
+
+        # An alternative has the position of a token of the chain, and so needs a block of its own.
+        for depth, token in draft.alternatives.items():
+            if depth < len(chain) and self._has_block_for_drafts:
+                index, slot = divmod(length + depth, self._size)
+                block = sequence.forks[depth] = self.pool.allocate()
+                if slot:
+                    batch.forks.append(Fork(sequence.blocks[index], block, slot))
+                table = [*sequence.blocks[:index], block]
+                batch.spans.append(Span([token], length + depth, table, 1))
+        sequence.draft = Draft(
+            chain, {depth: draft.alternatives[depth] for depth in sequence.forks}
+        )
+
+    def _drop_draft(self, sequence: Sequence) -> None:
+        self.pool.release(list(sequence.forks.values()))
+        sequence.forks.clear()
+        sequence.draft = Draft()
 
     def _fit_in_spare_work(self, batch: Batch) -> bool:
         """It runs alone. When it gives way, what it has computed is there for others to use."""
@@ -207,6 +256,7 @@ class Scheduler:
     def _stop_running(self, sequence: Sequence) -> None:
         if sequence.computed % self._size:
             self._publish(sequence, sequence.computed // self._size)
+        self._drop_draft(sequence)
         self.pool.release(sequence.blocks)
         sequence.blocks, sequence.computed = [], 0
         self.running.remove(sequence)

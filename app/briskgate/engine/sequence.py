@@ -3,7 +3,18 @@
 from dataclasses import dataclass, field
 
 from briskgate.engine.blocks import ROOT, chain, salted
-from briskgate.engine.drafts import Drafter
+
+
+@dataclass(frozen=True, slots=True)
+class Draft:
+    """Guessed tokens, computed after a sequence's own in one step."""
+
+    chain: list[int] = field(default_factory=list)
+    alternatives: dict[int, int] = field(default_factory=dict)  # to the chain's token at an index
+
+    @property
+    def rows(self) -> int:
+        return len(self.chain) + len(self.alternatives)
 
 
 @dataclass(slots=True, eq=False)
@@ -19,8 +30,8 @@ class Sequence:
     cached_tokens: int | None = None  # of the prompt, found when it was first admitted
     restored_tokens: int = 0  # fetched for it from the context cache
     limit: int = 0  # the most tokens that it will have
-    drafter: Drafter | None = None
-    draft: list[int] = field(default_factory=list)  # computed after `tokens` in the latest step
+    draft: Draft = field(default_factory=Draft)  # of the latest step
+    forks: dict[int, int] = field(default_factory=dict)  # the block of each of its alternatives
     _names: list[bytes] = field(default_factory=lambda: [ROOT])
 
     @property

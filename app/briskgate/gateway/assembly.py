@@ -31,10 +31,11 @@ def build_gateway(configuration: Configuration) -> Gateway:
     stores = Stores(settings)
     for role, checkup in stores.checkups.items():
         metrics.redis_up.labels(role).set_function(partial(getattr, checkup, "is_up"))
+    local = [entry for entry in configuration.models if not entry.upstreams]
+    owns_gpu = len(local) == 1 and not settings.memory_budget_mb
     models = [
-        Served(entry, Pool(entry, _load(entry, settings, stores), metrics), metrics)
-        for entry in configuration.models
-        if not entry.upstreams
+        Served(entry, Pool(entry, _load(entry, settings, stores, owns_gpu), metrics), metrics)
+        for entry in local
     ]
     remotes = []
     for entry in (each for each in configuration.models if each.upstreams):
@@ -55,7 +56,7 @@ def _threads(entry: ModelEntry) -> int:
     return threads
 
 
-def _load(entry: ModelEntry, settings: Settings, stores: Stores) -> Load:
+def _load(entry: ModelEntry, settings: Settings, stores: Stores, owns_gpu: bool) -> Load:
     return Load(
         model=entry.model,
         cache_dir=str(settings.cache_dir),
@@ -64,15 +65,20 @@ def _load(entry: ModelEntry, settings: Settings, stores: Stores) -> Load:
         device=entry.device,
         dtype=entry.dtype,
         quantization=entry.quantization,
+        activations=entry.activations,
         trust_remote_code=entry.trust_remote_code,
         model_kwargs=entry.model_kwargs,
         workers=entry.workers,
         threads=_threads(entry),
         max_context=entry.max_context,
         kv_bytes=int(entry.kv_cache_mb * MEGABYTE),
+        may_grow_kv=owns_gpu and "kv_cache_mb" not in entry.model_fields_set,
         step_tokens=entry.step_tokens,
+        may_grow_step="step_tokens" not in entry.model_fields_set,
         max_batch=min(entry.max_batch, entry.step_tokens),
         step_seconds=entry.step_ms / 1000,
         speculation=entry.speculation,
+        draft_model=entry.draft_model,
+        reply_index_bytes=int(entry.draft_index_mb * MEGABYTE / len(settings.tenants)),
         context_store=stores.for_workers,
     )

@@ -21,7 +21,7 @@ from briskgate.gateway.jobs import warming_job
 from briskgate.gateway.model import Model, read_text_files
 from briskgate.gateway.served import Served
 from briskgate.pool.pool import Pool
-from briskgate.protocol import Plan
+from briskgate.protocol import ModelFacts, Plan
 from briskgate.settings import MEGABYTE
 from briskgate.telemetry.trace import Timed
 
@@ -162,17 +162,19 @@ class Catalog:
             except BaseException:
                 await pool.stop()
                 raise
-            served.memory_bytes = _memory(plan, facts.weight_bytes)
+            served.memory_bytes = _memory(plan, facts)
             served.note_loaded(facts, time.monotonic() - started)
 
     def _require_budget(self, served: Served, plan: Plan) -> int:
-        needed = _memory(plan, plan.weight_bytes)
+        needed = _memory(plan)
         left = self._budget - sum(m.memory_bytes for m in self.models if not m.entry.lazy)
         if needed > left:
+            draft = ", with the draft model's," if plan.draft else ""
             others = ", or make other models lazy" if left < self._budget else ""
             raise StartupError(
-                f"The weights and KV cache need {needed / MEGABYTE:.0f} MB, and --memory-budget-mb "
-                f"leaves {left / MEGABYTE:.0f}. Raise that, or lower --kv-cache-mb{others}."
+                f"The weights and KV cache{draft} need {needed / MEGABYTE:.0f} MB, and "
+                f"--memory-budget-mb leaves {left / MEGABYTE:.0f}. Raise that, or lower "
+                f"--kv-cache-mb{others}."
             )
         return needed
 
@@ -221,7 +223,12 @@ async def _warm(model: Model, pool: Pool) -> None:
             raise StartupError(f"Cannot compute the system prompt. {error}") from None
 
 
-def _memory(plan: Plan, weight_bytes: int) -> int:
-    """The most that a model's workers can hold. Only the CPU runner's share their weights."""
-    workers = len(plan.devices)
-    return weight_bytes * (1 if plan.runner == "cpu" else workers) + plan.kv_bytes * workers
+def _memory(plan: Plan, facts: ModelFacts | None = None, workers: int | None = None) -> int:
+    """The most that a model's workers can hold: an estimate, until there are `facts`. Only the CPU
+    runner's share their weights."""
+    workers = workers or len(plan.devices)
+    weights = (facts or plan).weight_bytes * (1 if plan.runner == "cpu" else workers)
+    own = weights + plan.kv_bytes * workers
+    if plan.draft and plan.draft.plan:
+        return own + _memory(plan.draft.plan, facts.draft if facts else None, workers)
+    return own

@@ -41,6 +41,7 @@ class Choice:
         self._detokenizer = Detokenizer(self._pieces, at_start=prompt.is_blank, spelled=spelled)
         self._parser = structure.new_parser() if structure else None
         self._generated = self._length = 0
+        self._unmatched = len(job.prediction)  # of its tokens
         self._has_ended = False
         self._cutter = RequestCutter(self._request, due, shared.regex_budget)
         if due:
@@ -56,6 +57,7 @@ class Choice:
             generation.restored_tokens += token.restored_tokens
         usage.completion_tokens += 1
         self._generated += 1
+        self._count_prediction(token)
 
         text, logprobs, calls = "", list[TokenLogprobs](), list[CallPiece]()
         if not (token.last and token.token in self._job.end_tokens):
@@ -90,6 +92,16 @@ class Choice:
     @property
     def _has_calls(self) -> bool:
         return bool(self._parser and self._parser.calls)
+
+    def _count_prediction(self, token: Token) -> None:
+        """Its tokens count as rejected until they appear in the reply."""
+        usage = self._generation.usage
+        if self._generated == 1:
+            usage.rejected_prediction_tokens += self._unmatched
+        if token.is_predicted and self._unmatched:
+            self._unmatched -= 1
+            usage.accepted_prediction_tokens += 1
+            usage.rejected_prediction_tokens -= 1
 
     def _expire(self, refusal: TooLateError | None = None) -> None:
         if not self._generation.usage.completion_tokens:

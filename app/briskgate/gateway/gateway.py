@@ -9,6 +9,7 @@ from briskgate.gateway.catalog import Catalog
 from briskgate.gateway.history.threads import Threads
 from briskgate.gateway.limits import Limiter
 from briskgate.gateway.reply import Reply
+from briskgate.gateway.reply_indexes import ReplyIndexes
 from briskgate.gateway.request import guess_tokens
 from briskgate.gateway.served import Served
 from briskgate.store.contracts import StoreError
@@ -29,10 +30,12 @@ class Gateway:
         self.catalog, self.stores, self.metrics = catalog, stores, metrics
         self.cache = ResponseCache(stores.responses, metrics) if stores.responses else None
         self._limiter, self._answerer = limiter, Answerer(catalog, self.cache, metrics)
-        self.threads = Threads(stores.archive, self.cache, metrics)
+        self._indexes = ReplyIndexes(catalog, stores)
+        self.threads = Threads(stores.archive, self.cache, self._indexes.erase, metrics)
 
     async def start(self) -> None:
         await self.stores.start()
+        self._indexes.start()
         if self.cache:
             await self.cache.find("probe")  # connects, so that the first request need not
         await self.catalog.start()
@@ -74,8 +77,10 @@ class Gateway:
 
     async def purge(self, tenant: str | None, model: str | None) -> tuple[int, int]:
         """Returns how many replies and KV blocks went. None is any tenant, or any model."""
-        pattern = scopes.pattern(tenant, self.catalog.resolve(model).name if model else None)
+        name = self.catalog.resolve(model).name if model else None
+        pattern = scopes.pattern(tenant, name)
         try:
+            await self._indexes.erase(tenant, name)
             replies = await self.cache.purge(pattern) if self.cache else 0
             return replies, await self.stores.context.purge(pattern) if self.stores.context else 0
         except StoreError as error:

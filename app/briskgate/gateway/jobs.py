@@ -16,7 +16,11 @@ _ids = itertools.count()
 
 
 def reply_jobs(
-    model: Model, order: Order, prompts: list[list[int]], grammar: Grammar | None
+    model: Model,
+    order: Order,
+    prompts: list[list[int]],
+    grammar: Grammar | None,
+    prediction: list[int],
 ) -> list[Generate]:
     request, sampling = order.request, model.sampling(order.request)
     context = model.facts.context
@@ -33,6 +37,8 @@ def reply_jobs(
             grammar=grammar,
             priority=order.priority,
             start_by=None if choice else order.due,  # the others wait for the first one's prompt
+            prediction=prediction,
+            may_index=order.policy.write,
         )
         for prompt in prompts
         for choice in range(request.n)

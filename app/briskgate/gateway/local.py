@@ -38,10 +38,11 @@ class LocalBackend(Backend):
         dispatcher.check_room(order.scope, choices, may_wait=order.may_wait)  # before tokenizing
         with Timed("tokenize"):
             prompts = await model.encode(request, self.prompt_budget(request))
+            prediction = await model.encode_prediction(request)
             if structure := model.structure(request):
                 await self._checker.check(structure.schemas)
         grammar = structure.grammar if structure else None
-        jobs = reply_jobs(model, order, [prompt.ids for prompt in prompts], grammar)
+        jobs = reply_jobs(model, order, [prompt.ids for prompt in prompts], grammar, prediction)
         if isinstance(request.prompts[0], Chat):
             request = replace(request, stop=request.stop + model.template.stops)
 

@@ -15,7 +15,7 @@ from briskgate.gateway.fitting import Fitter
 from briskgate.gateway.request import Chat, Message, Prompt, Request, guess_tokens
 from briskgate.gateway.structure.grammar import Structure, build_structure
 from briskgate.gateway.text.template import ChatTemplate
-from briskgate.gateway.text.tokenizer import Tokenizer
+from briskgate.gateway.text.tokenizer import CHARACTERS_PER_TOKEN, Tokenizer
 from briskgate.hashing import digest, source_digest
 from briskgate.model_files import read_json
 from briskgate.protocol import ModelFacts, Sampling, Source
@@ -88,6 +88,20 @@ class Model:
         if sum(map(guess_tokens, request.prompts)) <= INLINE_TOKENS:
             return list(map(encode_one, request.prompts))
         return await asyncio.to_thread(lambda: list(map(encode_one, request.prompts)))
+
+    async def encode_prediction(self, request: Request) -> list[int]:
+        """As much of it as a reply could hold, or nothing if the workers do not guess."""
+        text = request.prediction
+        if not (text and self.entry.speculation and self.facts.runner == "cpu"):
+            return []
+        context = self.facts.context
+
+        def encode() -> list[int]:
+            start = self.tokenizer.shield(text[: context * CHARACTERS_PER_TOKEN])
+            ids = self.tokenizer.encode(start, add_special_tokens=False, limit=len(start)) or []
+            return list(filter(self._has_token, ids[:context]))
+
+        return encode() if guess_tokens(text) <= INLINE_TOKENS else await asyncio.to_thread(encode)
 
     def _encode(self, prompt: Prompt, budget: int, *, may_drop: bool) -> tuple[list[int], int]:
         param, context = "messages" if isinstance(prompt, Chat) else "prompt", self.facts.context

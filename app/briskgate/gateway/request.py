@@ -85,6 +85,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     output: Output = Output()
     early_stop: dict[str, Any] = {}  # rules that replace the model's defaults; None is off
     sampling: dict[str, Any] = {}  # fields of Sampling that replace the model's defaults
+    prediction: str | None = None  # of the reply. It decides only the counts in the usage
 
     @property
     def tools(self) -> list[Tool]:

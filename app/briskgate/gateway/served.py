@@ -6,6 +6,7 @@ import time
 from typing import Literal
 
 from briskgate.gateway.model import Model
+from briskgate.gateway.siblings import small_sibling
 from briskgate.pool.pool import Pool
 from briskgate.protocol import ModelFacts
 from briskgate.settings import MEGABYTE, ModelEntry
@@ -23,6 +24,7 @@ class Served:
         self.last_used = time.monotonic()
         self.memory_bytes = 0  # its share of the budget
         self._metrics = metrics
+        self._has_loaded = False
         metrics.model_memory.labels(self.name).set_function(lambda: self.memory_bytes)
         metrics.model_loads.declare((self.name,), ("ok", "failed"))
         metrics.load_seconds.labels(self.name)
@@ -45,12 +47,26 @@ class Served:
     def note_loaded(self, facts: ModelFacts, seconds: float) -> None:
         self._metrics.model_loads.labels(self.name, "ok").inc()
         self._metrics.load_seconds.labels(self.name).set(seconds)
-        types = ", ".join(
-            f"{name} {size / MEGABYTE:.1f} MB" for name, size in facts.weight_types.items()
-        )
         devices = ", ".join(dict.fromkeys(w.facts.device for w in self.pool.workers if w.facts))
         log.info(
             "Loaded %s on %s with the %s runner (%s): %s; %d x %d threads; context %d",
-            *(self.name, devices, facts.runner, facts.kernels, types),
+            *(self.name, devices, facts.runner, facts.kernels, _describe_weights(facts)),
             *(len(self.pool.workers), facts.threads, facts.context),
         )
+        if facts.draft:
+            log.info("%s drafts for it: %s", facts.draft_model, _describe_weights(facts.draft))
+        elif not self._has_loaded and facts.runner == "cpu" and self.entry.speculation:
+            self._suggest_draft()
+        self._has_loaded = True
+
+    def _suggest_draft(self) -> None:
+        if sibling := small_sibling(self.entry.model):
+            log.info(
+                "%s is likely to give the same replies sooner with --draft-model %s",
+                *(self.name, sibling),
+            )
+
+
+def _describe_weights(facts: ModelFacts) -> str:
+    sizes = (f"{name} {size / MEGABYTE:.1f} MB" for name, size in facts.weight_types.items())
+    return ", ".join(sizes) + (f"; {facts.activations} activations" if facts.activations else "")

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from functools import partial
+from typing import get_args
 
 from msgspec.structs import replace
 
@@ -12,7 +13,7 @@ from briskgate.pool.flight import Flight
 from briskgate.pool.process import WorkerProcess
 from briskgate.pool.routing import Router
 from briskgate.pool.supervisor import supervise
-from briskgate.protocol import Counters, Frame, Generate, Load, ModelFacts, Plan, Token
+from briskgate.protocol import Counters, DraftSource, Frame, Generate, Load, ModelFacts, Plan, Token
 from briskgate.settings import ModelEntry
 from briskgate.telemetry.metrics import Metrics
 
@@ -37,6 +38,9 @@ class Pool:
             "drafted_tokens": metrics.draft_tokens.labels(self.name),
             "accepted_tokens": metrics.accepted_tokens.labels(self.name),
         }
+        self._drafts = (metrics.drafts_proposed, metrics.drafts_accepted)
+        for family in self._drafts:
+            family.declare((self.name,), get_args(DraftSource))
         self._context_blocks.declare((self.name,), ("saved", "restored", "corrupt", "failed"))
         for slot in range(load.workers):
             metrics.worker_memory.labels(self.name, slot).set_function(partial(self._memory, slot))
@@ -70,7 +74,7 @@ class Pool:
             await self._start_alike(slot)
 
         batch = self._load.max_batch if self._facts.batching else 1
-        router = Router(self._facts, self._load.step_tokens, batch)
+        router = Router(self._facts, loaded.plan.step_tokens or self._load.step_tokens, batch)
         capacity = len(self.workers) * batch + self._entry.max_queue
         self.dispatcher = Dispatcher(self.name, self.workers, router, capacity)
         watched = (
@@ -157,6 +161,9 @@ class Pool:
         for name, total in self._totals.items():
             if more := getattr(frame.counters, name) - getattr(before, name):
                 total.inc(more)
+        for source, counts in frame.drafts.items():
+            for family, count in zip(self._drafts, counts, strict=True):
+                family.labels(self.name, source).inc(count)
         for event, blocks in frame.context_blocks.items():
             self._context_blocks.labels(self.name, event).inc(blocks)
         if self.dispatcher.grounded:

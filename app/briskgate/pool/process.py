@@ -26,6 +26,7 @@ from briskgate.protocol import (
     Cancel,
     Counters,
     Failure,
+    Forget,
     Frame,
     Generate,
     Load,
@@ -133,6 +134,10 @@ class WorkerProcess:
         if self.flights.pop(id_, None):
             self._send(Cancel(id_))
 
+    def forget(self, pattern: str) -> None:
+        if self.state == "ready":  # before that it has written no reply
+            self._send(Forget(pattern))
+
     def ping(self) -> None:
         self._send(Ping())
 
@@ -176,7 +181,7 @@ class WorkerProcess:
         code = await process.wait()
         return f"ended ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
 
-    def _send(self, message: Generate | Cancel | Ping | Profiling) -> None:
+    def _send(self, message: Generate | Cancel | Forget | Ping | Profiling) -> None:
         if not self._writer.is_closing():  # else `serve` is about to return
             self._writer.write(protocol.encode(message))
 

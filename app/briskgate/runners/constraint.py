@@ -1,5 +1,6 @@
 """Holds a sequence to a grammar, with llguidance."""
 
+import copy
 import time
 from collections import OrderedDict
 from pathlib import Path
@@ -74,19 +75,25 @@ class Constraint:
     def is_closed(self) -> bool:
         return self.is_active and self._matcher.is_stopped()
 
-    def restrict(self, scores: np.ndarray) -> None:
+    def copy(self) -> "Constraint":
+        other = copy.copy(self)
+        other._matcher = self._matcher.deep_copy()
+        return other
+
+    def allowed(self, vocab_size: int) -> np.ndarray:
+        """Which tokens may come next, as bool [vocabulary]."""
         started = time.thread_time()
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         _check(self._matcher)
         self._seconds_left += SECONDS_PER_TOKEN - (time.thread_time() - started)
         if self._seconds_left < 0:
             raise GrammarError("it is too slow to follow")
-        allowed = np.unpackbits(bits, count=len(scores), bitorder="little").view(bool)
+        allowed = np.unpackbits(bits, count=vocab_size, bitorder="little").view(bool)
         allowed[self._tokenizer.eos_token :] = False
         allowed[self._end_tokens] = self._matcher.is_accepting()
         if not allowed.any():
             raise GrammarError("no token of this model can continue it")
-        np.putmask(scores, ~allowed, -np.inf)
+        return allowed
 
     def take(self, token: int) -> bool:
         """False for a token that would finish the trigger and go on as the grammar cannot."""

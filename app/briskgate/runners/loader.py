@@ -20,7 +20,14 @@ log = logging.getLogger(__name__)
 def plan_model(load: Load) -> Planned:
     source = load.source or prepare(load)
     model = survey(Checkpoint(Path(source.folder)), load)
-    return Planned(source, choose(load, model, hardware.detect(load.device)))
+    plan = choose(load, model, hardware.detect(load.device))
+    if not load.draft_model:
+        return Planned(source, plan)
+
+    from briskgate.runners.draft_plan import plan_draft
+
+    draft = plan_draft(load.draft_model, load, source, plan)
+    return Planned(replace(source, draft=draft.source), replace(plan, draft=draft))
 
 
 def load_runner(load: Load, source: Source, plan: Plan) -> tuple[Runner, Plan]:

@@ -12,6 +12,8 @@ FLOAT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 BITSANDBYTES_BYTES = {"8bit": 1.0, "4bit": 0.5625}  # per weight, with the scales
 KERNEL_BYTES = {"8bit": 1.0625, "4bit": 0.79}
 GPU_RESERVE = 600 * 2**20  # for each worker's CUDA context and activations
+GPU_HEADROOM = 0.12  # of a worker's share, which a KV cache that grows leaves for longer steps
+GPU_STEP_TOKENS = {2 * 2**30: 2048, 2**29: 512}  # by the bytes that the KV cache leaves
 KV_ROOM_TOKENS = 4096  # a form fits if it leaves KV for this many
 
 
@@ -19,6 +21,7 @@ class Gpu(msgspec.Struct, frozen=True):
     name: str  # "cuda:0" or "mps"
     free_bytes: int
     has_bfloat16: bool
+    problem: str | None = None  # why torch cannot use it
 
 
 class Hardware(msgspec.Struct, frozen=True):
@@ -50,6 +53,17 @@ class Form(NamedTuple):
 
 
 def choose(load: Load, model: Survey, hardware: Hardware) -> Plan:
+    plan = _choose(load, model, hardware)
+    if load.activations != "auto" and plan.runner != "cpu":
+        raise StartupError(
+            f"--activations is for the CPU kernels, and this model runs on torch: {plan.reason}."
+        )
+    if (load.activations, plan.quantization) == ("int16", "4bit"):
+        raise StartupError("4bit always has int8 activations. Remove --activations int16.")
+    return plan
+
+
+def _choose(load: Load, model: Survey, hardware: Hardware) -> Plan:
     if model.quantized_as and load.quantization not in ("auto", model.quantized_as):
         raise StartupError(
             f"This checkpoint is already quantized ({model.quantized_as}), so it cannot be served "
@@ -57,7 +71,8 @@ def choose(load: Load, model: Survey, hardware: Hardware) -> Plan:
         )
     gpus = allowed_gpus(load.device, hardware)
     if not gpus:
-        why = "the CPU was asked for" if load.device == "cpu" else "no GPU was found"
+        why = next((gpu.problem for gpu in hardware.gpus if gpu.problem), "no GPU was found")
+        why = "the CPU was asked for" if load.device == "cpu" else why
         return _on_cpu(load, model, hardware, why)
     is_quantized = load.quantization in BITSANDBYTES_BYTES
     if load.device == "auto" and gpus[0].name == "mps" and is_quantized and not model.kernels_lack:
@@ -92,7 +107,10 @@ def allowed_gpus(device: str, hardware: Hardware) -> list[Gpu]:
             f"--device {device} is not available: torch finds {found}. Check the driver and that "
             "torch is not a CPU build, or use --device auto."
         )
-    return sorted(gpus, key=lambda gpu: -gpu.free_bytes)
+    usable = [gpu for gpu in gpus if not gpu.problem]
+    if gpus and not usable and device != "auto":
+        raise StartupError(f"--device {device} cannot be used: {gpus[0].problem}.")
+    return sorted(usable, key=lambda gpu: -gpu.free_bytes)
 
 
 def _gpu_forms(load: Load, model: Survey, gpus: list[Gpu], hardware: Hardware) -> Iterator[Form]:
@@ -145,14 +163,22 @@ def _on_gpus(
     else:
         why = f"{form.dtype} is the half precision that this GPU runs natively"
     where = "the most free GPU memory" if len(gpus) > 1 else "the GPU"
+    room = share - weights - GPU_RESERVE
+    is_cuda = devices[0] != "mps"  # whose memory is the system's
+    kv_bytes = min(load.kv_bytes, room)
+    if load.may_grow_kv and is_cuda:
+        useful = 2 * load.max_batch * (load.max_context or model.context) * kv_per_token
+        kv_bytes = max(kv_bytes, min(useful, room - int(share * GPU_HEADROOM)))
+    steps = (tokens for least, tokens in GPU_STEP_TOKENS.items() if room - kv_bytes >= least)
     return Plan(
         runner="torch",
         devices=devices,
         dtype=form.dtype,
         quantization=form.quantization,
-        kv_bytes=min(load.kv_bytes, share - weights - GPU_RESERVE),
+        kv_bytes=kv_bytes,
         weight_bytes=weights,
         reason=f"using {where}; {why}",
+        step_tokens=next(steps, None) if load.may_grow_step and is_cuda else None,
     )
 
 

@@ -1,11 +1,12 @@
 """What a worker needs from a way of running a model."""
 
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
 from briskgate.engine.batch import Batch
 from briskgate.protocol import ModelFacts
+from briskgate.runners.sampling import Drawn, Sampler
 
 
 class Runner(Protocol):
@@ -22,3 +23,13 @@ class Runner(Protocol):
 
     def write_block(self, block: int, contents: memoryview) -> None:
         """What `read_blocks` gave under the same fingerprint."""
+
+
+@runtime_checkable
+class DeviceRunner(Protocol):
+    """A runner whose logits may lie on another device, and are then best left there."""
+
+    samples_on_device: bool
+
+    def sample(self, batch: Batch, samplers: list[Sampler]) -> list[Drawn]:
+        """In place of `forward`, with a sampler for each output."""

@@ -11,6 +11,8 @@ from briskgate.store.sqlite.cache import SqliteCache
 if TYPE_CHECKING:
     from briskgate.store.redis.buckets import RedisBuckets
     from briskgate.store.redis.checkup import Checkup
+    from briskgate.store.redis.connection import Connection
+    from briskgate.store.redis.notices import RedisNotices
 
 
 class Stores:
@@ -23,6 +25,7 @@ class Stores:
         self.context: Cache | None = None  # the gateway only purges it
         self.for_workers: ContextStore | None = None
         self.buckets: RedisBuckets | None = None
+        self.erasures: RedisNotices | None = None  # of the indexes of replies
         self.checkups: dict[str, Checkup] = {}  # by what each Redis is for
         self._response_bytes = int(settings.response_cache_mb * MEGABYTE)
         self._context_bytes = int(settings.context_cache_mb * MEGABYTE)
@@ -44,7 +47,7 @@ class Stores:
 
     async def close(self) -> None:
         stores = (self.archive, self.responses, self.context, self.buckets)
-        for each in (*self.checkups.values(), *stores):
+        for each in (self.erasures, *self.checkups.values(), *stores):
             if each:
                 await each.close()
 
@@ -57,6 +60,7 @@ class Stores:
         self.archive = RedisArchive(connection, settings.redis_prefix, ttl)
         cache_bytes = 0 if settings.cache_redis_url else self._response_bytes + self._context_bytes
         self.checkups["history"] = Checkup(connection, ttl, cache_bytes)
+        self._open_erasures(connection, settings)
 
     def _open_redis_caches(self, url: str, settings: Settings) -> None:
         from briskgate.store.redis.buckets import RedisBuckets
@@ -68,6 +72,8 @@ class Stores:
         self.buckets = RedisBuckets(connection, prefix)
         if settings.cache_redis_url:
             self.checkups["cache"] = Checkup(connection, None, 0)
+        if not self.erasures:
+            self._open_erasures(connection, settings)
         if budget := self._response_bytes:
             ttl = settings.response_cache_ttl
             self.responses = RedisCache(connection, prefix, "responses", budget, ttl)
@@ -75,3 +81,8 @@ class Stores:
             ttl = settings.context_cache_ttl
             self.context = RedisCache(connection, prefix, "context", budget, ttl)
             self.for_workers = ContextStore(url=url, prefix=prefix, budget=budget, ttl_seconds=ttl)
+
+    def _open_erasures(self, connection: "Connection", settings: Settings) -> None:
+        from briskgate.store.redis.notices import RedisNotices
+
+        self.erasures = RedisNotices(connection, f"{settings.redis_prefix}drafts#erasures")

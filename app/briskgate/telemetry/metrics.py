@@ -74,6 +74,12 @@ class Metrics:
         self.kv_usage = gauge("kv_cache_usage_perc", "Share of KV blocks held, 0 to 1.", "model")
         self.draft_tokens = counter("spec_decode_num_draft_tokens", "Tokens guessed.", "model")
         self.accepted_tokens = counter("spec_decode_num_accepted_tokens", "Right guesses.", "model")
+        self.drafts_proposed = counter(
+            "drafts_proposed", "Tokens guessed, by their source.", "model", "source"
+        )
+        self.drafts_accepted = counter(
+            "drafts_accepted", "Right guesses, by their source.", "model", "source"
+        )
         self.preemptions = counter("num_preemptions", "Sequences paused for want of KV.", "model")
         self.workers_ready = gauge("workers_ready", "Workers that can answer.", "model")
         self.worker_memory = gauge(

@@ -24,6 +24,9 @@ class Channel:
         with contextlib.suppress(BlockingIOError):
             self._bell.recv(1 << 16, socket.MSG_DONTWAIT)
 
+    def has_mail(self) -> bool:
+        return any(source == self._connection.fileno() for source, _ in self._poll.poll(0))
+
     def wake(self) -> None:
         """From any thread."""
         with contextlib.suppress(BlockingIOError):  # it has been called enough already

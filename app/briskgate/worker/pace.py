@@ -7,8 +7,6 @@ import time
 log = logging.getLogger(__name__)
 
 PROMPT_STEP_TOKENS = 32  # a smaller step shows the speed of memory, not of reading a prompt
-OUTPUT_SURCHARGE = 1.5  # a decoded token also needs the head and a sampler, as a prompt's does not
-FIRST_DRAFT_COST = 0.25  # until a prompt has been timed
 LATENCY_SECONDS = 0.02  # a loss below this is not worth acting on
 PAUSE_SECONDS = 10
 STALE_SECONDS = 30  # or one bad spell could have prompts refused, and so never timed, for good
@@ -16,7 +14,7 @@ STALE_SECONDS = 30  # or one bad spell could have prompts refused, and so never 
 
 class Pace:
     def __init__(self) -> None:
-        self.seconds_per_step = self._seconds_per_decode = 0.0
+        self.seconds_per_step = 0.0
         self._seconds_per_token = self._timed_at = self._paused_until = 0.0
         self._has_lost = False
 
@@ -30,23 +28,14 @@ class Pace:
     def favours_fetching(self) -> bool:
         return time.monotonic() >= self._paused_until
 
-    @property
-    def draft_cost(self) -> float:
-        """The share of a step's time that one more decoded token adds."""
-        if not (self._seconds_per_token and self._seconds_per_decode):
-            return FIRST_DRAFT_COST
-        return OUTPUT_SURCHARGE * self._seconds_per_token / self._seconds_per_decode
-
     def tokens_in(self, seconds: float | None) -> int | None:
         """Of a prompt. Never so few that they would no longer be timed."""
         if not (seconds and self._seconds_per_token):
             return None
         return max(PROMPT_STEP_TOKENS, int(seconds / self._seconds_per_token))
 
-    def note_step(self, tokens: int, outputs: int, seconds: float) -> None:
+    def note_step(self, tokens: int, seconds: float) -> None:
         self.seconds_per_step = _blend(self.seconds_per_step, seconds)
-        if tokens == outputs:
-            self._seconds_per_decode = _blend(self._seconds_per_decode, seconds)
         if tokens >= PROMPT_STEP_TOKENS:
             self._seconds_per_token = _blend(self.seconds_per_token, seconds / tokens)
             self._timed_at = time.monotonic()

@@ -10,10 +10,14 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import cast
+
+from msgspec.structs import replace
 
 from briskgate.errors import StartupError
 from briskgate.protocol import (
     Cancel,
+    Forget,
     Generate,
     Load,
     Loaded,
@@ -84,13 +88,19 @@ def _load(channel: Channel, planner: Planner, loader: Loader) -> Worker | None:
         try:
             if load.source and load.plan:
                 runner, plan = loader(load, load.source, load.plan)
+                facts = runner.facts
+                draft_runner = None
+                if draft := plan.draft:
+                    draft_runner = _load_draft(draft, loader)
+                    facts = replace(facts, draft_model=draft.model, draft=draft_runner.facts)
                 grammars = Grammars(Path(load.source.tokenizer_folder))
                 background = Background(channel.wake)
-                worker = Worker(runner, load, grammars, background)
+                load = replace(load, step_tokens=plan.step_tokens or load.step_tokens)
+                worker = Worker(runner, load, grammars, background, draft_runner)
                 if load.context_store and runner.facts.batching:
                     worker.share_context(load.context_store)
                 logs.writer.flush()
-                channel.send(Loaded(plan, runner.facts))
+                channel.send(Loaded(plan, facts))
                 return worker
             channel.send(planner(load))
             continue
@@ -104,6 +114,13 @@ def _load(channel: Channel, planner: Planner, loader: Loader) -> Worker | None:
         return None
 
 
+def _load_draft(draft: Load, loader: Loader) -> Runner:
+    try:
+        return loader(draft, cast(Source, draft.source), cast(Plan, draft.plan))[0]
+    except StartupError as error:
+        raise StartupError(f"The draft model {draft.model}: {error}") from None
+
+
 def _serve(channel: Channel, worker: Worker) -> None:
     stop_profiler = None
     while True:
@@ -114,8 +131,10 @@ def _serve(channel: Channel, worker: Worker) -> None:
                 worker.start(message)
             elif isinstance(message, Cancel):
                 worker.stop(message.id)
+            elif isinstance(message, Forget):
+                worker.forget(message.pattern)
             elif isinstance(message, Profiling):
                 if stop_profiler:
                     channel.send(stop_profiler()())
                 stop_profiler = start_profiler() if message.is_on else None
-        channel.send(worker.step())
+        channel.send(worker.step(channel.has_mail))

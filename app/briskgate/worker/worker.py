@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -11,7 +11,6 @@ from llguidance import LLMatcher
 
 from briskgate.engine.batch import Batch
 from briskgate.engine.blocks import BlockPool
-from briskgate.engine.drafts import Drafter
 from briskgate.engine.scheduler import Scheduler
 from briskgate.engine.sequence import Sequence
 from briskgate.protocol import (
@@ -25,14 +24,17 @@ from briskgate.protocol import (
     Token,
 )
 from briskgate.runners.constraint import Constraint, GrammarError, Grammars
-from briskgate.runners.runner import Runner
-from briskgate.runners.sampling import NonFiniteLogitsError, Sampler
+from briskgate.runners.runner import DeviceRunner, Runner
+from briskgate.runners.sampling import Drawn, NonFiniteLogitsError, Sampler
 from briskgate.worker.background import Background
+from briskgate.worker.drafts.drafter import Drafter
 from briskgate.worker.lateness import seconds_to_first_token
 from briskgate.worker.pace import Pace
 
 if TYPE_CHECKING:
     from briskgate.worker.context_cache import ContextCache
+
+Outputs = np.ndarray | list[Drawn]
 
 
 class Job(NamedTuple):
@@ -50,12 +52,19 @@ class Worker:
         load: Load,
         grammars: Grammars,
         background: Background,
+        draft_runner: Runner | None = None,
     ) -> None:
-        facts, self._runner = runner.facts, runner
+        facts = runner.facts
+        self._runner = runner
+        self._device_runner: DeviceRunner | None = None
+        if isinstance(runner, DeviceRunner) and runner.samples_on_device:
+            self._device_runner = runner
         pool = BlockPool(facts.kv_blocks, facts.block_tokens, reuse=facts.batching)
         self._scheduler = Scheduler(pool, load.step_tokens, load.max_batch if facts.batching else 1)
         self._step_seconds = load.step_seconds
-        self._speculates = load.speculation and facts.runner == "cpu"  # where it changes no bit
+        self._drafter: Drafter | None = None
+        if load.speculation and facts.runner == "cpu":  # where it changes no bit
+            self._drafter = Drafter(load, facts, draft_runner)
         self._grammars, self._background, self._pace = grammars, background, Pace()
         self._context: ContextCache | None = None
         self._jobs: dict[int, Job] = {}
@@ -86,9 +95,10 @@ class Worker:
             request.is_spare,
             request.priority,
             limit=len(request.prompt) + request.max_tokens,
-            drafter=Drafter() if self._speculates else None,
         )
         job = self._jobs[request.id] = Job(request, sequence, Sampler(request))
+        if self._drafter and request.max_tokens > 1:
+            self._drafter.add(*job)
         if not request.grammar:
             self._enqueue(job, None)
         elif compiled := self._grammars.find(lark := request.grammar.lark):
@@ -103,6 +113,8 @@ class Worker:
         if not (job := self._jobs.pop(id_, None)):  # a cancel can cross with the last token
             return
         self._started_at.pop(id_, None)
+        if self._drafter:
+            self._drafter.remove(job.sequence)
         if job.request.grammar and not job.sampler.constraint:  # it is still being compiled
             return
         if self._context:
@@ -111,15 +123,26 @@ class Worker:
             self._context.save(job.sequence)
         self._scheduler.remove(job.sequence)
 
-    def step(self) -> Frame:
+    def forget(self, pattern: str) -> None:
+        if self._drafter:
+            self._drafter.forget(pattern)
+
+    def step(self, has_mail: Callable[[], bool] = lambda: False) -> Frame:
+        """Drafting gives way once `has_mail`, since that may be a prompt."""
         self._background.run_errands()
         self._refuse_the_late()
         tokens_in_time = self._pace.tokens_in(self._step_seconds)
-        batch = self._scheduler.schedule(tokens_in_time, self._pace.draft_cost)
+        make_drafts = partial(self._drafter.draft, has_mail) if self._drafter else None
+        batch = self._scheduler.schedule(tokens_in_time, make_drafts)
+        batch_size = len(batch.spans) - sum(len(each.forks) for each in self._scheduler.due)
         tokens = self._run(batch) if batch.spans else []
+        drafts = self._drafter.settle() if self._drafter else {}
+        for proposed, accepted in drafts.values():
+            self._drafted += proposed
+            self._accepted += accepted
         failures, self._failures = self._failures, []
         events = self._context.take_events() if self._context else {}
-        return Frame(tokens, failures, self._counters(), len(batch.spans), events)
+        return Frame(tokens, failures, self._counters(), batch_size, events, drafts)
 
     def close(self) -> None:
         self._background.drain()
@@ -164,37 +187,46 @@ class Worker:
 
     def _run(self, batch: Batch) -> list[Token]:
         started = time.perf_counter()
+        due = self._scheduler.due
         for sequence in self._scheduler.running:
             self._started_at.setdefault(sequence.id, started)
         try:
-            logits = self._runner.forward(batch)
+            outputs = self._forward(batch, due)
         except MemoryError as error:  # nothing is committed, so the others just try again
             longest = max(self._scheduler.running, key=lambda sequence: len(sequence.tokens))
             self._fail(longest.id, str(error) or "Out of memory.")
             return []
-        rows, due = sum(len(span.tokens) for span in batch.spans), self._scheduler.commit(batch)
-        drafted = sum(len(sequence.draft) for sequence in due)
-        self._pace.note_step(rows, len(logits), time.perf_counter() - started)
-        self._steps, self._drafted = self._steps + 1, self._drafted + drafted
-        self._computed_tokens += rows - drafted
+        seconds = time.perf_counter() - started
+        rows = sum(len(span.tokens) for span in batch.spans)
+        self._scheduler.commit()
+        self._pace.note_step(rows, seconds)
+        if self._drafter:
+            self._drafter.cost.note(rows, seconds)
+        self._steps += 1
+        self._computed_tokens += rows - sum(sequence.draft.rows for sequence in due)
         tokens, first = list[Token](), 0
         for sequence in due:
-            last = first + 1 + len(sequence.draft)
-            tokens += self._follow_draft(self._jobs[sequence.id], logits[first:last])
+            last = first + 1 + sequence.draft.rows
+            tokens += self._follow_draft(self._jobs[sequence.id], outputs[first:last])
             first = last
         return tokens
 
-    def _follow_draft(self, job: Job, logits: np.ndarray) -> Iterator[Token]:
-        """Each row after the first holds only if the draft had guessed all before it."""
-        for row, guess in zip(logits, [*job.sequence.draft, None], strict=True):
-            if token := self._advance(job, row):
-                yield token
-            if not token or token.last or token.token != guess:
-                return
-            self._scheduler.advance(job.sequence, 1)
-            self._accepted, self._computed_tokens = self._accepted + 1, self._computed_tokens + 1
+    def _forward(self, batch: Batch, due: list[Sequence]) -> Outputs:
+        if self._device_runner:
+            return self._device_runner.sample(batch, [self._jobs[each.id].sampler for each in due])
+        return self._runner.forward(batch)
 
-    def _advance(self, job: Job, logits: np.ndarray) -> Token | None:
+    def _follow_draft(self, job: Job, outputs: Outputs) -> Iterator[Token]:
+        """Choose tokens for as long as the draft has guessed them, and so computed what follows."""
+        row: int | None = 0
+        depth = 0
+        while row is not None and (token := self._advance(job, outputs[row])):
+            yield token
+            row = None if token.last else self._scheduler.accept(job.sequence, depth)
+            self._computed_tokens += row is not None
+            depth += 1
+
+    def _advance(self, job: Job, logits: np.ndarray | Drawn) -> Token | None:
         request, sequence, sampler = job
         try:
             token, logprobs = sampler.choose(logits)
@@ -207,6 +239,7 @@ class Worker:
             self._fail(request.id, str(error), "grammar")
             return None
         sequence.tokens.append(token)
+        is_predicted = bool(self._drafter and self._drafter.observe(sequence))
         is_closing = bool(sampler.constraint and sampler.constraint.is_closed)
         last = is_closing or token in request.end_tokens or sampler.generated == request.max_tokens
         cached, started_at = sequence.cached_tokens or 0, self._started_at[request.id]
@@ -215,7 +248,17 @@ class Worker:
             self.stop(request.id)
         elif self._context and sampler.generated == 1:  # the prompt need not wait for the reply
             self._context.save(sequence)
-        return Token(request.id, token, logprobs, cached, restored, started_at, last, is_closing)
+        return Token(
+            request.id,
+            token,
+            logprobs,
+            cached,
+            restored,
+            started_at,
+            last,
+            is_closing,
+            is_predicted,
+        )
 
     def _fail(self, id_: int, reason: str, kind: FailureKind = "fault") -> None:
         self.stop(id_)

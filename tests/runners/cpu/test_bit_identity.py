@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from briskgate.engine.batch import Batch, Span
+from briskgate.engine.batch import Batch, Fork, Span
 from briskgate.protocol import Sampling
 from tests.support.stepping import generate, new_worker
 from tests.support.tiny_models import all_logits, load_runner, random_tokens, write_model
@@ -16,21 +16,24 @@ P, A, B = random_tokens(50, 1), random_tokens(9, 2), random_tokens(30, 3)
 @pytest.fixture(
     scope="module",
     params=[
-        ("llama", {}, "8bit"),
-        ("llama", {}, "4bit"),
-        ("mistral", {"sliding_window": 21}, "8bit"),
-        ("qwen3", {}, "8bit"),
-        ("gpt2", {}, "8bit"),
-        ("gpt2", {}, "4bit"),
+        ("llama", {}, "8bit", "int16"),
+        ("llama", {}, "8bit", "int8"),
+        ("llama", {}, "4bit", "int8"),
+        ("mistral", {"sliding_window": 21}, "8bit", "int8"),
+        ("qwen3", {}, "8bit", "int16"),
+        ("gpt2", {}, "8bit", "int16"),
+        ("gpt2", {}, "4bit", "int8"),
     ],
-    ids=lambda param: f"{param[0]} {param[2]}",
+    ids=lambda param: f"{param[0]} {param[2]} {param[3]}",
 )
 def load(request, tmp_path_factory, cache_dir):
-    family, config, quantization = request.param
+    family, config, quantization, activations = request.param
     model = write_model(tmp_path_factory.mktemp("model"), family, **config)
     with pytest.MonkeyPatch.context() as patch:  # so that these short texts span several
         patch.setattr("briskgate.runners.cpu.kernels.attention.SHORTEST_SEGMENT", 32)
-        yield partial(load_runner, model, cache_dir, quantization=quantization)
+        yield partial(
+            load_runner, model, cache_dir, quantization=quantization, activations=activations
+        )
 
 
 @pytest.fixture(scope="module")
@@ -87,25 +90,20 @@ def test_thirty_long_prompts_in_a_small_kv_budget(load, runner):
     assert replies == [cold(runner, fields) for fields in jobs]
 
 
-@pytest.mark.parametrize("temperature", [0, 0.5])
-def test_speculation_takes_fewer_steps_to_the_same_replies(runner, temperature, monkeypatch):
-    monkeypatch.setattr("briskgate.worker.pace.Pace.draft_cost", 0.03)  # and not as timed
-    # Among so few tokens, a random model repeats itself, but not always.
-    bias = dict.fromkeys(A[:3], 50.0)
-    sampling = Sampling(temperature=temperature, logit_bias=bias, frequency_penalty=0.1, logprobs=1)
-    jobs = [job(prompt, max_tokens=256 - 80) | {"sampling": sampling} for prompt in (P + B, A)]
-    expected, worker = (
-        [cold(runner, each) for each in jobs],
-        new_worker(runner, 64, 8, speculation=True),
-    )
-    assert generate(worker, (0, jobs[0]), (9, jobs[1]))[0] == expected
-    counters = worker.step().counters
-    assert 30 < counters.accepted_tokens < counters.drafted_tokens
-    assert (counters.steps < 176, counters.kv_blocks_used) == (True, 0)
-
-    reread = job(A + [token for token, _ in expected[1]])  # on the KV that the drafts left
-    replies, cached = generate(worker, (0, reread))
-    assert (replies, cached) == ([cold(runner, reread)], [len(reread["prompt"]) - 1])
+@pytest.mark.parametrize("depth", [0, 1, 2, 5])
+def test_an_alternative_beside_a_chain_equals_the_same_token_in_the_chain(runner, depth):
+    """The chain starts at position 30, and so crosses into a new block."""
+    expected = all_logits(runner, [*B, *A[:depth], 7, 8])[-2:]
+    expected_chain = all_logits(runner, B + A)[29:]
+    table = [4, 2, 6]
+    runner.forward(Batch([Span(B[:29], 0, table, 0)]))
+    index, slot = divmod(30 + depth, 16)
+    forked = [*table[:index], 9]
+    spans = [Span(B[29:] + A, 29, table, 10), Span([7], 30 + depth, forked, 1)]
+    found = runner.forward(Batch(spans, forks=[Fork(table[index], 9, slot)] if slot else []))
+    assert found.tobytes() == expected_chain.tobytes() + expected[0].tobytes()
+    following = runner.forward(Batch([Span([8], 31 + depth, [*forked, 10], 1)]))
+    assert following.tobytes() == expected[1].tobytes()
 
 
 def test_a_late_helper_never_disturbs_the_next_pass(load):

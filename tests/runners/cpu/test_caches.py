@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from briskgate.errors import StartupError
-from briskgate.runners.cpu import compiler, runner
+from briskgate.runners.cpu import compiler, preparation
 from briskgate.runners.cpu.kernels import jit
 from briskgate.runners.cpu.weight_file import open_weights
 from tests.support.tiny_models import all_logits, load_runner, write_model
@@ -18,7 +18,7 @@ ARRAYS = [("a", np.arange(5, dtype=np.float32)), ("b", np.ones((2, 3), np.float3
 
 def test_a_second_start_maps_the_packed_file_and_packs_nothing(tmp_path, cache_dir, monkeypatch):
     first = load_runner(write_model(tmp_path / "model"), cache_dir)
-    monkeypatch.setattr(runner, "pack_decoder", lambda *_: pytest.fail("packed again"))
+    monkeypatch.setattr(preparation, "Packer", lambda *_: pytest.fail("packed again"))
     second = load_runner(shutil.copytree(tmp_path / "model", tmp_path / "copy"), cache_dir)
     assert second.facts == first.facts
     assert not any(
@@ -50,7 +50,7 @@ def test_a_file_cut_short_is_packed_again(tmp_path, caplog, kept):
     path = tmp_path / "x.packed"
     open_weights(path, lambda: iter(ARRAYS))
     path.write_bytes(path.read_bytes()[:kept])
-    weights = open_weights(path, lambda: iter(ARRAYS))
+    weights = open_weights(path, lambda: iter(ARRAYS)).arrays
     assert all(np.array_equal(weights[name], array) for name, array in ARRAYS)
     assert "damaged" in caplog.text
 

@@ -5,8 +5,9 @@ from safetensors.numpy import load_file, save_file
 
 from briskgate.errors import StartupError, UnsupportedModelError
 from briskgate.runners.checkpoint import Checkpoint
-from briskgate.runners.cpu import families
-from briskgate.runners.cpu.kernels.groups import INT8
+from briskgate.runners.cpu import families, preparation
+from briskgate.runners.cpu.compiler import load_kernels
+from briskgate.runners.cpu.kernels.groups import PAIRS, QUADS
 from tests.support.tiny_models import (
     all_logits,
     edit_config,
@@ -70,7 +71,7 @@ MODELS = {
 def assert_matches_transformers(folder, cache_dir):
     tokens = random_tokens(100)
     expected = reference_logits(folder, tokens)
-    runner = load_runner(folder, cache_dir)
+    runner = load_runner(folder, cache_dir, activations="int16")
     assert runner.facts.runner == "cpu"
     error = all_logits(runner, tokens) - expected
     rounds_head = "n_embd" in (folder / "config.json").read_text()  # GPT-2's is standardized first
@@ -95,21 +96,63 @@ def test_configs_from_before_rope_parameters_and_layer_types(tmp_path, cache_dir
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_every_matrix_is_int8_and_nothing_else_is_large(family, tmp_path, cache_dir):
     runner = load_runner(write_model(tmp_path, family, tie_word_embeddings=True), cache_dir)
-    matrices = {name for name, array in runner.weights.items() if array.dtype == INT8}
+    matrices = {name for name, array in runner.weights.items() if array.dtype in (PAIRS, QUADS)}
     projections = {f"{n}.{name}" for n in (0, 1) for name in ("qkv", "output", "up", "down")}
     assert matrices - {"positions"} == projections | {"embedding"}
     assert all(runner.weights[name]["weights"].dtype == np.int8 for name in matrices)
     assert max(a.size for name, a in runner.weights.items() if name not in matrices) < 400
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2"])
-def test_four_bit_models_follow_transformers(family, tmp_path, cache_dir):
-    """int4 holds these weights exactly too, so the tolerance is for GPT-2's standardized head."""
+@pytest.mark.parametrize(
+    "name", ["llama tied", "llama biased", "seven to a KV head", "qwen3", "gpt2", "gpt2 odd heads"]
+)
+@pytest.mark.parametrize(
+    ("settings", "weight_type", "tolerance"),
+    [({"activations": "int8"}, "int8", 0.06), ({"quantization": "4bit"}, "int4", 0.4)],
+    ids=["8bit", "4bit"],
+)
+def test_int8_activations_follow_transformers(
+    name, settings, weight_type, tolerance, tmp_path, cache_dir
+):
+    """Rotated weights are rounded like any others, and a random model amplifies that. A wrong
+    factor or rotation would leave the logits unrelated, at 1.4."""
+    family, config = MODELS[name]
     tokens = random_tokens(60)
-    runner = load_runner(write_model(tmp_path, family), cache_dir, quantization="4bit")
+    runner = load_runner(write_model(tmp_path, family, **config), cache_dir, **settings)
     expected = reference_logits(tmp_path, tokens)
-    assert {"int4", "int8"} <= runner.facts.weight_types.keys()
-    assert np.std(all_logits(runner, tokens) - expected) / expected.std() < 0.02
+    assert runner.facts.activations == "int8"
+    assert weight_type in runner.facts.weight_types
+    assert np.std(all_logits(runner, tokens) - expected) / expected.std() < tolerance
+
+
+@pytest.mark.parametrize(
+    ("has_byte_dot", "most_divergence", "layout"),
+    [(True, 1.0, QUADS), (True, 0.0, PAIRS), (False, 1.0, PAIRS)],
+    ids=["faster", "too lossy", "no faster"],
+)
+def test_auto_takes_int8_activations_only_if_they_are_faster_and_sound(
+    has_byte_dot, most_divergence, layout, tmp_path, cache_dir, monkeypatch, caplog
+):
+    caplog.set_level("INFO")
+    load_kernels(cache_dir)
+    monkeypatch.setattr(preparation.jit, "has_byte_dot", lambda: has_byte_dot)
+    monkeypatch.setattr(preparation, "MOST_INT8_DIVERGENCE", most_divergence)
+    runner = load_runner(write_model(tmp_path, seed=7 + int(most_divergence)), cache_dir)
+    assert runner.weights["1.down"].dtype == layout
+    assert (f"will use {runner.facts.activations}" in caplog.text) == has_byte_dot
+
+
+def test_calibration_is_repeatable_and_shows_progress(tmp_path, cache_dir, caplog):
+    caplog.set_level("INFO")
+    write_model(tmp_path, seed=9)
+    before = set(cache_dir.glob("weights/*.packed"))
+    first = load_runner(tmp_path, cache_dir, quantization="4bit", threads=1)
+    assert "Calibrating on the model's own text: 100%" in caplog.text
+    assert len(set(np.abs(first.weights["0.up.factors"]))) > 50
+    (packed,) = set(cache_dir.glob("weights/*.packed")) - before
+    packed.unlink()
+    again = load_runner(tmp_path, cache_dir, quantization="4bit", threads=3)
+    assert again.facts.fingerprint == first.facts.fingerprint
 
 
 @pytest.mark.parametrize(

@@ -10,18 +10,31 @@ import numpy as np
 import pytest
 from numba import int8, int32
 
-from briskgate.engine.batch import Span
+from briskgate.engine.batch import Batch, Span
 from briskgate.runners.cpu.compiler import load_kernels
-from briskgate.runners.cpu.kernels import activate, jit, vector
+from briskgate.runners.cpu.kernels import activate, dots, jit, vector
+from briskgate.runners.cpu.kernels.activations import TILE_ROWS, Activations, buffer_bytes
 from briskgate.runners.cpu.kernels.attention import Attend, Merge, scratch_length
 from briskgate.runners.cpu.kernels.embed import Embed
 from briskgate.runners.cpu.kernels.kv_cache import Remember, page_length
 from briskgate.runners.cpu.kernels.matmul import Matmul
 from briskgate.runners.cpu.kernels.memory import pointer
 from briskgate.runners.cpu.kernels.normalize import Normalize
+from briskgate.runners.cpu.network import make_step
 from briskgate.runners.cpu.program import Program
+from briskgate.runners.cpu.rotation import HADAMARD, choose_factors
 from briskgate.runners.cpu.rounding import bits_of, pack_matrix
-from briskgate.runners.cpu.runner import make_step
+
+FORMS = [(8, 16), (8, 8), (4, 8)]  # the bits of the weights and of the activations
+# For a product of int16s and one of int8s. LLVM may fuse a product and a sum, or take them apart.
+INSTRUCTIONS = {
+    "avx512-vnni": (r"(vpdpwssd|vpmaddwd).*zmm", r"vpdpbusd.*zmm"),
+    "avx512": (r"vpmaddwd.*zmm", r"vpmaddubsw.*zmm"),
+    "avx-vnni": (r"(vpdpwssd|vpmaddwd).*ymm", r"vpdpbusd.*ymm"),
+    "avx2": (r"vpmaddwd.*ymm", r"vpmaddubsw.*ymm"),
+    "neon-dot": (r"smull|smlal", r"sdot"),
+    "portable": (r"mul|madd|mla", r"mul|madd|mla"),
+}
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +42,7 @@ def run(cache_dir):
     execute = load_kernels(cache_dir)
 
     def run(*ops, tokens, blocks=(0,), share=1, segment=256):
-        step = make_step([Span(list(tokens), 0, list(blocks), 0)], share, segment)
+        step = make_step(Batch([Span(list(tokens), 0, list(blocks), 0)]), share, segment)
         Program(execute, ops, [], 2, scratch_length(64, 1024)).run(step)
 
     return run
@@ -40,41 +53,65 @@ def normal(*shape):
 
 
 def unpack(packed):
+    """As it is stored, and so rotated if it is for int8 activations."""
     weights, scales = packed["weights"], packed["scales"]
     if bits_of(packed) == 4:
-        nibbles = np.stack([(weights >> 4 * n) & 15 for n in range(4)], axis=3).astype(int)
-        weights = np.where(nibbles < 8, nibbles, nibbles - 16).reshape(*packed.shape, 32, 16, 2)
-        scales = scales.view(ml_dtypes.bfloat16).repeat(16, axis=2)
+        weights = np.stack([weights & 15, weights >> 4], axis=3).astype(int) - 8
+        weights = weights.reshape(*packed.shape, 16, 16, 4)
+        scales = scales.view(ml_dtypes.bfloat16).repeat(8, axis=2)
     else:
         scales = scales[:, :, None]
     restored = weights * scales[..., None].astype(np.float64)
     return restored.transpose(0, 3, 1, 2, 4).reshape(len(packed) * 16, -1)
 
 
-def rounded_rows(rows, width):
-    return np.zeros((rows, width), np.int16), np.zeros((rows, 1), np.float32)
+def rotated(x):
+    return (x.reshape(len(x), -1, 64) @ HADAMARD).reshape(x.shape)
+
+
+def room_for(rows, width, bits=16, factors=None):
+    factors = np.ones(width, np.float32) if factors is None else factors
+    return Activations(np.zeros(buffer_bytes(rows, width, bits), np.int8), bits, width, factors)
+
+
+def read(x, rows):
+    """Its levels, and the scale of each."""
+    record = np.dtype([("levels", f"i{x.bits // 8}", 64), ("trailer", np.float32, 4)])
+    tiles = x.records.view(record).reshape(-1, x.width // 64, TILE_ROWS)
+    records = tiles.swapaxes(1, 2).reshape(-1, x.width // 64)[:rows]
+    return records["levels"].reshape(rows, -1), records["trailer"][..., 0].repeat(64, axis=1)
+
+
+def values(x, rows):
+    return np.multiply(*read(x, rows), dtype=np.float64)
+
+
+def rounding(x, out):
+    """An op that only rounds x: ReLU of a gate of ones, times x."""
+    gated = np.stack([np.ones_like(x), x], axis=1)
+    return activate.Activate(gated, x.shape[1], activate.RELU, True, out)
 
 
 def test_the_reported_instruction_set_is_the_one_emitted():
-    @numba.njit("int32(int64)")
-    def square(address):
-        pairs = vector.load_pairs(pointer(address, int8))
-        total = vector.add_pair_dot(vector.zeros(1, int32), pairs, pairs)
-        return vector.lane_sum(vector.to_floats(total))
+    @numba.njit("int32(int64, int64)")
+    def pairs(weights, x):
+        left = dots.load_pairs(pointer(weights, int8))
+        right = dots.load_pairs(pointer(x, int8))
+        return vector.lane_sum(dots.add_pair_dot(vector.zeros(1, int32), left, right))
 
-    numbers = np.arange(-16, 16, dtype=np.int8)
-    assert square(numbers.ctypes.data) == (numbers.astype(int) ** 2).sum()
-    lines = square.inspect_asm(square.signatures[0]).splitlines()
-    # LLVM may fuse a product and a sum into one instruction, or take one apart.
-    products = (re.search(r"(?:vpmaddwd|vpdpwssd).*([yz]mm)", line) for line in lines)
-    widest = max((found[1] for found in products if found), default=None)
-    assert (
-        widest
-        in {"avx512-vnni": ["zmm"], "avx2": ["ymm", "zmm"], "portable": [None]}[
-            jit.instruction_set()
-        ]
-    )
-    assert not (widest and os.environ.get("NUMBA_CPU_NAME") == "generic")
+    @numba.njit("int32(int64, int64)")
+    def quads(weights, x):
+        left = dots.load_quads(pointer(weights, int8))
+        right = dots.load_quads(pointer(x, int8))
+        return vector.lane_sum(dots.add_quad_dot(vector.zeros(1, int32), left, right))
+
+    weights, x = np.random.default_rng(0).integers(-127, 128, (2, 64), np.int8)
+    addresses = (weights.ctypes.data, x.ctypes.data)
+    assert pairs(*addresses) == weights[:32].astype(int) @ x[:32]
+    assert quads(*addresses) == (weights.astype(int) + dots.quad_offset()) @ x
+    for dot, pattern in zip((pairs, quads), INSTRUCTIONS[jit.instruction_set()], strict=True):
+        assert re.search(pattern, dot.inspect_asm(dot.signatures[0]))
+    assert jit.instruction_set() == os.environ.get("EXPECTED_KERNELS", jit.instruction_set())
 
 
 def test_packing_rounds_each_weight_to_half_a_step():
@@ -90,49 +127,100 @@ def test_packing_rounds_each_weight_to_half_a_step():
 def test_int4_takes_half_a_byte_and_its_search_beats_plain_rounding():
     matrix = normal(64, 256)
     matrix[5] = 0
-    packed, groups = pack_matrix(matrix, 4), matrix.reshape(-1, 32)
+    packed = pack_matrix(matrix, 4, np.ones(256, np.float32))
+    groups = matrix.reshape(-1, 32)
     steps = np.abs(groups).max(axis=1, keepdims=True) / 7 + 1e-30
     plain_error = np.mean((np.rint(groups / steps) * steps - groups) ** 2)
-    assert np.mean((unpack(packed) - matrix) ** 2) < 0.75 * plain_error
+    assert np.mean((rotated(unpack(packed)) - matrix) ** 2) < 0.75 * plain_error
     assert packed["weights"].nbytes == matrix.size / 2
 
 
-@pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 8, 11, 23])
+def product(run, matrix, x, form, factors, y=None, bias=None):
+    """Returns y, the packed matrix and the rounded x."""
+    weight_bits, x_bits = form
+    packed = pack_matrix(matrix, weight_bits, factors if x_bits == 8 else None)
+    rounded = room_for(*x.shape, x_bits, factors)
+    outputs = len(matrix)
+    bias = np.zeros(outputs, np.float32) if bias is None else bias
+    out = np.full((len(x), outputs), np.nan, np.float32) if y is None else y.copy()
+    op = Matmul(packed, weight_bits, bias, len(packed), rounded, out, outputs, y is not None)
+    run(rounding(x, rounded), op, tokens=range(len(x)))
+    return out, packed, rounded
+
+
+@pytest.mark.parametrize("rows", [*range(1, 10), 23])
 @pytest.mark.parametrize("accumulate", [False, True])
-@pytest.mark.parametrize("bits", [8, 4])
-def test_matmul(run, rows, accumulate, bits):
-    packed, bias, y = pack_matrix(normal(48, 192), bits), normal(48), normal(rows, 48)
-    x, scales = (normal(rows, 192) * 5000).astype(np.int16), np.abs(normal(rows, 1)) / 5000
-    expected = (x * scales) @ unpack(packed).T + bias + y * accumulate
-    run(Matmul(packed, bits, bias, 3, 192, x, scales, y, 48, accumulate), tokens=range(rows))
-    np.testing.assert_allclose(y, expected, atol=1e-4)
+@pytest.mark.parametrize("form", FORMS, ids=str)
+def test_matmul(run, rows, accumulate, form):
+    matrix = normal(48, 192)
+    x = normal(rows, 192)
+    y = normal(rows, 48) if accumulate else None
+    bias = normal(48)
+    factors = choose_factors([matrix], np.abs(normal(192)))
+    found, packed, rounded = product(run, matrix, x, form, factors, y, bias)
+    rest = bias + (y if accumulate else 0)
+    np.testing.assert_allclose(found, values(rounded, rows) @ unpack(packed).T + rest, atol=1e-4)
+    error = np.std(found - rest - x @ matrix.T) / np.std(x @ matrix.T)
+    assert error < {8: 0.015, 4: 0.13}[form[0]]
 
 
-def test_matmul_does_not_overflow_at_the_extremes(run):
-    x, y = np.full((1, 128), -32767, np.int16), np.zeros((1, 16), np.float32)
-    zero, one = np.zeros(16, np.float32), np.ones(1, np.float32)
-    run(Matmul(pack_matrix(np.ones((16, 128))), 8, zero, 1, 128, x, one, y, 16, False), tokens=[0])
-    np.testing.assert_allclose(y, -32767 * 128, rtol=1e-6)
+@pytest.mark.parametrize("form", FORMS, ids=str)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_matmul_does_not_overflow_at_the_extremes(run, form, sign):
+    """The rotation turns a lone value into a whole group of the highest level."""
+    flat = np.ones((16, 128), np.float32)
+    matrix = flat if form[1] == 16 else flat * (np.arange(128) % 64 == 0).astype(np.float32)
+    found, _, rounded = product(run, matrix, sign * matrix[:1], form, np.ones(128, np.float32))
+    assert (read(rounded, 1)[0] == sign * (2 ** (form[1] - 1) - 1)).all()
+    np.testing.assert_allclose(found, sign * matrix[0].sum(), rtol=2**-8)  # a bfloat16 scale
+
+
+def test_an_outlier_costs_its_int8_group_little_and_the_other_groups_nothing(run):
+    x = normal(1, 128)
+    x[0, 3] = 100
+    out = room_for(1, 128, 8)
+    run(rounding(x, out), tokens=[0])
+    errors = (rotated(values(out, 1)) / 64 - x).reshape(2, 64).std(axis=1)
+    unrotated_error = 100 / 127 / 12**0.5
+    assert errors[0] < unrotated_error / 5
+    assert errors[1] < 0.01
+
+
+def test_factors_from_energies_lower_the_error_of_int4(run):
+    strengths = np.where(np.arange(256) % 32 == 0, 30, 1).astype(np.float32)
+    matrix = normal(64, 256)
+    x = normal(16, 256) * strengths
+    plain, weighed = (
+        np.std(
+            product(run, matrix, x, (4, 8), choose_factors([matrix], energies))[0] - x @ matrix.T
+        )
+        for energies in (None, strengths**2)
+    )
+    assert weighed < 0.6 * plain
 
 
 @pytest.mark.parametrize("bits", [8, 4])
 def test_embed(run, bits):
-    table, x, (means, spreads) = pack_matrix(normal(40, 128), bits), normal(3, 128), normal(2, 128)
+    table = pack_matrix(normal(40, 128), bits, np.ones(128, np.float32) if bits == 4 else None)
+    x = normal(3, 128)
+    means, spreads = normal(2, 128)
     ops = [Embed(table, bits, 128, means, spreads, by_position, x) for by_position in (False, True)]
     run(*ops, tokens=[39, 0, 17])
-    rows = unpack(table) * spreads + means
+    rows = (rotated(unpack(table)) if bits == 4 else unpack(table)) * spreads + means
     np.testing.assert_allclose(x, rows[[39, 0, 17]] + rows[:3], atol=1e-5)
 
 
 @pytest.mark.parametrize("centered", [False, True])
 def test_normalize(run, centered):
-    x, (gain, bias), (out, scales) = normal(3, 128) + 2, normal(2, 128), rounded_rows(3, 128)
+    x = normal(3, 128) + 2
+    gain, bias = normal(2, 128)
+    out = room_for(3, 128)
     x[:, 70:] = gain[70:] = bias[70:] = 0
-    run(Normalize(x, 128, 70, gain, bias, 0.1, centered, out, scales), tokens=range(3))
+    run(Normalize(x, 128, 70, gain, bias, 0.1, centered, out), tokens=range(3))
     x[:, :70] -= x[:, :70].mean(axis=1, keepdims=True) * centered
     expected = x / np.sqrt((x**2).sum(axis=1, keepdims=True) / 70 + 0.1) * gain + bias * centered
-    np.testing.assert_allclose(out * scales, expected, atol=2e-4)
-    assert (np.abs(out).max(axis=1) == 32767).all()
+    np.testing.assert_allclose(values(out, 3), expected, atol=2e-4)
+    assert (np.abs(read(out, 3)[0]).max(axis=1) == 32767).all()
 
 
 @pytest.mark.parametrize("gated", [False, True])
@@ -146,19 +234,22 @@ def test_normalize(run, centered):
     ],
 )
 def test_activate(run, function, formula, gated):
-    x, (out, scales) = normal(4, 1 + gated, 64), rounded_rows(4, 64)
+    x = normal(4, 1 + gated, 64)
+    out = room_for(4, 64)
     x *= np.float32([0, 1, 3, 100])[:, None, None]
-    run(activate.Activate(x, 64, function, gated, out, scales), tokens=range(4))
+    run(activate.Activate(x, 64, function, gated, out), tokens=range(4))
     expected = np.vectorize(formula, [float])(x[:, 0].astype(float)) * (x[:, 1] if gated else 1)
-    assert (np.abs(out * scales - expected) <= scales * 0.7).all()
+    assert (np.abs(values(out, 4) - expected) <= read(out, 4)[1] * 0.7).all()
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_rounding_to_int16_does_not_hide_an_overflow(run, bad):
-    x, (out, scales) = normal(2, 64), rounded_rows(2, 64)
+@pytest.mark.parametrize("bits", [16, 8])
+def test_rounding_does_not_hide_an_overflow(run, bad, bits):
+    x = normal(2, 64)
+    out = room_for(2, 64, bits)
     x[1, 9] = bad
-    run(activate.Activate(x, 64, activate.RELU, False, out, scales), tokens=range(2))
-    assert np.isnan(scales).ravel().tolist() == [False, True]
+    run(rounding(x, out), tokens=range(2))
+    assert np.isfinite(read(out, 2)[1][:, 0]).tolist() == [True, False]
 
 
 @pytest.mark.parametrize(("share", "window"), [(1, 99), (2, 1), (3, 16), (4, 20), (7, 99)])
@@ -177,15 +268,15 @@ def test_attention_over_scattered_blocks_full_of_stale_nans(run, share, window, 
     cache = np.full((5, 2, page_length(width)), -1, np.int16)
     pages, moved = (cache, cache.shape[2], cache[0].size), normal(rows, heads, width)
     parts = np.full((3, rows, heads, width + 16), np.nan, np.float32)
-    out, scales = rounded_rows(rows, heads * width)
+    out = room_for(rows, heads * width)
     rotations = np.hstack([np.cos(angles), np.sin(angles)])
     run(
         Remember(qkv, 2, share, width, width, False, qkv, 0.0, True, rotations, moved, *pages),
         Attend(moved, 2, share, width, *pages, 0.3, window, segment, parts),
-        Merge(parts, heads, width, window, segment, heads * width, out, scales),
+        Merge(parts, heads, width, window, segment, heads * width, out),
         tokens=range(rows),
         blocks=[4, 0, 2],
         share=share,
         segment=segment,
     )
-    np.testing.assert_allclose(out * scales, expected.reshape(rows, -1), atol=5e-4)
+    np.testing.assert_allclose(values(out, rows), expected.reshape(rows, -1), atol=5e-4)

@@ -7,7 +7,7 @@ import transformers
 
 from briskgate.engine.batch import Batch, Span
 from briskgate.protocol import Sampling
-from briskgate.runners.torch import attention, paged
+from briskgate.runners.torch import attention, layout, paged
 from tests.support.stepping import generate, new_worker
 from tests.support.tiny_models import load_runner, random_tokens, write_model
 
@@ -104,8 +104,8 @@ def test_longrope_is_batched_within_its_original_length(tmp_path, cache_dir):
 
 def test_the_probe_catches_attention_that_would_be_wrong(tmp_path, cache_dir, caplog, monkeypatch):
     def forgetful(spans, device):
-        layout = lay_out(spans, device)
-        return layout._replace(positions=layout.positions % 5)
+        right = lay_out(spans, device)
+        return right._replace(positions=right.positions % 5)
 
     lay_out = paged.lay_out
     monkeypatch.setattr(paged, "lay_out", forgetful)
@@ -128,3 +128,35 @@ def test_decoding_sequences_share_attention_calls_and_one_sync(tmp_path, cache_d
     assert batches == [20, 20]  # one call for each layer
     reads_a_value = {"aten::item", "aten::_local_scalar_dense", "aten::nonzero", "aten::equal"}
     assert not reads_a_value & {event.name for event in profile.events()}
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+def test_no_more_keys_are_copied_at_once_than_the_bound(family, tmp_path, cache_dir, monkeypatch):
+    def watched(cached, slots):
+        copied.append(0 if isinstance(slots, slice) else slots.numel())
+        return read(cached, slots)
+
+    runner = load_runner(
+        write_model(tmp_path, family, **BATCHED[family]), cache_dir, quantization="none"
+    )
+    copied = []
+    read = attention._read
+    monkeypatch.setattr(attention, "_read", watched)
+    monkeypatch.setattr(layout, "SHORTEST_BUCKET", 8)
+    for module in (attention, layout):
+        monkeypatch.setattr(module, "MOST_GATHERED", 16)
+    assert_follows_stock(tmp_path, runner)
+    assert (min(copied), max(copied)) == (0, 16)
+
+
+def test_attention_gets_a_ready_mask_and_never_cudnn(tmp_path, cache_dir, monkeypatch):
+    def watched(q, k, v, mask, **options):
+        calls.append((torch.backends.cuda.cudnn_sdp_enabled(), mask.dtype, mask.stride(2) % 16))
+        return attend(q, k, v, mask, **options)
+
+    runner = load_runner(write_model(tmp_path), cache_dir, quantization="none")
+    calls = []
+    attend = attention.scaled_dot_product_attention
+    monkeypatch.setattr(attention, "scaled_dot_product_attention", watched)
+    runner.forward(Batch([Span(random_tokens(21), 0, [3, 1], 1)]))
+    assert calls == [(False, torch.float32, 0)] * 2

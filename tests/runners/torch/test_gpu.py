@@ -5,7 +5,9 @@ import pytest
 import torch
 
 from briskgate.engine.batch import Batch, Span
+from briskgate.protocol import Sampling
 from briskgate.runners.torch import paged
+from tests.support.stepping import generate, new_worker
 from tests.support.tiny_models import (
     all_logits,
     load_runner,
@@ -60,6 +62,17 @@ def test_a_decode_step_syncs_only_for_its_logits(model, cache_dir, monkeypatch):
     runner, forward = load_runner(model, cache_dir, device="cuda"), paged.PagedModel.forward
     monkeypatch.setattr(paged.PagedModel, "forward", forward_without_syncs)
     assert len(runner.forward(Batch([Span([5], 0, [n], 1) for n in range(8)]))) == 8
+
+
+@needs_cuda
+def test_tokens_drawn_on_the_gpu_are_those_of_the_host(model, cache_dir):
+    runner = load_runner(model, cache_dir, device="cuda")
+    sampling = Sampling(temperature=1, top_p=0.9, repetition_penalty=1.1)
+    job = {"prompt": random_tokens(20), "seed": 1, "max_tokens": 20, "sampling": sampling}
+    assert runner.samples_on_device
+    on_device = generate(new_worker(runner, 64, 8), (0, job))
+    runner.samples_on_device = False
+    assert generate(new_worker(runner, 64, 8), (0, job)) == on_device
 
 
 @needs_cuda

@@ -65,9 +65,5 @@ async def _generate(
     reply = await gateway.open(call)
     if call.turn:
         reply.keep = partial(call.turn.store, reply)
-    wire = wire_format(
-        reply,
-        with_logprobs="logprobs" in call.request.sampling,
-        with_usage=body.stream_options.include_usage,
-    )
+    wire = wire_format(reply, call.request, with_usage=body.stream_options.include_usage)
     return Delivery(wire, stream=body.stream)

@@ -28,8 +28,17 @@ Result = TypeVar("Result")
 class Threads:
     """Every tenant's."""
 
-    def __init__(self, archive: Archive, cache: ResponseCache | None, metrics: Metrics) -> None:
-        self.archive, self.cache, self.is_healthy = archive, cache, True
+    def __init__(
+        self,
+        archive: Archive,
+        cache: ResponseCache | None,
+        erase_indexes: Callable[[str], Awaitable[None]],
+        metrics: Metrics,
+    ) -> None:
+        self.archive = archive
+        self.cache = cache
+        self.is_healthy = True
+        self._erase_indexes = erase_indexes
         self._errors = metrics.store_errors
 
     async def open(self, tenant: str, id_: str) -> "Thread":
@@ -37,6 +46,16 @@ class Threads:
         thread = Thread(self, tenant, id_)
         await thread.load()
         return thread
+
+    async def forget_copies(self, tenant: str, cache_keys: list[str]) -> None:
+        """Of deleted history: its cached replies, and the tenant's indexes of replies."""
+        if cache_keys and self.cache:
+            await self.cache.forget(cache_keys)
+        try:
+            await self._erase_indexes(tenant)
+        except StoreError as error:
+            self._errors.labels("write").inc()
+            log.warning("Other replicas were not told to empty their indexes of replies. %s", error)
 
     async def checked(self, call: Awaitable[Result], *, is_write: bool = False) -> Result:
         try:
@@ -63,6 +82,10 @@ class Draft:
         self.head = head
         self.fields: dict[str, object] = {}
         self.cache_keys: list[str] = []  # copies of what is being deleted
+
+    @property
+    def deletes(self) -> bool:
+        return self.head is None or None in self.fields.values()
 
     def append(self, path: Path, items: Sequence[Item], *, new_system: bool = False) -> Path:
         """System items that come before any turn join the system prompt, and with `new_system`
@@ -100,6 +123,7 @@ class Draft:
 class Thread:
     def __init__(self, threads: Threads, tenant: str, id_: str) -> None:
         self.id, self._key, self._threads = id_, f"{tenant}:{id_}", threads
+        self._tenant = tenant
         self.head: Head | None = None
         self._stored_head: bytes | None = None
 
@@ -137,15 +161,15 @@ class Thread:
             write = self._threads.archive.write(self._key, self._stored_head, encoded)
             if await self._threads.checked(write, is_write=True):
                 self.head, self._stored_head = head, encoded[HEAD]
-                await self.forget_cached(draft.cache_keys)
+                if draft.deletes:
+                    await self.forget_copies(draft.cache_keys)
                 return
             await asyncio.sleep(random.uniform(0, 0.002 * attempt))
             await self.load()
         raise ConflictError("Too many calls are changing this history at once.", code="conflict")
 
-    async def forget_cached(self, keys: list[str]) -> None:
-        if keys and self._threads.cache:
-            await self._threads.cache.forget(keys)
+    async def forget_copies(self, cache_keys: list[str]) -> None:
+        await self._threads.forget_copies(self._tenant, cache_keys)
 
     async def _read(self, fields: list[str]) -> list[bytes | None]:
         return await self._threads.checked(self._threads.archive.read(self._key, fields))

@@ -66,7 +66,7 @@ class Turn:
         async def change(draft: Draft) -> None:
             head = draft.head or Head()
             if self._birth not in (None, head.birth):
-                await self.thread.forget_cached([reply.cache_key] if reply.cache_key else [])
+                await self.thread.forget_copies([reply.cache_key] if reply.cache_key else [])
                 raise ConflictError(
                     "The history was deleted during this turn, which is not stored.",
                     code="deleted",

@@ -1,1 +1,1 @@
-"""The CPU runner: int8 weights by int16 activations, compiled by Numba for the host."""
+"""The CPU runner: integer weights by integer activations, compiled by Numba for the host."""

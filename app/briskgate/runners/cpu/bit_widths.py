@@ -3,17 +3,18 @@
 from typing import NamedTuple
 
 from briskgate.runners.cpu.decoder import Decoder
-from briskgate.runners.cpu.kernels.groups import INT4, INT8
+from briskgate.runners.cpu.kernels.groups import NIBBLES, PAIRS
 
-MOST_OF_8_BIT_SIZE = 0.745
+MOST_OF_8_BIT_SIZE = 0.735
 SMALL_MODEL = 1e9  # weights
 
 
 class BitWidths(NamedTuple):
     tables: int = 8  # the embedding and the head
-    keys_and_values: int = 8
+    values: int = 8
     down: int = 8
     others: int = 8
+    activations: int = 16  # of the int8 projections; int4 ones always take 8
 
 
 def choose_bit_widths(decoder: Decoder, bits: int) -> BitWidths:
@@ -24,14 +25,15 @@ def choose_bit_widths(decoder: Decoder, bits: int) -> BitWidths:
     mlp, attention = per_unit * decoder.mlp_size, per_unit * decoder.head_size
     weights = {
         "tables": decoder.vocab_size * decoder.hidden_size * (2 if decoder.head else 1),
-        "keys_and_values": 2 * attention * decoder.kv_heads,
+        "values": attention * decoder.kv_heads,
         "down": mlp,
-        "others": 2 * attention * decoder.heads + mlp * (2 if decoder.layers[0].gate else 1),
+        "others": attention * (2 * decoder.heads + decoder.kv_heads)
+        + mlp * (2 if decoder.layers[0].gate else 1),
     }
     total = sum(weights.values())
     # Small models suffer most from rounding, and their bytes matter least.
-    sensitive = ["tables", "keys_and_values", *(["down"] if total < SMALL_MODEL else [])]
-    widths, int4_size = dict.fromkeys(weights, 4), INT4.itemsize / INT8.itemsize
+    sensitive = ["tables", "values", *(["down"] if total < SMALL_MODEL else [])]
+    widths, int4_size = dict.fromkeys(weights, 4), NIBBLES.itemsize / PAIRS.itemsize
     size = int4_size
     for kind in sensitive:
         if (grown := size + (1 - int4_size) * weights[kind] / total) <= MOST_OF_8_BIT_SIZE:

@@ -7,10 +7,10 @@ import numpy as np
 
 from briskgate.runners.cpu.decoder import Decoder
 from briskgate.runners.cpu.kernels.activate import FUNCTIONS, Activate
+from briskgate.runners.cpu.kernels.activations import GROUP, Activations, buffer_bytes
 from briskgate.runners.cpu.kernels.attention import Attend, Merge, scratch_length, segment_length
 from briskgate.runners.cpu.kernels.embed import Embed
 from briskgate.runners.cpu.kernels.execute import Op
-from briskgate.runners.cpu.kernels.groups import GROUP
 from briskgate.runners.cpu.kernels.kv_cache import Remember
 from briskgate.runners.cpu.kernels.matmul import Matmul
 from briskgate.runners.cpu.kernels.memory import aligned_zeros
@@ -22,7 +22,10 @@ from briskgate.runners.cpu.rounding import bits_of
 
 
 class ForwardPass:
-    """The ops and the buffers between them. `body` covers every row, `head` the output rows."""
+    """The ops and the buffers between them. `body` covers every row, `head` the output rows.
+
+    The matmuls' `inputs` share one buffer, unless `keeps_inputs` asks that all outlast the pass.
+    """
 
     def __init__(
         self,
@@ -31,6 +34,8 @@ class ForwardPass:
         cache: np.ndarray,  # [blocks, layers, kv_heads, page]
         context: int,
         max_rows: int,
+        *,
+        keeps_inputs: bool = False,
     ) -> None:
         self._decoder, self._weights, self._cache, self._context = decoder, weights, cache, context
         self._head_width = width = head_width(decoder.head_size)
@@ -48,8 +53,9 @@ class ForwardPass:
         self.segment = segment_length(decoder.context)
         self._parts = rows_of(math.ceil(context / self.segment) * decoder.heads * (width + LANES))
         self._up = rows_of(len(weights["0.up"]) * LANES)
-        self._rounded = aligned_zeros((max_rows, widest), np.int16)  # every matmul's input
-        self._scales = rows_of(1)
+        self._max_rows = max_rows
+        self._shared_input = None if keeps_inputs else self._input_buffer(widest)
+        self.inputs: dict[str, Activations] = {}
         self._zeros = aligned_zeros((max(vocab, 3 * widest),), np.float32)  # for absent biases
         self._rotations = self._zeros
         if isinstance(decoder.positions, Rope):
@@ -59,7 +65,11 @@ class ForwardPass:
         self._logits = rows_of(vocab)
         self.scratch_length = max(widest, scratch_length(width, self.segment))
         self.body = list(self._body())
-        self.head: list[Op] = [self._normalize("final_norm"), self._matmul(head, self._logits)]
+        normed = self._input(head, hidden)
+        self.head: list[Op] = [
+            self._normalize("final_norm", normed),
+            self._matmul(head, normed, self._logits),
+        ]
 
     def take_logits(self, rows: int) -> np.ndarray:
         logits, vocab = self._logits[:rows], self._decoder.vocab_size
@@ -68,35 +78,57 @@ class ForwardPass:
         return logits[:, :vocab]
 
     def _body(self) -> Iterator[Op]:
-        x, out = self._x, (self._rounded, self._scales)
+        x = self._x
         yield self._embed("embedding")
         if "positions" in self._weights:
             yield self._embed("positions")
 
-        mlp, function = round_up(self._decoder.mlp_size, GROUP), FUNCTIONS[self._decoder.activation]
+        hidden = x.shape[1]
+        mlp = round_up(self._decoder.mlp_size, GROUP)
+        function = FUNCTIONS[self._decoder.activation]
         for index, layer in enumerate(self._decoder.layers):
-            yield self._normalize(f"{index}.attention_norm")
+            normed = self._input(f"{index}.qkv", hidden)
+            yield self._normalize(f"{index}.attention_norm", normed)
             if f"{index}.qkv" in self._weights:
-                yield self._matmul(f"{index}.qkv", self._qkv)
+                yield self._matmul(f"{index}.qkv", normed, self._qkv)
             else:  # the two parts have different bit widths
-                yield self._matmul(f"{index}.q", self._qkv)
-                yield self._matmul(f"{index}.kv", self._qkv[:, self._queries.shape[1] :])
-            yield from self._attention(index)
-            yield self._matmul(f"{index}.output", x, accumulate=True)
+                values = self._qkv[:, len(self._weights[f"{index}.qk"]) * LANES :]
+                yield self._matmul(f"{index}.qk", normed, self._qkv)
+                yield self._matmul(f"{index}.v", normed, values)
+            mixed = self._input(f"{index}.output", round_up(self._queries.shape[1], GROUP))
+            yield from self._attention(index, mixed)
+            yield self._matmul(f"{index}.output", mixed, x, accumulate=True)
 
-            yield self._normalize(f"{index}.mlp_norm")
-            yield self._matmul(f"{index}.up", self._up)
-            yield Activate(self._up, mlp, function, layer.gate is not None, *out)
-            yield self._matmul(f"{index}.down", x, accumulate=True)
+            normed = self._input(f"{index}.up", hidden)
+            yield self._normalize(f"{index}.mlp_norm", normed)
+            yield self._matmul(f"{index}.up", normed, self._up)
+            activated = self._input(f"{index}.down", mlp)
+            yield Activate(self._up, mlp, function, layer.gate is not None, activated)
+            yield self._matmul(f"{index}.down", activated, x, accumulate=True)
+
+    def _input(self, name: str, width: int) -> Activations:
+        """In the form that the matrix of this name was packed for."""
+        factors = self._weights.get(f"{name}.factors")
+        self.inputs[name] = Activations(
+            records=self._input_buffer(width) if self._shared_input is None else self._shared_input,
+            bits=16 if factors is None else 8,
+            width=width,
+            factors=self._zeros if factors is None else factors,
+        )
+        return self.inputs[name]
+
+    def _input_buffer(self, width: int) -> np.ndarray:
+        return aligned_zeros((buffer_bytes(self._max_rows, width, 16),), np.int8)
 
     def _embed(self, name: str) -> Embed:
         width = self._x.shape[1]
         plain = (self._zeros, np.ones(width, np.float32))
         means, spreads = self._weights.get(f"{name}.columns", plain)
+        spreads = spreads * self._weights.get(f"{name}.factors", 1)
         table = self._weights[name]
         return Embed(table, bits_of(table), width, means, spreads, name == "positions", self._x)
 
-    def _normalize(self, name: str) -> Normalize:
+    def _normalize(self, name: str, out: Activations) -> Normalize:
         return Normalize(
             x=self._x,
             width=self._x.shape[1],
@@ -105,27 +137,25 @@ class ForwardPass:
             bias=self._weights.get(f"{name}.bias", self._zeros),
             eps=float(self._decoder.eps),
             centered=f"{name}.bias" in self._weights,
-            out=self._rounded,
-            out_scales=self._scales,
+            out=out,
         )
 
-    def _matmul(self, name: str, y: np.ndarray, *, accumulate: bool = False) -> Matmul:
+    def _matmul(
+        self, name: str, x: Activations, y: np.ndarray, *, accumulate: bool = False
+    ) -> Matmul:
         matrix, bias = self._weights[name], self._weights.get(f"{name}.bias", self._zeros)
-        panels, groups = matrix.shape
         return Matmul(
             weights=matrix,
             bits=bits_of(matrix),
             bias=bias,
-            panels=panels,
-            inputs=groups * GROUP,
-            x=self._rounded,
-            x_scales=self._scales,
+            panels=len(matrix),
+            x=x,
             y=y,
             y_stride=y.strides[0] // y.itemsize,
             accumulate=accumulate,
         )
 
-    def _attention(self, index: int) -> Iterator[Op]:
+    def _attention(self, index: int, out: Activations) -> Iterator[Op]:
         decoder, layer = self._decoder, self._decoder.layers[index]
         share = decoder.heads // decoder.kv_heads
         window = min(layer.window or self._context, self._context)
@@ -169,7 +199,6 @@ class ForwardPass:
             head_width=self._head_width,
             window=window,
             segment=self.segment,
-            width=round_up(decoder.heads * self._head_width, GROUP),
-            out=self._rounded,
-            out_scales=self._scales,
+            width=out.width,
+            out=out,
         )

@@ -4,39 +4,48 @@ import ml_dtypes
 import numpy as np
 
 from briskgate.errors import StartupError
-from briskgate.runners.cpu.kernels.groups import GROUP, HALF_GROUP, LAYOUTS
+from briskgate.runners.cpu.kernels.activations import GROUP, NIBBLE_OFFSET
+from briskgate.runners.cpu.kernels.groups import HALF_GROUP, NIBBLES, PAIRS, QUADS
 from briskgate.runners.cpu.kernels.vector import LANES
 from briskgate.runners.cpu.padding import pad
+from briskgate.runners.cpu.rotation import HADAMARD
 
 WEIGHTS_AT_ONCE = 2**17  # the working copies stay in the processor's cache
 PEAK_LEVELS = (7.0, 7.5, 8.0, 8.5, 9.0)  # int4 levels to try for a group's largest weight
 
 
-def pack_matrix(matrix: np.ndarray, bits: int = 8) -> np.ndarray:
-    """[outputs, inputs] floats to [panels, groups]."""
+def pack_matrix(matrix: np.ndarray, bits: int = 8, factors: np.ndarray | None = None) -> np.ndarray:
+    """[outputs, inputs] floats to [panels, groups].
+
+    With `factors`, it is for int8 activations that have those factors, as int4 always is.
+    """
+    layout = PAIRS if factors is None else QUADS if bits == 8 else NIBBLES
     matrix = pad(pad(matrix, LANES), GROUP, axis=1)
     grouped = matrix.reshape(-1, LANES, matrix.shape[1] // GROUP, GROUP)
-    packed = np.empty((grouped.shape[0], grouped.shape[2]), LAYOUTS[bits])
+    packed = np.empty((grouped.shape[0], grouped.shape[2]), layout)
     panels = max(1, WEIGHTS_AT_ONCE // grouped[0].size)
     for start in range(0, len(packed), panels):
         part = slice(start, start + panels)
         groups = np.ascontiguousarray(grouped[part].transpose(0, 2, 3, 1), np.float32)
         if not np.isfinite(groups).all():
             raise StartupError("The checkpoint holds NaN or infinite weights.")
-        round_groups = _to_int8 if bits == 8 else _to_int4
-        packed["weights"][part], packed["scales"][part] = round_groups(groups)
+        if factors is not None:  # the Hadamard matrix is its own inverse, but for a factor of GROUP
+            groups = HADAMARD @ (groups / (GROUP * factors.reshape(-1, GROUP, 1)))
+        levels, packed["scales"][part] = _to_int4(groups) if layout == NIBBLES else _to_int8(groups)
+        runs, _, run_length = layout["weights"].shape
+        by_run = levels.reshape(*groups.shape[:2], runs, run_length, LANES)
+        packed["weights"][part] = by_run.swapaxes(3, 4)
     return packed
 
 
 def bits_of(packed: np.ndarray) -> int:
-    return next(bits for bits, layout in LAYOUTS.items() if packed.dtype == layout)
+    return 4 if packed.dtype == NIBBLES else 8
 
 
 def _to_int8(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """`groups` is [panel, group, input, output]."""
     scales = np.abs(groups).max(axis=2) / np.float32(127)
-    levels = np.rint(groups / np.maximum(scales, 1e-30)[:, :, None]).astype(np.int8)
-    return levels.reshape(*groups.shape[:2], -1, 2, LANES).swapaxes(3, 4), scales
+    return np.rint(groups / np.maximum(scales, 1e-30)[:, :, None]).astype(np.int8), scales
 
 
 def _to_int4(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -57,7 +66,7 @@ def _to_int4(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         most_explained = np.maximum(fitted * overlap, most_explained)
 
     scales = best.astype(ml_dtypes.bfloat16)
-    nibbles = to_levels(scales.astype(np.float32)).astype(np.int16).view(np.uint16) & 15
-    nibbles = nibbles.reshape(*groups.shape[:2], -1, 4, 2, LANES)
-    words = np.bitwise_or.reduce([nibbles[:, :, :, n] << 4 * n for n in range(4)])
-    return words.swapaxes(3, 4), scales.view(np.uint16).reshape(*groups.shape[:2], 2, LANES)
+    nibbles = (to_levels(scales.astype(np.float32)) + NIBBLE_OFFSET).astype(np.uint8)
+    quads = nibbles.reshape(-1, 2, 4, LANES)
+    joined = quads[:, 0] | quads[:, 1] << 4
+    return joined, scales.view(np.uint16).reshape(*groups.shape[:2], 2, LANES)

@@ -11,18 +11,27 @@ import torch
 
 from briskgate.errors import StartupError, first_line
 from briskgate.runners.checkpoint import Checkpoint
+from briskgate.runners.torch.architectures import explain_mismatch
 
 
 def find_gpus() -> list[dict[str, Any]]:
-    gpus = []
+    gpus: list[dict[str, Any]] = []
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        name = f"cuda:{index}"
         try:
+            card = torch.cuda.get_device_properties(index)
+            built_for = torch.cuda.get_arch_list()
+            if problem := explain_mismatch(card.name, (card.major, card.minor), built_for):
+                gpus.append(
+                    {"name": name, "free_bytes": 0, "has_bfloat16": False, "problem": problem}
+                )
+                continue
             with torch.cuda.device(index):
                 free = torch.cuda.mem_get_info()[0]
                 native = torch.cuda.is_bf16_supported(including_emulation=False)
         except RuntimeError:  # too full even for a context
             free, native = 0, True
-        gpus.append({"name": f"cuda:{index}", "free_bytes": free, "has_bfloat16": native})
+        gpus.append({"name": name, "free_bytes": free, "has_bfloat16": native})
     if torch.backends.mps.is_available():  # its memory is the system's
         free = min(torch.mps.recommended_max_memory(), psutil.virtual_memory().available)
         native = torch.backends.mps.is_macos_or_newer(14, 0)

@@ -2,12 +2,15 @@
 
 import logging
 import math
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
 import transformers
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from briskgate.engine.batch import Batch
 from briskgate.errors import StartupError, first_line
@@ -16,27 +19,39 @@ from briskgate.protocol import Load, ModelFacts, Plan
 from briskgate.runners.checkpoint import Checkpoint
 from briskgate.runners.context import CONTEXT_KEYS, fit_context, stated_context
 from briskgate.runners.hardware import release_gpu_memory
+from briskgate.runners.sampling import Drawn, Sampler
 from briskgate.runners.torch.cpu_linear import speed_up_projections
 from briskgate.runners.torch.layout import BLOCK_TOKENS
 from briskgate.runners.torch.paged import PagedModel
 from briskgate.runners.torch.pretrained import is_out_of_memory, load_pretrained
 from briskgate.runners.torch.probe import Probe
+from briskgate.runners.torch.sampling import draw_batch
 from briskgate.runners.torch.sequential import SequentialModel
 from briskgate.runners.torch.weights import Weights, inspect_weights
 
 log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+# All but cuDNN's, which plans afresh for each new shape, and each step has new shapes.
+ATTENTION_BACKENDS = [
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.OVERRIDEABLE,
+    SDPBackend.MATH,
+]
 
 
 class TorchRunner:
     def __init__(self, folder: Path, load: Load, plan: Plan) -> None:
         torch.set_num_threads(load.threads)
         device = plan.devices[load.slot]
+        self.samples_on_device = device != "cpu"  # NumPy is the faster on a CPU
         if device.startswith("cuda"):
             torch.cuda.set_device(device)
         try:
             checkpoint = Checkpoint(folder)
             self.model = load_pretrained(folder, **_options(checkpoint, load, plan, device))
-            with torch.inference_mode():
+            with torch.inference_mode(), sdpa_kernel(ATTENTION_BACKENDS):
                 self._start(checkpoint, load, plan)
         except (StartupError, OSError):
             raise
@@ -50,11 +65,19 @@ class TorchRunner:
                 "--kv-cache-mb, fewer --workers or another --device."
             ) from None
 
-    @torch.inference_mode()
     def forward(self, batch: Batch) -> np.ndarray:
+        return self._run(batch, lambda logits: logits.cpu().numpy())
+
+    def sample(self, batch: Batch, samplers: list[Sampler]) -> list[Drawn]:
+        return self._run(batch, lambda logits: draw_batch(logits, samplers))
+
+    @torch.inference_mode()
+    def _run(self, batch: Batch, read: Callable[[Tensor], Result]) -> Result:
+        """Nothing waits for the device before `read` does."""
         try:
-            logits = self._engine.forward(batch)[:, : self.facts.vocab_size]
-            return logits.float().cpu().numpy()  # the step's one host sync
+            with sdpa_kernel(ATTENTION_BACKENDS):
+                logits = self._engine.forward(batch)
+            return read(logits[:, : self.facts.vocab_size].float())
         except Exception as error:
             if not is_out_of_memory(error):
                 raise

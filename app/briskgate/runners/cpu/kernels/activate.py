@@ -1,11 +1,12 @@
-"""Activation functions, ending in the int16 form that a matmul reads."""
+"""Activation functions, ending in the integer form that a matmul reads."""
 
 import math
 from typing import NamedTuple
 
-from briskgate.runners.cpu.kernels.elementary import exp, quantize
+from briskgate.runners.cpu.kernels.activations import Activations, round_row
+from briskgate.runners.cpu.kernels.elementary import exp
 from briskgate.runners.cpu.kernels.jit import inlined, kernel
-from briskgate.runners.cpu.kernels.memory import Floats, Shorts
+from briskgate.runners.cpu.kernels.memory import Floats
 from briskgate.runners.cpu.kernels.vector import (
     LANES,
     Tile,
@@ -35,8 +36,7 @@ class Activate(NamedTuple):
     width: int
     function: int
     gated: bool
-    out: Shorts  # [rows, width]
-    out_scales: Floats  # [rows]
+    out: Activations
 
 
 @inlined
@@ -65,4 +65,4 @@ def activate(op: Activate, row: int, scratch: Floats) -> None:
     for i in range(0, op.width, LANES):
         y = apply(op.function, load(x + i))
         store(scratch + i, y * load(x + op.width + i) if op.gated else y)
-    op.out_scales[row] = quantize(scratch, op.width, op.out + row * op.width)
+    round_row(scratch, op.out, row)

@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from numba import float32
 
-from briskgate.runners.cpu.kernels.elementary import exp, quantize
+from briskgate.runners.cpu.kernels.activations import Activations, round_row
+from briskgate.runners.cpu.kernels.elementary import exp
 from briskgate.runners.cpu.kernels.jit import has_wide_registers, inlined, kernel
 from briskgate.runners.cpu.kernels.kv_cache import BLOCK_TOKENS, page_scales, page_values
 from briskgate.runners.cpu.kernels.memory import Floats, Shorts, prefetch
@@ -55,7 +56,7 @@ class Attend(NamedTuple):
 
 
 class Merge(NamedTuple):
-    """Joins the parts that Attend left, into the int16 form that a matmul reads."""
+    """Joins the parts that Attend left, into the integer form that a matmul reads."""
 
     parts: Floats
     heads: int
@@ -63,8 +64,7 @@ class Merge(NamedTuple):
     window: int
     segment: int
     width: int
-    out: Shorts  # [rows, width], head after head
-    out_scales: Floats  # [rows]
+    out: Activations  # head after head
 
 
 def segment_length(model_context: int) -> int:
@@ -215,4 +215,4 @@ def merge(op: Merge, step: Step, row: int, scratch: Floats) -> None:
                 store(out + i, multiply_add(weight, load(part + i), load(out + i)))
         for i in range(0, op.head_width, LANES):
             store(out + i, load(out + i) / mass)
-    op.out_scales[row] = quantize(scratch, op.width, op.out + row * op.width)
+    round_row(scratch, op.out, row)

@@ -40,16 +40,28 @@ def exp(x: Tile) -> Tile:
 
 
 @kernel
-def quantize(x: Floats, width: int, out: Shorts) -> float:
-    """Write x as int16 and return its scale, which is NaN unless all of x is finite."""
+def int16_scale(x: Floats, width: int) -> float:
+    """What one step of int16 must stand for. It is NaN unless all of x is finite."""
     peaks, nans = zeros(1, float32), zeros(1, float32)
     for i in range(0, width, LANES):
         peaks = maximum(peaks, absolute(load(x + i)))
         nans += load(x + i) * 0.0
     scale: float = max(lane_max(peaks), float32(1e-20)) / float32(32767) + lane_sum(nans)
+    return scale
+
+
+@inlined
+def store_int16(x: Floats, width: int, scale: float, out: Shorts) -> None:
     factor = float32(1) / scale
     for i in range(0, width, LANES):
         store(out + i, to_bits(multiply_add(load(x + i), factor, ROUNDER)))
+
+
+@kernel
+def quantize(x: Floats, width: int, out: Shorts) -> float:
+    """Write x as int16 and return its scale."""
+    scale = int16_scale(x, width)
+    store_int16(x, width, scale, out)
     return scale
 
 

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from briskgate.runners.cpu.kernels.groups import GROUP, group_bytes, read_weight
+from briskgate.runners.cpu.kernels.activations import GROUP, rotate
+from briskgate.runners.cpu.kernels.groups import group_bytes, read_weights
 from briskgate.runners.cpu.kernels.jit import kernel
 from briskgate.runners.cpu.kernels.memory import Bytes, Floats
 from briskgate.runners.cpu.kernels.step import Step
@@ -13,9 +14,9 @@ class Embed(NamedTuple):
     """x = table[token], or x += table[position]."""
 
     table: Bytes  # a packed matrix [entries, width]
-    bits: int
+    bits: int  # an int4 table is rotated, as its head's activations are
     width: int
-    column_means: Floats  # [width] with the next, what undoes a standardized table
+    column_means: Floats  # [width] with the next, what undoes the scaling of the table's columns
     column_spreads: Floats  # [width]
     by_position: bool
     x: Floats  # [rows, width]
@@ -26,7 +27,10 @@ def embed(op: Embed, step: Step, row: int, scratch: Floats) -> None:
     entry = step.positions[row] if op.by_position else step.tokens[row]
     x, size = op.x + row * op.width, group_bytes(op.bits)
     panel = op.table + entry // LANES * (op.width // GROUP) * size
+    for i in range(0, op.width, GROUP):
+        read_weights(panel + i // GROUP * size, op.bits, entry % LANES, scratch + i)
+        if op.bits == 4:
+            rotate(scratch + i)
     for i in range(op.width):
-        value = read_weight(panel + i // GROUP * size, op.bits, entry % LANES, i % GROUP, scratch)
-        value = value * op.column_spreads[i] + op.column_means[i]
+        value = scratch[i] * op.column_spreads[i] + op.column_means[i]
         x[i] = x[i] + value if op.by_position else value

@@ -24,6 +24,7 @@ from briskgate.runners.cpu.kernels.memory import (
     pause,
     pointer,
     prefetch,
+    slot_count,
     yield_cpu,
 )
 from briskgate.runners.cpu.kernels.normalize import Normalize, normalize
@@ -35,7 +36,7 @@ EMBED, NORMALIZE, MATMUL, REMEMBER, ATTEND, MERGE, ACTIVATE = range(len(KINDS))
 
 # A stage is a row of slots: its kind, whether it covers only the output rows, then its op.
 KIND, OUTPUTS_ONLY, OP = range(3)
-STAGE_SLOTS = OP + max(len(kind._fields) for kind in KINDS)
+STAGE_SLOTS = OP + max(map(slot_count, KINDS))
 
 # A pass is a run of slots: two counters on cache lines of their own, the Step, then the number
 # of each stage's first job, and last the total.

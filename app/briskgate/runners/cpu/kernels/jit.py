@@ -1,16 +1,29 @@
 """Typed decorators over Numba, and the facts about its target."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from functools import cache
+from typing import Any, Literal, TypeVar, cast
 
+from llvmlite import binding
 from numba import njit
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+InstructionSet = Literal["avx512-vnni", "avx512", "avx-vnni", "avx2", "neon-dot", "portable"]
 
 # Kernels never allocate, so they need none of Numba's reference counting.
 OPTIONS = {"error_model": "numpy", "nogil": True, "_nrt": False, "no_cfunc_wrapper": True}
+BYTE_DOT = """
+define i32 @dot(<16 x i8> %a, <16 x i8> %b) {
+  %wide_a = sext <16 x i8> %a to <16 x i32>
+  %wide_b = sext <16 x i8> %b to <16 x i32>
+  %products = mul <16 x i32> %wide_a, %wide_b
+  %sum = call i32 @llvm.vector.reduce.add.v16i32(<16 x i32> %products)
+  ret i32 %sum
+}
+declare i32 @llvm.vector.reduce.add.v16i32(<16 x i32>)
+"""
 
 
 def kernel(function: Function) -> Function:
@@ -33,13 +46,31 @@ def target() -> tuple[str, str, str]:
     return cast(tuple[str, str, str], cpu_target.target_context.codegen().magic_tuple())
 
 
-def instruction_set() -> str:
-    features = target()[2].split(",")
-    if {"+avx512vnni", "+avx512bw"}.issubset(features):
-        return "avx512-vnni"
-    return "avx2" if "+avx2" in features else "portable"
+@cache
+def instruction_set() -> InstructionSet:
+    triple, processor, flags = target()
+    if triple.startswith(("aarch64", "arm64")):
+        return "neon-dot" if _has_sdot(triple, processor, flags) else "portable"
+    features = flags.split(",")
+    if "+avx512bw" in features:
+        return "avx512-vnni" if "+avx512vnni" in features else "avx512"
+    if "+avx2" in features:
+        return "avx-vnni" if "+avxvnni" in features else "avx2"
+    return "portable"
 
 
 def has_wide_registers() -> bool:
-    """32 of a whole row each, where AVX2 has room for 8 rows."""
-    return instruction_set() == "avx512-vnni"
+    """AVX-512 has 32 registers of a whole row each. AVX2 and NEON have room for 8 rows."""
+    return instruction_set() in ("avx512", "avx512-vnni")
+
+
+def has_byte_dot() -> bool:
+    """One instruction sums products of int8s, at twice the rate of those of int16s or more."""
+    return instruction_set() in ("avx512-vnni", "avx-vnni", "neon-dot")
+
+
+def _has_sdot(triple: str, processor: str, flags: str) -> bool:
+    """An ARM processor's name can imply features that its flags omit, so LLVM is asked to compile
+    a dot product of bytes."""
+    machine = binding.Target.from_triple(triple).create_target_machine(processor, flags)
+    return "sdot" in machine.emit_assembly(binding.parse_assembly(BYTE_DOT))

@@ -13,7 +13,7 @@ from numba import float32, int16
 from briskgate.runners.cpu.kernels.elementary import quantize, rms_normalize
 from briskgate.runners.cpu.kernels.jit import inlined, kernel
 from briskgate.runners.cpu.kernels.memory import Floats, Shorts, pointer
-from briskgate.runners.cpu.kernels.step import Step
+from briskgate.runners.cpu.kernels.step import FORK_FIELDS, Step
 from briskgate.runners.cpu.kernels.vector import LANES, load, store
 
 BLOCK_TOKENS = LANES
@@ -68,6 +68,18 @@ def encode_head(op: Remember, x: Floats, gain: Floats, position: int, out: Float
 
 
 @kernel
+def store_head(
+    page: Shorts, slot: int, key: Floats, value: Floats, width: int, scratch: Floats
+) -> None:
+    scales = page_scales(page, width)
+    rounded = pointer(scratch, int16)
+    scales[slot] = quantize(key, width, rounded)
+    for i in range(width):
+        page[i * BLOCK_TOKENS + slot] = rounded[i]
+    scales[BLOCK_TOKENS + slot] = quantize(value, width, page_values(page, width) + slot * width)
+
+
+@kernel
 def remember(op: Remember, step: Step, row: int, scratch: Floats) -> None:
     width, position = op.head_width, step.positions[row]
     block = step.tables[step.table_starts[row] + position // BLOCK_TOKENS]
@@ -75,17 +87,18 @@ def remember(op: Remember, step: Step, row: int, scratch: Floats) -> None:
     queries = op.qkv + row * op.kv_heads * (op.share + 2) * width
     keys = queries + op.kv_heads * op.share * width
     values = keys + op.kv_heads * width
-    rounded = pointer(scratch, int16)
     for head in range(op.kv_heads):
         for i in range(op.share):
             out = op.queries + ((head * step.rows + row) * op.share + i) * width
             encode_head(op, queries + (head * op.share + i) * width, op.gains, position, out)
 
-        page = op.pages + block * op.block_stride + head * op.page_stride
-        key, scales = keys + head * width, page_scales(page, width)
+        pages = op.pages + head * op.page_stride
+        key = keys + head * width
+        value = values + head * width
         encode_head(op, key, op.gains + width, position, key)
-        scales[slot] = quantize(key, width, rounded)
-        for i in range(width):
-            page[i * BLOCK_TOKENS + slot] = rounded[i]
-        value_slot = page_values(page, width) + slot * width
-        scales[BLOCK_TOKENS + slot] = quantize(values + head * width, width, value_slot)
+        store_head(pages + block * op.block_stride, slot, key, value, width, scratch)
+        for index in range(step.forks):
+            fork = step.fork_list + index * FORK_FIELDS
+            source, target, shared = fork[0], fork[1], fork[2]
+            if block == source and slot < shared:
+                store_head(pages + target * op.block_stride, slot, key, value, width, scratch)

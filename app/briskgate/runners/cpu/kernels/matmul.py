@@ -1,12 +1,19 @@
-"""int8 or int4 weights by int16 activations."""
+"""int8 or int4 weights by int16 or int8 activations."""
 
 from typing import NamedTuple
 
 from numba import float32, int32
 
-from briskgate.runners.cpu.kernels.groups import GROUP, add_int4_group, add_int8_group, group_bytes
-from briskgate.runners.cpu.kernels.jit import has_wide_registers, inlined, kernel
-from briskgate.runners.cpu.kernels.memory import CACHE_LINE, Bytes, Floats, Shorts, pointer
+from briskgate.runners.cpu.kernels.activations import (
+    GROUP,
+    TILE_ROWS,
+    Activations,
+    first_record,
+    record_bytes,
+)
+from briskgate.runners.cpu.kernels.groups import add_nibbles, add_pairs, add_quads, group_bytes
+from briskgate.runners.cpu.kernels.jit import inlined, kernel
+from briskgate.runners.cpu.kernels.memory import CACHE_LINE, Bytes, Floats, pointer
 from briskgate.runners.cpu.kernels.vector import (
     LANES,
     load,
@@ -17,20 +24,18 @@ from briskgate.runners.cpu.kernels.vector import (
     zeros,
 )
 
-TILE_ROWS = 8 if has_wide_registers() else 4
+ONE_SHORT = TILE_ROWS - 1
 STREAM_AHEAD = 2048  # bytes
 
 
 class Matmul(NamedTuple):
     """y = x @ weights.T + bias, or y += that."""
 
-    weights: Bytes  # [panels, inputs / GROUP] groups
+    weights: Bytes  # [panels, x.width / GROUP] groups
     bits: int
     bias: Floats  # [panels * LANES]
     panels: int
-    inputs: int
-    x: Shorts  # [rows, inputs]
-    x_scales: Floats  # [rows]
+    x: Activations
     y: Floats  # [rows, panels * LANES]
     y_stride: int
     accumulate: bool
@@ -38,28 +43,41 @@ class Matmul(NamedTuple):
 
 @inlined
 def panel_bytes(op: Matmul) -> int:
-    return op.inputs // GROUP * group_bytes(op.bits)
+    return op.x.width // GROUP * group_bytes(op.bits)
 
 
-@inlined
+@kernel
 def multiply_tile(op: Matmul, panel: int, row: int, rows: int, ahead: Bytes, pace: int) -> None:
     """`rows` tokens by one panel, while prefetching from `ahead`, `pace` bytes per line read."""
     weights = op.weights + panel * panel_bytes(op)
-    x, x_stride = pointer(op.x + row * op.inputs, int32), op.inputs // 2
-    total = zeros(rows, float32)
     size = group_bytes(op.bits)
     advance = size // CACHE_LINE * pace
-    if op.bits == 8:
-        for n in range(op.inputs // GROUP):
-            group, pairs = weights + n * size, x + n * (GROUP // 2)
-            total = add_int8_group(total, rows, group, pairs, x_stride, ahead + n * advance, pace)
+    x = pointer(first_record(op.x, row), int32)
+    stride = TILE_ROWS * record_bytes(op.x.bits) // 4
+    groups = op.x.width // GROUP
+    bias = load(op.bias + panel * LANES)
+    total = zeros(rows, float32)
+    if op.x.bits == 16:
+        for n in range(groups):
+            total = add_pairs(
+                total, rows, weights + n * size, x + n * stride, ahead + n * advance, pace
+            )
+        scales = spread(pointer(x + GROUP // 2, float32), record_bytes(16) // 4, rows)
+        total = multiply_add(total, scales, bias)
+    elif op.bits == 8:
+        for n in range(groups):
+            total = add_quads(
+                total, rows, weights + n * size, x + n * stride, ahead + n * advance, pace
+            )
+        total += bias
     else:
-        for n in range(op.inputs // GROUP):
-            group, pairs = weights + n * size, x + n * (GROUP // 2)
-            total = add_int4_group(total, rows, group, pairs, x_stride, ahead + n * advance, pace)
+        for n in range(groups):
+            total = add_nibbles(
+                total, rows, weights + n * size, x + n * stride, ahead + n * advance, pace
+            )
+        total += bias
 
     y = op.y + row * op.y_stride + panel * LANES
-    total = multiply_add(total, spread(op.x_scales + row, 1, rows), load(op.bias + panel * LANES))
     if op.accumulate:
         total += load_rows(y, op.y_stride, rows)
     store_rows(y, op.y_stride, total)
@@ -67,26 +85,32 @@ def multiply_tile(op: Matmul, panel: int, row: int, rows: int, ahead: Bytes, pac
 
 @kernel
 def matmul(op: Matmul, rows: int, job: int, jobs: int) -> None:
-    passes = rows // TILE_ROWS + -(-(rows % TILE_ROWS) // 4)  # what is left goes by fours
-    pace = -(-CACHE_LINE // passes)
     size = panel_bytes(op)
     for panel in range(op.panels * job // jobs, op.panels * (job + 1) // jobs):
-        # The passes over one panel share the fetching of the next, so memory is never idle.
-        ahead = op.weights + panel * size + (size if passes > 1 else STREAM_AHEAD)
-        row = 0
-        for _ in range(passes):
-            count = TILE_ROWS if rows - row >= TILE_ROWS else min(rows - row, 4)
-            if TILE_ROWS == 8 and count == 8:
-                multiply_tile(op, panel, row, 8, ahead, pace)
-            elif count == 4:
-                multiply_tile(op, panel, row, 4, ahead, pace)
-            elif count == 3:
-                multiply_tile(op, panel, row, 3, ahead, pace)
+        # The passes over one panel share the fetching of the next, each in proportion to its
+        # rows, so memory is never idle.
+        ahead = op.weights + panel * size + (size if rows > TILE_ROWS else STREAM_AHEAD)
+        for row in range(0, rows, TILE_ROWS):
+            count = min(rows - row, TILE_ROWS)
+            start = ahead + size * row // rows
+            pace = -(-CACHE_LINE * count // rows)
+            # A tile's height must be a constant, so that it can live in registers.
+            if count == TILE_ROWS:
+                multiply_tile(op, panel, row, TILE_ROWS, start, pace)
+            elif count == 1:
+                multiply_tile(op, panel, row, 1, start, pace)
             elif count == 2:
-                multiply_tile(op, panel, row, 2, ahead, pace)
+                multiply_tile(op, panel, row, 2, start, pace)
+            elif count == 3:
+                multiply_tile(op, panel, row, 3, start, pace)
+            elif count == 4:
+                multiply_tile(op, panel, row, 4, start, pace)
+            elif count == 5:
+                multiply_tile(op, panel, row, 5, start, pace)
+            elif count == 6:
+                multiply_tile(op, panel, row, 6, start, pace)
             else:
-                multiply_tile(op, panel, row, 1, ahead, pace)
-            row, ahead = row + count, ahead + size // passes
+                multiply_tile(op, panel, row, ONE_SHORT, start, pace)
 
 
 @inlined

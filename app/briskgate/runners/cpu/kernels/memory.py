@@ -1,5 +1,6 @@
 """Pointers and atomics for kernels, and the way arguments reach them from Python."""
 
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Annotated, Any, get_type_hints
@@ -34,14 +35,30 @@ def aligned_zeros(shape: tuple[int, ...], dtype: type[np.generic]) -> np.ndarray
 def to_slots(arguments: tuple[Any, ...]) -> list[int]:
     """One integer per field, for `from_slots`. The caller keeps the arrays alive."""
 
-    def slot(value: Any) -> int:
+    def slots(value: Any) -> list[int]:
+        if isinstance(value, tuple):
+            return to_slots(value)
         if isinstance(value, np.ndarray):
-            return int(value.ctypes.data)
+            return [int(value.ctypes.data)]
         if isinstance(value, float):
-            return int(np.float32(value).view(np.int32))
-        return int(value)
+            return [int(np.float32(value).view(np.int32))]
+        return [int(value)]
 
-    return [slot(value) for value in arguments]
+    return [slot for value in arguments for slot in slots(value)]
+
+
+def slot_count(layout: type) -> int:
+    """How many slots a NamedTuple of this class takes, with those nested in it."""
+    hints = get_type_hints(layout).values()
+    return sum(slot_count(hint) if hasattr(hint, "_fields") else 1 for hint in hints)
+
+
+def _kernel_type(hint: Any) -> Any:
+    if hasattr(hint, "_fields"):
+        hints = get_type_hints(hint, include_extras=True).values()
+        return types.BaseTuple.from_types(list(map(_kernel_type, hints)), hint)
+    scalars = {int: types.int64, bool: types.int64, float: types.float32}
+    return scalars.get(hint) or hint.__metadata__[0]
 
 
 def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
@@ -52,21 +69,22 @@ def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
 @primitive
 def from_slots(_: Any, layout: Any, slots: Any) -> Any:
     """Rebuild the NamedTuple of class `layout` that `to_slots` flattened."""
-    scalars = {int: types.int64, bool: types.int64, float: types.float32}
-    hints = get_type_hints(layout.instance_class, include_extras=True).values()
-    fields = [scalars.get(hint) or hint.__metadata__[0] for hint in hints]
-    result = types.BaseTuple.from_types(fields, layout.instance_class)
+    result = _kernel_type(layout.instance_class)
 
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        def field(index: int, kind: Any) -> Any:
-            slot = builder.load(builder.gep(arguments[1], [I32(index)]))
+        indexes = itertools.count()
+
+        def field(kind: Any) -> Any:
+            if isinstance(kind, types.BaseTuple):
+                return context.make_tuple(builder, kind, list(map(field, kind)))
+            slot = builder.load(builder.gep(arguments[1], [I32(next(indexes))]))
             if kind == types.float32:
                 return builder.bitcast(builder.trunc(slot, I32), ir.FloatType())
             if kind == types.int64:
                 return slot
             return builder.inttoptr(slot, context.get_value_type(kind))
 
-        return context.make_tuple(builder, result, [field(*each) for each in enumerate(fields)])
+        return field(result)
 
     return result(layout, slots), emit
 

@@ -1,12 +1,13 @@
-"""RMSNorm and LayerNorm, ending in the int16 form that a matmul reads."""
+"""RMSNorm and LayerNorm, ending in the integer form that a matmul reads."""
 
 from typing import NamedTuple
 
 from numba import float32
 
-from briskgate.runners.cpu.kernels.elementary import quantize, rms_normalize
+from briskgate.runners.cpu.kernels.activations import Activations, round_row
+from briskgate.runners.cpu.kernels.elementary import rms_normalize
 from briskgate.runners.cpu.kernels.jit import kernel
-from briskgate.runners.cpu.kernels.memory import Floats, Shorts
+from briskgate.runners.cpu.kernels.memory import Floats
 from briskgate.runners.cpu.kernels.vector import LANES, keep_lanes, lane_sum, load, store, zeros
 
 
@@ -18,8 +19,7 @@ class Normalize(NamedTuple):
     bias: Floats  # [width]
     eps: float
     centered: bool  # LayerNorm is RMSNorm of the centered row, plus the bias
-    out: Shorts  # [rows, width]
-    out_scales: Floats  # [rows]
+    out: Activations
 
 
 @kernel
@@ -37,4 +37,4 @@ def normalize(op: Normalize, source_row: int, row: int, scratch: Floats) -> None
             store(scratch + i, load(scratch + i) + load(op.bias + i))
     else:
         rms_normalize(x, op.width, op.size, op.gain, op.eps, scratch)
-    op.out_scales[row] = quantize(scratch, op.width, op.out + row * op.width)
+    round_row(scratch, op.out, row)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from briskgate.runners.cpu.kernels.memory import Longs
 
 TILE_FIELDS = 3
+FORK_FIELDS = 3
 
 
 class Step(NamedTuple):
@@ -17,3 +18,5 @@ class Step(NamedTuple):
     output_rows: Longs  # [outputs] the rows whose logits are wanted
     tiles: int
     tile_list: Longs  # [tiles, TILE_FIELDS] of attention: the first query, how many, the segment
+    forks: int
+    fork_list: Longs  # [forks, FORK_FIELDS], each as a Fork of engine/batch.py

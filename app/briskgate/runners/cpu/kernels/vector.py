@@ -13,14 +13,13 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import models, overload, register_model
 
-from briskgate.runners.cpu.kernels.jit import inlined, instruction_set, primitive
+from briskgate.runners.cpu.kernels.jit import inlined, primitive
 from briskgate.runners.cpu.kernels.memory import I32, call
 
 LANES = 16
 Tile: TypeAlias = Any
 
 FLOATS, INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
-PAIRS = ir.VectorType(ir.IntType(16), 2 * LANES)
 
 
 class TileType(types.Type):  # type: ignore[misc]
@@ -36,16 +35,16 @@ class TileModel(models.PrimitiveModel):  # type: ignore[misc]
         super().__init__(manager, tile, ir.ArrayType(row, tile.rows))
 
 
-def _pick(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
+def pick(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
     return builder.shuffle_vector(first, second, ir.VectorType(I32, len(lanes))(list(lanes)))
 
 
 def _splat(builder: Any, scalar: Any) -> Any:
     row = builder.insert_element(ir.VectorType(scalar.type, LANES)(None), scalar, I32(0))
-    return _pick(builder, row, row, [0] * LANES)
+    return pick(builder, row, row, [0] * LANES)
 
 
-def _rowwise(operands: tuple[Any, ...], emit_row: Callable[..., Any], element: Any = None) -> Any:
+def rowwise(operands: tuple[Any, ...], emit_row: Callable[..., Any], element: Any = None) -> Any:
     """Define an operation by what it does to one row of each broadcast operand."""
     tiles = [operand for operand in operands if isinstance(operand, TileType)]
     result = TileType(element or tiles[0].element, max(tile.rows for tile in tiles))
@@ -66,7 +65,7 @@ def _rowwise(operands: tuple[Any, ...], emit_row: Callable[..., Any], element: A
 def _define_operator(names: tuple[Any, Any], on_floats: str, on_ints: str) -> None:
     @primitive
     def apply(_: Any, a: Any, b: Any) -> Any:
-        return _rowwise(
+        return rowwise(
             (a, b),
             lambda builder, x, y: getattr(builder, on_floats if x.type == FLOATS else on_ints)(
                 x, y
@@ -91,7 +90,7 @@ _define_operator((operator.truediv, operator.itruediv), "fdiv", "sdiv")
 
 @primitive
 def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
-    return _rowwise(
+    return rowwise(
         (a, b, c), lambda builder, *rows: call(builder, "llvm.fmuladd.v16f32", FLOATS, *rows)
     )
 
@@ -99,7 +98,7 @@ def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
 @primitive
 def maximum(_: Any, a: Any, b: Any) -> Any:
     """The larger of each pair of lanes, and `b` if either is NaN."""
-    return _rowwise(
+    return rowwise(
         (a, b), lambda builder, x, y: builder.select(builder.fcmp_ordered(">", x, y), x, y)
     )
 
@@ -107,56 +106,42 @@ def maximum(_: Any, a: Any, b: Any) -> Any:
 @primitive
 def minimum(_: Any, a: Any, b: Any) -> Any:
     """The smaller of each pair of lanes, and `b` if either is NaN."""
-    return _rowwise(
+    return rowwise(
         (a, b), lambda builder, x, y: builder.select(builder.fcmp_ordered("<", x, y), x, y)
     )
 
 
 @primitive
 def absolute(_: Any, a: Any) -> Any:
-    return _rowwise((a,), lambda builder, x: call(builder, "llvm.fabs.v16f32", FLOATS, x))
+    return rowwise((a,), lambda builder, x: call(builder, "llvm.fabs.v16f32", FLOATS, x))
 
 
 @primitive
 def to_floats(_: Any, a: Any) -> Any:
-    return _rowwise((a,), lambda builder, x: builder.sitofp(x, FLOATS), types.float32)
+    return rowwise((a,), lambda builder, x: builder.sitofp(x, FLOATS), types.float32)
 
 
 @primitive
 def to_bits(_: Any, a: Any) -> Any:
-    return _rowwise((a,), lambda builder, x: builder.bitcast(x, INTS), types.int32)
+    return rowwise((a,), lambda builder, x: builder.bitcast(x, INTS), types.int32)
 
 
 @primitive
 def from_bits(_: Any, a: Any) -> Any:
-    return _rowwise((a,), lambda builder, x: builder.bitcast(x, FLOATS), types.float32)
+    return rowwise((a,), lambda builder, x: builder.bitcast(x, FLOATS), types.float32)
 
 
 @primitive
-def add_pair_dot(_: Any, total: Any, a: Any, b: Any) -> Any:
-    """Each int32 lane of `a` and `b` holds two int16s. Adds both of their products to `total`."""
+def butterfly(_: Any, a: Any, distance: Any) -> Any:
+    """Each two lanes `distance` apart become their sum and their difference."""
 
-    def portable(builder: Any, total: Any, *rows: Any) -> Any:
-        wide = ir.VectorType(I32, 2 * LANES)
-        products = builder.mul(*(builder.sext(builder.bitcast(row, PAIRS), wide) for row in rows))
-        even, odd = (_pick(builder, products, products, range(i, 2 * LANES, 2)) for i in (0, 1))
-        return builder.add(total, builder.add(even, odd))
+    def emit_row(builder: Any, row: Any) -> Any:
+        partners = pick(builder, row, row, [lane ^ distance.literal_value for lane in range(LANES)])
+        signs = FLOATS([-1.0 if lane & distance.literal_value else 1.0 for lane in range(LANES)])
+        return call(builder, "llvm.fmuladd.v16f32", FLOATS, row, signs, partners)
 
-    def avx2(builder: Any, total: Any, *rows: Any) -> Any:
-        def half(lanes: range) -> Any:
-            shorts = [builder.bitcast(row, PAIRS) for row in rows]
-            operands = [_pick(builder, row, row, lanes) for row in shorts]
-            return call(builder, "llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), *operands)
-
-        sums = _pick(builder, half(range(LANES)), half(range(LANES, 2 * LANES)), range(LANES))
-        return builder.add(total, sums)
-
-    def vnni(builder: Any, total: Any, *rows: Any) -> Any:
-        shorts = (builder.bitcast(row, PAIRS) for row in rows)
-        return call(builder, "llvm.x86.avx512.vpdpwssd.512", INTS, total, *shorts)
-
-    forms = {"portable": portable, "avx2": avx2, "avx512-vnni": vnni}
-    return _rowwise((total, a, b), forms[instruction_set()])
+    emit = rowwise((a,), emit_row)[1]
+    return a(a, distance), lambda context, builder, _, values: emit(context, builder, _, values[:1])
 
 
 @primitive
@@ -177,16 +162,16 @@ def _fold(a: Any, combine: Callable[..., Any]) -> Any:
     def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
         row = builder.extract_value(values[0], 0)
         while half := row.type.count // 2:
-            halves = (_pick(builder, row, row, range(at, at + half)) for at in (0, half))
+            halves = (pick(builder, row, row, range(at, at + half)) for at in (0, half))
             row = combine(builder, *halves)
         return builder.extract_element(row, I32(0))
 
-    return types.float32(a), emit
+    return a.element(a), emit
 
 
 @primitive
 def lane_sum(_: Any, a: Any) -> Any:
-    return _fold(a, lambda builder, x, y: builder.fadd(x, y))
+    return _fold(a, ir.IRBuilder.fadd if a.element == types.float32 else ir.IRBuilder.add)
 
 
 @primitive
@@ -204,7 +189,7 @@ def _row_starts(builder: Any, start: Any, stride: Any, rows: int) -> list[Any]:
     return [builder.gep(start, [builder.mul(stride, stride.type(row))]) for row in range(rows)]
 
 
-def _read(builder: Any, start: Any, lanes: int = LANES) -> Any:
+def read_lanes(builder: Any, start: Any, lanes: int = LANES) -> Any:
     row = ir.VectorType(start.type.pointee, lanes)
     return builder.load(builder.bitcast(start, row.as_pointer()), align=1)
 
@@ -214,7 +199,7 @@ def load(_: Any, start: Any) -> Any:
     """One row of floats, from float32 or int16 memory."""
 
     def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
-        row = _read(builder, values[0])
+        row = read_lanes(builder, values[0])
         floats = row if row.type == FLOATS else builder.sitofp(builder.sext(row, INTS), FLOATS)
         return cgutils.pack_array(builder, [floats])
 
@@ -222,35 +207,11 @@ def load(_: Any, start: Any) -> Any:
 
 
 @primitive
-def load_pairs(_: Any, start: Any) -> Any:
-    """32 int8s, widened to one row of int16 pairs for `add_pair_dot`."""
-
-    def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
-        pairs = builder.sext(_read(builder, values[0], 2 * LANES), PAIRS)
-        return cgutils.pack_array(builder, [builder.bitcast(pairs, INTS)])
-
-    return TileType(types.int32, 1)(start), emit
-
-
-@primitive
-def load_nibble_pairs(_: Any, start: Any, nibble: Any) -> Any:
-    """One signed 4-bit field from each of 32 int16s, as a row of pairs for `add_pair_dot`."""
-
-    def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
-        shorts = _read(builder, values[0], 2 * LANES)
-        raised = builder.shl(shorts, PAIRS([12 - 4 * nibble.literal_value] * PAIRS.count))
-        pairs = builder.ashr(raised, PAIRS([12] * PAIRS.count))
-        return cgutils.pack_array(builder, [builder.bitcast(pairs, INTS)])
-
-    return TileType(types.int32, 1)(start, nibble), emit
-
-
-@primitive
 def load_bfloats(_: Any, start: Any) -> Any:
     """One row of floats from bfloat16, which is the top half of a float32."""
 
     def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
-        bits = builder.shl(builder.zext(_read(builder, values[0]), INTS), INTS([16] * LANES))
+        bits = builder.shl(builder.zext(read_lanes(builder, values[0]), INTS), INTS([16] * LANES))
         return cgutils.pack_array(builder, [builder.bitcast(bits, FLOATS)])
 
     return TileType(types.float32, 1)(start), emit
@@ -267,7 +228,7 @@ def _gather(start: Any, rows: Any, read_row: Callable[..., Any]) -> Any:
 @primitive
 def load_rows(_: Any, start: Any, stride: Any, rows: Any) -> Any:
     """Row r is start[r * stride :][:16]."""
-    return _gather(start, rows, _read)
+    return _gather(start, rows, read_lanes)
 
 
 @primitive

@@ -1,0 +1,32 @@
+"""The workers' indexes of earlier replies, which the gateway only ever empties."""
+
+from briskgate.gateway import scopes
+from briskgate.gateway.catalog import Catalog
+from briskgate.store.stores import Stores
+
+
+class ReplyIndexes:
+    def __init__(self, catalog: Catalog, stores: Stores) -> None:
+        self._catalog = catalog
+        self._notices = stores.erasures
+
+    def start(self) -> None:
+        if self._notices:
+            self._notices.listen(self._erase_here)
+
+    async def erase(self, tenant: str | None, model: str | None = None) -> None:
+        """On this replica at once, and on the others within a second. None is any.
+
+        Raises StoreError if the others cannot be told.
+        """
+        pattern = scopes.pattern(tenant, model)
+        try:
+            if self._notices:
+                await self._notices.post(pattern)
+        finally:  # last, since the notice may have replaced one that this replica had yet to hear
+            self._erase_here(pattern)
+
+    def _erase_here(self, pattern: str) -> None:
+        for served in self._catalog.models:
+            for worker in served.pool.workers:
+                worker.forget(pattern)

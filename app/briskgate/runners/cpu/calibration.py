@@ -1,0 +1,95 @@
+"""Learns how to pack a model from text that it writes itself, so that no data is needed."""
+
+import logging
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from briskgate.engine.batch import Batch, Span
+from briskgate.errors import StartupError
+from briskgate.protocol import Sampling
+from briskgate.runners.cpu.decoder import Decoder
+from briskgate.runners.cpu.kernels.activations import GROUP, TILE_ROWS, Activations
+from briskgate.runners.cpu.kernels.kv_cache import BLOCK_TOKENS
+from briskgate.runners.cpu.network import Capacity, Machine, Network
+from briskgate.runners.sampling import draw, log_softmax, uniform
+
+log = logging.getLogger(__name__)
+
+Weights = dict[str, np.ndarray]
+WRITERS = 24
+CALIBRATION_LENGTH = 96
+TRIAL_LENGTH = 16
+REPORTS = 4  # lines in the log
+INT16_RECORD = np.dtype([("levels", np.int16, GROUP), ("trailer", np.float32, 4)])
+
+
+class Calibrator(NamedTuple):
+    decoder: Decoder
+    reference: Weights  # int8 for int16 activations, the most accurate form
+    machine: Machine
+    start_token: int | None
+
+    def input_energies(self) -> dict[str, np.ndarray]:
+        """For each matrix, the share that each channel has of its input's squared length, summed
+        over tokens. As shares, the few tokens with massive activations count like the rest."""
+        network = self._network(self.reference, CALIBRATION_LENGTH, keeps_inputs=True)
+        inputs = network.ops.inputs
+        energies = {name: np.zeros(each.width, np.float32) for name, each in inputs.items()}
+        length = min(CALIBRATION_LENGTH, self.decoder.context)
+        for step, _ in enumerate(self._write(network, length), start=1):
+            for name, each in inputs.items():
+                squares = np.square(_levels(each))
+                energies[name] += 1 / np.maximum(squares.sum(axis=1), 1) @ squares
+            if step % math.ceil(length / REPORTS) == 0:
+                log.info("Calibrating on the model's own text: %d%%", 100 * step // length)
+        return energies
+
+    def divergence(self, candidate: Weights) -> float:
+        """The mean KL divergence of another form's predictions from the reference's."""
+        reference = self._network(self.reference, TRIAL_LENGTH)
+        other = self._network(candidate, TRIAL_LENGTH)
+        divergences = []
+        for batch, logits in self._write(reference, min(TRIAL_LENGTH, self.decoder.context)):
+            expected = log_softmax(logits)
+            found = log_softmax(other.forward(batch))
+            divergences.append((np.exp(expected) * (expected - found)).sum(axis=1))
+        return float(np.mean(divergences))
+
+    def _network(self, weights: Weights, length: int, *, keeps_inputs: bool = False) -> Network:
+        capacity = Capacity(WRITERS * length // BLOCK_TOKENS, length, WRITERS)
+        return Network(self.decoder, weights, self.machine, capacity, keeps_inputs=keeps_inputs)
+
+    def _write(self, network: Network, length: int) -> Iterator[tuple[Batch, np.ndarray]]:
+        """Each step of several texts, sampled with fixed seeds, and its logits. Half begin as a
+        document or a chat does, and the others with a common token, as most low ids are."""
+        tokens = [
+            int(uniform(writer, 0) * self.decoder.vocab_size / 3) for writer in range(WRITERS)
+        ]
+        if self.start_token is not None:
+            tokens[::2] = [self.start_token] * (WRITERS // 2)
+        tables = np.arange(len(network.cache)).reshape(WRITERS, -1).tolist()
+        for position in range(length):
+            pairs = zip(tokens, tables, strict=True)
+            batch = Batch([Span([token], position, table, 1) for token, table in pairs])
+            logits = network.forward(batch)
+            if not np.isfinite(logits).all():
+                raise StartupError(
+                    "This model gives NaN or infinite logits. Are its weights damaged?"
+                )
+            yield batch, logits
+            tokens = [
+                draw(row, Sampling(temperature=1.0), uniform(writer, position + 1))
+                for writer, row in enumerate(logits)
+            ]
+
+
+def _levels(activations: Activations) -> np.ndarray:
+    """The writers' int16 activations, as float32 [writer, channel]."""
+    records = activations.records.view(INT16_RECORD).reshape(
+        -1, activations.width // GROUP, TILE_ROWS
+    )
+    by_row = records["levels"].swapaxes(1, 2).reshape(-1, activations.width)
+    return np.asarray(by_row[:WRITERS], np.float32)

@@ -1,0 +1,80 @@
+"""Chooses the form of a model's weights, packs it on the first start, and maps it after that."""
+
+import logging
+from pathlib import Path
+
+from briskgate.hashing import digest, source_digest
+from briskgate.runners.checkpoint import Checkpoint
+from briskgate.runners.cpu.bit_widths import BitWidths, choose_bit_widths
+from briskgate.runners.cpu.calibration import Calibrator, Weights
+from briskgate.runners.cpu.decoder import Decoder
+from briskgate.runners.cpu.kernels import jit
+from briskgate.runners.cpu.network import Machine
+from briskgate.runners.cpu.packing import NamedArrays, Packer
+from briskgate.runners.cpu.weight_file import WeightFile, open_weights, scratch_weights
+
+log = logging.getLogger(__name__)
+
+# Twice what int8 activations cost the models measured, and a tenth of what int4 weights do.
+MOST_INT8_DIVERGENCE = 0.005
+PACKING_SOURCES = [
+    Path(__file__).parent / name
+    for name in (
+        "calibration.py",
+        "families",
+        "kernels/groups.py",
+        "packing.py",
+        "padding.py",
+        "preparation.py",
+        "rotation.py",
+        "rounding.py",
+    )
+]
+
+
+def prepare_weights(
+    checkpoint: Checkpoint,
+    decoder: Decoder,
+    machine: Machine,
+    cache_dir: Path,
+    quantization: str,
+    activations: str,
+) -> WeightFile:
+    is_int8 = activations == "int8" or (activations == "auto" and jit.has_byte_dot())
+    widths = choose_bit_widths(decoder, 4 if quantization == "4bit" else 8)
+    widths = widths._replace(activations=8 if is_int8 else 16)
+    needs_trial = is_int8 and activations == "auto" and quantization == "8bit"
+    name = digest(
+        checkpoint.digest(cache_dir), source_digest(*PACKING_SOURCES), widths, needs_trial
+    )
+    path = cache_dir / "weights" / f"{name}.packed"
+
+    def arrays(widths: BitWidths) -> NamedArrays:
+        return Packer(decoder, widths).arrays(machine.threads)
+
+    def calibrator() -> Calibrator:
+        reference = scratch_weights(path.parent, arrays(BitWidths()))
+        start = checkpoint.config.get("bos_token_id")
+        return Calibrator(
+            decoder, reference, machine, start if start in range(decoder.vocab_size) else None
+        )
+
+    def pack() -> NamedArrays:
+        if quantization == "4bit":
+            return Packer(decoder, widths, calibrator().input_energies()).arrays(machine.threads)
+        if needs_trial:
+            return _unless_too_lossy(scratch_weights(path.parent, arrays(widths)), calibrator())
+        return arrays(widths)
+
+    return open_weights(path, pack)
+
+
+def _unless_too_lossy(for_int8: Weights, calibrator: Calibrator) -> NamedArrays:
+    divergence = calibrator.divergence(for_int8)
+    is_sound = divergence <= MOST_INT8_DIVERGENCE
+    log.info(
+        "int8 activations differ from int16 by a KL of %.4f, and %g is allowed, so this model "
+        "will use %s",
+        *(divergence, MOST_INT8_DIVERGENCE, "int8" if is_sound else "int16"),
+    )
+    return iter((for_int8 if is_sound else calibrator.reference).items())

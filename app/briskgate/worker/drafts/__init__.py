@@ -1,0 +1,1 @@
+"""Speculation in a worker: the draft model, and the drafter that weighs all sources."""
