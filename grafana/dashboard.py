@@ -205,6 +205,33 @@ def workers() -> Row:
     ]
 
 
+def drafts() -> Row:
+    proposed = rate("drafts_proposed_total", by="source")
+    accepted = rate("drafts_accepted_total", by="source")
+    return [
+        graph(
+            "Guesses proposed/s",
+            "short",
+            "Guessed tokens that were computed, by source. They fall away as the batch fills.",
+            {"{{source}}": or_zero(proposed)},
+            stacked=True,
+        ),
+        graph(
+            "Guesses accepted/s",
+            "short",
+            "Those that were right. Each is a token that took no step of its own.",
+            {"{{source}}": or_zero(accepted)},
+            stacked=True,
+        ),
+        graph(
+            "Share of guesses accepted",
+            "percentunit",
+            "Where rows are nearly free, long shots are taken too, so a low share is no fault.",
+            {"{{source}}": or_zero(f"{accepted} / ({proposed} > 0)")},
+        ),
+    ]
+
+
 def errors() -> Row:
     store_errors = f"sum by (operation) (rate(briskgate_store_errors_total[{WINDOW}]))"
     return [
@@ -273,7 +300,7 @@ def render() -> str:
         .tooltip(models.DashboardCursorSync.CROSSHAIR)
         .with_variable(model)
     )
-    for row in (latency, stages, caches, workers, errors):
+    for row in (latency, stages, caches, workers, drafts, errors):
         board.with_row(dashboard.Row(row.__name__.capitalize()))
         for panel in row():
             board.with_panel(panel)

@@ -11,6 +11,7 @@ from benchmarks.programs import free_port
 from briskgate.bench import figures
 from briskgate.bench.client import Turn
 from briskgate.bench.load import Run
+from tests.support import scripted
 from tests.support.fake_upstream import FakeUpstream, chunk
 from tests.support.redis_server import accepts
 from tests.support.server import ROOT
@@ -47,6 +48,18 @@ def test_its_counts_are_the_servers_own(briskgate, replica):
     briskgate("bench", server.url, "--cached", "--rate", 50, "--chats", 2, "--max-tokens", 5)
     assert report("bench-2")["servers"][0]["figures"]["requests"] == 12
     assert server.metric("response_cache_requests_total", cache="hit") >= 8
+
+
+def test_guesses_are_shown_by_source_and_replies_give_some_only_if_allowed(briskgate, serve):
+    server = serve("--model", scripted.write_model(Path.cwd(), runner="cpu"), scripted=True)
+    out, _ = briskgate("bench", server.url, "--rounds", 1, "--chats", 3)
+    assert "Guesses accepted: context" in out
+    assert ": replies" not in out
+    briskgate("bench", server.url, "--rounds", 2, "--chats", 3, "--remember")
+    rounds = report("bench-2")["servers"][0]["rounds"]
+    for count in ("proposed", "accepted"):
+        total = server.metric(f"drafts_{count}_total", source="replies")
+        assert 0 < sum(each[f"replies_{count}"] for each in rounds) <= total
 
 
 def test_two_servers_take_turns_at_the_same_new_chats(briskgate, fakes, monkeypatch):

@@ -57,3 +57,25 @@ def test_a_bad_candidate_is_refused_before_any_is_timed(briskgate, capsys, candi
     with pytest.raises(SystemExit, match=problem):
         briskgate("compare", "a", candidate)
     assert "Timing" not in capsys.readouterr().err
+
+
+def test_a_model_is_timed_alone_and_with_each_draft(briskgate):
+    write_model(Path("a"))
+    write_model(Path("b"), num_hidden_layers=1)
+    Path("chats.jsonl").write_text('{"turns": ["hi"]}')
+    flags = ["--data", "chats.jsonl", "--rounds", 1, "--max-tokens", 30]
+    out, _ = briskgate("compare", "a", "--draft", "b:8bit", *flags)
+    report = json.loads(Path("compare.json").read_text())
+    alone, drafted = report["drafts"]
+    assert (alone["draft"], alone["speedup"], alone["model_proposed"]) == (None, 1, 0)
+    assert drafted["serve"].startswith("briskgate serve --model a --draft-model b:8bit")
+    assert drafted["reply_tokens_mean"] == alone["reply_tokens_mean"]
+    best = max(alone, drafted, key=lambda each: each["tokens_per_second"])
+    assert (report["recommended"], out.rstrip().endswith(best["serve"])) == (best["draft"], True)
+    assert Path("compare.png").read_bytes().startswith(b"\x89PNG")
+
+    write_sentencepiece(write_model(Path("other")))
+    with pytest.raises(SystemExit, match="another vocabulary"):
+        briskgate("compare", "a", "--draft", "other")
+    with pytest.raises(SystemExit, match="name the one model"):
+        briskgate("compare", "a", "b", "--draft", "b")

@@ -68,9 +68,11 @@ _CHUNKS = msgspec.json.Decoder(_Chunk)
 
 
 class Client:
-    def __init__(self, target: Target, *, use_cache: bool = False) -> None:
-        self._target, self._model = target, target.model
-        headers = {} if use_cache else {"Cache-Control": "no-cache, no-store"}
+    def __init__(self, target: Target, cache_control: str | None) -> None:
+        self._target = target
+        self._model = target.model
+        self.is_briskgate = False  # known from its first reply
+        headers = {"Cache-Control": cache_control} if cache_control else {}
         self.http = httpx.AsyncClient(
             base_url=target.url,
             headers=headers | ({"Authorization": f"Bearer {target.key}"} if target.key else {}),
@@ -103,6 +105,7 @@ class Client:
         try:
             async with self.http.stream("POST", "chat/completions", json=body) as response:
                 if response.is_success:
+                    self.is_briskgate = "x-dropped-turns" in response.headers
                     turn.failure = await _follow(response, turn, start)
                 else:
                     await response.aread()

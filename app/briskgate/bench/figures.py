@@ -1,13 +1,18 @@
 """From timed turns to percentiles, and from rounds to medians and ratios."""
 
+import itertools
 import statistics
 from collections import Counter
 from collections.abc import Sequence
+from typing import get_args
 
+from briskgate.bench.guesses import COUNTS
 from briskgate.bench.load import Run
+from briskgate.protocol import DraftSource
 
 Figures = dict[str, float | None]  # None where nothing was there to measure
 PERCENTS = (50, 95, 99)
+GUESSES = list(itertools.product(get_args(DraftSource), COUNTS.values()))
 TIMES = {
     "first_token": "First token",
     "inter_token": "Inter-token",
@@ -43,6 +48,10 @@ def summarize(run: Run) -> Figures:
         "prompt_tokens_mean": statistics.fmean(t.prompt_tokens for t in whole) if whole else None,
         "reply_tokens_mean": tokens / len(whole) if whole else None,
         "requests_at_once": sum(turn.seconds for turn in run.turns) / run.seconds,
+        **{
+            f"{source}_{count}": None if run.guesses is None else run.guesses[source, count]
+            for source, count in GUESSES
+        },
         "requests": len(run.turns),
         "failed": len(run.turns) - len(whole),
     }

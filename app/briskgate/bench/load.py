@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from briskgate.bench.client import Client, Json, Target, Turn
+from briskgate.bench.guesses import Guesses, read_guesses
 from briskgate.bench.scripts import Question, Script
 from briskgate.errors import StartupError
 
@@ -20,6 +21,13 @@ class Workload:
     max_tokens: int = 64
     has_set_lengths: bool = False  # a reply is as long as the record's. Only Briskgate can
     use_cache: bool = False
+    may_remember: bool = False  # the server may guess from its earlier replies
+
+    @property
+    def cache_control(self) -> str | None:
+        if self.use_cache:
+            return None
+        return "no-cache" if self.may_remember else "no-cache, no-store"
 
     def fields(self, question: Question) -> Json:
         fields = question.fields | {"temperature": 0, "max_tokens": self.max_tokens}
@@ -33,13 +41,15 @@ class Run(NamedTuple):
     model: str
     turns: list[Turn]
     seconds: float
+    guesses: Guesses | None = None  # if the server tells
 
 
 async def play(
     target: Target, workload: Workload, scripts: list[Script], advance: Callable[[int], object]
 ) -> Run:
     """`advance` hears how many more turns are over."""
-    client, turns = Client(target, use_cache=workload.use_cache), []
+    client = Client(target, workload.cache_control)
+    turns = []
 
     async def chat(script: Script, delay: float = 0) -> None:
         await asyncio.sleep(delay)
@@ -60,12 +70,16 @@ async def play(
     async with client.http:
         model = await client.find_model()
         await _warm_up(client, target, scripts[0][0])
+        before = await read_guesses(client.http) if client.is_briskgate else None
         start = time.perf_counter()
         if workload.rate:
             await asyncio.gather(*map(chat, scripts, _arrivals(len(scripts), workload.rate)))
         else:
             await asyncio.gather(*map(user, range(min(workload.users, len(scripts)))))
-        return Run(model, turns, time.perf_counter() - start)
+        seconds = time.perf_counter() - start
+        if before is not None and (after := await read_guesses(client.http)) is not None:
+            return Run(model, turns, seconds, after - before)
+        return Run(model, turns, seconds)
 
 
 async def _warm_up(client: Client, target: Target, question: Question) -> None:

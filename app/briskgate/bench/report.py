@@ -6,7 +6,7 @@ from typing import Any
 from briskgate.bench import figures
 from briskgate.bench.client import Target
 from briskgate.bench.contest import Contest
-from briskgate.bench.figures import PERCENTS, TIMES
+from briskgate.bench.figures import GUESSES, PERCENTS, TIMES
 from briskgate.bench.load import Run
 from briskgate.bench.presentation import ACCENT, PLAIN, new_figure, number, table, to_json, to_png
 
@@ -33,10 +33,11 @@ class Report:
         return any(each["failed"] == each["requests"] for each in self._medians)
 
     def text(self) -> str:
+        names = ROWS | self._guess_rows()
         rows = [["", *(target.name for target in self._targets)]]
-        rows += [[name, *(number(m[key]) for m in self._medians)] for key, name in ROWS.items()]
+        rows += [[name, *(number(m[key]) for m in self._medians)] for key, name in names.items()]
         if self._ratios:
-            column = ["Ratio", *(number(self._ratios.get(key), ".2f") for key in ROWS)]
+            column = ["Ratio", *(number(self._ratios.get(key), ".2f") for key in names)]
             rows = [[*row, cell] for row, cell in zip(rows, column, strict=True)]
         notes = []
         for target, runs in zip(self._targets, self._runs, strict=True):
@@ -45,6 +46,14 @@ class Report:
             if any(t.tokens is None and not t.failure for run in runs for t in run.turns):
                 notes.append(f"{target.name} reports no usage, so its chunks count as tokens.")
         return "\n\n".join([table(rows), *notes])
+
+    def _guess_rows(self) -> dict[str, str]:
+        """For the sources that made any."""
+        return {
+            f"{source}_{count}": f"Guesses {count}: {source}"
+            for source, count in GUESSES
+            if any(each[f"{source}_proposed"] for each in self._medians)
+        }
 
     def json(self) -> bytes:
         servers: list[dict[str, Any]] = [

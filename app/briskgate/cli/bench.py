@@ -28,6 +28,7 @@ def register(parser: argparse.ArgumentParser) -> None:
     add("--system", metavar="TEXT", help="A system prompt, for chats that have none.")
     add("--filler", type=within(int, 0, 10**6), default=0, help="Words to put before each chat.")
     add("--cached", action="store_true", help="Repeat the same chats, and allow cached replies.")
+    add("--remember", action="store_true", help="Let the server guess from its earlier replies.")
     add("--seed", type=int, help="Fixes the numbers that open the chats. By default they are new.")
     each = parser.add_argument_group("once for both servers, or once for each").add_argument
     each("--model", action="append", help="By default the first that the server lists.")
@@ -59,6 +60,7 @@ def run(flags: dict[str, Any]) -> None:
         ramp_seconds=flags["ramp"],
         max_tokens=flags["max_tokens"],
         use_cache=flags["cached"],
+        may_remember=flags["remember"],
     )
     contest = Contest(
         workload=workload,

@@ -37,6 +37,7 @@ class Candidate:
     model: str
     precision: str
     settings: Settings
+    draft: str | None = None
 
     @classmethod
     def parse(cls, text: str, settings: Settings) -> Self:
@@ -51,7 +52,8 @@ class Candidate:
         return cls(model, precision.lower(), settings)
 
     def __str__(self) -> str:
-        return self.model if self.precision == "auto" else f"{self.model}:{self.precision}"
+        name = self.model if self.precision == "auto" else f"{self.model}:{self.precision}"
+        return f"{name} with {self.draft}" if self.draft else name
 
     @property
     def serve_flags(self) -> list[str]:
@@ -59,6 +61,8 @@ class Candidate:
         flags = ["--model", self.model]
         for name, value in PRECISIONS[self.precision].items():
             flags += [flag(name), value]
+        if self.draft:
+            flags += [flag("draft_model"), self.draft]
         for name in MACHINE_SETTINGS:
             if (setting := getattr(self.settings, name)) != Settings.model_fields[name].default:
                 flags += [flag(name)] if setting is True else [flag(name), str(setting)]
@@ -84,4 +88,5 @@ class Candidate:
             kv_bytes=int(settings.kv_cache_mb * MEGABYTE),
             step_tokens=SCORED_AT_ONCE,
             max_batch=1,
+            draft_model=self.draft,
         )

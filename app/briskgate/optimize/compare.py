@@ -59,6 +59,15 @@ def compare(
     return results
 
 
+def compare_drafts(
+    candidates: list[Candidate], records: list[Record], workload: Workload, chats: int, rounds: int
+) -> list[Figures]:
+    for candidate in candidates:  # so that a bad one is refused before any is timed
+        plan_model(candidate.load)
+    scripts = list(map(to_script, spread_over(records, chats)))
+    return measure_speeds(candidates, scripts, workload, rounds)
+
+
 def recommend(results: list[Result], max_loss: float) -> Result:
     return min((each for each in results if each.extra_loss <= max_loss), key=lambda r: r.reply_ms)
 

@@ -19,17 +19,21 @@ from briskgate.settings import MEGABYTE
 def measure_speeds(
     candidates: list[Candidate], scripts: list[Script], workload: Workload, rounds: int
 ) -> list[Figures]:
-    """The medians of the rounds, with `memory_mb` and `weights_mb`. The candidates take turns, so
-    that a slow spell of the machine falls on all, and only one is in memory at a time.
-    Speculation is off, since it would favour a model for repeating itself."""
+    """The medians of the rounds, with `memory_mb`, `weights_mb` and the `speedup` over the first.
+
+    The candidates take turns, so that a slow spell of the machine falls on all, and only one is in
+    memory at a time. Unless drafts are compared, speculation is off, since it would favour a model
+    for repeating itself.
+    """
     release_gpu_memory()
+    flags = [] if any(each.draft for each in candidates) else ["--no-speculation"]
     found: list[list[Figures]] = [[] for _ in candidates]
     with progress("Timing", sum(map(len, scripts)) * rounds * len(candidates), "req") as bar:
         for _ in range(rounds):
             for candidate, its_rounds in zip(candidates, found, strict=True):
                 bar.set_postfix_str(str(candidate), refresh=False)
                 try:
-                    with private_server(*candidate.serve_flags, "--no-speculation") as server:
+                    with private_server(*candidate.serve_flags, *flags) as server:
                         target = Target("its server", server.url)
                         run = uvloop.run(play(target, workload, scripts, bar.update))
                         sizes = {
@@ -41,7 +45,10 @@ def measure_speeds(
                 except StartupError as error:
                     raise StartupError(f"{candidate}: {error}") from None
                 its_rounds.append(figures.summarize(run) | sizes)
-    return list(map(figures.medians, found))
+    return [
+        figures.medians(each) | {"speedup": figures.ratios(each, found[0])["tokens_per_second"]}
+        for each in found
+    ]
 
 
 def _weights(url: str) -> float:
