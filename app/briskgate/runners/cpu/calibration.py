@@ -20,8 +20,6 @@ log = logging.getLogger(__name__)
 
 Weights = dict[str, np.ndarray]
 WRITERS = 24
-CALIBRATION_LENGTH = 96
-TRIAL_LENGTH = 16
 REPORTS = 4  # lines in the log
 INT16_RECORD = np.dtype([("levels", np.int16, GROUP), ("trailer", np.float32, 4)])
 
@@ -31,38 +29,42 @@ class Calibrator(NamedTuple):
     reference: Weights  # int8 for int16 activations, the most accurate form
     machine: Machine
     start_token: int | None
+    length: int
 
     def input_energies(self) -> dict[str, np.ndarray]:
         """For each matrix, the share that each channel has of its input's squared length, summed
         over tokens. As shares, the few tokens with massive activations count like the rest."""
-        network = self._network(self.reference, CALIBRATION_LENGTH, keeps_inputs=True)
+        network = self._network(self.reference, keeps_inputs=True)
         inputs = network.ops.inputs
         energies = {name: np.zeros(each.width, np.float32) for name, each in inputs.items()}
-        length = min(CALIBRATION_LENGTH, self.decoder.context)
-        for step, _ in enumerate(self._write(network, length), start=1):
+        for step, _ in enumerate(self._write(network), start=1):
             for name, each in inputs.items():
                 squares = np.square(_levels(each))
                 energies[name] += 1 / np.maximum(squares.sum(axis=1), 1) @ squares
-            if step % math.ceil(length / REPORTS) == 0:
-                log.info("Calibrating on the model's own text: %d%%", 100 * step // length)
+            if step % math.ceil(self.length / REPORTS) == 0:
+                log.info("Calibrating on the model's own text: %d%%", 100 * step // self.length)
         return energies
 
     def divergence(self, candidate: Weights) -> float:
-        """The mean KL divergence of another form's predictions from the reference's."""
-        reference = self._network(self.reference, TRIAL_LENGTH)
-        other = self._network(candidate, TRIAL_LENGTH)
+        """The mean KL divergence of another form's predictions from the reference's.
+
+        That is over each text's second half. The first few tokens have massive activations, which
+        make any two roundings differ, and no chat uses their logits.
+        """
+        reference = self._network(self.reference)
+        other = self._network(candidate)
         divergences = []
-        for batch, logits in self._write(reference, min(TRIAL_LENGTH, self.decoder.context)):
+        for batch, logits in self._write(reference):
             expected = log_softmax(logits)
             found = log_softmax(other.forward(batch))
             divergences.append((np.exp(expected) * (expected - found)).sum(axis=1))
-        return float(np.mean(divergences))
+        return float(np.mean(divergences[len(divergences) // 2 :]))
 
-    def _network(self, weights: Weights, length: int, *, keeps_inputs: bool = False) -> Network:
-        capacity = Capacity(WRITERS * length // BLOCK_TOKENS, length, WRITERS)
+    def _network(self, weights: Weights, *, keeps_inputs: bool = False) -> Network:
+        capacity = Capacity(WRITERS * self.length // BLOCK_TOKENS, self.length, WRITERS)
         return Network(self.decoder, weights, self.machine, capacity, keeps_inputs=keeps_inputs)
 
-    def _write(self, network: Network, length: int) -> Iterator[tuple[Batch, np.ndarray]]:
+    def _write(self, network: Network) -> Iterator[tuple[Batch, np.ndarray]]:
         """Each step of several texts, sampled with fixed seeds, and its logits. Half begin as a
         document or a chat does, and the others with a common token, as most low ids are."""
         tokens = [
@@ -71,7 +73,7 @@ class Calibrator(NamedTuple):
         if self.start_token is not None:
             tokens[::2] = [self.start_token] * (WRITERS // 2)
         tables = np.arange(len(network.cache)).reshape(WRITERS, -1).tolist()
-        for position in range(length):
+        for position in range(min(self.length, self.decoder.context)):
             pairs = zip(tokens, tables, strict=True)
             batch = Batch([Span([token], position, table, 1) for token, table in pairs])
             logits = network.forward(batch)

@@ -15,8 +15,9 @@ from briskgate.runners.cpu.weight_file import WeightFile, open_weights, scratch_
 
 log = logging.getLogger(__name__)
 
-# Twice what int8 activations cost the models measured, and a tenth of what int4 weights do.
+# Two sound roundings of SmolLM2 differ by half of this, and its int4 form by ten times as much.
 MOST_INT8_DIVERGENCE = 0.005
+CALIBRATION_LENGTHS = {"8bit": 16, "4bit": 96}  # of each text, in whole blocks
 PACKING_SOURCES = [
     Path(__file__).parent / name
     for name in (
@@ -49,22 +50,24 @@ def prepare_weights(
     )
     path = cache_dir / "weights" / f"{name}.packed"
 
-    def arrays(widths: BitWidths) -> NamedArrays:
-        return Packer(decoder, widths).arrays(machine.threads)
-
-    def calibrator() -> Calibrator:
-        reference = scratch_weights(path.parent, arrays(BitWidths()))
-        start = checkpoint.config.get("bos_token_id")
-        return Calibrator(
-            decoder, reference, machine, start if start in range(decoder.vocab_size) else None
-        )
-
     def pack() -> NamedArrays:
-        if quantization == "4bit":
-            return Packer(decoder, widths, calibrator().input_energies()).arrays(machine.threads)
+        if not (is_int8 or quantization == "4bit"):
+            return Packer(decoder, widths).arrays(machine.threads)
+        reference = scratch_weights(
+            path.parent, Packer(decoder, BitWidths()).arrays(machine.threads)
+        )
+        start = checkpoint.config.get("bos_token_id")
+        calibrator = Calibrator(
+            decoder,
+            reference,
+            machine,
+            start_token=start if start in range(decoder.vocab_size) else None,
+            length=CALIBRATION_LENGTHS[quantization],
+        )
+        arrays = Packer(decoder, widths, calibrator.input_energies()).arrays(machine.threads)
         if needs_trial:
-            return _unless_too_lossy(scratch_weights(path.parent, arrays(widths)), calibrator())
-        return arrays(widths)
+            return _unless_too_lossy(scratch_weights(path.parent, arrays), calibrator)
+        return arrays
 
     return open_weights(path, pack)
 

@@ -9,6 +9,7 @@ from briskgate.runners.cpu.kernels.attention import Attend
 from briskgate.runners.cpu.kernels.execute import KINDS, STAGE_SLOTS, STEP, Op
 from briskgate.runners.cpu.kernels.matmul import Matmul
 from briskgate.runners.cpu.kernels.memory import aligned_zeros, to_slots
+from briskgate.runners.cpu.kernels.stacks import STACK_PANELS
 from briskgate.runners.cpu.kernels.step import Step
 from briskgate.runners.cpu.team import Team
 
@@ -57,6 +58,6 @@ class Program:
         """How many jobs each stage is cut into."""
         splits = min(4, 1 + step.rows // ROWS_PER_SPLIT)
         each = np.maximum(splits, self._bytes // (MATMUL_JOB_BYTES * self._threads))
-        matmuls = np.minimum(self._panels, each * self._threads)
+        matmuls = np.minimum(-(-self._panels // STACK_PANELS), each * self._threads)
         by_row = self._by_row * min(step.rows, splits * self._threads)
         return np.asarray(matmuls + by_row + self._kv_heads * step.tiles)

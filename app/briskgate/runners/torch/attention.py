@@ -128,7 +128,8 @@ def _read(cached: Tensor, slots: slice | Tensor) -> Tensor:
     """[sequences, KV heads, keys, size]."""
     if isinstance(slots, slice):
         return cached[None, slots].transpose(1, 2)
-    return cached.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2)
+    gathered = cached.index_select(0, slots.flatten())
+    return gathered.view(*slots.shape, *cached.shape[1:]).transpose(1, 2)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:

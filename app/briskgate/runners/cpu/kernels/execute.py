@@ -28,6 +28,7 @@ from briskgate.runners.cpu.kernels.memory import (
     yield_cpu,
 )
 from briskgate.runners.cpu.kernels.normalize import Normalize, normalize
+from briskgate.runners.cpu.kernels.stacks import STACK_PANELS
 from briskgate.runners.cpu.kernels.step import Step
 
 Op = Embed | Normalize | Matmul | Remember | Attend | Merge | Activate
@@ -44,7 +45,7 @@ TAKEN, DONE, STEP = 0, 16, 32
 FIRST_JOBS = STEP + len(Step._fields)
 
 SPINS_BEFORE_YIELD = 500
-IDLE_PREFETCH = 64 * 1024  # bytes
+IDLE_PREFETCH = 64 * 1024 // STACK_PANELS  # bytes
 
 
 @kernel
@@ -71,12 +72,14 @@ def run_job(stage: Longs, step: Step, job: int, jobs: int, scratch: Floats) -> N
 
 
 @kernel
-def wait_for(done: Longs, count: int, weights: Bytes, wanted: int) -> None:
-    """Wait until `count` jobs are done, using the time to fetch `wanted` bytes of weights."""
+def wait_for(done: Longs, count: int, weights: Bytes, apart: int, wanted: int) -> None:
+    """Wait until `count` jobs are done, using the time to fetch `wanted` bytes of weights, and as
+    many that lie `apart` from those."""
     fetched, spins = 0, 0
     while fetched < min(wanted, STREAM_AHEAD) or observe(done) < count:
         if fetched < wanted:
             prefetch(weights + fetched)
+            prefetch(weights + fetched + apart)
             fetched += CACHE_LINE
         elif spins < SPINS_BEFORE_YIELD:
             pause()
@@ -97,12 +100,12 @@ def execute(stages_at: int, count: int, pass_at: int, scratch_at: int, to_the_en
         stage, first = stages + index * STAGE_SLOTS, first_jobs[index]
         job, jobs = number - first, first_jobs[index + 1] - first
         if stage[KIND] == MATMUL:
-            weights = first_weights(from_slots(Matmul, stage + OP), job, jobs)
-            wait_for(slots + DONE, first, weights, IDLE_PREFETCH)
+            weights, apart = first_weights(from_slots(Matmul, stage + OP), job, jobs)
+            wait_for(slots + DONE, first, weights, apart, IDLE_PREFETCH)
         else:
-            wait_for(slots + DONE, first, nothing, 0)
+            wait_for(slots + DONE, first, nothing, 0, 0)
         run_job(stage, step, job, jobs, scratch)
         increment(slots + DONE)
         number = increment(slots + TAKEN)
     if to_the_end:
-        wait_for(slots + DONE, first_jobs[count], nothing, 0)
+        wait_for(slots + DONE, first_jobs[count], nothing, 0, 0)

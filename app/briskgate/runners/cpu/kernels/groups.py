@@ -2,10 +2,9 @@
 
 A matrix is stored as panels of 16 outputs. A panel is a run of groups, each holding 64 inputs'
 weights and then their scales, so that a product reads memory strictly in order.
-
-Each product takes the records of a tile's activations as `x`. For each cache line of weights that
-it reads, it prefetches `pace` bytes further on from `ahead`.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 from numba import float32, int16, int32
@@ -29,6 +28,7 @@ from briskgate.runners.cpu.kernels.dots import (
 )
 from briskgate.runners.cpu.kernels.jit import inlined
 from briskgate.runners.cpu.kernels.memory import CACHE_LINE, Bytes, Floats, Ints, pointer, prefetch
+from briskgate.runners.cpu.kernels.stacks import STACK_PANELS, by_panel, for_all_panels
 from briskgate.runners.cpu.kernels.vector import (
     LANES,
     Tile,
@@ -54,57 +54,86 @@ NIBBLES = np.dtype(
 )
 
 
+class Cursor(NamedTuple):
+    """Where a product is. Its `total` is a stack."""
+
+    group: Bytes  # of the first panel
+    apart: int  # bytes from there to the second panel's
+    x: Ints  # the records of the tile's activations for this group
+    ahead: Bytes  # where to prefetch from
+    pace: int  # bytes to go on by there, for each cache line that is read
+
+
 @inlined
 def group_bytes(bits: int) -> int:
     return GROUP * LANES * bits // 8 + CACHE_LINE
 
 
 @inlined
-def add_pairs(total: Tile, rows: int, group: Bytes, x: Ints, ahead: Bytes, pace: int) -> Tile:
+def fetch_line(at: Cursor, line: int) -> None:
+    prefetch(at.ahead + line * at.pace)
+    if STACK_PANELS == 2:
+        prefetch(at.ahead + line * at.pace + at.apart)
+
+
+@inlined
+def spread_x(start: Ints | Floats, bits: int, rows: int) -> Tile:
+    """The same word of each row's record."""
+    return for_all_panels(spread(start, record_bytes(bits) // 4, rows))
+
+
+@inlined
+def int8_scales(at: Cursor, rows: int) -> Tile:
+    scales = at.group + GROUP * LANES
+    return by_panel(load(pointer(scales, float32)), load(pointer(scales + at.apart, float32)), rows)
+
+
+@inlined
+def add_pairs(total: Tile, rows: int, at: Cursor) -> Tile:
     """The caller applies the scales of x, which are the same in every group."""
-    stride = record_bytes(16) // 4
-    exact = zeros(rows, int32)
+    exact = for_all_panels(zeros(rows, int32))
     for line in range(GROUP // 4):
-        prefetch(ahead + line * pace)
-        at = group + line * CACHE_LINE
-        pairs = x + 2 * line
-        exact = add_pair_dot(exact, load_pairs(at), spread(pairs, stride, rows))
-        exact = add_pair_dot(exact, load_pairs(at + 2 * LANES), spread(pairs + 1, stride, rows))
-    prefetch(ahead + GROUP // 4 * pace)
-    return multiply_add(to_floats(exact), load(pointer(group + GROUP * LANES, float32)), total)
+        fetch_line(at, line)
+        for pair in range(2 * line, 2 * line + 2):
+            start = at.group + pair * 2 * LANES
+            weights = by_panel(load_pairs(start), load_pairs(start + at.apart), rows)
+            exact = add_pair_dot(exact, weights, spread_x(at.x + pair, 16, rows))
+    fetch_line(at, GROUP // 4)
+    return multiply_add(to_floats(exact), int8_scales(at, rows), total)
 
 
 @inlined
-def add_quads(total: Tile, rows: int, group: Bytes, x: Ints, ahead: Bytes, pace: int) -> Tile:
-    stride = record_bytes(8) // 4
-    trailer = x + GROUP // 4
-    exact = spread(trailer + QUAD_CORRECTION, stride, rows)
+def add_quads(total: Tile, rows: int, at: Cursor) -> Tile:
+    trailer = at.x + GROUP // 4
+    exact = spread_x(trailer + QUAD_CORRECTION, 8, rows)
     for line in range(GROUP // 4):
-        prefetch(ahead + line * pace)
-        weights = load_quads(group + line * CACHE_LINE)
-        exact = add_quad_dot(exact, weights, spread(x + line, stride, rows))
-    prefetch(ahead + GROUP // 4 * pace)
-    scaled = to_floats(exact) * load(pointer(group + GROUP * LANES, float32))
-    return multiply_add(scaled, spread(pointer(trailer + SCALE, float32), stride, rows), total)
+        fetch_line(at, line)
+        start = at.group + line * CACHE_LINE
+        weights = by_panel(load_quads(start), load_quads(start + at.apart), rows)
+        exact = add_quad_dot(exact, weights, spread_x(at.x + line, 8, rows))
+    fetch_line(at, GROUP // 4)
+    scaled = to_floats(exact) * int8_scales(at, rows)
+    return multiply_add(scaled, spread_x(pointer(trailer + SCALE, float32), 8, rows), total)
 
 
 @inlined
-def add_nibbles(total: Tile, rows: int, group: Bytes, x: Ints, ahead: Bytes, pace: int) -> Tile:
-    stride = record_bytes(8) // 4
-    trailer = x + GROUP // 4
-    scales = pointer(group + HALF_GROUP * LANES, int16)
+def add_nibbles(total: Tile, rows: int, at: Cursor) -> Tile:
+    trailer = at.x + GROUP // 4
     for half in range(2):
-        partial = zeros(rows, int32)
+        partial = for_all_panels(zeros(rows, int32))
         for line in range(4 * half, 4 * half + 4):
-            prefetch(ahead + line * pace)
-            at = group + line * CACHE_LINE
-            quads = x + 2 * line
-            partial = add_nibble_dot(partial, load_nibbles(at, 0), spread(quads, stride, rows))
-            partial = add_nibble_dot(partial, load_nibbles(at, 4), spread(quads + 1, stride, rows))
-        exact = nibble_total(partial) + spread(trailer + NIBBLE_CORRECTIONS + half, stride, rows)
-        scaled = to_floats(exact) * load_bfloats(scales + half * LANES)
-        total = multiply_add(scaled, spread(pointer(trailer + SCALE, float32), stride, rows), total)
-    prefetch(ahead + GROUP // 8 * pace)
+            fetch_line(at, line)
+            start = at.group + line * CACHE_LINE
+            low = by_panel(load_nibbles(start, 0), load_nibbles(start + at.apart, 0), rows)
+            partial = add_nibble_dot(partial, low, spread_x(at.x + 2 * line, 8, rows))
+            high = by_panel(load_nibbles(start, 4), load_nibbles(start + at.apart, 4), rows)
+            partial = add_nibble_dot(partial, high, spread_x(at.x + 2 * line + 1, 8, rows))
+        exact = nibble_total(partial) + spread_x(trailer + NIBBLE_CORRECTIONS + half, 8, rows)
+        scales = pointer(at.group + HALF_GROUP * LANES, int16) + half * LANES
+        both = by_panel(load_bfloats(scales), load_bfloats(scales + at.apart // 2), rows)
+        scaled = to_floats(exact) * both
+        total = multiply_add(scaled, spread_x(pointer(trailer + SCALE, float32), 8, rows), total)
+    fetch_line(at, GROUP // 8)
     return total
 
 
