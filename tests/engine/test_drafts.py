@@ -153,3 +153,10 @@ def test_the_cost_of_a_row_is_learnt_from_passes(free_rows):
     before = cost.seconds(1)
     cost.note(1, 100.0)  # the process lost its core
     assert cost.seconds(1) < 1.1 * before
+
+
+def test_a_step_at_the_end_of_a_tile_is_learnt():
+    cost = PassCost()
+    for rows in [128, 1, 7, 8, 9, 10] * 50:
+        cost.note(rows, 0.05 + 0.04 * -(-rows // 8))
+    assert cost.seconds(9) - cost.seconds(8) > 0.03 > 5 * abs(cost.seconds(8) - cost.seconds(7))

@@ -34,7 +34,7 @@ def fixed_costs(monkeypatch):
         return (1 + (rows / 8) ** 3) ** (1 / 3) * getattr(cost, "share", 1)
 
     monkeypatch.setattr(PassCost, "note", note)
-    monkeypatch.setattr(PassCost, "seconds", seconds)
+    monkeypatch.setattr(PassCost, "trend", seconds)
 
 
 @pytest.fixture(scope="module")
@@ -238,9 +238,8 @@ def test_a_draft_whose_vocabulary_is_padded_otherwise(served, tmp_path, cache_di
         tensors[name] = torch.cat([tensors[name], 9 * tensors[name]])[: VOCAB + padding]
     save_file(tensors, file)
     edit_config(tmp_path, vocab_size=VOCAB + padding)
-    fields = job(
-        [VOCAB - 1, *range(100, 160)], Sampling(logit_bias=dict.fromkeys(range(5, 99), 50.0))
-    )
+    unrepeated = Sampling(logit_bias=dict.fromkeys(range(5, 200), 50.0), frequency_penalty=2)
+    fields = job([VOCAB - 1, *range(100, 160)], unrepeated)
     run = Run(served, load_runner(tmp_path, cache_dir))
     assert run.generate(fields) == [plain(served, fields)]
     assert run.accepted["model"] > 20

@@ -2,38 +2,50 @@
 
 import math
 
-SHARPNESS = 2.5  # of the bend between the two regimes
-PRIOR_BALANCE = 6  # rows whose arithmetic takes as long as reading the weights
+PRIOR_BALANCE = 8  # rows whose arithmetic takes as long as reading the weights
 LEARNING_RATE = 0.2
 LARGEST_ERROR = 0.25  # in log time, so that a pass that lost its core teaches little
+COUNTED_ROWS = 32  # fewer than so many have a departure of their own
+FADING = 0.998  # of departures with each pass, or a count that once seemed dear would stay unused
 
 
 class PassCost:
     """A roofline. A pass reads the weights once while it computes each row, so it takes a little
-    more than the longer of the two. The first few rows are therefore nearly free."""
+    more than the longer of the two. The first few rows are therefore nearly free.
+
+    Kernels work in tiles, which puts steps in that curve. So it also learns how far each small
+    number of rows departs from it.
+    """
 
     def __init__(self) -> None:
         self._reading = float(PRIOR_BALANCE)
         self._per_row = 1.0
+        self._departures = [0.0] * COUNTED_ROWS  # in log time
         self.is_known = False
 
+    def trend(self, rows: int) -> float:
+        """Seconds, by the smooth curve."""
+        return math.hypot(self._reading, self._per_row * rows)
+
     def seconds(self, rows: int) -> float:
-        total = self._reading**SHARPNESS + (self._per_row * rows) ** SHARPNESS
-        return math.pow(total, 1 / SHARPNESS)
+        return self.trend(rows) * (math.exp(self._departures[rows]) if rows < COUNTED_ROWS else 1)
 
     def rows_in(self, seconds: float) -> int:
         return int(seconds / self._per_row)
 
     def note(self, rows: int, seconds: float) -> None:
         """Each of the two times takes the blame for an error as far as it decided this pass."""
-        expected = self.seconds(rows)
-        error = math.log(seconds / expected)
         if not self.is_known:
-            self._reading *= seconds / expected
-            self._per_row *= seconds / expected
+            scale = seconds / self.trend(rows)
+            self._reading *= scale
+            self._per_row *= scale
             self.is_known = True
             return
+        error = math.log(seconds / self.seconds(rows))
         correction = LEARNING_RATE * max(-LARGEST_ERROR, min(error, LARGEST_ERROR))
-        reading_share = (self._reading / expected) ** SHARPNESS
+        reading_share = (self._reading / self.trend(rows)) ** 2
         self._reading *= math.exp(correction * reading_share)
         self._per_row *= math.exp(correction * (1 - reading_share))
+        self._departures = [FADING * each for each in self._departures]
+        if rows < COUNTED_ROWS:
+            self._departures[rows] += correction / 2

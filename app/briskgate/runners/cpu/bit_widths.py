@@ -22,20 +22,23 @@ def choose_bit_widths(decoder: Decoder, bits: int) -> BitWidths:
     if bits == 8:
         return BitWidths()
     per_unit = len(decoder.layers) * decoder.hidden_size
-    mlp, attention = per_unit * decoder.mlp_size, per_unit * decoder.head_size
+    mlp = per_unit * decoder.mlp_size
+    attention = per_unit * decoder.head_size
+    ups = 2 if decoder.layers[0].gate else 1
     weights = {
         "tables": decoder.vocab_size * decoder.hidden_size * (2 if decoder.head else 1),
         "values": attention * decoder.kv_heads,
         "down": mlp,
-        "others": attention * (2 * decoder.heads + decoder.kv_heads)
-        + mlp * (2 if decoder.layers[0].gate else 1),
+        "others": attention * (2 * decoder.heads + decoder.kv_heads) + mlp * ups,
     }
     total = sum(weights.values())
     # Small models suffer most from rounding, and their bytes matter least.
     sensitive = ["tables", "values", *(["down"] if total < SMALL_MODEL else [])]
-    widths, int4_size = dict.fromkeys(weights, 4), NIBBLES.itemsize / PAIRS.itemsize
+    widths = dict.fromkeys(weights, 4)
+    int4_size = NIBBLES.itemsize / PAIRS.itemsize
     size = int4_size
     for kind in sensitive:
         if (grown := size + (1 - int4_size) * weights[kind] / total) <= MOST_OF_8_BIT_SIZE:
-            widths[kind], size = 8, grown
+            widths[kind] = 8
+            size = grown
     return BitWidths(**widths)

@@ -45,22 +45,18 @@ def prepare_weights(
     widths = choose_bit_widths(decoder, 4 if quantization == "4bit" else 8)
     widths = widths._replace(activations=8 if is_int8 else 16)
     needs_trial = is_int8 and activations == "auto" and quantization == "8bit"
-    name = digest(
-        checkpoint.digest(cache_dir), source_digest(*PACKING_SOURCES), widths, needs_trial
-    )
-    path = cache_dir / "weights" / f"{name}.packed"
+    recipe = (source_digest(*PACKING_SOURCES), widths, needs_trial)
+    path = cache_dir / "weights" / f"{digest(checkpoint.digest(cache_dir), recipe)}.packed"
 
     def pack() -> NamedArrays:
         if not (is_int8 or quantization == "4bit"):
             return Packer(decoder, widths).arrays(machine.threads)
-        reference = scratch_weights(
-            path.parent, Packer(decoder, BitWidths()).arrays(machine.threads)
-        )
+        accurate = Packer(decoder, BitWidths()).arrays(machine.threads)
         start = checkpoint.config.get("bos_token_id")
         calibrator = Calibrator(
-            decoder,
-            reference,
-            machine,
+            decoder=decoder,
+            reference=scratch_weights(path.parent, accurate),
+            machine=machine,
             start_token=start if start in range(decoder.vocab_size) else None,
             length=CALIBRATION_LENGTHS[quantization],
         )

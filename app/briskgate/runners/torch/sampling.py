@@ -61,15 +61,14 @@ def _adjust(logits: Tensor, samplers: list[Sampler], adjustments: list[Adjustmen
     repeated = [each.repeated + start for start, each in by_start.items()]
     if any(map(len, repeated)):
         penalties = np.array([each.sampling.repetition_penalty for each in samplers], np.float32)
-        places = _upload(np.concatenate(repeated), logits)
+        where = _upload(np.concatenate(repeated), logits)
         penalty = _upload(penalties.repeat(list(map(len, repeated))), logits)
-        seen = flat[places]
-        flat[places] = torch.where(seen > 0, seen / penalty, seen * penalty)
+        seen = flat[where]
+        flat[where] = torch.where(seen > 0, seen / penalty, seen * penalty)
     added = [(ids + at, values) for at, each in by_start.items() for ids, values in each.additions]
     if added:
-        flat.index_add_(
-            0, *(_upload(np.concatenate(part), logits) for part in zip(*added, strict=True))
-        )
+        places, values = (np.concatenate(part) for part in zip(*added, strict=True))
+        flat.index_add_(0, _upload(places, logits), _upload(values, logits))
     masks = {row: each.allowed for row, each in enumerate(adjustments) if each.allowed is not None}
     if masks:
         rows = _upload(np.array(list(masks)), logits)
@@ -91,9 +90,8 @@ def _draw(scores: Tensor, samplers: list[Sampler]) -> Tensor:
         )
         for each, sampler in zip(samplings, samplers, strict=True)
     ]
-    temperature, top_k, top_p, min_p, point = _upload(np.array(settings, np.float32), scores).split(
-        1, dim=1
-    )
+    table = _upload(np.array(settings, np.float32), scores)
+    temperature, top_k, top_p, min_p, point = table.split(1, dim=1)  # each is [rows, 1]
     weights = ((scores - scores.amax(dim=1, keepdim=True)) / temperature).exp().nan_to_num(0.0)
     floor = min_p
     if any(each.top_k > 0 or each.top_p < 1 for each in samplings):

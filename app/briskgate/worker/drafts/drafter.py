@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from itertools import accumulate
 
 from briskgate.engine.drafts.cost import PassCost
 from briskgate.engine.drafts.matching import ContextProposer, PredictionProposer
@@ -123,7 +124,7 @@ class Drafter:
     def _row_price(self, rows: int) -> float:
         """Of one more, beside the streams' own and so many guessed."""
         rows += len(self._drafted)
-        return self._price(self.cost.seconds(rows + 1) - self.cost.seconds(rows))
+        return self._price(self.cost.trend(rows + 1) - self.cost.trend(rows))
 
     def _grow_trees(self, has_mail: Callable[[], bool]) -> None:
         """All a level at a time, so that the draft model runs one batch for each."""
@@ -161,12 +162,16 @@ class Drafter:
                 tree.ask(proposer)
 
     def _prune_trees(self, most_rows: int) -> dict[Sequence, Draft]:
-        """Keep the likeliest nodes, for as long as each is worth the next row."""
+        """Keep as many of the likeliest nodes as are worth most, less the price of their rows."""
         kept: dict[Stream, list[Node]] = {stream: [] for stream in self._drafted}
         nodes = [(node, stream) for stream in self._drafted for node in stream.tree.nodes]
         nodes.sort(key=lambda pair: -pair[0].chance)  # which is stable, so parents stay first
-        for rows, (node, stream) in enumerate(nodes[:most_rows]):
-            if node.chance <= self._row_price(rows):
-                break
+        gains = accumulate((node.chance for node, _ in nodes[:most_rows]), initial=0.0)
+        price = self._price(1.0)
+        worths = [
+            gain - price * self.cost.seconds(rows)
+            for rows, gain in enumerate(gains, start=len(self._drafted))
+        ]
+        for node, stream in nodes[: worths.index(max(worths))]:
             kept[stream].append(node)
         return {stream.sequence: stream.tree.prune(nodes) for stream, nodes in kept.items()}

@@ -99,9 +99,8 @@ def multiply_tile(op: Matmul, panel: int, row: int, rows: int, ahead: Bytes, pac
     y = op.y + row * op.y_stride + panel * LANES
     other_y = y + (other - panel) * LANES
     if op.accumulate:
-        total += by_panel(
-            load_rows(y, op.y_stride, rows), load_rows(other_y, op.y_stride, rows), rows
-        )
+        earlier = load_rows(y, op.y_stride, rows)
+        total += by_panel(earlier, load_rows(other_y, op.y_stride, rows), rows)
     store_rows(y, op.y_stride, of_panel(total, 0))
     if other != panel:
         store_rows(other_y, op.y_stride, of_panel(total, 1))

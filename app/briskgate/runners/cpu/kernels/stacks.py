@@ -1,7 +1,7 @@
 """A stack of tiles: the same tokens by each of the panels that are multiplied together.
 
-Loading activations limits a product before its arithmetic does. So where there are registers enough,
-each load serves two panels. A stack is itself a tile, and making or splitting one emits no code.
+Loading activations limits a product before its arithmetic does. So with registers enough, each load
+serves two panels. A stack is itself a tile, and making or splitting one emits no code.
 """
 
 from typing import Any
