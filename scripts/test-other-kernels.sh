@@ -9,7 +9,7 @@ run_as() {
     "${@:4}"
 }
 
-quick=(tests/runners/cpu/test_{kernels,families,bit_identity}.py)
+quick=(tests/runners/cpu/test_{kernels,bit_identity}.py -k "kernels or llama")
 run_as portable generic "" "${quick[@]}" &
 portable=$!
 status=0

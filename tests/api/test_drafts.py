@@ -34,10 +34,10 @@ def counts(usage):
 
 
 def remembers(server, key, headers=UNCACHED):
-    """Whether earlier replies give guesses for one of the tiny model's."""
+    """Whether earlier replies give guesses for 60 seeded random tokens, which follow the echo."""
     before = server.metric("drafts_accepted_total", source="replies")
     fields = {"temperature": 1, "seed": 1, "min_tokens": 60, "max_tokens": 60}
-    assert server.chat("Hello", headers | bearer(key), **fields).is_success
+    assert server.chat("", headers | bearer(key), **fields).is_success
     return server.metric("drafts_accepted_total", source="replies") > before + 15
 
 
@@ -81,8 +81,8 @@ def test_a_prediction_that_is_not_used_counts_nothing(scripted_server):
     assert (text(response), counts(response.json()["usage"])) == (SAYING, (0, 0))
 
 
-def test_the_index_is_a_tenants_own_and_is_emptied_by_a_purge_or_a_deletion(serve, model):
-    server = serve("--model", model, *KEYS)
+def test_the_index_is_a_tenants_own_and_is_emptied_by_a_purge_or_a_deletion(serve, echo_model):
+    server = serve("--model", echo_model, *KEYS, scripted=True)
     shop = bearer("s")
     assert [remembers(server, "s"), remembers(server, "s", UNREAD)] == [False, False]
     assert [remembers(server, "s"), remembers(server, "b", UNREAD)] == [True, False]
@@ -112,8 +112,9 @@ def test_the_index_is_a_tenants_own_and_is_emptied_by_a_purge_or_a_deletion(serv
     assert not remembers(server, "b")
 
 
-def test_a_purge_reaches_the_index_of_another_replica(serve, model, redis_server):
-    one, other = (serve("--model", model, "--redis-url", redis_server.url, *KEYS) for _ in range(2))
+def test_a_purge_reaches_the_index_of_another_replica(serve, echo_model, redis_server):
+    flags = ("--model", echo_model, "--redis-url", redis_server.url, *KEYS)
+    one, other = (serve(*flags, scripted=True) for _ in range(2))
     for key in "sb":
         remembers(other, key, UNREAD)
         assert remembers(other, key)

@@ -122,7 +122,10 @@ def test_a_second_ctrl_c_ends_a_stream_with_an_error(serve_scripted):
 
 
 @pytest.mark.parametrize("stage", ["Fingerprinting", "Packing", "Compiling"])
-def test_ctrl_c_while_loading_leaves_nothing_behind(serve, tmp_path, stage):
+def test_ctrl_c_while_loading_leaves_nothing_behind(serve, tmp_path, cache_dir, stage):
+    (tmp_path / "fresh").mkdir()
+    if stage != "Compiling":
+        (tmp_path / "fresh/kernels").symlink_to(cache_dir / "kernels")
     server = serve("--cache-dir", tmp_path / "fresh", wait=False)
     eventually(lambda: stage in server.log, 600)
     assert server.http.get("/health").status_code == 200

@@ -139,8 +139,10 @@ def _logits(tokens):
 
 if __name__ == "__main__":
     if sys.argv[1].isdigit():
+        from briskgate.engine.drafts.cost import PassCost
         from briskgate.worker.process import main
 
+        PassCost.note = lambda *_: None  # its prior stands, so that no guess depends on timing
         main(_plan, _load)
     else:
         from briskgate.cli import main

@@ -61,11 +61,11 @@ def test_kernels_are_loaded_not_compiled_the_second_time(cache_dir):
     assert (stats.cache_hits.total(), stats.cache_misses.total()) == (1, 0)
 
 
-def test_damaged_kernels_are_compiled_again(cache_dir, caplog):
+def test_damaged_kernels_are_compiled_again(cache_dir, tmp_path, caplog):
     compiler.load_kernels(cache_dir)
-    for file in cache_dir.rglob("*.nbc"):
+    for file in shutil.copytree(cache_dir / "kernels", tmp_path / "kernels").rglob("*.nbc"):
         file.write_bytes(b"")
-    assert compiler.load_kernels(cache_dir).stats.cache_misses.total() == 1
+    assert compiler.load_kernels(tmp_path).stats.cache_misses.total() == 1
     assert "damaged" in caplog.text
 
 

@@ -10,7 +10,7 @@ from numba import float32, int8, int64
 from briskgate.runners.cpu.kernels.activate import Activate, activate
 from briskgate.runners.cpu.kernels.attention import Attend, Merge, attend, merge
 from briskgate.runners.cpu.kernels.embed import Embed, embed
-from briskgate.runners.cpu.kernels.jit import kernel
+from briskgate.runners.cpu.kernels.jit import kernel, pasted
 from briskgate.runners.cpu.kernels.kv_cache import Remember, remember
 from briskgate.runners.cpu.kernels.matmul import STREAM_AHEAD, Matmul, first_weights, matmul
 from briskgate.runners.cpu.kernels.memory import (
@@ -48,7 +48,7 @@ SPINS_BEFORE_YIELD = 500
 IDLE_PREFETCH = 64 * 1024 // STACK_PANELS  # bytes
 
 
-@kernel
+@pasted
 def run_job(stage: Longs, step: Step, job: int, jobs: int, scratch: Floats) -> None:
     kind, op = stage[KIND], stage + OP
     rows = step.outputs if stage[OUTPUTS_ONLY] else step.rows

@@ -36,6 +36,12 @@ def inlined(function: Function) -> Function:
     return cast(Function, njit(no_cpython_wrapper=True, forceinline=True, **OPTIONS)(function))
 
 
+def pasted(function: Function) -> Function:
+    """A large kernel with one caller. Numba makes machine code for each function together with all
+    that it calls, so pasting this one into its caller saves doing that work once more."""
+    return cast(Function, njit(inline="always", **OPTIONS)(function))
+
+
 def primitive(definition: Callable[..., Any]) -> Callable[..., Any]:
     """An operation written in LLVM IR: it maps argument types to (signature, emitter)."""
     return cast(Callable[..., Any], intrinsic(prefer_literal=True)(definition))

@@ -19,7 +19,7 @@ from briskgate.runners.cpu.kernels.groups import (
     group_bytes,
     spread_x,
 )
-from briskgate.runners.cpu.kernels.jit import inlined, kernel
+from briskgate.runners.cpu.kernels.jit import inlined, kernel, pasted
 from briskgate.runners.cpu.kernels.memory import CACHE_LINE, Bytes, Floats, pointer
 from briskgate.runners.cpu.kernels.stacks import STACK_PANELS, by_panel, for_all_panels, of_panel
 from briskgate.runners.cpu.kernels.vector import (
@@ -106,7 +106,7 @@ def multiply_tile(op: Matmul, panel: int, row: int, rows: int, ahead: Bytes, pac
         store_rows(other_y, op.y_stride, of_panel(total, 1))
 
 
-@kernel
+@pasted
 def matmul(op: Matmul, rows: int, job: int, jobs: int) -> None:
     size = panel_bytes(op)
     passes = -(-rows // TILE_ROWS)
