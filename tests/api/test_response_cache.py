@@ -273,3 +273,13 @@ def test_a_reply_does_not_wait_for_its_write_which_is_finished_at_shutdown(repli
     redis_server.call("CLIENT", "UNPAUSE")
     server.process.wait(30)
     assert result(replica("--redis-url", redis_server.url).chat("slow write")) == "HIT"
+
+
+def test_a_purge_needs_only_the_caches_own_redis(replica, start_redis):
+    history, caches = start_redis(), start_redis()
+    server = replica("--redis-url", history.url, "--cache-redis-url", caches.url)
+    assert [result(server.chat("hi")) for _ in range(2)] == ["MISS", "HIT"]
+    history.stop()
+    assert server.http.delete("/v1/cache").json()["responses"] == 1
+    assert result(server.chat("hi")) == "MISS"
+    eventually(lambda: "Other replicas were not told" in server.log)

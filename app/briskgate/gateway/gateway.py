@@ -30,7 +30,7 @@ class Gateway:
         self.catalog, self.stores, self.metrics = catalog, stores, metrics
         self.cache = ResponseCache(stores.responses, metrics) if stores.responses else None
         self._limiter, self._answerer = limiter, Answerer(catalog, self.cache, metrics)
-        self._indexes = ReplyIndexes(catalog, stores)
+        self._indexes = ReplyIndexes(catalog, stores, metrics)
         self.threads = Threads(stores.archive, self.cache, self._indexes.erase, metrics)
 
     async def start(self) -> None:
@@ -80,13 +80,14 @@ class Gateway:
         name = self.catalog.resolve(model).name if model else None
         pattern = scopes.pattern(tenant, name)
         try:
-            await self._indexes.erase(tenant, name)
             replies = await self.cache.purge(pattern) if self.cache else 0
             return replies, await self.stores.context.purge(pattern) if self.stores.context else 0
         except StoreError as error:
             raise UnavailableError(
                 "The cache's store is out of reach.", code="store_unavailable"
             ) from error
+        finally:
+            await self._indexes.erase(tenant, name)
 
     async def _open_or_fall_back(self, served: Served | Backend, call: Call) -> Reply:
         # Token ids mean something else to another model.

@@ -51,11 +51,7 @@ class Threads:
         """Of deleted history: its cached replies, and the tenant's indexes of replies."""
         if cache_keys and self.cache:
             await self.cache.forget(cache_keys)
-        try:
-            await self._erase_indexes(tenant)
-        except StoreError as error:
-            self._errors.labels("write").inc()
-            log.warning("Other replicas were not told to empty their indexes of replies. %s", error)
+        await self._erase_indexes(tenant)
 
     async def checked(self, call: Awaitable[Result], *, is_write: bool = False) -> Result:
         try:
