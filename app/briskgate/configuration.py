@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import pydantic
 
-from briskgate.config_file import Section, read_config
 from briskgate.errors import StartupError
-from briskgate.setting_types import by_tenant, split_key
 from briskgate.settings import SECRETS, ModelEntry, ModelOptions, Settings
+from briskgate.settings.config_file import Section, read_config
+from briskgate.settings.types import by_tenant, split_key
 
 Schema = TypeVar("Schema", bound=pydantic.BaseModel)
 

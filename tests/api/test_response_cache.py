@@ -4,8 +4,8 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from briskgate.api.chat import ChatBody
-from briskgate.api.completions import CompletionBody
+from briskgate.api.openai.chat import ChatBody
+from briskgate.api.openai.completions import CompletionBody
 from tests.support import scripted
 from tests.support.server import CHAT, COMPLETIONS, bearer, events, text, user
 from tests.support.tokenizers import TEMPLATE, write_byte_level

@@ -2,7 +2,7 @@ import openai
 import pytest
 from openai.types.responses import Response
 
-from briskgate.api.responses import ResponseBody
+from briskgate.api.openai.responses import ResponseBody
 from tests.support.server import named_events, user
 
 PATH = "/v1/responses"

@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from briskgate.gateway.events import CallPiece
+from briskgate.gateway.output.calls import CallParser
+from briskgate.gateway.prompt.structure import fallback
+from briskgate.gateway.prompt.structure.syntax import CallSyntax
+from briskgate.gateway.prompt.template import ChatTemplate
+from briskgate.gateway.prompt.template_input import as_template_input
+from briskgate.gateway.prompt.tokenizer import Tokenizer
 from briskgate.gateway.request import Chat, Message, Tool, ToolCall
-from briskgate.gateway.structure import fallback
-from briskgate.gateway.structure.calls import CallParser
-from briskgate.gateway.structure.syntax import CallSyntax
-from briskgate.gateway.text.template import ChatTemplate
-from briskgate.gateway.text.template_input import as_template_input
-from briskgate.gateway.text.tokenizer import Tokenizer
 from tests.support.tokenizers import TEMPLATE, write_byte_level
 from tests.support.tool_templates import BARE, LISTED, MARKED_UP, TAGGED
 

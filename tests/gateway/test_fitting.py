@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from briskgate.gateway.fitting import Fitter
+from briskgate.gateway.prompt.fitting import Fitter
 from briskgate.gateway.request import Chat, Message
 
 CONTEXT = 400

@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from briskgate.gateway.stopping import deadline
-from briskgate.gateway.stopping.cutter import Cutter
-from briskgate.gateway.stopping.regex import WINDOW, RegexRule
-from briskgate.gateway.stopping.repetition import RepetitionRule
-from briskgate.gateway.stopping.sentences import SentenceRule
-from briskgate.gateway.stopping.sequences import StopSequences
+from briskgate.gateway.output.stopping import deadline
+from briskgate.gateway.output.stopping.checker import Cutter
+from briskgate.gateway.output.stopping.regex import WINDOW, RegexRule
+from briskgate.gateway.output.stopping.repetition import RepetitionRule
+from briskgate.gateway.output.stopping.sentences import SentenceRule
+from briskgate.gateway.output.stopping.sequences import StopSequences
 
 
 def stream(pieces, *rules):

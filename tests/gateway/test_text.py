@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from briskgate.errors import InvalidRequestError, StartupError
+from briskgate.gateway.output.detokenizer import Detokenizer
+from briskgate.gateway.prompt.template import ChatTemplate
+from briskgate.gateway.prompt.tokenizer import Tokenizer
 from briskgate.gateway.request import Chat, Message
-from briskgate.gateway.text.detokenizer import Detokenizer
-from briskgate.gateway.text.template import ChatTemplate
-from briskgate.gateway.text.tokenizer import Tokenizer
 from briskgate.runners.download import find_model
 from briskgate.settings import DEFAULT_MODEL
 from tests.support.tokenizers import write_byte_level, write_sentencepiece

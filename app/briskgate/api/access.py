@@ -7,13 +7,13 @@ from fastapi import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from briskgate.api.errors import error_response
-from briskgate.api.routes import playground
+from briskgate.api.playground.routes import FILES as PLAYGROUND_FILES
 from briskgate.errors import UnknownKeyError
-from briskgate.setting_types import DEFAULT_TENANT, split_key
 from briskgate.settings import Settings
+from briskgate.settings.types import DEFAULT_TENANT, split_key
 from briskgate.telemetry.trace import current_trace
 
-OPEN_PATHS = {"/health", "/ready", "/metrics", *playground.FILES}
+OPEN_PATHS = {"/health", "/ready", "/metrics", *PLAYGROUND_FILES}
 
 
 class Caller(NamedTuple):

@@ -11,15 +11,9 @@ from starlette.middleware.cors import CORSMiddleware
 from briskgate import __version__
 from briskgate.api.access import Access
 from briskgate.api.errors import handle_error
-from briskgate.api.routes import (
-    conversations,
-    generation,
-    models,
-    operator,
-    playground,
-    profile,
-    responses,
-)
+from briskgate.api.openai.routes import conversations, generation, models, responses
+from briskgate.api.operator import profile, status
+from briskgate.api.playground import routes as playground
 from briskgate.errors import RequestError
 from briskgate.gateway.gateway import Gateway
 from briskgate.settings import MEGABYTE, Settings
@@ -36,7 +30,7 @@ def create_app(gateway: Gateway, settings: Settings) -> FastAPI:
     app.state.gateway, app.state.max_body_bytes = gateway, int(settings.max_body_mb * MEGABYTE)
     app.state.started = int(time.time())
     app.state.profiled = set()  # workers, and None for the gateway
-    for routes in (generation, responses, conversations, models, operator, profile, playground):
+    for routes in (generation, responses, conversations, models, status, profile, playground):
         app.include_router(routes.router)
     app.add_middleware(Access, settings=settings)
     if settings.cors_origin:  # outside Access, since a preflight has no key

@@ -5,7 +5,7 @@ import time
 from fastapi import Request as HttpRequest
 
 from briskgate.api.access import caller_of
-from briskgate.api.schemas import GenerationBody
+from briskgate.api.openai.fields import GenerationBody
 from briskgate.gateway.answering import Call
 from briskgate.gateway.gateway import Gateway
 from briskgate.gateway.request import CachePolicy, Request

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from briskgate.bench.client import Json
 from briskgate.corpus.reader import SAMPLE, read_records
 from briskgate.corpus.record import Record
+from briskgate.gateway.prompt.template_input import spell_tool
 from briskgate.gateway.request import guess_tokens
-from briskgate.gateway.text.template_input import spell_tool
 
 
 class Question(NamedTuple):

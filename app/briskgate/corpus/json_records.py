@@ -7,8 +7,8 @@ from typing import Any
 
 import pydantic
 
-from briskgate.api.chat import ChatMessage
-from briskgate.api.tools import ChatTool
+from briskgate.api.openai.chat import ChatMessage
+from briskgate.api.openai.tools import ChatTool
 from briskgate.corpus.columns import Columns, tidy
 from briskgate.corpus.record import BadRecordError, Record
 from briskgate.errors import RequestError

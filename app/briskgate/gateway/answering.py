@@ -8,21 +8,21 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from briskgate.early_stop import EarlyStop
-from briskgate.gateway import scopes
-from briskgate.gateway.backend import Backend, Order, Prefill
-from briskgate.gateway.cache import ResponseCache, cache_key
-from briskgate.gateway.catalog import Catalog
-from briskgate.gateway.fitting import over_budget
+from briskgate.gateway.cache import keys as scopes
+from briskgate.gateway.cache.responses import ResponseCache, cache_key
 from briskgate.gateway.generation import Generation
 from briskgate.gateway.history.turn import Turn
-from briskgate.gateway.local import LocalBackend
 from briskgate.gateway.meter import CacheResult, Meter, count_generation
+from briskgate.gateway.models.backend import Backend, Order, Prefill
+from briskgate.gateway.models.catalog import Catalog
+from briskgate.gateway.models.local.backend import LocalBackend
+from briskgate.gateway.models.local.slot import Served
+from briskgate.gateway.output.stopping.deadline import due_time, too_late
+from briskgate.gateway.prompt.fitting import over_budget
+from briskgate.gateway.prompt.structure.checker import SchemaChecker
 from briskgate.gateway.reply import Reply
 from briskgate.gateway.request import CachePolicy, Request
-from briskgate.gateway.served import Served
-from briskgate.gateway.stopping.deadline import due_time, too_late
-from briskgate.gateway.structure.checker import SchemaChecker
+from briskgate.settings.early_stop import EarlyStop
 from briskgate.telemetry.metrics import Metrics
 
 

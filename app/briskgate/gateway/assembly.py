@@ -5,16 +5,16 @@ from functools import partial
 from typing import get_args
 
 from briskgate.configuration import Configuration
-from briskgate.gateway.catalog import Catalog
 from briskgate.gateway.events import StopReason
 from briskgate.gateway.gateway import Gateway
 from briskgate.gateway.limits import Limiter
-from briskgate.gateway.served import Served
+from briskgate.gateway.models.catalog import Catalog
+from briskgate.gateway.models.local.slot import Served
 from briskgate.pool import cpus
 from briskgate.pool.pool import Pool
 from briskgate.protocol import Load
-from briskgate.setting_types import by_tenant
 from briskgate.settings import MEGABYTE, ModelEntry, Settings
+from briskgate.settings.types import by_tenant
 from briskgate.store.stores import Stores
 from briskgate.telemetry.metrics import Metrics
 
@@ -39,7 +39,7 @@ def build_gateway(configuration: Configuration) -> Gateway:
     ]
     remotes = []
     for entry in (each for each in configuration.models if each.upstreams):
-        from briskgate.gateway.remote.backend import RemoteBackend  # httpx slows the start
+        from briskgate.gateway.models.remote.backend import RemoteBackend  # httpx slows the start
 
         remotes.append(RemoteBackend(entry, metrics))
     budget = settings.memory_budget_mb and settings.memory_budget_mb * MEGABYTE

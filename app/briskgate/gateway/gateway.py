@@ -1,17 +1,17 @@
 """What the API can ask for. A request is counted against its limits, and given to a model."""
 
 from briskgate.errors import RequestError, UnavailableError
-from briskgate.gateway import scopes
 from briskgate.gateway.answering import Answerer, Call
-from briskgate.gateway.backend import Backend, Prefill
-from briskgate.gateway.cache import ResponseCache
-from briskgate.gateway.catalog import Catalog
-from briskgate.gateway.history.threads import Threads
+from briskgate.gateway.cache import keys as scopes
+from briskgate.gateway.cache.reply_indexes import ReplyIndexes
+from briskgate.gateway.cache.responses import ResponseCache
+from briskgate.gateway.history.store import Threads
 from briskgate.gateway.limits import Limiter
+from briskgate.gateway.models.backend import Backend, Prefill
+from briskgate.gateway.models.catalog import Catalog
+from briskgate.gateway.models.local.slot import Served
 from briskgate.gateway.reply import Reply
-from briskgate.gateway.reply_indexes import ReplyIndexes
 from briskgate.gateway.request import guess_tokens
-from briskgate.gateway.served import Served
 from briskgate.store.contracts import StoreError
 from briskgate.store.stores import Stores
 from briskgate.telemetry.metrics import Metrics

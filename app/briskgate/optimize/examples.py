@@ -7,7 +7,7 @@ from typing import NamedTuple
 from briskgate.corpus.record import Record
 from briskgate.engine.blocks import common_length
 from briskgate.errors import InvalidRequestError, StartupError
-from briskgate.gateway.model import read_end_tokens, read_text_files
+from briskgate.gateway.models.local.model import read_end_tokens, read_text_files
 from briskgate.gateway.request import Chat
 from briskgate.model_files import read_json
 from briskgate.progress import say

@@ -11,7 +11,7 @@ from briskgate.errors import (
     RequestError,
     UnavailableError,
 )
-from briskgate.pool.flight import Flight, Listener
+from briskgate.pool.in_flight import Flight, Listener
 from briskgate.pool.process import WorkerProcess
 from briskgate.pool.routing import Router
 from briskgate.pool.shares import is_owed_a_share

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from briskgate.errors import RequestError, StartupError, UnavailableError
 from briskgate.pool.dispatch import Dispatcher
-from briskgate.pool.flight import Flight
+from briskgate.pool.in_flight import Flight
 from briskgate.pool.process import WorkerProcess
 from briskgate.pool.routing import Router
 from briskgate.pool.supervisor import supervise

@@ -21,7 +21,7 @@ from briskgate.errors import (
     TooLateError,
     UnavailableError,
 )
-from briskgate.pool.flight import Flight
+from briskgate.pool.in_flight import Flight
 from briskgate.protocol import (
     Cancel,
     Counters,

@@ -7,7 +7,7 @@ from itertools import accumulate, takewhile
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from briskgate.pool.flight import Flight
+from briskgate.pool.in_flight import Flight
 from briskgate.pool.process import WorkerProcess
 from briskgate.protocol import Generate, ModelFacts
 

@@ -15,7 +15,7 @@ from briskgate.runners.cpu.network import block_bytes
 from briskgate.runners.plan import Hardware, choose
 from briskgate.runners.source import prepare
 from briskgate.runners.survey import survey
-from briskgate.setting_types import split_draft
+from briskgate.settings.types import split_draft
 
 DEFAULT_PRECISION = "4bit"
 

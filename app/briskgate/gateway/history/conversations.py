@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from briskgate.errors import DamagedError, NotFoundError
 from briskgate.gateway.history.listing import Cursor, Page, list_items
 from briskgate.gateway.history.records import Conversation, Item, Path
-from briskgate.gateway.history.threads import Draft, Thread, Threads
+from briskgate.gateway.history.store import Draft, Thread, Threads
 from briskgate.gateway.history.turn import Turn
 from briskgate.hashing import digest
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from briskgate.errors import NotFoundError
 from briskgate.gateway.history.records import Item, Path
-from briskgate.gateway.history.threads import Thread
+from briskgate.gateway.history.store import Thread
 
 
 class Cursor(NamedTuple):

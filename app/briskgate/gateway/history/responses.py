@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from briskgate.errors import NotFoundError
 from briskgate.gateway.history.listing import Cursor, Page, list_items
 from briskgate.gateway.history.records import Item, Path, Response
-from briskgate.gateway.history.threads import Draft, Thread, Threads
+from briskgate.gateway.history.store import Draft, Thread, Threads
 from briskgate.gateway.history.turn import Turn
 
 ID = re.compile(r"resp_([0-9a-f]{32})[0-9a-f]{24}")

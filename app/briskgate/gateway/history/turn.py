@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from briskgate.errors import ConflictError, InvalidRequestError
 from briskgate.gateway.events import Delta
 from briskgate.gateway.history.records import Conversation, Head, Item, Path, Response, join_calls
-from briskgate.gateway.history.threads import Draft, Thread
+from briskgate.gateway.history.store import Draft, Thread
 from briskgate.gateway.reply import Reply
 from briskgate.gateway.request import Chat, Message, ToolCall
 

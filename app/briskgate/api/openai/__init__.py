@@ -1,0 +1,1 @@
+"""OpenAI's API: its request bodies, its reply formats and its routes."""

@@ -1,0 +1,78 @@
+"""/v1/completions on the wire."""
+
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field, PlainValidator
+
+from briskgate.api.openai.choices import ChoicesFormat
+from briskgate.api.openai.fields import MAX_CHOICES, MAX_TOP_LOGPROBS, GenerationBody
+from briskgate.api.wire import Json, token_text
+from briskgate.errors import InvalidRequestError
+from briskgate.gateway.events import Delta
+from briskgate.gateway.request import Prompt, Request
+
+DEFAULT_MAX_TOKENS = 16  # OpenAI's
+
+
+def _list_prompts(value: object) -> list[Prompt]:
+    is_several = isinstance(value, list) and value and isinstance(value[0], str | list)
+    prompts: list[Any] = value if is_several and isinstance(value, list) else [value]
+    if len(prompts) > MAX_CHOICES:
+        raise ValueError(f"a call may have {MAX_CHOICES} prompts")
+    for prompt in prompts:
+        if prompt in ("", []):
+            raise ValueError("a prompt cannot be empty")
+        if not isinstance(prompt, str):
+            if not isinstance(prompt, list) or set(map(type, prompt)) != {int}:
+                raise ValueError("give a string, a list of token ids, or a list of either")
+            if min(prompt) < 0 or max(prompt) >= 2**31:
+                raise ValueError("a token id is negative or beyond any vocabulary")
+    return prompts
+
+
+class CompletionBody(GenerationBody):
+    unsupported: ClassVar[dict[str, list[Any]]] = {
+        "suffix": [""],
+        "conversation": [],
+        "truncation": ["disabled"],
+    }
+
+    prompt: Annotated[
+        list[Any],
+        PlainValidator(
+            _list_prompts, json_schema_input_type=str | list[int] | list[str | list[int]]
+        ),
+    ]
+    logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
+    echo: bool = False
+    best_of: int = 1
+
+    def to_request(self) -> Request:
+        if self.best_of not in (1, self.n):
+            raise InvalidRequestError(
+                "best_of is supported only when it equals n.", param="best_of"
+            )
+        if self.echo and self.logprobs is not None:
+            raise InvalidRequestError("echo is not supported together with logprobs.", param="echo")
+        return self._request(self.prompt, self.logprobs, DEFAULT_MAX_TOKENS, echo=self.echo)
+
+
+class CompletionFormat(ChoicesFormat):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def _whole_text(self, delta: Delta) -> Json:
+        return {"text": delta.text}
+
+    _chunk_text = _whole_text
+
+    def _logprobs(self, delta: Delta) -> Json:
+        entries = delta.logprobs
+        return {
+            "tokens": [token_text(entry.chosen.piece) for entry in entries],
+            "token_logprobs": [entry.chosen.logprob for entry in entries],
+            "top_logprobs": [
+                {token_text(each.piece): each.logprob for each in (*entry.top, entry.chosen)}
+                for entry in entries
+            ],
+            "text_offset": [entry.offset for entry in entries],
+        }

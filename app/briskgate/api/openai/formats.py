@@ -1,0 +1,78 @@
+"""JSON output, as requests ask for it."""
+
+import json
+from typing import Annotated, Any, Literal, Self
+
+from msgspec.structs import replace
+from pydantic import AfterValidator, Field, model_validator
+
+from briskgate.gateway.request import Output
+from briskgate.validation import Schema
+
+MAX_SCHEMA_CHARACTERS = 200_000
+
+
+def _within_limit(schema: dict[str, Any]) -> dict[str, Any]:
+    if len(as_text(schema)) > MAX_SCHEMA_CHARACTERS:
+        raise ValueError(f"a schema may have {MAX_SCHEMA_CHARACTERS:,} characters")
+    return schema
+
+
+def as_text(schema: dict[str, Any]) -> str:
+    return json.dumps(schema, ensure_ascii=False, allow_nan=False)
+
+
+JsonSchema = Annotated[dict[str, Any], AfterValidator(_within_limit)]
+
+
+class NamedSchema(Schema):
+    """It is enforced whether or not `strict` is set."""
+
+    name: str = "response"
+    schema_: JsonSchema | None = Field(default=None, alias="schema")
+    strict: bool | None = None
+
+
+class ResponseFormatOption(Schema):
+    """Chat's `response_format`."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _require_schema(self) -> Self:
+        if self.type == "json_schema" and (
+            not self.json_schema or self.json_schema.schema_ is None
+        ):
+            raise ValueError("json_schema.schema is missing")
+        return self
+
+    def to_output(self, output: Output) -> Output:
+        return _with_format(output, self.type, self.json_schema, "response_format")
+
+
+class TextFormatOption(NamedSchema):
+    """The same in Responses' `text.format`, where it is flat."""
+
+    type: Literal["text", "json_object", "json_schema"]
+
+    @model_validator(mode="after")
+    def _require_schema(self) -> Self:
+        if self.type == "json_schema" and self.schema_ is None:
+            raise ValueError("schema is missing")
+        return self
+
+    def to_output(self, output: Output) -> Output:
+        return _with_format(output, self.type, self, "text.format")
+
+    def echo(self) -> dict[str, Any]:
+        return self.model_dump(by_alias=True) if self.type == "json_schema" else {"type": self.type}
+
+
+def _with_format(output: Output, kind: str, named: NamedSchema | None, field: str) -> Output:
+    if kind == "json_schema" and named:
+        schema = as_text(named.schema_ or {})
+        return replace(output, schema=schema, schema_field=field, is_strict=bool(named.strict))
+    if kind == "json_object":
+        return replace(output, schema=as_text({"type": "object"}), schema_field=field)
+    return output

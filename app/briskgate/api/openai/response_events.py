@@ -1,0 +1,140 @@
+"""A reply as a response object, and as its stream of events."""
+
+import itertools
+import time
+from functools import cached_property
+
+import msgspec
+
+from briskgate.api.openai.items import item_json, output_text
+from briskgate.api.openai.logprobs import spell_logprobs
+from briskgate.api.wire import Json, WireFormat
+from briskgate.gateway.events import Delta
+from briskgate.gateway.history.turn import answer_items
+from briskgate.gateway.reply import Reply
+
+
+class ResponseFormat(WireFormat):
+    def __init__(self, reply: Reply, id_: str, echo: Json) -> None:
+        self.reply = reply
+        self._begun = echo | {
+            "id": id_,
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": reply.model,
+            "status": "in_progress",
+            "error": None,
+            "incomplete_details": None,
+        }
+        self._index, self._item = -1, Json()  # the output item that is being streamed
+        self._sequence = itertools.count()
+
+    @cached_property
+    def details(self) -> Json:
+        """The response once its generation has ended, less its output."""
+        (choice,), usage = self.reply.completion().choices, self.reply.usage
+        ending: Json = {"status": "completed", "completed_at": int(time.time())}
+        if choice.is_cut_short:
+            is_filtered = choice.stop_reason == "content_filter"
+            reason = "content_filter" if is_filtered else "max_output_tokens"
+            ending = {"status": "incomplete", "incomplete_details": {"reason": reason}}
+        counts = {
+            "input_tokens": usage.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": usage.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": 0},
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        }
+        return self._begun | ending | {"stop_reason": choice.stop_reason, "usage": counts}
+
+    def whole(self, deltas: list[Delta]) -> Json:
+        return self.details | {"output": self._output()}
+
+    def opening_chunks(self) -> list[Json]:
+        response: Json = self._begun | {"output": []}
+        events = [
+            {"type": f"response.{k}", "response": response} for k in ("created", "in_progress")
+        ]
+        return events if self._begun["tools"] else events + self._next_item()
+
+    def chunks(self, deltas: list[Delta]) -> list[Json]:
+        (delta,), events = deltas, []
+        if delta.text and not self._item:
+            events += self._next_item()
+        if self._item.get("type") == "message" and (delta.text or delta.logprobs):
+            logprobs = spell_logprobs(delta)
+            events.append(
+                self._part_event("output_text.delta", delta=delta.text, logprobs=logprobs)
+            )
+        for piece in delta.calls:
+            if piece.name:
+                events += self._next_item()
+            if piece.arguments:
+                events.append(self._event("function_call_arguments.delta", delta=piece.arguments))
+        return events
+
+    def closing_chunks(self) -> list[Json]:
+        response, events = self.whole([]), [] if self._item else self._next_item()
+        ending = {"type": f"response.{response['status']}", "response": response}
+        return [*events, *self._end_item(response["output"]), ending]
+
+    def failure_chunks(self, error: Json) -> list[Json]:
+        """The SDK raises only on an event that has an `error` key, and reads no further."""
+        cause = error["error"]
+        failure = {"code": "server_error", "message": cause["message"]}
+        response = self._begun | {"status": "failed", "error": failure, "output": []}
+        return [
+            {"type": "response.failed", "response": response},
+            cause | error | {"type": "error"},
+        ]
+
+    def events(self, chunks: list[Json]) -> bytes:
+        events = []
+        for chunk in chunks:
+            data = msgspec.json.encode(chunk | {"sequence_number": next(self._sequence)})
+            events.append(b"event: %b\ndata: %b\n\n" % (chunk["type"].encode(), data))
+        return b"".join(events)
+
+    def _output(self) -> list[Json]:
+        """As far as it has been generated, which may be further than it has been sent."""
+        output, choices = (
+            list(map(item_json, answer_items(self.reply))),
+            self.reply.completion().choices,
+        )
+        if choices and output[0]["type"] == "message":
+            output[0]["content"][0]["logprobs"] = spell_logprobs(choices[0])
+        return output
+
+    def _next_item(self) -> list[Json]:
+        output = self._output()
+        events = self._end_item(output) if self._item else []
+        self._index += 1
+        is_message = output[self._index]["type"] == "message"
+        blank: Json = {"content": []} if is_message else {"arguments": ""}
+        self._item = output[self._index] | blank | {"status": "in_progress"}
+        events.append(self._item_event("added", self._item))
+        if is_message:
+            events.append(self._part_event("content_part.added", part=output_text("")))
+        return events
+
+    def _end_item(self, output: list[Json]) -> list[Json]:
+        if (item := output[self._index])["type"] == "message":
+            (part,) = item["content"]
+            events = [
+                self._part_event("output_text.done", text=part["text"], logprobs=part["logprobs"]),
+                self._part_event("content_part.done", part=part),
+            ]
+        else:
+            call = {"name": item["name"], "arguments": item["arguments"]}
+            events = [self._event("function_call_arguments.done", **call)]
+        return [*events, self._item_event("done", item)]
+
+    def _item_event(self, kind: str, item: Json) -> Json:
+        return {"type": f"response.output_item.{kind}", "output_index": self._index, "item": item}
+
+    def _part_event(self, kind: str, **fields: object) -> Json:
+        return self._event(kind, content_index=0, **fields)
+
+    def _event(self, kind: str, **fields: object) -> Json:
+        place = {"item_id": self._item["id"], "output_index": self._index}
+        return {"type": f"response.{kind}", **place, **fields}

@@ -1,0 +1,1 @@
+"""The routes that probes, Prometheus and operators call."""

@@ -1,0 +1,1 @@
+"""The served models. Each is one `Backend`, whether our workers run it or upstreams do."""

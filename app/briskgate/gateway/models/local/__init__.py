@@ -1,0 +1,1 @@
+"""Models that this gateway's own workers run."""

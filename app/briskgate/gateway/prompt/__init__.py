@@ -1,0 +1,1 @@
+"""From messages to tokens, without importing transformers, which would bring torch."""

@@ -1,0 +1,100 @@
+"""Reads the YAML config file into plain settings."""
+
+import difflib
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from briskgate.errors import StartupError, first_line
+from briskgate.settings.schema import ModelEntry, Settings
+from briskgate.settings.types import split_draft
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+Section = dict[str, Any]
+
+
+class _Loader(yaml.SafeLoader):
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        """PyYAML would quietly keep the last of two equal keys."""
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key, _ in node.value:
+            if (name := str(key.value).replace("-", "_")) in seen:
+                raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
+            seen.add(name)
+        return node
+
+
+def read_config(path: Path) -> tuple[Section, list[Section]]:
+    """The top-level settings, and the items of `models`. Values are not yet validated."""
+    if not (parsed := _parse(path)):
+        log.warning("%s sets nothing", path)
+    top = _section(
+        parsed, [*Settings.model_fields.keys() - {"config"}, "models", "version"], str(path)
+    )
+    if str(version := top.pop("version", VERSION)) != str(VERSION):
+        raise StartupError(f"{path} has version {version!r}, and this Briskgate reads {VERSION}.")
+    if "model" in top and "models" in top:
+        raise StartupError(f"{path} has both model and models. Keep one.")
+    items = top.pop("models", None) or top.pop("model", [])
+    if isinstance(items, dict):
+        raise StartupError(f"{path}: models should be a list, with a dash before each model.")
+
+    models = []
+    for index, item in enumerate(items if isinstance(items, list) else [items]):
+        where = f"{path}: models[{index}]"
+        entry = _section(
+            {"model": item} if isinstance(item, str) else item, ModelEntry.model_fields, where
+        )
+        for key in entry.keys() & {"model", "adapter"} if "upstreams" not in entry else ():
+            if isinstance(name := entry[key], str) and _is_beside(path, name):
+                entry[key] = str(path.parent.absolute() / name)
+                if key == "model":
+                    entry.setdefault("name", name)
+        models.append(entry)
+    for section in (top, *models):
+        draft = section.get("draft_model")
+        if isinstance(draft, str) and _is_beside(path, split_draft(draft)[0]):
+            section["draft_model"] = str(path.parent.absolute() / draft)
+    for key in top.keys() & {"data_dir", "cache_dir"}:
+        top[key] = path.parent / Path(str(top[key])).expanduser()
+    return top, models
+
+
+def _is_beside(config: Path, name: str) -> bool:
+    """A relative folder is relative to the file, wherever Briskgate is started."""
+    return name.startswith(".") or (bool(name.strip()) and (config.parent / name).is_dir())
+
+
+def _parse(path: Path) -> object:
+    try:
+        return yaml.load(path.read_bytes(), _Loader) or {}  # from bytes, so a BOM is understood
+    except OSError as error:
+        raise StartupError(f"Cannot read {path}: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        problem = ", ".join(filter(None, [error.context, error.problem]))
+        raise StartupError(f"{path}, line {line}: {problem}.{hint}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise StartupError(f"{path} is not YAML in UTF-8: {first_line(error)}.") from None
+
+
+def _section(given: object, known: Iterable[str], where: str) -> Section:
+    """Keys may be spelled as the flags are, and one left empty is unset."""
+    if not isinstance(given, dict):
+        raise StartupError(f"{where} should be a mapping of `key: value` lines.")
+    section = {str(key).replace("-", "_"): value for key, value in given.items()}
+    for key in section.keys() - set(known):
+        close = difflib.get_close_matches(key.lower(), known, n=1)
+        hint = f" Did you mean {close[0]}?" if close else ""
+        if key in ModelEntry.model_fields:
+            hint = " It belongs to an item of models."
+        elif key in Settings.model_fields and key != "config":
+            hint = " It belongs at the top level."
+        raise StartupError(f"{where} has the unknown key {key!r}.{hint}")
+    return {key: value for key, value in section.items() if value is not None}

@@ -1,0 +1,237 @@
+"""Every setting. Flags win over BRISKGATE_* variables, which win over the config file."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import platformdirs
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    JsonValue,
+    SecretStr,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from briskgate.settings.early_stop import EarlyStop
+from briskgate.settings.types import (
+    DEFAULT_TENANT,
+    BaseUrl,
+    DefaultRules,
+    Device,
+    Folder,
+    HttpUrl,
+    Key,
+    Name,
+    Origin,
+    Rate,
+    Seconds,
+    split_key,
+)
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SECRETS = ("api_key", "admin_key", "redis_url", "cache_redis_url", "upstreams", "otlp_endpoint")
+MEGABYTE = 2**20
+
+
+class ModelOptions(BaseModel):
+    """What can be set for all models, and in the config file for each."""
+
+    model_config = ConfigDict(
+        use_attribute_docstrings=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        extra="forbid",
+        frozen=True,
+    )
+
+    device: Device = "auto"
+    """auto, cpu, cuda, cuda:N or mps."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """auto, float32, bfloat16 or float16."""
+    quantization: Literal["auto", "none", "8bit", "4bit"] = "auto"
+    """auto, none, 8bit or 4bit."""
+    activations: Literal["auto", "int8", "int16"] = "auto"
+    """Of the CPU kernels at 8bit. auto is int8 where that is faster and the model bears it."""
+    trust_remote_code: bool = False
+    """Let a model run Python code from its own repository."""
+    workers: int = Field(default=1, ge=1, le=256)
+    """Worker processes per model."""
+    threads: int | None = Field(default=None, ge=1, le=256)
+    """Threads per worker. By default the workers share the allowed cores, up to 8 each."""
+    max_context: int | None = Field(default=None, ge=2)
+    """Tokens of prompt and reply together. By default the model's own limit."""
+    max_prompt_tokens: int | None = Field(default=None, ge=1)
+    """A longer chat loses its oldest turns. By default the context less room for the reply."""
+    system_prompt: str | None = None
+    """For chats that bring none. It is computed at load."""
+    early_stop: Annotated[DefaultRules, NoDecode] = None
+    """Default rules, as JSON: {"sentences": 3, "repetition": true}."""
+    cache_sampled: bool = False
+    """Cache sampled replies too, so that a repeated question gets the same answer."""
+    cache_matching: Literal["exact", "loose"] = "exact"
+    """exact, or loose to ignore letter case and spacing in what users ask."""
+    kv_cache_mb: float = Field(default=1024, gt=0, le=2**22)
+    """KV cache per worker. On a CPU, memory is taken as it fills. Unset, it grows to suit a GPU."""
+    step_tokens: int = Field(default=128, ge=1, le=8192)
+    """The most tokens computed in a step. Unset, it grows to suit a GPU."""
+    step_ms: float = Field(default=40, gt=0)
+    """About how long reading prompts may hold up running streams in each step."""
+    speculation: bool = True
+    """Guess tokens from earlier text and check several in a step. Replies stay the same."""
+    draft_model: Name | None = None
+    """NAME[:8bit|:4bit]: a small model with the same vocabulary, to guess tokens with."""
+    draft_index_mb: float = Field(default=32, ge=0, le=2**16)
+    """Each worker's index of earlier replies to guess from, split among tenants; 0 is none."""
+    max_batch: int = Field(default=64, ge=1)
+    """Sequences that a worker runs at once; at most --step-tokens are."""
+    max_queue: int = Field(default=256, ge=0)
+    """Sequences per model that may wait beyond those. More get 429."""
+    latency_target_ms: float | None = Field(default=None, gt=0)
+    """A request that would wait longer for its first token gets the fallback, or 429."""
+    p95_target_ms: float | None = Field(default=None, gt=0)
+    """The first token's target in dashboards and alerts. By default the above, or 500."""
+    step_timeout: float = Field(default=120, ge=2)
+    """Seconds for which a busy worker or upstream may be silent."""
+    lazy: bool = False
+    """Load a model on first use, and unload it when it is idle or its memory is needed."""
+    idle_timeout: float = Field(default=600, ge=0)
+    """Seconds of idleness after which a lazy model unloads; 0 is never."""
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_stray_booleans(cls, value: object, info: ValidationInfo) -> object:
+        """YAML reads yes and off as booleans, which would pass for the numbers 1 and 0."""
+        annotation = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and annotation not in (bool, EarlyStop | None):
+            hint = "; use none" if info.field_name == "quantization" and not value else ""
+            raise ValueError(f"this is not a yes-or-no setting{hint}")
+        return value
+
+
+class UpstreamEntry(BaseModel):
+    """An item of a model's `upstreams`, or just its URL."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    url: BaseUrl
+    model: Name | None = None
+    api_key_env: str | None = Field(default=None, pattern=r"^[A-Z_][A-Z0-9_]*$")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_url(cls, given: object) -> object:
+        return {"url": given} if isinstance(given, str) else given
+
+
+class ModelEntry(ModelOptions):
+    """An item of the config file's `models`."""
+
+    model: Name
+    name: Name | None = None
+    aliases: list[Name] = []
+    revision: Name | None = None
+    fallback: Name | None = None
+    upstreams: list[UpstreamEntry] = []
+    max_streams: int = Field(default=2048, ge=1)
+    adapter: Name | None = None
+    model_kwargs: dict[str, JsonValue] = {}
+
+    @property
+    def served_name(self) -> str:
+        return self.name or self.model
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lift_kwargs(cls, given: object) -> object:
+        """Some of transformers' options are ours too, and must not be chosen twice."""
+        if not isinstance(given, dict) or not isinstance(given.get("model_kwargs"), dict):
+            return given
+        entry, kwargs = dict(given), dict(given["model_kwargs"])
+        for theirs in kwargs.keys() & {"token", "cache_dir", "subfolder", "local_files_only"}:
+            raise ValueError(
+                f"model_kwargs cannot have {theirs}, since Briskgate fetches the files. "
+                "Use HF_TOKEN, HF_HOME, HF_HUB_OFFLINE or a local folder"
+            )
+        for theirs in kwargs.keys() & {"dtype", "torch_dtype", "trust_remote_code", "revision"}:
+            ours, value = theirs.removeprefix("torch_"), kwargs.pop(theirs)
+            if entry.setdefault(ours, value) != value:
+                raise ValueError(f"{ours} is set twice, once in model_kwargs")
+        return entry | {"model_kwargs": kwargs}
+
+
+class Settings(BaseSettings, ModelOptions):
+    model_config = SettingsConfigDict(env_prefix="BRISKGATE_", env_ignore_empty=True)
+
+    model: Annotated[list[Name], NoDecode] = Field(default=[DEFAULT_MODEL], min_length=1)
+    """A Hugging Face model name or a folder. Repeat it to serve several."""
+    config: Path | None = None
+    """A YAML file of these settings, and of settings for each model."""
+    host: str = "127.0.0.1"
+    """The address to listen on."""
+    port: int = Field(default=8000, ge=0, le=65535)
+    """The port to listen on; 0 takes a free one."""
+    memory_budget_mb: float | None = Field(default=None, gt=0)
+    """The most that the loaded models' weights and KV caches may add up to."""
+    max_body_mb: float = Field(default=4, gt=0)
+    """The largest request body. A larger one gets 413."""
+    api_key: Annotated[list[Key], NoDecode] = []
+    """[TENANT:]KEY. Repeat it for more. Without any, every caller is the tenant `default`."""
+    admin_key: Annotated[list[Key], NoDecode] = []
+    """The same, for keys that may also profile, and purge other tenants' caches."""
+    requests_per_minute: Annotated[list[Rate], NoDecode] = []
+    """[TENANT:]N. Repeat it for more; a bare number is for each tenant not named."""
+    tokens_per_minute: Annotated[list[Rate], NoDecode] = []
+    """The same, for the tokens of prompts and replies."""
+    grace_seconds: float = Field(default=25, ge=0)
+    """How long replies under way may take to finish at shutdown."""
+    cors_origin: Annotated[list[Origin], NoDecode] = []
+    """An origin whose web pages may call the API, or *. Repeat it for more."""
+    redis_url: SecretStr | None = None
+    """Keep conversations and caches in this Redis, not in SQLite under --data-dir."""
+    cache_redis_url: SecretStr | None = None
+    """Keep the caches in this other Redis, which may evict and need not persist."""
+    redis_prefix: str = Field(default="briskgate:", pattern=r"^[A-Za-z0-9._:/-]{0,100}$")
+    """What every Redis key starts with."""
+    conversation_ttl: Seconds = Field(default=30 * 86400, ge=0)
+    """Seconds for which a conversation is kept after its last change; 0 is for ever."""
+    response_cache_mb: float = Field(default=256, ge=0)
+    """The size of the response cache; 0 turns it off."""
+    response_cache_ttl: Seconds = Field(default=3600, gt=0)
+    """Seconds for which a cached reply is served."""
+    context_cache_mb: float = Field(default=1024, ge=0, le=2**30)
+    """KV blocks kept in Redis, for any replica to restore; 0 turns that off."""
+    context_cache_ttl: Seconds = Field(default=3600, gt=0)
+    """Seconds for which they are kept after their last use."""
+    log_format: Literal["auto", "json", "text"] = "auto"
+    """auto, json or text. auto is text on a terminal."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """debug, info, warning or error. From warning up, only failed requests get a line."""
+    log_text: bool = False
+    """Put the last message of each prompt, and the reply, in the log."""
+    otlp_endpoint: HttpUrl | None = None
+    """Send OpenTelemetry spans to this OTLP/HTTP collector, such as http://localhost:4318."""
+    data_dir: Folder = platformdirs.user_data_path("briskgate")
+    """Where the embedded store lives."""
+    cache_dir: Folder = platformdirs.user_cache_path("briskgate")
+    """Where packed weights and compiled kernels live."""
+
+    @property
+    def tenants(self) -> set[str]:
+        return {split_key(key)[0] for key in self.api_key + self.admin_key} or {DEFAULT_TENANT}
+
+    @field_validator(
+        "model",
+        "api_key",
+        "admin_key",
+        "cors_origin",
+        "requests_per_minute",
+        "tokens_per_minute",
+        mode="before",
+    )
+    @classmethod
+    def _split_commas(cls, value: object) -> object:
+        return str(value).split(",") if isinstance(value, str | int) else value
