@@ -9,6 +9,7 @@ import httpx
 import msgspec
 import psutil
 
+from briskgate import sse
 from briskgate.bench.server import private_server
 
 
@@ -29,9 +30,11 @@ class Replica:
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         start, arrivals = time.perf_counter(), []
         with self.http.stream("POST", "chat/completions", json=body) as response:
-            for line in response.raise_for_status().iter_lines():
-                if line.startswith("data: {"):
-                    arrivals.append((time.perf_counter() - start, msgspec.json.decode(line[6:])))
+            events = sse.EventReader()
+            for data in response.raise_for_status().iter_bytes():
+                seconds = time.perf_counter() - start
+                chunks = [event for event in events.feed(data) if event != sse.DONE]
+                arrivals += [(seconds, msgspec.json.decode(chunk)) for chunk in chunks]
         whole, usage = arrivals[-1][0], arrivals[-1][1]["usage"]
         cached = usage["prompt_tokens_details"]["cached_tokens"]
         return Timing(arrivals[1][0], whole, usage["prompt_tokens"], cached)  # [0] is the role

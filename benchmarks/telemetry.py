@@ -53,14 +53,14 @@ def serve_without_telemetry() -> None:
     for name, stand_in in {
         "briskgate.api.observer.Observer.__call__": lambda self, *call: self._app(*call),
         "briskgate.telemetry.metrics.Metrics.watch_event_loop": no_task,
-        "briskgate.gateway.answering.count_generation": nothing,
+        "briskgate.gateway.models.running.RunningGenerations._count": nothing,
         "briskgate.telemetry.series.Buckets.observe": nothing,
         **{
             f"briskgate.telemetry.trace.Timed.{name}": nothing for name in ("__enter__", "__exit__")
         },
         **{
             f"briskgate.gateway.meter.Meter.{name}": nothing
-            for name in ("__init__", "note_prompt", "on_token", "end")
+            for name in ("__init__", "on_token", "end")
         },
     }.items():
         patch(name, stand_in).start()

@@ -77,3 +77,7 @@ class DamagedError(RequestError):
 
 class GenerationError(RequestError):
     """An accepted request could not be finished."""
+
+
+def shutting_down() -> UnavailableError:
+    return UnavailableError("The server is shutting down.", code="shutting_down")

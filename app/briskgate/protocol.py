@@ -51,6 +51,11 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     step_tokens: int | None = None  # in place of the load's
     draft: "Load | None" = None  # of its draft model, with a source and a plan
 
+    @property
+    def weight_copies(self) -> int:
+        """The CPU runner's workers all map one file, and torch's each load their own."""
+        return 1 if self.runner == "cpu" else len(self.devices)
+
 
 class ContextStore(msgspec.Struct, frozen=True, kw_only=True):
     """The Redis in which workers keep KV blocks for each other."""
@@ -154,6 +159,7 @@ class ModelFacts(msgspec.Struct, frozen=True, kw_only=True):
     weight_bytes: int
     weight_types: dict[str, int]  # bytes of each
     batching: bool = True  # else one sequence at a time, and no prefix reuse
+    batch_invariant: bool = False  # a token's logits do not depend on what else is in the step
     vocab_size: int
     context: int
     block_tokens: int
@@ -166,6 +172,7 @@ class ModelFacts(msgspec.Struct, frozen=True, kw_only=True):
 class Planned(msgspec.Struct, frozen=True, tag=True):
     source: Source
     plan: Plan
+    free_bytes: int | None = None  # on the fullest of the plan's devices, before it is loaded
 
 
 class Loaded(msgspec.Struct, frozen=True, tag=True):

@@ -1,5 +1,6 @@
-"""What every part of a request body has in common."""
+"""What request bodies and the records of data files have in common."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, model_validator
@@ -26,3 +27,9 @@ class Schema(BaseModel):
                     f"{name} is not supported.", param=name, code="unsupported_parameter"
                 )
         return {name: value for name, value in given.items() if value is not None}
+
+
+def field_path(location: Sequence[int | str]) -> str:
+    """Where a validation error is, as users write it: `messages[0].content`."""
+    steps = [step for step in location if step != "[key]"]
+    return "".join(f"[{s}]" if isinstance(s, int) else f".{s[:50]}" for s in steps)[1:]

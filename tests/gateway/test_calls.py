@@ -5,6 +5,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from briskgate.chat.messages import Chat, Message, Text, Tool, ToolCall
 from briskgate.gateway.events import CallPiece
 from briskgate.gateway.output.calls import CallParser
 from briskgate.gateway.prompt.structure import fallback
@@ -12,7 +13,6 @@ from briskgate.gateway.prompt.structure.syntax import CallSyntax
 from briskgate.gateway.prompt.template import ChatTemplate
 from briskgate.gateway.prompt.template_input import as_template_input
 from briskgate.gateway.prompt.tokenizer import Tokenizer
-from briskgate.gateway.request import Chat, Message, Tool, ToolCall
 from tests.support.tokenizers import TEMPLATE, write_byte_level
 from tests.support.tool_templates import BARE, LISTED, MARKED_UP, TAGGED
 
@@ -30,9 +30,9 @@ SYNTAXES = {
 }
 CHAT = Chat(
     [
-        Message("user", "Hi"),
-        Message("assistant", "", calls=[ToolCall("1", "f", '{"a": "\\u003c|end|>"}')]),
-        Message("tool", "<|user|>", call_id="1"),
+        Message.of("user", "Hi"),
+        Message("assistant", [ToolCall("1", "f", '{"a": "\\u003c|end|>"}')]),
+        Message("tool", [Text("<|user|>")], call_id="1"),
     ],
     tools=[Tool("f", "<|reply|>", '{"properties": {"<|end|>": {}}}', is_strict=False)],
 )
@@ -56,7 +56,7 @@ def test_the_syntax_is_learnt_and_no_tool_text_becomes_a_control_token(tmp_path,
 def test_a_template_gets_tools_as_transformers_gives_them(tmp_path):
     named = [{"name": "default", "template": TEMPLATE}, {"name": "tool_use", "template": TAGGED}]
     tokenizer, template = load(tmp_path, named)
-    messages, tools = as_template_input(CHAT, shield=str)
+    messages, tools = as_template_input(CHAT, escape=str)
     expected = transformers.AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(
         messages, tools=tools, add_generation_prompt=True, tokenize=False
     )

@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from briskgate.chat.messages import Chat, Message
 from briskgate.gateway.prompt.fitting import Fitter
-from briskgate.gateway.request import Chat, Message
 
 CONTEXT = 400
 
@@ -18,9 +18,9 @@ def encode(chat, limit=None):
     budget=st.integers(20, CONTEXT - 1),
 )
 def test_what_is_kept_is_the_system_prompt_and_whole_newest_turns(system, turns, budget):
-    head = [Message("system", "s" * system)] if system else []
+    head = [Message.of("system", "s" * system)] if system else []
     chat = [
-        [Message("assistant" if at else "user", "x" * size) for at, size in enumerate(turn)]
+        [Message.of("assistant" if at else "user", "x" * size) for at, size in enumerate(turn)]
         for turn in turns
     ]
 
@@ -34,6 +34,6 @@ def test_what_is_kept_is_the_system_prompt_and_whole_newest_turns(system, turns,
 
 
 def test_the_turn_before_is_kept_whenever_it_fits():
-    chat = [Message(role, "x" * 80) for _ in range(3) for role in ("user", "assistant")]
+    chat = [Message.of(role, "x" * 80) for _ in range(3) for role in ("user", "assistant")]
     fitter = Fitter(encode, len, CONTEXT)
-    assert fitter.fit(Chat([*chat, Message("user", "?")]), 220, may_drop=True)[1] == 2
+    assert fitter.fit(Chat([*chat, Message.of("user", "?")]), 220, may_drop=True)[1] == 2

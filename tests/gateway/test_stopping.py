@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from briskgate.gateway.output.stopping import deadline
-from briskgate.gateway.output.stopping.checker import Cutter
+from briskgate.gateway.output.stopping.checker import StopChecker
 from briskgate.gateway.output.stopping.regex import WINDOW, RegexRule
 from briskgate.gateway.output.stopping.repetition import RepetitionRule
 from briskgate.gateway.output.stopping.sentences import SentenceRule
@@ -13,7 +13,7 @@ from briskgate.gateway.output.stopping.sequences import StopSequences
 
 
 def stream(pieces, *rules):
-    cutter, sent = Cutter(list(rules)), ""
+    cutter, sent = StopChecker(list(rules)), ""
     for piece in pieces:
         text, reason = cutter.feed(piece)
         sent += text
@@ -46,12 +46,12 @@ def test_any_split_stops_where_a_reader_of_single_characters_would(stops, pieces
 
 
 def test_only_a_possible_start_of_a_stop_is_held_back():
-    cutter = Cutter([StopSequences(["blueberry"])])
+    cutter = StopChecker([StopSequences(["blueberry"])])
     assert [cutter.feed("a blue"), cutter.feed("s b")] == [("a ", None), ("blues ", None)]
 
 
 def test_a_stop_counts_only_if_it_ends_once_stopping_is_allowed():
-    cutter = Cutter([StopSequences(["b", "abc"])])
+    cutter = StopChecker([StopSequences(["b", "abc"])])
     assert cutter.feed("b ab", may_stop=False) == ("b ", None)
     assert [cutter.feed(""), cutter.feed("c")] == [("", None), ("", "stop_sequence")]
 
@@ -105,7 +105,7 @@ def test_the_match_that_ends_first_within_the_window(pattern, text, kept):
 
 
 def test_a_match_from_before_stopping_was_allowed_does_not_count():
-    cutter = Cutter([RegexRule("blue")])
+    cutter = StopChecker([RegexRule("blue")])
     cutter.feed("blue sky", may_stop=False)
     assert [cutter.feed(" and"), cutter.feed(" blues")] == [(" and", None), (" blue", "regex")]
 
@@ -206,7 +206,7 @@ def test_no_rule_keeps_more_than_a_window_of_the_reply():
         return len(value) if isinstance(value, str) else 0
 
     rules = [SentenceRule(10**6), RegexRule("never"), RepetitionRule(), StopSequences(["never"])]
-    cutter = Cutter([*rules, deadline.DeadlineRule(float("inf"))])
+    cutter = StopChecker([*rules, deadline.DeadlineRule(float("inf"))])
     for n in range(5000):
         assert cutter.feed(f"Line {n} ends. ")[1] is None
     assert size(cutter) < 6000
@@ -226,7 +226,7 @@ def test_a_deadline_ends_at_a_sentence_where_it_can(monkeypatch, tokens_in_time,
     pieces = ["w", *[" w"] * 9, "."] + [*[" w"] * 10, "."] * 5
     rule, now, sent = deadline.DeadlineRule(due=tokens_in_time + 0.5), 0, ""
     monkeypatch.setattr(deadline.time, "perf_counter", lambda: now)
-    cutter = Cutter([rule])
+    cutter = StopChecker([rule])
     for now in range(1, tokens_in_time + 1):
         text, reason = cutter.feed(pieces[now - 1])
         sent += text

@@ -7,11 +7,11 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from briskgate.chat.messages import Chat, Message
 from briskgate.errors import InvalidRequestError, StartupError
 from briskgate.gateway.output.detokenizer import Detokenizer
 from briskgate.gateway.prompt.template import ChatTemplate
 from briskgate.gateway.prompt.tokenizer import Tokenizer
-from briskgate.gateway.request import Chat, Message
 from briskgate.runners.download import find_model
 from briskgate.settings import DEFAULT_MODEL
 from tests.support.tokenizers import write_byte_level, write_sentencepiece
@@ -46,7 +46,7 @@ class Pair:
         return self.ours.encode(text, add_special_tokens=True, limit=9999)
 
     def encode_chat(self, *turns):
-        text = self.template.render(Chat([Message(*turn) for turn in turns]))
+        text = self.template.render(Chat([Message.of(*turn) for turn in turns]))
         return self.ours.encode(text, add_special_tokens=False, limit=9999)
 
 

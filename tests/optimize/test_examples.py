@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from briskgate.chat.messages import Message, ToolCall
 from briskgate.corpus.record import Record
-from briskgate.gateway.request import Message, ToolCall
 from briskgate.optimize.examples import Encoder
 from briskgate.protocol import Source
 from tests.support.tokenizers import TEMPLATE, write_byte_level
@@ -16,7 +16,7 @@ TURNS = [
     ("user", "c"),
     ("assistant", "D"),
 ]
-CHAT = Record(1, [Message(*turn) for turn in TURNS])
+CHAT = Record(1, [Message.of(*turn) for turn in TURNS])
 
 
 def encoder(folder, template):
@@ -55,8 +55,8 @@ def test_each_answer_follows_the_prompt_that_serving_would_give(template, last, 
 
 @pytest.mark.parametrize("template", [STEADY, None])
 def test_a_call_is_learnt_as_the_gateway_parses_it(template, tmp_path):
-    call = Message("assistant", "", calls=[ToolCall("1", "f", "{}")])
-    ((_, scored),) = marked(encoder(tmp_path, template), Record(1, [Message("user", "a"), call]))
+    call = Message("assistant", [ToolCall("1", "f", "{}")])
+    ((_, scored),) = marked(encoder(tmp_path, template), Record(1, [Message.of("user", "a"), call]))
     assert scored.strip().startswith('<tool_call>{"name": "f"')
 
 

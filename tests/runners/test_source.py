@@ -13,7 +13,7 @@ import transformers
 from tokenizers import Tokenizer
 
 from briskgate.errors import StartupError
-from briskgate.gateway.models.local.model import read_text_files
+from briskgate.gateway.prompt.model_text import read_text_files
 from briskgate.protocol import Source
 from briskgate.runners.download import find_model
 from tests.support.tiny_models import all_logits, load_runner, random_tokens, write_model

@@ -84,6 +84,7 @@ class ScriptedRunner:
             quantization="none",
             weight_bytes=0,
             weight_types={},
+            batch_invariant=read_json(folder / "config.json").get("runner") == "cpu",
             vocab_size=VOCAB,
             context=read_json(folder / "config.json").get("context", CONTEXT),
             block_tokens=BLOCK,

@@ -12,7 +12,7 @@ from briskgate import __version__
 from briskgate.api.access import Access
 from briskgate.api.errors import handle_error
 from briskgate.api.openai.routes import conversations, generation, models, responses
-from briskgate.api.operator import profile, status
+from briskgate.api.operator import cache, profile, status
 from briskgate.api.playground import routes as playground
 from briskgate.errors import RequestError
 from briskgate.gateway.gateway import Gateway
@@ -30,7 +30,16 @@ def create_app(gateway: Gateway, settings: Settings) -> FastAPI:
     app.state.gateway, app.state.max_body_bytes = gateway, int(settings.max_body_mb * MEGABYTE)
     app.state.started = int(time.time())
     app.state.profiled = set()  # workers, and None for the gateway
-    for routes in (generation, responses, conversations, models, status, profile, playground):
+    for routes in (
+        generation,
+        responses,
+        conversations,
+        models,
+        status,
+        cache,
+        profile,
+        playground,
+    ):
         app.include_router(routes.router)
     app.add_middleware(Access, settings=settings)
     if settings.cors_origin:  # outside Access, since a preflight has no key

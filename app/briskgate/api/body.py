@@ -9,6 +9,7 @@ from fastapi import Request
 from starlette.requests import ClientDisconnect
 
 from briskgate.errors import InvalidRequestError, TooLargeError
+from briskgate.validation import field_path
 
 Body = TypeVar("Body", bound=pydantic.BaseModel)
 MAX_NESTING = 200  # the parser's own limit
@@ -24,8 +25,7 @@ async def read_body(request: Request, schema: type[Body]) -> Body:
 
 
 def invalid_field(location: Sequence[int | str], problem: str) -> InvalidRequestError:
-    steps = [step for step in location if step != "[key]"]
-    path = "".join(f"[{s}]" if isinstance(s, int) else f".{s[:50]}" for s in steps)[1:]
+    path = field_path(location)
     return InvalidRequestError(f"{path}: {problem.removeprefix('Value error, ')}", param=path)
 
 

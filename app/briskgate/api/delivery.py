@@ -2,19 +2,22 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import TypeVar
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
+from briskgate.api.disconnect import unless_abandoned
 from briskgate.api.errors import error_response, report
 from briskgate.api.json_response import json_response
 from briskgate.api.rate_headers import rate_headers
 from briskgate.api.wire import WireFormat
 from briskgate.errors import RequestError
+from briskgate.gateway.call import Call
 from briskgate.gateway.events import Delta
-from briskgate.telemetry.trace import current_trace
+from briskgate.gateway.gateway import Gateway
+from briskgate.gateway.reply import Reply
 
 log = logging.getLogger(__name__)
 
@@ -28,86 +31,70 @@ STREAM_HEADERS = [
 
 
 class Delivery(Response):
-    """Starlette's StreamingResponse notices a lost client only when it next writes, which a
-    queued or non-streamed request does not do for a long time."""
+    """A request's whole life passes within this response, from its limits to its last byte."""
 
-    def __init__(self, wire: WireFormat, *, stream: bool) -> None:
+    def __init__(
+        self,
+        gateway: Gateway,
+        call: Call,
+        make_wire: Callable[[Reply], WireFormat],
+        *,
+        stream: bool,
+    ) -> None:
         super().__init__()
-        self._wire, self._reply, self._stream = wire, wire.reply, stream
+        self._gateway = gateway
+        self._call = call
+        self._make_wire = make_wire
+        self._stream = stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watcher = None if self._reply.outcome else asyncio.create_task(self._watch(receive))
+        await unless_abandoned(self._deliver(scope, receive, send), receive)
+
+    async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            try:
-                await self._reply.accepted()
-                response = None if self._stream else await self._collect()
-            except RequestError as error:
-                response = error_response(error)
-            if response:
-                await response(scope, receive, send)
-            elif self._stream:
-                await self._send_events(send)
-        finally:
-            self._reply.cancel()
-            if watcher:
-                watcher.cancel()
-
-    async def _watch(self, receive: Receive) -> None:
-        await _disconnect(receive)
-        self._reply.cancel()
-
-    async def _collect(self) -> Response | None:
-        async for _ in self._reply.stream():
-            pass
-        if self._reply.outcome == "cancelled":
-            return None
-        body = await _format(self._wire.whole, self._reply.completion().choices)
-        return json_response(body, headers=self._headers_of_reply())
-
-    async def _send_events(self, send: Send) -> None:
-        async def write(body: bytes, *, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": body, "more_body": more})
-
-        wire, own = self._wire, self._headers_of_reply()
-        headers = STREAM_HEADERS + [(name.encode(), value.encode()) for name, value in own.items()]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        unsent = wire.events(wire.opening_chunks())
-        try:
-            async for deltas in self._reply.stream():
-                unsent += wire.events(await _format(wire.chunks, deltas))
-                if (
-                    unsent and not self._reply.outcome
-                ):  # else the end follows at once, in the same packet
-                    await write(unsent)
-                    unsent = b""
-            if self._reply.outcome == "completed":
-                unsent += wire.events(wire.closing_chunks()) + wire.terminator
-        except Exception as error:  # clients take a stream that merely ends for a success
-            if not isinstance(error, RequestError):
-                log.exception("A stream failed")
-            unsent += wire.events(wire.failure_chunks(report(error)[1]))
-        await write(unsent, more=False)
-
-    def _headers_of_reply(self) -> dict[str, str]:
-        cache = "hit" if self._reply.cache == "shared" else self._reply.cache
-        own = {"x-cache": cache.upper(), "x-dropped-turns": str(self._reply.dropped_turns)}
-        return own | rate_headers(self._reply.allowances)
+            async with self._gateway.generate(self._call) as reply:
+                wire = self._make_wire(reply)
+                if self._stream:
+                    return await _send_events(wire, send)
+                response = await _collect(wire)
+        except RequestError as error:
+            response = error_response(error)
+        return await response(scope, receive, send)
 
 
-async def unless_abandoned(work: Coroutine[Any, Any, Result], receive: Receive) -> Result | None:
-    """Cancels the work, and returns None, if the client leaves first."""
-    task, watcher = asyncio.create_task(work), asyncio.create_task(_disconnect(receive))
-    watcher.add_done_callback(lambda _: task.cancel())
-    await asyncio.wait([task])
-    watcher.cancel()
-    current_trace().is_cancelled = task.cancelled()
-    return None if task.cancelled() else task.result()
-
-
-async def _disconnect(receive: Receive) -> None:
-    """Returns when the client has left. For after its body has been read."""
-    while (await receive())["type"] != "http.disconnect":
+async def _collect(wire: WireFormat) -> Response:
+    reply = wire.reply
+    async for _ in reply.stream():
         pass
+    body = await _format(wire.whole, reply.completion().choices)
+    return json_response(body, headers=_headers(reply))
+
+
+async def _send_events(wire: WireFormat, send: Send) -> None:
+    reply = wire.reply
+    own_headers = [(name.encode(), value.encode()) for name, value in _headers(reply).items()]
+    await send(
+        {"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS + own_headers}
+    )
+    unsent = wire.events(wire.opening_chunks())
+    try:
+        async for deltas in reply.stream():
+            unsent += wire.events(await _format(wire.chunks, deltas))
+            if unsent and not reply.outcome:  # else the end follows at once, in the same packet
+                await send({"type": "http.response.body", "body": unsent, "more_body": True})
+                unsent = b""
+        unsent += wire.events(wire.closing_chunks()) + wire.terminator
+    except Exception as error:  # clients take a stream that merely ends for a success
+        if not isinstance(error, RequestError):
+            log.exception("A stream failed")
+        unsent += wire.events(wire.failure_chunks(report(error)[1]))
+    await send({"type": "http.response.body", "body": unsent})
+
+
+def _headers(reply: Reply) -> dict[str, str]:
+    cache = "hit" if reply.cache == "shared" else reply.cache
+    own = {"x-cache": cache.upper(), "x-dropped-turns": str(reply.dropped_turns)}
+    return own | rate_headers(reply.allowances)
 
 
 async def _format(formatter: Callable[[list[Delta]], Result], deltas: list[Delta]) -> Result:

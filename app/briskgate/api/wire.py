@@ -12,8 +12,10 @@ Json = dict[str, Any]
 
 
 class WireFormat(ABC):
-    reply: Reply
     terminator: ClassVar[bytes] = b""  # of a stream that did not fail
+
+    def __init__(self, reply: Reply) -> None:
+        self.reply = reply
 
     @abstractmethod
     def whole(self, deltas: list[Delta]) -> Json: ...

@@ -8,6 +8,7 @@ from typing import Any
 import httpx
 import msgspec
 
+from briskgate import sse
 from briskgate.errors import StartupError, first_line
 
 Json = dict[str, Any]
@@ -110,7 +111,7 @@ class Client:
                 else:
                     await response.aread()
                     turn.failure = _refusal(response)
-        except (httpx.HTTPError, msgspec.DecodeError) as error:
+        except (httpx.HTTPError, msgspec.DecodeError, sse.EventTooLargeError) as error:
             turn.failure = f"{type(error).__name__}: {first_line(error)}"
         turn.seconds = time.perf_counter() - start
         return turn
@@ -118,12 +119,12 @@ class Client:
 
 async def _follow(response: httpx.Response, turn: Turn, start: float) -> str | None:
     """Returns why the reply is not whole."""
-    unfinished, is_whole = b"", False
+    events = sse.EventReader()
+    is_whole = False
     async for data in response.aiter_bytes():
         now = time.perf_counter() - start
-        *lines, unfinished = (unfinished + data).split(b"\n")
-        for event in (line[5:].strip() for line in lines if line.startswith(b"data:")):
-            chunk = _CHUNKS.decode(event) if event not in (b"", b"[DONE]") else _Chunk()
+        for event in events.feed(data):
+            chunk = _CHUNKS.decode(event) if event != sse.DONE else _Chunk()
             if chunk.error:
                 return f"an error event: {_message(chunk.error)}"
             if usage := chunk.usage:

@@ -5,9 +5,9 @@ import re
 from typing import NamedTuple
 
 from briskgate.bench.client import Json
+from briskgate.chat.writing import tool_json
 from briskgate.corpus.reader import SAMPLE, read_records
 from briskgate.corpus.record import Record
-from briskgate.gateway.prompt.template_input import spell_tool
 from briskgate.gateway.request import guess_tokens
 
 
@@ -25,7 +25,7 @@ def to_script(record: Record, system: str | None = None) -> Script:
     if record.text:
         return [Question([*_system(system), {"role": "user", "content": record.text}])]
     script: Script = []
-    fields = {"tools": list(map(spell_tool, record.tools))} if record.tools else {}
+    fields = {"tools": list(map(tool_json, record.tools))} if record.tools else {}
     pending = [] if record.messages[0].role == "system" else _system(system)
     for index, message in enumerate(record.messages):
         if message.role in ("system", "user") or index in record.unwanted:

@@ -11,6 +11,7 @@ from typing import Any
 
 import httpx
 
+from briskgate import sse
 from briskgate.errors import StartupError, first_line
 
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model must not steer the terminal
@@ -109,11 +110,9 @@ class Terminal:
 
 
 def _chunks(response: httpx.Response) -> Iterator[dict[str, Any]]:
-    """Not by `iter_lines`, which also splits at characters that JSON leaves as they are."""
-    unfinished = b""
+    events = sse.EventReader()
     for data in response.iter_bytes():
-        *events, unfinished = (unfinished + data).split(b"\n\n")
-        yield from (json.loads(each[6:]) for each in events if each.startswith(b"data: {"))
+        yield from (json.loads(event) for event in events.feed(data) if event != sse.DONE)
 
 
 def _checked(response: httpx.Response) -> httpx.Response:

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from briskgate.chat.messages import Message
 from briskgate.corpus.record import BadRecordError, Record
-from briskgate.gateway.request import Message
 
 NAMES = {  # by role, the most telling first
     "system": ("system", "system prompt", "system message"),
@@ -34,7 +34,7 @@ class Columns:
         for role in ("system", "user", "assistant"):
             parts = [cells[i] for i in self._places[role] if i < len(cells) and cells[i].strip()]
             if parts:
-                messages.append(Message(role, "\n\n".join(parts)))
+                messages.append(Message.of(role, "\n\n".join(parts)))
             elif role == "user":
                 raise BadRecordError(line, "the prompt is empty")
         return Record(line, messages, ignored=self._ignored)

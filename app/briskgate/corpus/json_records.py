@@ -7,12 +7,12 @@ from typing import Any
 
 import pydantic
 
-from briskgate.api.openai.chat import ChatMessage
-from briskgate.api.openai.tools import ChatTool
+from briskgate.chat.messages import Message
+from briskgate.chat.reading import ChatMessage, ChatTool
 from briskgate.corpus.columns import Columns, tidy
 from briskgate.corpus.record import BadRecordError, Record
 from briskgate.errors import RequestError
-from briskgate.gateway.request import Message
+from briskgate.validation import field_path
 
 BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")  # files that were joined keep their BOMs
 FORMS = "messages, or prompt and response, or turns, or text"
@@ -32,8 +32,7 @@ def read_json_records(text: str) -> Iterator[Record]:
             raise BadRecordError(line, "it holds half of a surrogate pair") from None
         except pydantic.ValidationError as error:
             first = error.errors()[0]
-            place = "".join(f"[{n}]" if isinstance(n, int) else f".{n}" for n in first["loc"])
-            raise BadRecordError(line, f"{place[1:]}: {first['msg']}") from None
+            raise BadRecordError(line, f"{field_path(first['loc'])}: {first['msg']}") from None
         except (RequestError, ValueError) as error:
             raise BadRecordError(line, str(error).rstrip(".")) from None
 
@@ -93,7 +92,7 @@ def _to_record(line: int, value: Any) -> Record:
         turns = value["turns"]
         if not (isinstance(turns, list) and turns and all(isinstance(t, str) for t in turns)):
             raise ValueError("turns should be a list of strings")
-        return Record(line, [Message("user", turn) for turn in turns])
+        return Record(line, [Message.of("user", turn) for turn in turns])
     keys, values, columns = list(value), list(value.values()), Columns(list(value))
     if not columns.has_response and isinstance(text := value.get("text"), str) and text.strip():
         return Record(line, text=text, ignored=[key for key in keys if key != "text"])

@@ -1,9 +1,11 @@
 """The one reader of data files."""
 
-import json
+import codecs
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
+
+import chardet
 
 from briskgate.corpus.json_records import read_json_records
 from briskgate.corpus.prose import read_prose
@@ -14,6 +16,9 @@ from briskgate.progress import say
 
 SAMPLE = Path(__file__).with_name("sample.jsonl")
 MAX_BYTES = 2**30
+# Other one-byte code pages are left out, since a few accented letters cannot tell them apart.
+ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+BINARY_FORMATS = (b"PK\3\4", b"PAR1", b"\x1f\x8b", b"\xd0\xcf\x11\xe0", b"%PDF")
 LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)*\{\s*"')
 
 
@@ -46,14 +51,17 @@ def _decode(path: Path) -> str:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise StartupError(f"{path} is over {MAX_BYTES >> 30} GB. Give a sample of it.")
-    if data.startswith((b"PK\3\4", b"PAR1", b"\x1f\x8b", b"\xd0\xcf\x11\xe0", b"%PDF")):
+    encoding = chardet.detect(data, include_encodings=ENCODINGS, max_bytes=MAX_BYTES)["encoding"]
+    if not encoding or data.startswith(BINARY_FORMATS):
         raise StartupError(f"{path} is not a text file. Save it as CSV or JSON Lines.")
-    encoding = json.detect_encoding(data)  # UTF-8, 16 or 32, with or without a BOM
     try:
-        return re.sub(r"\r\r?\n?", "\n", data.decode(encoding))
+        text = data.decode(encoding)
     except UnicodeDecodeError as error:
         line = data[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise BadRecordError(line, "it is not UTF-8 or UTF-16. Save the file as UTF-8") from None
+        raise BadRecordError(line, f"it is not valid {encoding}. Save the file as UTF-8") from None
+    if codecs.lookup(encoding).name == "cp1252":
+        say(f"{path} is read as Windows-1252. If it is in another code page, save it as UTF-8.")
+    return re.sub(r"\r\r?\n?", "\n", text)
 
 
 def _choose_format(path: Path, text: str) -> Callable[[str], Iterator[Record]]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from briskgate.gateway.request import Chat, Message, Tool
+from briskgate.chat.messages import Chat, Message, Tool
 
 
 class BadRecordError(Exception):

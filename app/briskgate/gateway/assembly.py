@@ -8,8 +8,11 @@ from briskgate.configuration import Configuration
 from briskgate.gateway.events import StopReason
 from briskgate.gateway.gateway import Gateway
 from briskgate.gateway.limits import Limiter
+from briskgate.gateway.models.backend import Backend
 from briskgate.gateway.models.catalog import Catalog
-from briskgate.gateway.models.local.slot import Served
+from briskgate.gateway.models.local.backend import LocalBackend
+from briskgate.gateway.models.local.memory import MemoryBudget
+from briskgate.gateway.prompt.structure.checker import SchemaChecker
 from briskgate.pool import cpus
 from briskgate.pool.pool import Pool
 from briskgate.protocol import Load
@@ -24,28 +27,42 @@ DEFAULT_P95_TARGET_MS = 500
 
 
 def build_gateway(configuration: Configuration) -> Gateway:
-    settings, metrics = configuration.settings, Metrics()
+    settings = configuration.settings
+    metrics = Metrics()
     for entry in configuration.models:
         target_ms = entry.p95_target_ms or entry.latency_target_ms or DEFAULT_P95_TARGET_MS
         metrics.add_model(entry.served_name, target_ms / 1000, get_args(StopReason))
     stores = Stores(settings)
     for role, checkup in stores.checkups.items():
         metrics.redis_up.labels(role).set_function(partial(getattr, checkup, "is_up"))
-    local = [entry for entry in configuration.models if not entry.upstreams]
-    owns_gpu = len(local) == 1 and not settings.memory_budget_mb
-    models = [
-        Served(entry, Pool(entry, _load(entry, settings, stores, owns_gpu), metrics), metrics)
-        for entry in local
-    ]
-    remotes = []
-    for entry in (each for each in configuration.models if each.upstreams):
-        from briskgate.gateway.models.remote.backend import RemoteBackend  # httpx slows the start
 
-        remotes.append(RemoteBackend(entry, metrics))
-    budget = settings.memory_budget_mb and settings.memory_budget_mb * MEGABYTE
+    local = [entry for entry in configuration.models if not entry.upstreams]
+    remote = [entry for entry in configuration.models if entry.upstreams]
+    backends = _local_backends(local, settings, stores, metrics) + _remote_backends(remote, metrics)
     rates = {"requests": settings.requests_per_minute, "tokens": settings.tokens_per_minute}
     limiter = Limiter({kind: by_tenant(each) for kind, each in rates.items()}, stores.buckets)
-    return Gateway(Catalog(models, remotes, budget), stores, limiter, metrics)
+    return Gateway(Catalog(backends), stores, limiter, metrics)
+
+
+def _local_backends(
+    entries: list[ModelEntry], settings: Settings, stores: Stores, metrics: Metrics
+) -> list[Backend]:
+    budget = MemoryBudget(settings.memory_budget_mb and settings.memory_budget_mb * MEGABYTE)
+    checker = SchemaChecker()
+    owns_gpu = len(entries) == 1 and not settings.memory_budget_mb
+    backends: list[Backend] = []
+    for entry in entries:
+        pool = Pool(entry, _load(entry, settings, stores, owns_gpu), metrics)
+        backends.append(LocalBackend(entry, pool, budget, checker, metrics))
+    return backends
+
+
+def _remote_backends(entries: list[ModelEntry], metrics: Metrics) -> list[Backend]:
+    if not entries:
+        return []
+    from briskgate.gateway.models.remote.backend import RemoteBackend  # httpx slows the start
+
+    return [RemoteBackend(entry, metrics) for entry in entries]
 
 
 def _threads(entry: ModelEntry) -> int:

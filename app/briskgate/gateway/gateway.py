@@ -1,21 +1,25 @@
-"""What the API can ask for. A request is counted against its limits, and given to a model."""
+"""A request's life: limits, model, history, cache, generation."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
 
 from briskgate.errors import RequestError, UnavailableError
-from briskgate.gateway.answering import Answerer, Call
-from briskgate.gateway.cache import keys as scopes
+from briskgate.gateway.cache import keys
 from briskgate.gateway.cache.reply_indexes import ReplyIndexes
 from briskgate.gateway.cache.responses import ResponseCache
-from briskgate.gateway.history.store import Threads
-from briskgate.gateway.limits import Limiter
-from briskgate.gateway.models.backend import Backend, Prefill
+from briskgate.gateway.call import Call
+from briskgate.gateway.history.recall import recall
+from briskgate.gateway.history.store import HistoryStore
+from briskgate.gateway.limits import Charge, Limiter
+from briskgate.gateway.meter import Meter
+from briskgate.gateway.models.backend import Backend, Job, Prefill
 from briskgate.gateway.models.catalog import Catalog
-from briskgate.gateway.models.local.slot import Served
+from briskgate.gateway.output.stopping.deadline import starting_in_time
 from briskgate.gateway.reply import Reply
-from briskgate.gateway.request import guess_tokens
 from briskgate.store.contracts import StoreError
 from briskgate.store.stores import Stores
 from briskgate.telemetry.metrics import Metrics
-from briskgate.telemetry.trace import Timed, current_trace
+from briskgate.telemetry.trace import current_trace
 
 REASONS_TO_FALL_BACK = {
     *("no_worker", "load_failed", "model_loading", "no_upstream"),
@@ -27,81 +31,96 @@ class Gateway:
     def __init__(
         self, catalog: Catalog, stores: Stores, limiter: Limiter, metrics: Metrics
     ) -> None:
-        self.catalog, self.stores, self.metrics = catalog, stores, metrics
-        self.cache = ResponseCache(stores.responses, metrics) if stores.responses else None
-        self._limiter, self._answerer = limiter, Answerer(catalog, self.cache, metrics)
+        self.catalog = catalog
+        self.stores = stores
+        self.metrics = metrics
+        self.cache = ResponseCache(stores.responses, metrics)
         self._indexes = ReplyIndexes(catalog, stores, metrics)
-        self.threads = Threads(stores.archive, self.cache, self._indexes.erase, metrics)
+        self.histories = HistoryStore(stores.archive, self.cache, self._indexes, metrics)
+        self._limiter = limiter
 
-    async def start(self) -> None:
-        await self.stores.start()
-        self._indexes.start()
-        if self.cache:
-            await self.cache.find("probe")  # connects, so that the first request need not
-        await self.catalog.start()
+    @asynccontextmanager
+    async def generate(self, call: Call) -> AsyncIterator[Reply]:
+        """Yields the reply once a model has accepted the request, or raises RequestError.
 
-    async def close(self) -> None:
-        """After the catalog, once no request is left."""
-        await self._answerer.close()
-        await self._limiter.close()
-        if self.cache:
-            await self.cache.close()
-        await self.stores.close()
+        Leaving the block, or being cancelled at any stage before it, cancels the reply.
+        """
+        backend = self.catalog.resolve(call.model)
+        current_trace().model = backend.name
+        async with self._limiter.charge(call.tenant, call.request) as charge:
+            with closing(await self._start_or_fall_back(backend, call, charge)) as reply:
+                yield reply
 
-    async def open(self, call: Call) -> Reply:
-        """Raises RequestError for all that can be refused before the first event."""
-        served = self.catalog.resolve(call.model)
-        current_trace().model = served.name
-        if not self._limiter.applies_to(call.tenant):
-            return await self._open_or_fall_back(served, call)
-
-        guess = sum(map(guess_tokens, call.request.prompts))
-        with Timed("store"):
-            allowances = await self._limiter.admit(call.tenant, guess)
+    async def _start(
+        self, backend: Backend, call: Call, charge: Charge, *, may_wait: bool = True
+    ) -> Reply:
+        request = backend.with_defaults(call.request)
+        async with (
+            starting_in_time(call.arrived, request.stop.deadline_ms) as due,
+            backend.use(),  # loads a lazy model; a generation then keeps it loaded by itself
+        ):
+            turn = await recall(self.histories, call.tenant, call.continuation, request, backend)
+            scope = keys.scope(call.tenant, backend)
+            job = Job(turn.request, scope, call.policy, due, call.priority, may_wait)
+            source = await self.cache.share_or_start(job, backend)
+        meter = Meter(backend.name, job.request, source, call.arrived, self.metrics)
+        reply = Reply(backend.name, source, turn, charge, meter)
         try:
-            reply = await self._open_or_fall_back(served, call)
+            await reply.accepted()
         except BaseException:
-            self._limiter.settle(call.tenant, -guess)
+            reply.close()
             raise
-
-        def settle() -> None:
-            used = reply.usage.prompt_tokens + reply.usage.completion_tokens
-            self._limiter.settle(call.tenant, used - guess)
-
-        reply.allowances = allowances
-        reply.when_ended(settle)
         return reply
 
+    async def _start_or_fall_back(self, backend: Backend, call: Call, charge: Charge) -> Reply:
+        fallback = self.catalog.fallback_of(backend)
+        if not fallback or call.request.has_token_ids:
+            return await self._start(backend, call, charge)
+        try:
+            return await self._start(backend, call, charge, may_wait=False)
+        except RequestError as error:
+            if error.code not in REASONS_TO_FALL_BACK:
+                raise
+        self.metrics.fallbacks.labels(backend.name).inc()
+        trace = current_trace()
+        trace.model = fallback.name
+        trace.facts["fallback_from"] = backend.name
+        return await self._start(fallback, call, charge)
+
     async def prefill(self, call: Call) -> Prefill:
-        return await self._answerer.prefill(self.catalog.resolve(call.model), call)
+        """Computes the prompt ahead of its request. Nothing is generated or stored."""
+        backend = self.catalog.resolve(call.model)
+        request = backend.with_defaults(call.request)
+        async with backend.use():
+            turn = await recall(self.histories, call.tenant, call.continuation, request, backend)
+            done = await backend.prefill(turn.request, keys.scope(call.tenant, backend))
+        return done._replace(dropped_turns=turn.skipped_turns + done.dropped_turns)
 
     async def purge(self, tenant: str | None, model: str | None) -> tuple[int, int]:
         """Returns how many replies and KV blocks went. None is any tenant, or any model."""
         name = self.catalog.resolve(model).name if model else None
-        pattern = scopes.pattern(tenant, name)
+        pattern = keys.pattern(tenant, name)
         try:
-            replies = await self.cache.purge(pattern) if self.cache else 0
-            return replies, await self.stores.context.purge(pattern) if self.stores.context else 0
+            replies = await self.cache.purge(pattern)
+            blocks = await self.stores.context.purge(pattern) if self.stores.context else 0
         except StoreError as error:
             raise UnavailableError(
                 "The cache's store is out of reach.", code="store_unavailable"
             ) from error
         finally:
             await self._indexes.erase(tenant, name)
+        return replies, blocks
 
-    async def _open_or_fall_back(self, served: Served | Backend, call: Call) -> Reply:
-        # Token ids mean something else to another model.
-        has_ids = call.request.sampling.get("logit_bias") or list in map(type, call.request.prompts)
-        if has_ids or not (fallback := self.catalog.fallback_of(served)):
-            return await self._answerer.open(served, call)
-        try:
-            reply = await self._answerer.open(served, call._replace(may_wait=False))
-            await reply.accepted()
-            return reply
-        except RequestError as error:
-            if error.code not in REASONS_TO_FALL_BACK:
-                raise
-        self.metrics.fallbacks.labels(served.name).inc()
-        trace = current_trace()
-        trace.model, trace.facts["fallback_from"] = fallback.name, served.name
-        return await self._answerer.open(fallback, call)
+    async def start(self) -> None:
+        """Returns once every model can answer, or raises StartupError."""
+        await self.stores.start()
+        self._indexes.start()
+        await self.cache.start()
+        await self.catalog.start()
+
+    async def close(self) -> None:
+        """Stops the models, which fails any reply that is still running, and then the stores."""
+        await self.catalog.close()
+        await self._limiter.close()
+        await self.cache.close()
+        await self.stores.close()

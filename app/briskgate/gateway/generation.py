@@ -1,7 +1,7 @@
-"""One answer being made. Identical requests in flight all listen to the same one."""
+"""One answer being made. Identical requests in flight all follow the same one."""
 
+import asyncio
 import time
-from collections.abc import Callable
 from typing import Literal, Protocol, Self
 
 from briskgate.errors import RequestError
@@ -13,40 +13,52 @@ Outcome = Literal["completed", "failed", "cancelled"]
 class Follower(Protocol):
     def on_token(self, index: int, *, is_visible: bool) -> None: ...
 
-    def end(self, outcome: Outcome) -> None: ...
+    def on_end(self, outcome: Outcome) -> None: ...
 
 
 class Generation:
     """Ends exactly once, and is cancelled when its last follower leaves."""
 
-    def __init__(self, choices: int, dropped_turns: int) -> None:
-        self.choices, self.dropped_turns, self.usage = choices, dropped_turns, Usage()
-        self.deltas: list[Delta] = []
-        self.outcome: Outcome | None = None
-        self.error: RequestError | None = None
-        self.on_end: list[Callable[[], object]] = []
-        self.has_deadline = False  # which would be too early for a later request
-        self.may_be_refused = False  # by its worker, up to its first token
-        self.stop_reasons: list[StopReason] = []
-        self.is_relayed = False  # from an upstream
+    def __init__(
+        self,
+        choices: int,
+        dropped_turns: int = 0,
+        *,
+        due: float | None = None,
+        may_be_refused: bool = False,
+        is_relayed: bool = False,
+    ) -> None:
+        self.choices = choices
+        self.dropped_turns = dropped_turns
+        self.due = due  # its deadline, by perf_counter
+        self.may_be_refused = may_be_refused  # by its worker or upstream, up to its first token
+        self.is_relayed = is_relayed  # from an upstream
         self.submitted_at = time.perf_counter()
+
+        self.deltas: list[Delta] = []
+        self.stop_reasons: list[StopReason] = []
+        self.usage = Usage()
         self.started_at: float | None = None  # by its worker; known from its first token
         self.restored_tokens = 0  # of the cached ones, those that came from Redis
+        self.outcome: Outcome | None = None
+        self.error: RequestError | None = None
         self._followers: set[Follower] = set()
+        self._ended = asyncio.Event()
 
     @classmethod
     def replay(cls, completion: Completion) -> Self:
+        """A generation that has already completed, from the response cache."""
         generation = cls(len(completion.choices), completion.dropped_turns)
-        generation.deltas, generation.usage = completion.choices, completion.usage
-        generation.outcome = "completed"
-        generation.stop_reasons = [c.stop_reason for c in completion.choices if c.stop_reason]
+        generation.usage = completion.usage
+        for choice in completion.choices:
+            generation.push(choice)
         return generation
 
     def follow(self, follower: Follower) -> None:
         if self.deltas:
             follower.on_token(self.deltas[-1].index, is_visible=True)
         if self.outcome:
-            follower.end(self.outcome)
+            follower.on_end(self.outcome)
         else:
             self._followers.add(follower)
 
@@ -71,14 +83,15 @@ class Generation:
             self.error = error
             self._end("failed")
 
+    async def wait(self) -> None:
+        """Returns once it has ended, whatever the outcome."""
+        await self._ended.wait()
+
     def completion(self) -> Completion:
         return Completion(merge(self.deltas), self.usage, self.dropped_turns)
 
     def _end(self, outcome: Outcome) -> None:
         self.outcome = outcome
-        try:
-            while self.on_end:
-                self.on_end.pop()()
-        finally:
-            while self._followers:
-                self._followers.pop().end(outcome)
+        self._ended.set()
+        while self._followers:
+            self._followers.pop().on_end(outcome)

@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from briskgate.errors import OverloadedError
+from briskgate.gateway.request import Request
 from briskgate.store.breaker import Breaker
 from briskgate.store.contracts import StoreError
+from briskgate.telemetry.trace import Timed
 
 if TYPE_CHECKING:
     from briskgate.store.redis.buckets import RedisBuckets
@@ -39,6 +41,25 @@ class RateLimitedError(OverloadedError):
         )
 
 
+class Charge:
+    """What one request has taken from its tenant's limits."""
+
+    def __init__(
+        self, limiter: "Limiter", tenant: str, tokens: int, allowances: list[Allowance]
+    ) -> None:
+        self.allowances = allowances
+        self._limiter = limiter
+        self._tenant = tenant
+        self._tokens = tokens
+        self._is_open = bool(allowances)
+
+    def settle(self, used_tokens: int) -> None:
+        """Replaces the guess by the true count. Only the first call has an effect."""
+        if self._is_open:
+            self._is_open = False
+            self._limiter.adjust(self._tenant, used_tokens - self._tokens)
+
+
 class Limiter:
     """Counts here as well as in Redis, so that it has something to go on while Redis is down."""
 
@@ -51,22 +72,26 @@ class Limiter:
         self._local: dict[tuple[str, str], tuple[float, float]] = {}  # a level, and its time
         self._settling: set[asyncio.Task[object]] = set()
 
-    def applies_to(self, tenant: str) -> bool:
-        return bool(self._draws(tenant, requests=0, tokens=0))
+    @contextlib.asynccontextmanager
+    async def charge(self, tenant: str, request: Request) -> AsyncIterator[Charge]:
+        """Takes one request and a guess at its prompt's tokens, or raises RateLimitedError.
 
-    async def admit(self, tenant: str, tokens: int) -> list[Allowance]:
-        """`tokens` is a guess, for `settle` to correct. Raises RateLimitedError."""
-        draws = self._draws(tenant, requests=1, tokens=tokens)
-        is_allowed, levels = await self._draw(tenant, draws, force=False)
-        allowances = [
-            Allowance(*draw[:2], level) for draw, level in zip(draws, levels, strict=True)
-        ]
-        if not is_allowed:
-            raise RateLimitedError(allowances)
-        return allowances
+        The guess is given back on the way out, unless the charge has been settled by then.
+        """
+        guess = 0
+        allowances = []
+        if self._draws(tenant, requests=0, tokens=0):
+            guess = request.guess_prompt_tokens()
+            with Timed("store"):
+                allowances = await self._admit(tenant, guess)
+        charge = Charge(self, tenant, guess, allowances)
+        try:
+            yield charge
+        finally:
+            charge.settle(0)
 
-    def settle(self, tenant: str, tokens: int) -> None:
-        """Take so many more, or give some back, in the background."""
+    def adjust(self, tenant: str, tokens: int) -> None:
+        """Takes so many more tokens, or gives some back, in the background."""
         if draws := self._draws(tenant, tokens=tokens):
             task: asyncio.Task[object] = asyncio.create_task(self._draw(tenant, draws, force=True))
             self._settling.add(task)
@@ -76,6 +101,16 @@ class Limiter:
         await asyncio.gather(*self._settling)
         if self._breaker:
             await self._breaker.close()
+
+    async def _admit(self, tenant: str, tokens: int) -> list[Allowance]:
+        draws = self._draws(tenant, requests=1, tokens=tokens)
+        is_allowed, levels = await self._draw(tenant, draws, force=False)
+        allowances = [
+            Allowance(*draw[:2], level) for draw, level in zip(draws, levels, strict=True)
+        ]
+        if not is_allowed:
+            raise RateLimitedError(allowances)
+        return allowances
 
     def _draws(self, tenant: str, **amounts: int) -> list[Draw]:
         sizes = {kind: each.get(tenant, each.get("")) for kind, each in self._limits.items()}

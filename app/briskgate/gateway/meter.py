@@ -1,27 +1,24 @@
 """Times and counts a reply, for the metrics and for its request's trace."""
 
 import time
-from typing import Literal
 
-from briskgate.gateway.generation import Generation, Outcome
-from briskgate.gateway.request import Chat, Request
+from briskgate.gateway.cache.responses import Source
+from briskgate.gateway.generation import Outcome
+from briskgate.gateway.request import Request
 from briskgate.telemetry.metrics import Metrics
 from briskgate.telemetry.trace import MAX_TEXT, current_trace
-
-CacheResult = Literal["hit", "shared", "miss", "bypass"]
 
 
 class Meter:
     def __init__(
-        self,
-        model: str,
-        cache: CacheResult,
-        generation: Generation,
-        arrived: float,
-        metrics: Metrics,
+        self, model: str, request: Request, source: Source, arrived: float, metrics: Metrics
     ) -> None:
-        self._model, self._cache, self._generation = model, cache, generation
-        self._arrived, self._metrics = arrived, metrics
+        generation, cache, _ = source
+        self._model = model
+        self._cache = cache
+        self._generation = generation
+        self._arrived = arrived
+        self._metrics = metrics
         self._trace = current_trace()  # tokens come in another task
         self._joined_at = time.perf_counter() if cache == "shared" else generation.submitted_at
         self._first_token_at = 0.0
@@ -29,13 +26,9 @@ class Meter:
         if cache != "hit":
             self._inter_token = metrics.inter_token_latency.labels(model, cache)
         metrics.cache_requests.labels(model, cache).inc()
-
-    def note_prompt(self, request: Request) -> None:
         if self._trace.texts is not None:
-            prompt = request.prompts[0]
-            last = (
-                (prompt.system + prompt.messages)[-1].text if isinstance(prompt, Chat) else prompt
-            )
+            chat = request.chat
+            last = (chat.system + chat.messages)[-1].text if chat else request.prompts[0]
             self._trace.texts["prompt"] = str(last)[:MAX_TEXT]
 
     def on_token(self, index: int) -> None:
@@ -81,18 +74,3 @@ class Meter:
             note("queue", joined, now)
         if first:
             note("decode", first, now)
-
-
-def count_generation(model: str, generation: Generation, metrics: Metrics) -> None:
-    """Once, however many requests shared it."""
-    usage, restored = generation.usage, generation.restored_tokens
-    for source, tokens in (
-        ("computed", usage.prompt_tokens - usage.cached_tokens),
-        ("upstream" if generation.is_relayed else "worker", usage.cached_tokens - restored),
-        ("redis", restored),
-    ):
-        if tokens > 0:  # an upstream can claim anything
-            metrics.prompt_tokens.labels(model, source).inc(tokens)
-    metrics.generation_tokens.labels(model).inc(max(0, usage.completion_tokens))
-    for reason in generation.stop_reasons:
-        metrics.stop_reasons.labels(model, reason).inc()

@@ -1,78 +1,108 @@
-"""The event stream of one request: its place in a generation."""
+"""One request's view of a generation: its stream of deltas, and its own ids."""
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable
+import time
+from collections.abc import AsyncIterator
 
+from msgspec.structs import replace
+
+from briskgate.gateway.cache.responses import Source
 from briskgate.gateway.events import Completion, Delta, merge
-from briskgate.gateway.generation import Generation, Outcome
-from briskgate.gateway.limits import Allowance
-from briskgate.gateway.meter import CacheResult, Meter
+from briskgate.gateway.generation import Outcome
+from briskgate.gateway.history.continuation import Answer
+from briskgate.gateway.history.records import Item, StoredCall
+from briskgate.gateway.history.responses import response_id
+from briskgate.gateway.history.turn import Turn
+from briskgate.gateway.limits import Charge
+from briskgate.gateway.meter import Meter
 
 
 class Reply:
     """Ends exactly once. Workers never wait for a reader: a slow one gets its deltas merged."""
 
     def __init__(
-        self, model: str, generation: Generation, cache: CacheResult, meter: Meter
+        self, model: str, source: Source, turn: Turn, charge: Charge, meter: Meter
     ) -> None:
-        self.model, self.cache = model, cache
-        self.choices, self.usage = generation.choices, generation.usage
-        self.dropped_turns = generation.dropped_turns
-        self.cache_key: str | None = None
-        self.allowances: list[Allowance] = []
+        generation = source.generation
+        self.model = model
+        self.cache = source.result
+        self.choices = generation.choices
+        self.usage = generation.usage
+        self.dropped_turns = turn.skipped_turns + generation.dropped_turns
+        self.allowances = charge.allowances
+        self.created_at = int(time.time())
         self.outcome: Outcome | None = None
-        self._on_end: list[Callable[[], None]] = []
-        self.keep: Callable[[], Awaitable[None]] | None = None  # awaited before the last deltas
-        self._generation, self._meter, self._has_token = generation, meter, False
-        self._changed, self._nonce = asyncio.Event(), secrets.token_hex(12)
+
+        self._generation = generation
+        self._cache_key = source.key
+        self._turn = turn
+        self._charge = charge
+        self._meter = meter
+        self._nonce = secrets.token_hex(12)
+        self._has_token = False
+        self._ended_at: int | None = None
+        self._changed = asyncio.Event()
         generation.follow(self)
+
+    @property
+    def response_id(self) -> str:
+        return response_id(self._turn.history_id, self._nonce)
+
+    def part_id(self, kind: str, *place: int) -> str:
+        """The id of a message or a call. Replies that share a generation have different ids."""
+        return f"{kind}_{self._nonce}{bytes(place).hex()}"
 
     async def accepted(self) -> None:
         """Raises RequestError if a worker or upstream refuses it before its first token."""
-        try:
-            while self._generation.may_be_refused and not (self._has_token or self.outcome):
-                await self._changed.wait()
-        except asyncio.CancelledError:
-            self.cancel()
-            raise
+        while self._generation.may_be_refused and not (self._has_token or self.outcome):
+            await self._changed.wait()
         if self._generation.error and not self._has_token:
             raise self._generation.error
 
-    def when_ended(self, callback: Callable[[], None]) -> None:
-        """At once, if it already has."""
-        if self.outcome:
-            callback()
-        else:
-            self._on_end.append(callback)
-
-    def part_id(self, kind: str, *place: int) -> str:
-        """For a message or a call. It is this reply's own, even if the answer is shared."""
-        return f"{kind}_{self._nonce}{bytes(place).hex()}"
-
     async def stream(self) -> AsyncIterator[list[Delta]]:
-        """Raises RequestError if the reply fails, and just ends if it is cancelled."""
-        read, deltas = 0, self._generation.deltas
-        while not self.outcome or read < len(deltas):
+        """Yields one delta for each choice that has grown. Raises RequestError if the reply fails.
+
+        The turn is stored before the last deltas, so a client that has them can rely on it.
+        """
+        deltas = self._generation.deltas
+        read = 0
+        has_ended = False
+        while not has_ended:
             await self._changed.wait()
             self._changed.clear()
-            if self.outcome == "cancelled":
-                return
-            if self.outcome == "completed" and self.keep:
-                await self.keep()
+            has_ended = self.outcome is not None
+            if self.outcome == "completed" and self._turn.is_stored:
+                await self._turn.store(self.answer())
             if unread := deltas[read:]:
                 read += len(unread)
                 yield merge(unread)
-        if self.outcome == "failed" and self._generation.error:
+        if self._generation.error:
             raise self._generation.error
 
     def completion(self) -> Completion:
         return self._generation.completion()
 
-    def cancel(self) -> None:
+    def answer(self) -> Answer:
+        """The reply so far, in the form that history keeps. Only for a reply with one choice."""
+        (choice,) = self.completion().choices or [Delta(0, "")]
+        return Answer(
+            response_id=self.response_id,
+            model=self.model,
+            created_at=self.created_at,
+            ended_at=self._ended_at,
+            choice=choice,
+            items=self._items(choice),
+            usage=self.usage,
+            dropped_turns=self.dropped_turns,
+            cache_key=self._cache_key,
+        )
+
+    def close(self) -> None:
+        """Cancels it, unless it has ended. The generation goes on if another request follows it."""
         if not self.outcome:
             self._generation.leave(self)
-            self.end("cancelled")
+            self.on_end("cancelled")
 
     def on_token(self, index: int, *, is_visible: bool) -> None:
         self._meter.on_token(index)
@@ -80,9 +110,27 @@ class Reply:
             self._changed.set()
         self._has_token = True
 
-    def end(self, outcome: Outcome) -> None:
+    def on_end(self, outcome: Outcome) -> None:
+        """It is measured and charged now and not when it is closed, since a client may read slowly.
+
+        A reply that used nothing leaves the charge open for the fallback model's reply.
+        """
         self.outcome = outcome
+        self._ended_at = int(time.time())
         self._changed.set()
         self._meter.end(outcome)
-        while self._on_end:
-            self._on_end.pop()()
+        if used := self.usage.prompt_tokens + self.usage.completion_tokens:
+            self._charge.settle(used)
+
+    def _items(self, choice: Delta) -> list[Item]:
+        """The message, unless there are only calls, and then an item for each call."""
+        items = []
+        if choice.text or not choice.calls:
+            items.append(Item(id=self.part_id("msg"), role="assistant", parts=[choice.text]))
+        for piece in choice.calls:
+            call_id = self.part_id("call", 0, piece.index)
+            call = StoredCall(call_id, piece.name or "", piece.arguments)
+            item_id = self.part_id("fc", piece.index)
+            items.append(Item(id=item_id, role="assistant", parts=[], call=call))
+        items[-1] = replace(items[-1], is_cut_short=choice.is_cut_short)
+        return items

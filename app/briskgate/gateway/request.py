@@ -1,62 +1,68 @@
 """The one request type that every API is translated to."""
 
 from collections.abc import Sequence
-from itertools import takewhile
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import msgspec
+from msgspec.structs import asdict, replace
 
-
-class Tool(msgspec.Struct, frozen=True):
-    name: str
-    description: str
-    parameters: str  # a JSON Schema, as JSON
-    is_strict: bool
-
-
-class ToolCall(msgspec.Struct, frozen=True):
-    id: str
-    name: str
-    arguments: str  # JSON, unless it was cut short
-
-
-class Message(msgspec.Struct, frozen=True, omit_defaults=True):
-    role: Literal["system", "user", "assistant", "tool"]
-    content: str
-    name: str | None = None
-    calls: list[ToolCall] = []
-    call_id: str | None = None  # of the call that a tool's message answers
-
-    @property
-    def text(self) -> str:
-        """All that it adds to a prompt, less the framing."""
-        return "".join([self.content, *(call.name + call.arguments for call in self.calls)])
-
-
-class Chat(msgspec.Struct, frozen=True):
-    messages: list[Message]  # the turns
-    system: list[Message] = []
-    tools: list[Tool] = []
-
-    @classmethod
-    def of(cls, messages: list[Message], tools: Sequence[Tool] = ()) -> Self:
-        """The system messages that lead are its system prompt."""
-        system = list(takewhile(lambda message: message.role == "system", messages))
-        return cls(messages[len(system) :], system, list(tools))
-
+from briskgate.chat.messages import Chat, Tool
+from briskgate.protocol import Sampling
+from briskgate.settings.early_stop import EarlyStop
 
 Prompt = Chat | str | list[int]
 
 
-def guess_tokens(prompt: Prompt) -> int:
-    """Without a tokenizer: four bytes each, which is near for English and low for code."""
-    if isinstance(prompt, Chat):
-        tools = sum(guess_tokens(tool.description + tool.parameters) for tool in prompt.tools)
-        return tools + sum(guess_tokens(each.text) + 5 for each in prompt.system + prompt.messages)
-    return -(-len(prompt.encode()) // 4) if isinstance(prompt, str) else len(prompt)
+class SamplingOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How tokens are chosen. A field that is None is left to the model, or to its upstream."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    min_tokens: int | None = None
+    logprobs: int | None = None  # how many alternatives to report beside the chosen token
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+    def over(self, defaults: Sampling) -> Sampling:
+        return replace(defaults, **self.given())
 
 
-class Output(msgspec.Struct, frozen=True, kw_only=True):
+class StopRules(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What ends a reply early. None takes the model's default, and 0, "" or False is off."""
+
+    sequences: list[str] = []
+    sentences: int | None = None
+    regex: str | None = None
+    repetition: bool | None = None
+    deadline_ms: float | None = None
+
+    @classmethod
+    def of(cls, early_stop: EarlyStop | None, sequences: Sequence[str] = ()) -> Self:
+        given = early_stop.rules if early_stop else {}
+        rules = {name: _OFF[name] if value is None else value for name, value in given.items()}
+        return cls(sequences=list(sequences), **rules)
+
+    def over(self, defaults: "StopRules") -> "StopRules":
+        """Each rule that is off becomes None, so that equal rules have one cache key."""
+        rules = {}
+        for name in _OFF:
+            own = getattr(self, name)
+            rules[name] = (getattr(defaults, name) if own is None else own) or None
+        return StopRules(sequences=self.sequences, **rules)
+
+
+_OFF: dict[str, Any] = {"sentences": 0, "regex": "", "repetition": False, "deadline_ms": 0}
+PROSE_RULES = ("sentences", "regex", "repetition")  # these would break JSON or a tool call
+
+
+class Output(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What a reply may be. By default, any text."""
 
     schema: str | None = None  # a JSON Schema, as JSON
@@ -68,7 +74,7 @@ class Output(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def is_constrained(self) -> bool:
-        """It cannot be free text."""
+        """Whether the reply must be JSON or a tool call, and so cannot be free text."""
         return bool(self.schema) or self.must_call
 
 
@@ -78,20 +84,46 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     prompts: list[Prompt]
     n: int = 1  # choices per prompt
     max_tokens: int | None = None
-    stop: list[str] = []
     seed: int | None = None
     echo: bool = False
     truncate: bool = False  # a chat over its budget loses old turns, and is not refused
     output: Output = Output()
-    early_stop: dict[str, Any] = {}  # rules that replace the model's defaults; None is off
-    sampling: dict[str, Any] = {}  # fields of Sampling that replace the model's defaults
+    stop: StopRules = StopRules()
+    sampling: SamplingOptions = SamplingOptions()
     prediction: str | None = None  # of the reply. It decides only the counts in the usage
+    extra: str | None = None  # the fields that Briskgate does not interpret, as JSON in key order
+
+    @property
+    def chat(self) -> Chat | None:
+        """A request has one chat, or else text prompts."""
+        first = self.prompts[0]
+        return first if isinstance(first, Chat) else None
 
     @property
     def tools(self) -> list[Tool]:
-        return self.prompts[0].tools if isinstance(self.prompts[0], Chat) else []
+        return chat.tools if (chat := self.chat) else []
+
+    @property
+    def choices(self) -> int:
+        return len(self.prompts) * self.n
+
+    @property
+    def has_token_ids(self) -> bool:
+        """Such a request would mean something else to another model."""
+        return bool(self.sampling.logit_bias) or any(isinstance(p, list) for p in self.prompts)
+
+    def guess_prompt_tokens(self) -> int:
+        return sum(map(guess_tokens, self.prompts))
 
 
 class CachePolicy(msgspec.Struct, frozen=True):
     read: bool = True
     write: bool = True
+
+
+def guess_tokens(prompt: Prompt) -> int:
+    """Without a tokenizer: four bytes each, which is near for English and low for code."""
+    if isinstance(prompt, Chat):
+        tools = sum(guess_tokens(tool.description + tool.parameters) for tool in prompt.tools)
+        return tools + sum(guess_tokens(each.text) + 5 for each in prompt.system + prompt.messages)
+    return -(-len(prompt.encode()) // 4) if isinstance(prompt, str) else len(prompt)

@@ -4,11 +4,11 @@ trained and judged on exactly the prompts that it will be served."""
 from pathlib import Path
 from typing import NamedTuple
 
+from briskgate.chat.messages import Chat
 from briskgate.corpus.record import Record
 from briskgate.engine.blocks import common_length
 from briskgate.errors import InvalidRequestError, StartupError
-from briskgate.gateway.models.local.model import read_end_tokens, read_text_files
-from briskgate.gateway.request import Chat
+from briskgate.gateway.prompt.model_text import read_end_tokens, read_text_files
 from briskgate.model_files import read_json
 from briskgate.progress import say
 from briskgate.protocol import Source
@@ -65,7 +65,7 @@ class Encoder:
 
     def _unanswered(self, record: Record) -> Example | None:
         if record.text:
-            tokens = self._tokens(self.tokenizer.shield(record.text), is_plain=True)
+            tokens = self._tokens(self.tokenizer.escape(record.text), is_plain=True)
         else:
             text = self.template.render(record.until(len(record.messages)))
             tokens = self._tokens(text, is_plain=self.template.is_plain)
@@ -91,7 +91,7 @@ class Encoder:
             return whole.removeprefix(prompt)
         if reply.calls:
             raise InvalidRequestError("This template does not show how a reply spells a tool call.")
-        return self.tokenizer.shield(reply.content)
+        return self.tokenizer.escape(reply.content)
 
     def _tokens(self, text: str, *, is_plain: bool) -> list[int] | None:
         return self.tokenizer.encode(text, add_special_tokens=is_plain, limit=self.longest)

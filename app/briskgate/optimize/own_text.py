@@ -7,9 +7,9 @@ import httpx
 import uvloop
 
 from briskgate.bench.server import private_server
+from briskgate.chat.messages import Message
 from briskgate.corpus.record import Record
 from briskgate.errors import StartupError, first_line
-from briskgate.gateway.request import Message
 from briskgate.optimize.candidate import Candidate
 from briskgate.progress import progress
 
@@ -76,8 +76,8 @@ async def _write(url: str, tokens: int, seed: int, can_chat: bool) -> list[Recor
         bar.update(min(used, tokens - bar.n))
         if not is_chat:
             return Record(0, text=start + choice["text"]), used
-        answer = Message("assistant", choice["message"]["content"])
-        return Record(0, [Message("user", start), answer]), used
+        answer = Message.of("assistant", choice["message"]["content"])
+        return Record(0, [Message.of("user", start), answer]), used
 
     # In waves, so that the same seed gives the same text however the replies interleave.
     written, limits = list[tuple[Record, int]](), httpx.Limits(max_connections=WRITERS)

@@ -1,8 +1,7 @@
 """Admits sequences, gives them to workers, and moves them when a worker dies."""
 
 import time
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 
 from briskgate.errors import (
     GenerationError,
@@ -11,29 +10,31 @@ from briskgate.errors import (
     RequestError,
     UnavailableError,
 )
-from briskgate.pool.in_flight import Flight, Listener
+from briskgate.pool.in_flight import InFlight, Listener
 from briskgate.pool.process import WorkerProcess
 from briskgate.pool.routing import Router
 from briskgate.pool.shares import is_owed_a_share
 from briskgate.protocol import Generate
 
-MAX_STRIKES = 2
-MAX_DEATHS = 8
-SOLITUDE_SECONDS = 45  # the longest that a suspect waits for a worker of its own
-GROUNDED_SECONDS = 60  # the longest wait for a worker
+MAX_FAILED_RETRIES = 2
+MAX_CRASHES = 8
+ISOLATION_SECONDS = 45  # the longest that a suspect waits for a worker of its own
+PAUSE_SECONDS = 60  # the longest wait for a worker
 TARGET_SHARE = 0.8  # of the latency target, leaving the rest for the forecast's errors
 
 
 class Dispatcher:
-    """A sequence whose worker died is on trial until it gives a token. Each worker has one on
-    trial at a time. If that worker dies too, the sequence is a suspect, and is tried again with a
-    worker to itself, so that the blame never falls on a bystander."""
+    """A sequence whose worker crashed is retried, and each worker retries one at a time.
+
+    If that worker crashes too before the sequence has a token, the sequence is a suspect. It is
+    then tried on a worker with no other work, so that the blame never falls on a bystander.
+    """
 
     def __init__(
         self, name: str, workers: list[WorkerProcess], router: Router, capacity: int
     ) -> None:
         self._name, self._workers, self._router, self._capacity = name, workers, router, capacity
-        self.grounded: dict[int, Flight] = {}  # those with no worker, oldest first
+        self.paused: dict[int, InFlight] = {}  # sequences with no worker, oldest first
         self.is_recovering = True  # false while replacements fail to load
 
     @property
@@ -41,7 +42,8 @@ class Dispatcher:
         return [worker for worker in self._workers if worker.state == "ready"]
 
     def check_room(self, scope: str, sequences: int, *, may_wait: bool) -> None:
-        """Raise unless so many can be submitted. `may_wait` is for a worker being replaced."""
+        """Raises unless so many can be submitted. With `may_wait`, a worker that is being replaced
+        will do."""
         if not (self.ready_workers or (may_wait and self.is_recovering)):
             raise self._no_worker()
         if sequences > self._capacity:
@@ -49,7 +51,7 @@ class Dispatcher:
                 f"This call asks for {sequences} choices, and the server takes {self._capacity}.",
                 param="n",
             )
-        total = len(self.grounded) + sum(worker.load for worker in self._workers) + sequences
+        total = len(self.paused) + sum(worker.load for worker in self._workers) + sequences
         if total <= self._capacity:
             return
         if not is_owed_a_share(self._holders(), scope, sequences, self._capacity):
@@ -65,66 +67,72 @@ class Dispatcher:
                     code="latency_target",
                 )
 
-    def submit(self, request: Generate, listener: Listener) -> Callable[[], None]:
-        """Returns what cancels it."""
-        flight = Flight(request, listener)
-        if workers := self._willing_workers(flight):
-            self._launch(flight, workers)
+    def submit(self, request: Generate, listener: Listener) -> None:
+        sequence = InFlight(request, listener)
+        if workers := self._eligible_workers(sequence):
+            self._send(sequence, workers)
         else:
-            self.grounded[request.id] = flight
-        return partial(self._cancel, request.id)
+            self.paused[request.id] = sequence
 
-    def rescue(self, flights: list[Flight]) -> None:
-        """Those of a worker that has died."""
-        for flight in flights:
-            flight.note_death()
-            self.grounded[flight.request.id] = flight
-        self.relaunch()
-
-    def relaunch(self) -> None:
-        """To be called whenever a worker has come, gone or answered, and now and then."""
-        for id_, flight in sorted(self.grounded.items(), key=lambda item: -item[1].strikes):
-            if id_ not in self.grounded:  # it failed with another choice of its request
-                continue
-            if error := self._verdict(flight):
-                self.grounded.pop(id_).listener.on_failure(error)
-            elif workers := self._willing_workers(flight):
-                self._launch(self.grounded.pop(id_), workers)
-
-    def _launch(self, flight: Flight, workers: list[WorkerProcess]) -> None:
-        route = self._router.choose(workers, remainder := flight.remainder())
-        self._router.record(route, flight)
-        route.worker.submit(remainder, flight)
-
-    def _cancel(self, id_: int) -> None:
-        self.grounded.pop(id_, None)
+    def cancel(self, id_: int) -> None:
+        """Does nothing if the sequence has ended."""
+        self.paused.pop(id_, None)
         for worker in self._workers:
             worker.cancel(id_)
 
-    def _willing_workers(self, flight: Flight) -> list[WorkerProcess]:
-        workers = [w for w in self.ready_workers if not any(f.strikes for f in w.flights.values())]
-        if flight.strikes and time.monotonic() - flight.grounded_at < SOLITUDE_SECONDS:
-            if len(self.ready_workers) < len(self._workers) and self.is_recovering:
-                return []  # a suspect must not have the chance to kill the last one
-            return [w for w in workers if not any(f.request.scope for f in w.flights.values())]
-        if flight.is_on_trial:
-            return [w for w in workers if not any(f.is_on_trial for f in w.flights.values())]
+    def retry(self, sequences: list[InFlight]) -> None:
+        """Takes over the sequences of a worker that has crashed."""
+        for sequence in sequences:
+            sequence.note_crash()
+            self.paused[sequence.request.id] = sequence
+        self.resume()
+
+    def resume(self) -> None:
+        """Sends on, or fails, each paused sequence that need wait no longer.
+
+        Call it whenever a worker has come, gone or answered, and now and then.
+        """
+        for id_, sequence in sorted(self.paused.items(), key=lambda item: -item[1].failed_retries):
+            if id_ not in self.paused:  # a listener cancelled it when another failed
+                continue
+            if error := self._reason_to_give_up(sequence):
+                self.paused.pop(id_).listener.on_failure(error)
+            elif workers := self._eligible_workers(sequence):
+                self._send(self.paused.pop(id_), workers)
+
+    def _send(self, sequence: InFlight, workers: list[WorkerProcess]) -> None:
+        remainder = sequence.remainder()
+        route = self._router.choose(workers, remainder)
+        self._router.record(route, sequence)
+        route.worker.submit(remainder, sequence)
+
+    def _eligible_workers(self, sequence: InFlight) -> list[WorkerProcess]:
+        ready = self.ready_workers
+        workers = [w for w in ready if not any(each.is_suspect for each in w.in_flight.values())]
+        if sequence.is_suspect and time.monotonic() - sequence.paused_at < ISOLATION_SECONDS:
+            if len(ready) < len(self._workers) and self.is_recovering:
+                return []  # a suspect must not have the chance to crash the last one
+            return [w for w in workers if not any(s.request.scope for s in w.in_flight.values())]
+        if sequence.is_retrying:
+            return [w for w in workers if not any(s.is_retrying for s in w.in_flight.values())]
         return workers
 
-    def _verdict(self, flight: Flight) -> RequestError | None:
-        if flight.strikes >= MAX_STRIKES or flight.deaths >= MAX_DEATHS:
+    def _reason_to_give_up(self, sequence: InFlight) -> RequestError | None:
+        if sequence.failed_retries >= MAX_FAILED_RETRIES or sequence.crashes >= MAX_CRASHES:
             return GenerationError(
-                f"{flight.deaths} workers died while running this request.",
+                f"{sequence.crashes} workers died while running this request.",
                 code="worker_died",
                 forbid_retry=True,
             )
-        has_waited = time.monotonic() - flight.grounded_at > GROUNDED_SECONDS
+        has_waited = time.monotonic() - sequence.paused_at > PAUSE_SECONDS
         is_hopeless = not self.ready_workers and (has_waited or not self.is_recovering)
         return self._no_worker() if is_hopeless else None
 
     def _holders(self) -> Iterator[str]:
-        flights = [*self.grounded.values(), *(f for w in self._workers for f in w.flights.values())]
-        return (flight.request.scope for flight in flights if not flight.request.is_spare)
+        """The scope of each sequence that holds a place in the queue."""
+        running = (each for worker in self._workers for each in worker.in_flight.values())
+        sequences = [*self.paused.values(), *running]
+        return (each.request.scope for each in sequences if not each.request.is_spare)
 
     def _no_worker(self) -> UnavailableError:
         return UnavailableError(f"No worker for {self._name} is ready.", code="no_worker")

@@ -17,27 +17,38 @@ class Listener(Protocol):
     def on_failure(self, error: RequestError) -> None: ...
 
 
-class Flight:
+class InFlight:
     def __init__(self, request: Generate, listener: Listener) -> None:
-        self.request, self.listener = request, listener
+        self.request = request
+        self.listener = listener
         self.tokens: list[int] = []
         self.prefixes: list[int] = []  # hashes, one per block of the prompt
-        self.unread = 0  # a guess at the tokens to compute before its worker gives it one
-        self.deaths = 0  # of workers that it was on
-        self.strikes = 0  # of those, how many had it on trial, since its last token
-        self.is_on_trial = False  # it has had no token since its worker died
-        self.grounded_at = time.monotonic()
+        self.uncached_tokens = 0  # a guess at those to compute before its worker gives it one
+        self.crashes = 0  # of workers that it was on
+        self.is_retrying = False  # it has had no token since its worker crashed
+        self.failed_retries = 0  # crashes while it was retrying, since its last token
+        self.paused_at = time.monotonic()
+
+    @property
+    def is_suspect(self) -> bool:
+        """Whether it may be what crashes its workers."""
+        return self.failed_retries > 0
 
     def remainder(self) -> Generate:
+        """What a worker needs to go on from the last token."""
         if not self.tokens:
             return self.request
         return replace(self.request, resumed=list(self.tokens), start_by=None)
 
     def on_token(self, token: Token) -> None:
         self.tokens.append(token.token)
-        self.unread, self.strikes, self.is_on_trial = 0, 0, False
+        self.uncached_tokens = 0
+        self.failed_retries = 0
+        self.is_retrying = False
         self.listener.on_token(token)
 
-    def note_death(self) -> None:
-        self.deaths, self.strikes = self.deaths + 1, self.strikes + self.is_on_trial
-        self.is_on_trial, self.grounded_at = True, time.monotonic()
+    def note_crash(self) -> None:
+        self.crashes += 1
+        self.failed_retries += self.is_retrying
+        self.is_retrying = True
+        self.paused_at = time.monotonic()

@@ -7,13 +7,23 @@ from typing import get_args
 
 from msgspec.structs import replace
 
-from briskgate.errors import RequestError, StartupError, UnavailableError
+from briskgate.errors import RequestError, StartupError, UnavailableError, shutting_down
 from briskgate.pool.dispatch import Dispatcher
-from briskgate.pool.in_flight import Flight
+from briskgate.pool.in_flight import InFlight
 from briskgate.pool.process import WorkerProcess
 from briskgate.pool.routing import Router
 from briskgate.pool.supervisor import supervise
-from briskgate.protocol import Counters, DraftSource, Frame, Generate, Load, ModelFacts, Plan, Token
+from briskgate.protocol import (
+    Counters,
+    DraftSource,
+    Frame,
+    Generate,
+    Load,
+    ModelFacts,
+    Plan,
+    Planned,
+    Token,
+)
 from briskgate.settings import ModelEntry
 from briskgate.telemetry.metrics import Metrics
 
@@ -27,11 +37,12 @@ class Pool:
         self.name, self._entry, self._load = entry.served_name, entry, load
         self.workers: list[WorkerProcess] = []
         self._tasks: list[asyncio.Task[None]] = []
+        self._dispatcher: Dispatcher | None = None
         self._warming: Generate | None = None
         self._spare = 0
         self._context_blocks = metrics.context_blocks
         self._restarts = metrics.worker_restarts.labels(self.name)
-        self._rescues = metrics.sequences_moved.labels(self.name)
+        self._moved = metrics.sequences_moved.labels(self.name)
         self._batch_size = metrics.batch_size.labels(self.name)
         self._totals = {  # by their names in Counters
             "preemptions": metrics.preemptions.labels(self.name),
@@ -57,13 +68,19 @@ class Pool:
     def plan(self) -> Plan | None:
         return self._load.plan
 
-    async def make_plan(self) -> Plan:
+    @property
+    def dispatcher(self) -> Dispatcher:
+        """Only between `start` and `stop`."""
+        if not self._dispatcher:
+            raise shutting_down()
+        return self._dispatcher
+
+    async def make_plan(self) -> Planned:
         """Only the first call can download anything. Follow it with `start` or `stop`."""
         self.workers = self.workers or [WorkerProcess()]
         planned = await self.workers[0].make_plan(self._load)
         self._load = replace(self._load, source=planned.source)
-        self.source = planned.source
-        return planned.plan
+        return planned
 
     async def start(self, plan: Plan) -> ModelFacts:
         """The first worker packs and compiles. The others start from what it left."""
@@ -76,45 +93,47 @@ class Pool:
         batch = self._load.max_batch if self._facts.batching else 1
         router = Router(self._facts, loaded.plan.step_tokens or self._load.step_tokens, batch)
         capacity = len(self.workers) * batch + self._entry.max_queue
-        self.dispatcher = Dispatcher(self.name, self.workers, router, capacity)
+        self._dispatcher = Dispatcher(self.name, self.workers, router, capacity)
         watched = (
             supervise(self, slot, self._entry.step_timeout) for slot in range(len(self.workers))
         )
-        self._tasks = list(map(asyncio.create_task, (*watched, self._look_after_the_grounded())))
+        self._tasks = list(map(asyncio.create_task, (*watched, self._resume_now_and_then())))
         return self._facts
 
     async def prefill(self, request: Generate) -> Token | None:
-        """On the worker that the real request will go to. None if too many are waiting."""
+        """Computes a prompt on the worker that its request will go to. None if too many wait."""
         if self._spare >= MAX_SPARE * len(self.workers):
             return None
+        dispatcher = self.dispatcher
         self._spare += 1
-        cancel = self.dispatcher.submit(request, waiter := _Waiter())
+        waiter = _Waiter()
+        dispatcher.submit(request, waiter)
         try:
             return await waiter.token()
         finally:
             self._spare -= 1
-            cancel()
+            dispatcher.cancel(request.id)
 
     async def warm(self, request: Generate) -> None:
-        """On every worker now, and on each replacement before anything else."""
+        """Computes a prompt on every worker now, and on each replacement before anything else."""
         self._warming = request
         for waiter in [self._warm(worker, request) for worker in self.workers]:
             await waiter.token()
 
     async def stop(self) -> None:
-        flights = list(self.dispatcher.grounded.values()) if self._tasks else []
+        """Fails the sequences that are left, and ends the workers. It may be called again."""
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        flights += [flight for worker in self.workers for flight in worker.abandon()]
-        for flight in flights:
-            flight.listener.on_failure(
-                UnavailableError("The server is shutting down.", code="shutting_down")
-            )
-        if self._tasks:
-            self.dispatcher.is_recovering = False
+        unfinished = list(self._dispatcher.paused.values()) if self._dispatcher else []
+        unfinished += [each for worker in self.workers for each in worker.abandon()]
+        self._tasks = []
+        self._dispatcher = None
+        for sequence in unfinished:
+            sequence.listener.on_failure(shutting_down())
         await asyncio.gather(*(worker.stop() for worker in self.workers))
-        self.workers, self._tasks, self._load = [], [], replace(self._load, plan=None)
+        self.workers = []
+        self._load = replace(self._load, plan=None)
 
     async def serve(self, slot: int) -> None:
         worker = self.workers[slot]
@@ -124,20 +143,20 @@ class Pool:
             if self._warming:
                 self._warm(worker, self._warming)
             self.dispatcher.is_recovering = True
-            self.dispatcher.relaunch()
+            self.dispatcher.resume()
         await worker.serve(self._on_frame)
 
     def on_lost(self, worker: WorkerProcess, *, has_loaded: bool) -> None:
-        flights = []
-        for flight in worker.abandon():
-            if flight.request.scope:
-                flights.append(flight)
+        sequences = []
+        for sequence in worker.abandon():
+            if sequence.request.scope:
+                sequences.append(sequence)
             else:  # the warming, which is that worker's own
-                flight.listener.on_failure(UnavailableError("The worker died."))
+                sequence.listener.on_failure(UnavailableError("The worker died."))
         self._restarts.inc()
-        self._rescues.inc(len(flights))
+        self._moved.inc(len(sequences))
         self.dispatcher.is_recovering = has_loaded
-        self.dispatcher.rescue(flights)
+        self.dispatcher.retry(sequences)
 
     async def _start_alike(self, slot: int) -> None:
         worker = self.workers[slot]
@@ -146,13 +165,13 @@ class Pool:
             worker.abandon()  # its replies would be cached under the fingerprint of the first
             raise StartupError(f"{self.name} has changed on disk. Restart Briskgate to serve it.")
 
-    async def _look_after_the_grounded(self) -> None:
+    async def _resume_now_and_then(self) -> None:
         while True:
             await asyncio.sleep(1)
-            self.dispatcher.relaunch()
+            self.dispatcher.resume()
 
     def _warm(self, worker: WorkerProcess, request: Generate) -> "_Waiter":
-        worker.submit(request, Flight(request, waiter := _Waiter()))
+        worker.submit(request, InFlight(request, waiter := _Waiter()))
         return waiter
 
     def _on_frame(self, frame: Frame, before: Counters) -> None:
@@ -166,8 +185,8 @@ class Pool:
                 family.labels(self.name, source).inc(count)
         for event, blocks in frame.context_blocks.items():
             self._context_blocks.labels(self.name, event).inc(blocks)
-        if self.dispatcher.grounded:
-            self.dispatcher.relaunch()
+        if self.dispatcher.paused:
+            self.dispatcher.resume()
 
     def _count_ready(self) -> int:
         return sum(worker.state == "ready" for worker in self.workers)
@@ -179,7 +198,7 @@ class Pool:
         return sum(getattr(worker.counters, counter) for worker in self.workers)
 
     def _waiting(self) -> int:
-        return self._total("waiting") + (len(self.dispatcher.grounded) if self._tasks else 0)
+        return self._total("waiting") + (len(self._dispatcher.paused) if self._dispatcher else 0)
 
     def _kv_usage(self) -> float:
         blocks = sum(worker.facts.kv_blocks for worker in self.workers if worker.facts)

@@ -21,7 +21,7 @@ from briskgate.errors import (
     TooLateError,
     UnavailableError,
 )
-from briskgate.pool.in_flight import Flight
+from briskgate.pool.in_flight import InFlight
 from briskgate.protocol import (
     Cancel,
     Counters,
@@ -49,7 +49,7 @@ class WorkerProcess:
         self.state: Literal["loading", "ready", "stopped"] = "loading"
         self.facts: ModelFacts | None = None
         self.counters = Counters()
-        self.flights: dict[int, Flight] = {}
+        self.in_flight: dict[int, InFlight] = {}
         self.frames = 0
         self.reply_tokens = 0.0  # the length of its recent replies
         self._profiles: deque[asyncio.Future[Profile]] = deque()  # asked for, in order
@@ -61,7 +61,7 @@ class WorkerProcess:
 
     @property
     def load(self) -> int:
-        return sum(not flight.request.is_spare for flight in self.flights.values())
+        return sum(not sequence.request.is_spare for sequence in self.in_flight.values())
 
     async def make_plan(self, load: Load) -> Planned:
         return await self._ask(load, Planned)
@@ -126,12 +126,12 @@ class WorkerProcess:
             self._send(Profiling(is_on=False))
         return await result
 
-    def submit(self, request: Generate, flight: Flight) -> None:
-        self.flights[request.id] = flight
+    def submit(self, request: Generate, sequence: InFlight) -> None:
+        self.in_flight[request.id] = sequence
         self._send(request)
 
     def cancel(self, id_: int) -> None:
-        if self.flights.pop(id_, None):
+        if self.in_flight.pop(id_, None):
             self._send(Cancel(id_))
 
     def forget(self, pattern: str) -> None:
@@ -158,14 +158,14 @@ class WorkerProcess:
         if self._process and self._process.returncode is None:
             self._process.kill()
 
-    def abandon(self) -> list[Flight]:
+    def abandon(self) -> list[InFlight]:
         """Take it out of use, and return what it was running."""
-        flights, self.flights = list(self.flights.values()), {}
+        sequences, self.in_flight = list(self.in_flight.values()), {}
         self.state, self.counters = "stopped", Counters()
         for asked in self._profiles:
             if not asked.done():
                 asked.set_exception(UnavailableError("The worker ended while it was profiled."))
-        return flights
+        return sequences
 
     async def stop(self) -> str:
         """End the process, and say how it ended."""
@@ -188,16 +188,16 @@ class WorkerProcess:
     def _deliver(self, frame: Frame) -> None:
         self.counters, self.frames = frame.counters, self.frames + 1
         for token in frame.tokens:
-            if flight := self.flights.get(token.id):
+            if sequence := self.in_flight.get(token.id):
                 if token.last:
-                    del self.flights[token.id]
-                flight.on_token(token)
-                if token.id not in self.flights and len(flight.tokens) > 1:  # a reply has ended
-                    length = len(flight.tokens)
+                    del self.in_flight[token.id]
+                sequence.on_token(token)
+                if token.id not in self.in_flight and len(sequence.tokens) > 1:  # a reply has ended
+                    length = len(sequence.tokens)
                     self.reply_tokens = 0.9 * (self.reply_tokens or length) + 0.1 * length
         for failure in frame.failures:
-            if flight := self.flights.pop(failure.id, None):
-                flight.listener.on_failure(_error(failure))
+            if sequence := self.in_flight.pop(failure.id, None):
+                sequence.listener.on_failure(_error(failure))
 
 
 def _error(failure: Failure) -> RequestError:

@@ -2,11 +2,11 @@
 
 import copy
 import time
-from collections import OrderedDict
 from pathlib import Path
 
 import numpy as np
 import tokenizers
+from cachetools import LRUCache
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from briskgate.errors import first_line
@@ -26,22 +26,12 @@ class Grammars:
     """Made at load, since reading the vocabulary holds the GIL for a good part of a second."""
 
     def __init__(self, tokenizer_folder: Path) -> None:
-        self._kept: OrderedDict[str, LLMatcher] = OrderedDict()
+        self.compiled: LRUCache[str, LLMatcher] = LRUCache(KEPT_GRAMMARS)  # by their Lark text
         self._tokenizer: LLTokenizer | None = None
         try:
             self._tokenizer = _read_tokenizer(tokenizer_folder)
         except Exception as error:  # all but structured output still works
             self._problem = f"llguidance cannot read this model's tokenizer: {first_line(error)}"
-
-    def find(self, lark: str) -> LLMatcher | None:
-        if matcher := self._kept.get(lark):
-            self._kept.move_to_end(lark)
-        return matcher
-
-    def keep(self, lark: str, matcher: LLMatcher) -> None:
-        self._kept[lark] = matcher
-        if len(self._kept) > KEPT_GRAMMARS:
-            self._kept.popitem(last=False)
 
     def compile(self, lark: str) -> LLMatcher:
         """For any thread. It releases the GIL."""

@@ -34,6 +34,7 @@ def plan_draft(name: str, served: Load, source: Source, plan: Plan) -> Load:
         cache_dir=served.cache_dir,
         device="cpu",
         quantization=precision or DEFAULT_PRECISION,
+        workers=served.workers,
         threads=served.threads,
         max_context=None,
         kv_bytes=plan.kv_bytes,

@@ -9,8 +9,8 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from briskgate.runners.errand import run_errand
 from briskgate.runners.plan import Gpu, Hardware
+from briskgate.runners.subprocess_task import run_task
 
 GPU_DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd", "/dev/nvmap")  # NVIDIA, WSL, ROCm, Jetson
 
@@ -20,7 +20,7 @@ def detect(device: str) -> Hardware:
     may_have_gpu = is_apple_silicon or any(Path(driver).exists() for driver in GPU_DRIVERS)
     gpus = []
     if device != "cpu" and (device != "auto" or may_have_gpu):
-        gpus = msgspec.convert(run_errand("find_gpus"), list[Gpu])
+        gpus = msgspec.convert(run_task("find_gpus"), list[Gpu])
     has_bitsandbytes = importlib.util.find_spec("bitsandbytes") is not None
     return Hardware(psutil.virtual_memory().available, gpus, has_bitsandbytes)
 

@@ -20,14 +20,17 @@ log = logging.getLogger(__name__)
 def plan_model(load: Load) -> Planned:
     source = load.source or prepare(load)
     model = survey(Checkpoint(Path(source.folder)), load)
-    plan = choose(load, model, hardware.detect(load.device))
+    machine = hardware.detect(load.device)
+    plan = choose(load, model, machine)
+    on_gpus = [gpu.free_bytes for gpu in machine.gpus if gpu.name in plan.devices]
+    free_bytes = min(on_gpus, default=machine.free_ram)
     if not load.draft_model:
-        return Planned(source, plan)
+        return Planned(source, plan, free_bytes)
 
     from briskgate.runners.draft_plan import plan_draft
 
     draft = plan_draft(load.draft_model, load, source, plan)
-    return Planned(replace(source, draft=draft.source), replace(plan, draft=draft))
+    return Planned(replace(source, draft=draft.source), replace(plan, draft=draft), free_bytes)
 
 
 def load_runner(load: Load, source: Source, plan: Plan) -> tuple[Runner, Plan]:

@@ -12,7 +12,7 @@ from briskgate.model_files import read_json
 from briskgate.protocol import Load, Source
 from briskgate.runners.checkpoint import Checkpoint, file_digest
 from briskgate.runners.download import OLDER_TOKENIZERS, find_model
-from briskgate.runners.errand import run_errand
+from briskgate.runners.subprocess_task import run_task
 
 log = logging.getLogger(__name__)
 
@@ -76,17 +76,17 @@ def _convert_tokenizer(load: Load, folder: Path) -> Path:
     return _derive(load, "convert_tokenizer", [f.read_bytes() for f in files], folder=str(folder))
 
 
-def _derive(load: Load, errand: str, inputs: object, **arguments: str) -> Path:
-    """The folder that `errand` writes for these inputs: made once, and never seen half-made."""
-    folder = Path(load.cache_dir) / "derived" / digest(VERSION, errand, inputs)
+def _derive(load: Load, task: str, inputs: object, **arguments: str) -> Path:
+    """The folder that `task` writes for these inputs: made once, and never seen half-made."""
+    folder = Path(load.cache_dir) / "derived" / digest(VERSION, task, inputs)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
-            log.info("%s for %s, once only", errand.replace("_", " ").capitalize(), load.model)
+            log.info("%s for %s, once only", task.replace("_", " ").capitalize(), load.model)
             partial = folder.with_suffix(".partial")
             shutil.rmtree(partial, ignore_errors=True)
             try:
-                run_errand(errand, out=str(partial), trust=load.trust_remote_code, **arguments)
+                run_task(task, out=str(partial), trust=load.trust_remote_code, **arguments)
                 partial.rename(folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)

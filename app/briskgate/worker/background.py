@@ -21,11 +21,11 @@ Result = TypeVar("Result")
 
 
 class Background:
-    """The scheduler and the runner belong to the main thread. Coroutines reach them by errands."""
+    """The scheduler and the runner belong to the main thread. Coroutines queue calls to them."""
 
     def __init__(self, wake: Callable[[], None]) -> None:
         self._wake = wake
-        self._errands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._started: set[concurrent.futures.Future[None]] = set()
         self._patience = 0.0
 
@@ -44,24 +44,24 @@ class Background:
     def between_steps(self, call: Callable[[], Result]) -> asyncio.Future[Result]:
         """For coroutines: have the main thread make this call, after those asked for earlier."""
         future: concurrent.futures.Future[Result] = concurrent.futures.Future()
-        self._errands.put(lambda: future.set_result(call()))
+        self._calls.put(lambda: future.set_result(call()))
         self._wake()
         return asyncio.wrap_future(future)
 
-    def run_errands(self) -> None:
-        """For the main thread: those asked for by now."""
+    def run_calls(self) -> None:
+        """For the main thread: makes the calls that have been queued by now."""
         patience, self._patience = self._patience, 0
         if patience:
             with contextlib.suppress(queue.Empty):
-                self._errands.get(timeout=patience)()
-        for _ in range(self._errands.qsize()):
-            self._errands.get()()
+                self._calls.get(timeout=patience)()
+        for _ in range(self._calls.qsize()):
+            self._calls.get()()
 
     def drain(self) -> None:
         deadline = time.monotonic() + DRAIN_SECONDS
         while self._started and time.monotonic() < deadline:
             self._patience = PATIENCE_SECONDS
-            self.run_errands()
+            self.run_calls()
 
     def _end(self, future: concurrent.futures.Future[None]) -> None:
         self._started.discard(future)

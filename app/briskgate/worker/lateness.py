@@ -1,7 +1,8 @@
-"""Foresees when a sequence will get its first token, so that a hopeless one is refused early."""
+"""Forecasts when a sequence will get its first token, so that a hopeless one is refused early."""
 
 from collections.abc import Callable
 
+from briskgate.engine.forecast import Backlog
 from briskgate.engine.scheduler import Scheduler
 from briskgate.engine.sequence import Sequence
 from briskgate.worker.pace import Pace
@@ -16,9 +17,9 @@ def seconds_to_first_token(
     own = scheduler.uncached_tokens(sequence)
     others = [each for each in scheduler.running if each is not sequence and not each.is_spare]
     ahead = sum(min(each.unread, own) for each in others if each.unread > 1)  # shortest go first
-    seconds = (own + ahead) * (pace.seconds_per_token or 0)
+    steps = 0
     if sequence in scheduler.waiting and len(others) >= scheduler.max_batch:
         endings = sorted(map(tokens_left, others))
-        place = min(scheduler.waiting.index(sequence), len(endings) - 1)
-        seconds += endings[place] * pace.seconds_per_step
-    return seconds * OPTIMISM
+        steps = endings[min(scheduler.waiting.index(sequence), len(endings) - 1)]
+    backlog = Backlog(steps, own + ahead)
+    return backlog.seconds(pace.seconds_per_step, pace.seconds_per_token or 0) * OPTIMISM

@@ -63,7 +63,7 @@ class Worker:
         self._scheduler = Scheduler(pool, load.step_tokens, load.max_batch if facts.batching else 1)
         self._step_seconds = load.step_seconds
         self._drafter: Drafter | None = None
-        if load.speculation and facts.runner == "cpu":  # where it changes no bit
+        if load.speculation and facts.batch_invariant:  # else a guess could change the reply
             self._drafter = Drafter(load, facts, draft_runner)
         self._grammars, self._background, self._pace = grammars, background, Pace()
         self._context: ContextCache | None = None
@@ -101,7 +101,7 @@ class Worker:
             self._drafter.add(*job)
         if not request.grammar:
             self._enqueue(job, None)
-        elif compiled := self._grammars.find(lark := request.grammar.lark):
+        elif compiled := self._grammars.compiled.get(lark := request.grammar.lark):
             self._enqueue(job, compiled)
         elif lark in self._compiling:
             self._compiling[lark].append(job)
@@ -129,7 +129,7 @@ class Worker:
 
     def step(self, has_mail: Callable[[], bool] = lambda: False) -> Frame:
         """Drafting gives way once `has_mail`, since that may be a prompt."""
-        self._background.run_errands()
+        self._background.run_calls()
         self._refuse_the_late()
         tokens_in_time = self._pace.tokens_in(self._step_seconds)
         make_drafts = partial(self._drafter.draft, has_mail) if self._drafter else None
@@ -161,7 +161,7 @@ class Worker:
             for job in waiting:
                 self._fail(job.request.id, str(result), "grammar")
             return
-        self._grammars.keep(lark, result)
+        self._grammars.compiled[lark] = result
         for job in waiting:
             self._enqueue(job, result)
 

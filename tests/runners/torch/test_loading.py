@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 from briskgate.errors import StartupError
 from briskgate.protocol import Generate, Load, Sampling
 from briskgate.runners import hardware, loader
-from briskgate.runners.errand import run_errand
 from briskgate.runners.plan import Gpu, Hardware
+from briskgate.runners.subprocess_task import run_task
 from briskgate.runners.torch import paged
 from tests.support.stepping import new_worker
 from tests.support.tiny_models import (
@@ -165,7 +165,7 @@ def test_out_of_memory_fails_the_longest_request_and_no_other(tmp_path, cache_di
 
 def test_gpus_are_found_as_torch_finds_them():
     expected = torch.cuda.device_count() + torch.backends.mps.is_available()
-    assert len(run_errand("find_gpus")) == expected
+    assert len(run_task("find_gpus")) == expected
 
 
 def test_an_encoder_decoder_model_is_refused(tmp_path, cache_dir):

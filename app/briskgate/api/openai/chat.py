@@ -2,8 +2,8 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from msgspec.structs import astuple, replace
-from pydantic import BeforeValidator, Field
+from msgspec.structs import replace
+from pydantic import Field
 
 from briskgate.api.openai.choices import ChoicesFormat
 from briskgate.api.openai.fields import (
@@ -13,75 +13,22 @@ from briskgate.api.openai.fields import (
     GenerationBody,
     Truncation,
 )
-from briskgate.api.openai.items import text_parts
 from briskgate.api.openai.logprobs import spell_logprobs
-from briskgate.api.openai.tools import (
-    MAX_TOOLS,
-    CallId,
-    ChatTool,
-    ToolChoice,
-    ToolName,
-    Typed,
-    to_output,
-)
+from briskgate.api.openai.tools import ToolChoice, to_output
 from briskgate.api.wire import Json
+from briskgate.chat.messages import Chat, Tool
+from briskgate.chat.reading import MAX_TOOLS, ChatMessage, ChatTool, text_parts
 from briskgate.errors import InvalidRequestError
 from briskgate.gateway.events import CallPiece, Delta
-from briskgate.gateway.history.records import Item, new_id
-from briskgate.gateway.request import Chat, Message, Output, Request, Tool, ToolCall
+from briskgate.gateway.history.continuation import Continuation
+from briskgate.gateway.history.records import Item, StoredCall, new_id
+from briskgate.gateway.request import Output, Request
 from briskgate.validation import Schema
-
-
-def _joined_text(separator: str) -> BeforeValidator:
-    """Takes a string, or a list of text parts."""
-
-    def join(content: object) -> object:
-        parts = text_parts(content, ("text",))
-        return separator.join(parts) if isinstance(parts, list) else parts
-
-    return BeforeValidator(join, json_schema_input_type=str | list[dict[str, str]])
-
-
-class CalledFunction(Schema):
-    name: ToolName
-    arguments: str = ""
-
-
-class ChatToolCall(Typed):
-    id: CallId
-    function: CalledFunction
-
-
-class ChatMessage(Schema):
-    unsupported: ClassVar[dict[str, list[Any]]] = {"function_call": [], "audio": []}
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str | None, _joined_text("\n")] = None
-    name: str | None = Field(default=None, max_length=256)
-    tool_calls: list[ChatToolCall] = Field(default_factory=list, max_length=MAX_TOOLS)
-    tool_call_id: CallId | None = None
-
-    def to_message(self, index: int) -> Message:
-        is_tool, is_assistant = self.role == "tool", self.role == "assistant"
-        lacks = {
-            "content": self.content is None and not is_assistant,
-            "tool_call_id": is_tool and not self.tool_call_id,
-        }
-        for param in (f"messages[{index}].{field}" for field in lacks if lacks[field]):
-            raise InvalidRequestError(f"{param}: Field required", param=param)
-        calls = [ToolCall(c.id, c.function.name, c.function.arguments) for c in self.tool_calls]
-        return Message(
-            "system" if self.role == "developer" else self.role,
-            self.content or "",
-            self.name,
-            calls if is_assistant else [],
-            self.tool_call_id if is_tool else None,
-        )
 
 
 class Prediction(Schema):
     type: Literal["content"]
-    content: Annotated[str, _joined_text("")]
+    content: Annotated[list[str], text_parts("text")]
 
 
 class ChatBody(GenerationBody):
@@ -116,16 +63,27 @@ class ChatBody(GenerationBody):
         chat = Chat.of(messages, () if self.tool_choice == "none" else self._tools())
         logprobs = self.top_logprobs if self.logprobs else None
         request = self._request([chat], logprobs, truncate=self.truncation == "auto")
-        return replace(request, prediction=self.prediction.content) if self.prediction else request
+        if self.prediction:
+            return replace(request, prediction="".join(self.prediction.content))
+        return request
 
-    def to_items(self) -> list[Item]:
+    def to_continuation(self) -> Continuation | None:
+        if not self.conversation:
+            return None
         items = []
         for index, each in enumerate(self.messages):
-            _, content, name, calls, call_id = astuple(each.to_message(index))
-            if content or not calls:
-                items.append(Item(role=each.role, parts=[content], name=name, call_id=call_id))
-            items += [Item(id=new_id("fc"), role="assistant", parts=[], call=c) for c in calls]
-        return items
+            message = each.to_message(index)
+            content = message.content
+            if content or not message.calls:
+                items.append(
+                    Item(
+                        role=each.role, parts=[content], name=message.name, call_id=message.call_id
+                    )
+                )
+            for call in message.calls:
+                stored = StoredCall(call.id, call.name, call.arguments)
+                items.append(Item(id=new_id("fc"), role="assistant", parts=[], call=stored))
+        return Continuation(items, self.conversation, is_chat=True)
 
     def _tools(self) -> list[Tool]:
         return [each.function.to_tool() for each in self.tools]

@@ -1,7 +1,6 @@
 """The part of the wire format that chat and text completions share."""
 
 import secrets
-import time
 from abc import abstractmethod
 from typing import ClassVar
 
@@ -18,12 +17,12 @@ class ChoicesFormat(WireFormat):
     terminator = b"data: [DONE]\n\n"
 
     def __init__(self, reply: Reply, request: Request, *, with_usage: bool) -> None:
-        self.reply = reply
-        self._with_logprobs = "logprobs" in request.sampling
+        super().__init__(reply)
+        self._with_logprobs = request.sampling.logprobs is not None
         self._with_prediction = request.prediction is not None
         self._with_usage = with_usage
         id_ = f"{self.id_prefix}-{secrets.token_hex(12)}"
-        self._head = {"id": id_, "created": int(time.time()), "model": reply.model}
+        self._head = {"id": id_, "created": reply.created_at, "model": reply.model}
 
     def whole(self, deltas: list[Delta]) -> Json:
         choices = [self._choice(d, self._whole_text(d)) for d in deltas]

@@ -1,14 +1,23 @@
 """The request fields that several routes share."""
 
+import json
 import re
-from typing import Annotated, Literal
+from abc import abstractmethod
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
 from briskgate.api.openai.formats import ResponseFormatOption, TextFormatOption
 from briskgate.errors import InvalidRequestError
-from briskgate.gateway.request import Output, Prompt, Request
-from briskgate.protocol import Sampling
+from briskgate.gateway.history.continuation import Continuation
+from briskgate.gateway.request import (
+    PROSE_RULES,
+    Output,
+    Prompt,
+    Request,
+    SamplingOptions,
+    StopRules,
+)
 from briskgate.settings.early_stop import EarlyStop
 from briskgate.validation import Schema
 
@@ -16,6 +25,17 @@ MAX_CHOICES = 128
 MAX_LOGIT_BIASES = 4096
 MAX_MESSAGES = 8192
 MAX_TOP_LOGPROBS = 20
+# Fields that describe a request and do not change its reply, so they stay out of the cache key.
+LABELS = frozenset(
+    {
+        "user",
+        "metadata",
+        "safety_identifier",
+        "service_tier",
+        "prompt_cache_key",
+        "prompt_cache_retention",
+    }
+)
 
 
 def _token_id(key: str) -> str:
@@ -64,6 +84,10 @@ class StreamOptions(Schema):
 
 
 class GenerationBody(Schema):
+    """A field here with the name of one in SamplingOptions goes to the model by itself."""
+
+    model_config = ConfigDict(extra="allow")
+
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -85,6 +109,13 @@ class GenerationBody(Schema):
     repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
     logit_bias: dict[TokenId, Bias] = Field(default={}, max_length=MAX_LOGIT_BIASES, fail_fast=True)
 
+    @abstractmethod
+    def to_request(self) -> Request: ...
+
+    def to_continuation(self) -> Continuation | None:
+        """What it asks of stored history, if anything."""
+        return None
+
     def _token_limit(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
 
@@ -98,7 +129,7 @@ class GenerationBody(Schema):
         output, format_ = self._tool_output(), self._format()
         output = format_.to_output(output) if format_ else output
         rules = self.early_stop.rules if self.early_stop and output.is_constrained else {}
-        for rule in (name for name in ("sentences", "regex", "repetition") if rules.get(name)):
+        for rule in (name for name in PROSE_RULES if rules.get(name)):
             raise InvalidRequestError(
                 f"early_stop.{rule} is for text, and would break JSON output or a required call.",
                 param=f"early_stop.{rule}",
@@ -124,18 +155,34 @@ class GenerationBody(Schema):
             max_tokens = max(default_max_tokens, self.min_tokens)
         if len(prompts) * self.n > MAX_CHOICES:
             raise InvalidRequestError(f"A call may have {MAX_CHOICES} choices in all.", param="n")
-        sampling = {name: getattr(self, name, None) for name in Sampling.__struct_fields__}
-        sampling["logit_bias"] = {int(id_): bias for id_, bias in sorted(self.logit_bias.items())}
-        sampling["logprobs"] = logprobs
         return Request(
             prompts=prompts,
             n=self.n,
             max_tokens=max_tokens,
-            stop=[stop for stop in self.stop if stop],
             seed=self.seed,
             echo=echo,
             truncate=truncate,
             output=self._output(),
-            early_stop=self.early_stop.rules if self.early_stop else {},
-            sampling={name: value for name, value in sampling.items() if value is not None},
+            stop=StopRules.of(self.early_stop, [stop for stop in self.stop if stop]),
+            sampling=self._sampling(logprobs),
+            extra=self._extra(),
         )
+
+    def _sampling(self, logprobs: int | None) -> SamplingOptions:
+        """A value that asks for nothing becomes None, so that it does not change the cache key."""
+        biases = {int(id_): bias for id_, bias in sorted(self.logit_bias.items())}
+        translated: dict[str, Any] = {
+            "logit_bias": biases or None,
+            "min_tokens": self.min_tokens or None,
+            "logprobs": logprobs,
+        }
+        names = (name for name in SamplingOptions.__struct_fields__ if name not in translated)
+        return SamplingOptions(**translated, **{name: getattr(self, name) for name in names})
+
+    def _extra(self) -> str | None:
+        extra = {
+            name: value
+            for name, value in (self.model_extra or {}).items()
+            if name not in LABELS and name not in self.unsupported
+        }
+        return json.dumps(extra, sort_keys=True) if extra else None

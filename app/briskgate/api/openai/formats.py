@@ -1,28 +1,13 @@
 """JSON output, as requests ask for it."""
 
-import json
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from msgspec.structs import replace
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import Field, model_validator
 
+from briskgate.chat.reading import JsonSchema, schema_text
 from briskgate.gateway.request import Output
 from briskgate.validation import Schema
-
-MAX_SCHEMA_CHARACTERS = 200_000
-
-
-def _within_limit(schema: dict[str, Any]) -> dict[str, Any]:
-    if len(as_text(schema)) > MAX_SCHEMA_CHARACTERS:
-        raise ValueError(f"a schema may have {MAX_SCHEMA_CHARACTERS:,} characters")
-    return schema
-
-
-def as_text(schema: dict[str, Any]) -> str:
-    return json.dumps(schema, ensure_ascii=False, allow_nan=False)
-
-
-JsonSchema = Annotated[dict[str, Any], AfterValidator(_within_limit)]
 
 
 class NamedSchema(Schema):
@@ -71,8 +56,8 @@ class TextFormatOption(NamedSchema):
 
 def _with_format(output: Output, kind: str, named: NamedSchema | None, field: str) -> Output:
     if kind == "json_schema" and named:
-        schema = as_text(named.schema_ or {})
+        schema = schema_text(named.schema_ or {})
         return replace(output, schema=schema, schema_field=field, is_strict=bool(named.strict))
     if kind == "json_object":
-        return replace(output, schema=as_text({"type": "object"}), schema_field=field)
+        return replace(output, schema=schema_text({"type": "object"}), schema_field=field)
     return output

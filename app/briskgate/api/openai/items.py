@@ -2,37 +2,16 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field, PlainValidator
+from pydantic import BaseModel, Field, PlainValidator
 
 from briskgate.api.openai.fields import MAX_MESSAGES
-from briskgate.api.openai.tools import CallId, ToolName
 from briskgate.api.wire import Json
+from briskgate.chat.reading import CallId, ToolName, text_parts
 from briskgate.gateway.history.listing import Cursor, Page
-from briskgate.gateway.history.records import Item, new_id
-from briskgate.gateway.request import ToolCall
+from briskgate.gateway.history.records import Item, StoredCall, new_id
 from briskgate.validation import Schema
 
-
-def text_parts(content: object, kinds: tuple[str, ...]) -> object:
-    """A message's content as a list of strings."""
-    if not isinstance(content, list):
-        return [content] if isinstance(content, str) else content
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind not in kinds:
-            raise ValueError(f"only text parts are supported, not {str(kind)[:50]}")
-        if not isinstance(part.get("text"), str):
-            raise ValueError("a text part needs a string in `text`")
-    return [part["text"] for part in content]
-
-
-Texts = Annotated[
-    list[str],
-    BeforeValidator(
-        lambda content: text_parts(content, ("input_text", "output_text", "text")),
-        json_schema_input_type=str | list[dict[str, str]],
-    ),
-]
+Texts = Annotated[list[str], text_parts("input_text", "output_text", "text")]
 
 
 class MessageItem(Schema):
@@ -51,7 +30,7 @@ class CallItem(Schema):
     arguments: str
 
     def to_item(self) -> Item:
-        call = ToolCall(self.call_id, self.name, self.arguments)
+        call = StoredCall(self.call_id, self.name, self.arguments)
         return Item(id=new_id("fc"), role="assistant", parts=[], call=call)
 
 

@@ -1,8 +1,6 @@
 """A reply as a response object, and as its stream of events."""
 
 import itertools
-import time
-from functools import cached_property
 
 import msgspec
 
@@ -10,45 +8,62 @@ from briskgate.api.openai.items import item_json, output_text
 from briskgate.api.openai.logprobs import spell_logprobs
 from briskgate.api.wire import Json, WireFormat
 from briskgate.gateway.events import Delta
-from briskgate.gateway.history.turn import answer_items
+from briskgate.gateway.history.continuation import Answer
 from briskgate.gateway.reply import Reply
 
 
+def describe_response(echo: Json, answer: Answer) -> Json:
+    """The response object once its generation has ended, less its output."""
+    choice = answer.choice
+    usage = answer.usage
+    ending: Json = {"status": "completed", "completed_at": answer.ended_at}
+    if choice.is_cut_short:
+        reason = "content_filter" if choice.stop_reason == "content_filter" else "max_output_tokens"
+        ending = {"status": "incomplete", "incomplete_details": {"reason": reason}}
+    counts = {
+        "input_tokens": usage.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": 0},
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+    }
+    return (
+        _in_progress(echo, answer) | ending | {"stop_reason": choice.stop_reason, "usage": counts}
+    )
+
+
+def _in_progress(echo: Json, reply: Reply | Answer) -> Json:
+    return echo | {
+        "id": reply.response_id,
+        "object": "response",
+        "created_at": reply.created_at,
+        "model": reply.model,
+        "status": "in_progress",
+        "error": None,
+        "incomplete_details": None,
+    }
+
+
+def _output(answer: Answer) -> list[Json]:
+    output = list(map(item_json, answer.items))
+    if output[0]["type"] == "message":
+        output[0]["content"][0]["logprobs"] = spell_logprobs(answer.choice)
+    return output
+
+
 class ResponseFormat(WireFormat):
-    def __init__(self, reply: Reply, id_: str, echo: Json) -> None:
-        self.reply = reply
-        self._begun = echo | {
-            "id": id_,
-            "object": "response",
-            "created_at": int(time.time()),
-            "model": reply.model,
-            "status": "in_progress",
-            "error": None,
-            "incomplete_details": None,
-        }
-        self._index, self._item = -1, Json()  # the output item that is being streamed
+    def __init__(self, reply: Reply, echo: Json) -> None:
+        """`echo` is what the response repeats of its request."""
+        super().__init__(reply)
+        self._echo = echo
+        self._begun = _in_progress(echo, reply)
+        self._index = -1  # of the output item that is being streamed
+        self._item = Json()
         self._sequence = itertools.count()
 
-    @cached_property
-    def details(self) -> Json:
-        """The response once its generation has ended, less its output."""
-        (choice,), usage = self.reply.completion().choices, self.reply.usage
-        ending: Json = {"status": "completed", "completed_at": int(time.time())}
-        if choice.is_cut_short:
-            is_filtered = choice.stop_reason == "content_filter"
-            reason = "content_filter" if is_filtered else "max_output_tokens"
-            ending = {"status": "incomplete", "incomplete_details": {"reason": reason}}
-        counts = {
-            "input_tokens": usage.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
-            "output_tokens": usage.completion_tokens,
-            "output_tokens_details": {"reasoning_tokens": 0},
-            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-        }
-        return self._begun | ending | {"stop_reason": choice.stop_reason, "usage": counts}
-
     def whole(self, deltas: list[Delta]) -> Json:
-        return self.details | {"output": self._output()}
+        answer = self.reply.answer()
+        return describe_response(self._echo, answer) | {"output": _output(answer)}
 
     def opening_chunks(self) -> list[Json]:
         response: Json = self._begun | {"output": []}
@@ -95,18 +110,8 @@ class ResponseFormat(WireFormat):
             events.append(b"event: %b\ndata: %b\n\n" % (chunk["type"].encode(), data))
         return b"".join(events)
 
-    def _output(self) -> list[Json]:
-        """As far as it has been generated, which may be further than it has been sent."""
-        output, choices = (
-            list(map(item_json, answer_items(self.reply))),
-            self.reply.completion().choices,
-        )
-        if choices and output[0]["type"] == "message":
-            output[0]["content"][0]["logprobs"] = spell_logprobs(choices[0])
-        return output
-
     def _next_item(self) -> list[Json]:
-        output = self._output()
+        output = _output(self.reply.answer())  # which may be further than it has been sent
         events = self._end_item(output) if self._item else []
         self._index += 1
         is_message = output[self._index]["type"] == "message"

@@ -1,5 +1,6 @@
 """The body of a request to /v1/responses."""
 
+from functools import partial
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
@@ -14,11 +15,14 @@ from briskgate.api.openai.fields import (
 )
 from briskgate.api.openai.formats import TextFormatOption
 from briskgate.api.openai.items import InputItems
-from briskgate.api.openai.tools import MAX_TOOLS, Function, ToolChoice, to_output
+from briskgate.api.openai.response_events import describe_response
+from briskgate.api.openai.tools import ToolChoice, to_output
 from briskgate.api.wire import Json
+from briskgate.chat.messages import Chat, Message, Tool, join_calls
+from briskgate.chat.reading import MAX_TOOLS, Function
 from briskgate.errors import InvalidRequestError
-from briskgate.gateway.history.records import Item, join_calls
-from briskgate.gateway.request import Chat, Message, Output, Request, Tool
+from briskgate.gateway.history.continuation import Continuation
+from briskgate.gateway.request import Output, Request
 from briskgate.validation import Schema
 
 
@@ -64,9 +68,6 @@ class ResponseBody(GenerationBody):
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
 
-    def to_items(self) -> list[Item]:
-        return [each.to_item() for each in self.input]
-
     def to_request(self) -> Request:
         if self.conversation and self.previous_response_id:
             raise InvalidRequestError(
@@ -74,12 +75,23 @@ class ResponseBody(GenerationBody):
             )
         if not (self.input or self.conversation or self.previous_response_id):
             raise InvalidRequestError("input: Field required", param="input")
-        system = [Message("system", self.instructions)] if self.instructions else []
-        messages = system + join_calls(item.message for item in self.to_items())
+        system = [Message.of("system", self.instructions)] if self.instructions else []
+        messages = system + join_calls(each.to_item().message for each in self.input)
         chat = Chat.of(messages, () if self.tool_choice == "none" else self._tools())
         has_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         logprobs = self.top_logprobs if has_logprobs else None
         return self._request([chat], logprobs, truncate=self.truncation == "auto")
+
+    def to_continuation(self) -> Continuation | None:
+        if not (self.store or self.conversation or self.previous_response_id):
+            return None
+        return Continuation(
+            [each.to_item() for each in self.input],
+            self.conversation,
+            self.previous_response_id,
+            self.instructions,
+            describe=partial(describe_response, self.echo()) if self.store else None,
+        )
 
     def echo(self) -> Json:
         """What a response repeats of its request."""

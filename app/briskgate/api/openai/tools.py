@@ -1,51 +1,15 @@
-"""`tools` and `tool_choice`. Chat nests under `function` what Responses has flat."""
+"""`tool_choice`. Chat nests under `function` what Responses has flat."""
 
 from collections import Counter
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, WithJsonSchema
+from pydantic import WithJsonSchema
 
-from briskgate.api.openai.formats import JsonSchema, as_text
+from briskgate.chat.messages import Tool
 from briskgate.errors import InvalidRequestError
-from briskgate.gateway.request import Output, Tool
-from briskgate.validation import Schema
-
-MAX_TOOLS = 128
-ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]  # needs no escape in JSON
-CallId = Annotated[str, Field(min_length=1, max_length=256)]
-
-
-def _only_functions(kind: object) -> object:
-    if kind != "function":
-        raise ValueError(f"only function tools are supported, not {str(kind)[:50]}")
-    return kind
-
+from briskgate.gateway.request import Output
 
 ToolChoice = Annotated[Any, WithJsonSchema({"type": ["string", "object"]})]  # see to_output
-FunctionType = Annotated[Literal["function"], BeforeValidator(_only_functions)]
-
-
-class Typed(Schema):
-    type: FunctionType = "function"
-
-
-class Function(Typed):
-    name: ToolName
-    description: str = ""
-    parameters: JsonSchema = Field(default={})
-    strict: bool = False
-
-    def to_tool(self) -> Tool:
-        parameters: dict[str, Any] = {"type": "object"} | (self.parameters or {"properties": {}})
-        if parameters["type"] != "object":
-            raise InvalidRequestError(
-                f"The parameters of {self.name} must have the type object.", param="tools"
-            )
-        return Tool(self.name, self.description, as_text(parameters), self.strict)
-
-
-class ChatTool(Typed):
-    function: Function
 
 
 def to_output(tools: list[Tool], choice: object, *, is_parallel: bool) -> Output:

@@ -7,8 +7,8 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
 
 from briskgate.api.access import caller_of
-from briskgate.api.calls import gateway_of
-from briskgate.api.delivery import unless_abandoned
+from briskgate.api.disconnect import unless_abandoned
+from briskgate.api.state import gateway_of
 from briskgate.errors import ConflictError, ForbiddenError, NotFoundError
 from briskgate.gateway.gateway import Gateway
 from briskgate.pool.process import WorkerProcess
@@ -63,7 +63,7 @@ async def _profile_gateway(seconds: float) -> Profile:
 
 def _find_worker(gateway: Gateway, number: int) -> WorkerProcess:
     """In a container a pid can be as small as an index, which then wins."""
-    workers = [each for served in gateway.catalog.models for each in served.pool.workers]
+    workers = [each for backend in gateway.catalog.backends for each in backend.workers]
     named = {each.pid: each for each in workers} | dict(enumerate(workers))
     if (worker := named.get(number)) and worker.state == "ready":
         return worker

@@ -1,11 +1,15 @@
-"""Who may share a cached thing: one tenant, on one exact model. Each cache key starts with that."""
+"""The keys of cached things. Each starts with a scope: one tenant, on one exact model."""
 
-from briskgate.gateway.models.backend import Backend
+from msgspec.structs import replace
+
+from briskgate.chat.messages import Chat, Message, Text
+from briskgate.gateway.models.backend import Backend, Job
+from briskgate.gateway.request import Prompt
 from briskgate.hashing import digest
 
 
-def scope(tenant: str, model: Backend) -> str:
-    return f"{tenant}:{_model_part(model.name)}:{model.fingerprint}"
+def scope(tenant: str, backend: Backend) -> str:
+    return f"{tenant}:{_model_part(backend.name)}:{backend.fingerprint}"
 
 
 def pattern(tenant: str | None, model_name: str | None) -> str:
@@ -13,5 +17,34 @@ def pattern(tenant: str | None, model_name: str | None) -> str:
     return f"{tenant or '*'}:{_model_part(model_name) if model_name else '*'}:*"
 
 
+def reply_key(job: Job, backend: Backend) -> str | None:
+    """None if the reply is a random draw, which is not cached unless the model asks for that."""
+    request = job.request
+    entry = backend.entry
+    if not (backend.is_greedy(request) or request.seed is not None or entry.cache_sampled):
+        return None
+    if is_loose := entry.cache_matching == "loose" and not request.echo:
+        request = replace(request, prompts=list(map(_fold_prompt, request.prompts)))
+    fingerprint = digest(backend.template_date, entry.max_prompt_tokens, is_loose, request)
+    return f"{job.scope}:{fingerprint}"
+
+
 def _model_part(name: str) -> str:
     return digest(name)[:12]  # a name may hold any character
+
+
+def _fold_prompt(prompt: Prompt) -> Prompt:
+    """Makes the user's text the same whatever its case and spacing."""
+    if isinstance(prompt, Chat):
+        messages = [_fold_message(m) if m.role == "user" else m for m in prompt.messages]
+        return replace(prompt, messages=messages)
+    return _fold(prompt) if isinstance(prompt, str) else prompt
+
+
+def _fold_message(message: Message) -> Message:
+    others = [part for part in message.parts if not isinstance(part, Text)]
+    return replace(message, parts=[Text(_fold(message.content)), *others])
+
+
+def _fold(text: str) -> str:
+    return " ".join(text.casefold().split())

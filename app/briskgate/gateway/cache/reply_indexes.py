@@ -2,7 +2,7 @@
 
 import logging
 
-from briskgate.gateway.cache import keys as scopes
+from briskgate.gateway.cache import keys
 from briskgate.gateway.models.catalog import Catalog
 from briskgate.store.contracts import StoreError
 from briskgate.store.stores import Stores
@@ -23,7 +23,7 @@ class ReplyIndexes:
 
     async def erase(self, tenant: str | None, model: str | None = None) -> None:
         """On this replica at once, and on the others within a second. None is any."""
-        pattern = scopes.pattern(tenant, model)
+        pattern = keys.pattern(tenant, model)
         try:
             if self._notices:
                 await self._notices.post(pattern)
@@ -34,6 +34,6 @@ class ReplyIndexes:
             self._erase_here(pattern)
 
     def _erase_here(self, pattern: str) -> None:
-        for served in self._catalog.models:
-            for worker in served.pool.workers:
+        for backend in self._catalog.backends:
+            for worker in backend.workers:
                 worker.forget(pattern)

@@ -1,130 +1,114 @@
-"""The response cache. A store that fails makes it miss, and never fails a reply."""
+"""The response cache: finds an answer that is running or finished, or else starts one."""
 
 import asyncio
 from collections.abc import Callable
 from fnmatch import fnmatchcase
-from functools import partial
+from typing import Literal, NamedTuple
 
-import msgspec
-
-from briskgate.gateway.events import Completion
+from briskgate.gateway.cache.keys import reply_key
+from briskgate.gateway.cache.stored import StoredReplies
 from briskgate.gateway.generation import Generation
-from briskgate.gateway.models.backend import Backend
-from briskgate.gateway.request import Chat, Prompt, Request
-from briskgate.hashing import digest
-from briskgate.store.breaker import Breaker
-from briskgate.store.contracts import Cache, StoreError
+from briskgate.gateway.models.backend import Backend, Job
+from briskgate.store.contracts import Cache
 from briskgate.telemetry.metrics import Metrics
-from briskgate.telemetry.trace import Timed
 
-MAX_ENTRY_BYTES = 2**20
-MAX_PENDING_WRITES = 256
-
-_decoder = msgspec.msgpack.Decoder(Completion)
+CacheResult = Literal["hit", "shared", "miss", "bypass"]
 
 
-def cache_key(scope: str, model: Backend, request: Request) -> str | None:
-    """None if the reply is not to be cached."""
-    entry = model.entry
-    if not (model.is_greedy(request) or request.seed is not None or entry.cache_sampled):
-        return None
-    if is_loose := entry.cache_matching == "loose" and not request.echo:
-        request = msgspec.structs.replace(request, prompts=list(map(_loosen, request.prompts)))
-    return f"{scope}:{digest(model.date, entry.max_prompt_tokens, is_loose, request)}"
+class Source(NamedTuple):
+    """Where a request's answer comes from."""
 
-
-def _loosen(prompt: Prompt) -> Prompt:
-    def fold(text: str) -> str:
-        return " ".join(text.casefold().split())
-
-    if isinstance(prompt, Chat):
-        replace, messages = msgspec.structs.replace, prompt.messages
-        folded = [replace(m, content=fold(m.content)) if m.role == "user" else m for m in messages]
-        return replace(prompt, messages=folded)
-    return fold(prompt) if isinstance(prompt, str) else prompt
+    generation: Generation
+    result: CacheResult
+    key: str | None  # None if the answer is not cached
 
 
 class ResponseCache:
-    """An answer is found at each stage of its life: in flight, waiting to be written, stored."""
+    """An answer stays in `_recent` from its start until it is in the store, so an identical
+    request finds it at every moment."""
 
-    def __init__(self, store: Cache, metrics: Metrics) -> None:
-        self.store, self.breaker = store, Breaker(partial(store.get, "probe"), "response cache")
-        self._errors = metrics.store_errors
-        self._in_flight: dict[str, Generation] = {}
-        self._pending: dict[str, tuple[bytes, asyncio.Task[None]]] = {}
+    def __init__(self, store: Cache | None, metrics: Metrics) -> None:
+        """Without a store the cache is off, and nothing is shared."""
+        self.stored = StoredReplies(store, metrics) if store else None
+        self._recent: dict[str, Generation] = {}
+        self._writers: dict[asyncio.Task[None], tuple[str, Generation]] = {}
 
-    def find_here(self, key: str) -> Generation | None:
-        """Without the store, and so without letting another request slip in."""
-        if key in self._pending:
-            return Generation.replay(_decoder.decode(self._pending[key][0]))
-        generation = self._in_flight.get(key)
-        return generation if generation and not generation.has_deadline else None
-
-    async def find(self, key: str) -> Generation | None:
-        if (found := self.find_here(key)) or not self.breaker.is_healthy:
+    async def share_or_start(self, job: Job, backend: Backend) -> Source:
+        """The caller must follow the generation before it next awaits."""
+        key = reply_key(job, backend) if self.stored else None
+        key_to_read = key if job.policy.read else None
+        if key_to_read and (found := await self._find(key_to_read)):
             return found
-        try:
-            with Timed("store"), self.breaker.guard():
-                value = await self.store.get(key)
-            return Generation.replay(_decoder.decode(value)) if value else None
-        except StoreError:
-            self._errors.labels("read").inc()
-        except msgspec.DecodeError:
-            self._errors.labels("decode").inc()
-        return None
 
-    def track(self, key: str, generation: Generation) -> None:
-        """Share it while it runs, and store it in the background if it completes."""
-        self._in_flight[key] = generation
-        generation.on_end.append(partial(self._land, key, generation))
+        encoded = await backend.encode(job)
+        if key_to_read and (found := self._find_recent(key_to_read)):  # it began in the meantime
+            return found
+        generation = backend.submit(job, encoded)
+        if key and job.policy.write:
+            self._recent[key] = generation
+            writer = asyncio.create_task(self._store_when_complete(key, generation))
+            self._writers[writer] = (key, generation)
+            writer.add_done_callback(self._writers.pop)
+        return Source(generation, "miss" if key_to_read else "bypass", key)
 
     async def forget(self, keys: list[str]) -> None:
-        """If the store is down, they are left to expire."""
-        await self._recall_writes(set(keys).__contains__)
-        try:
-            with self.breaker.guard():
-                await self.store.drop(keys)
-        except StoreError:
-            self._errors.labels("write").inc()
+        if self.stored and keys:
+            await self._withdraw(set(keys).__contains__)
+            await self.stored.drop(keys)
 
     async def purge(self, pattern: str) -> int:
-        """Raises StoreError."""
-        await self._recall_writes(lambda key: fnmatchcase(key, pattern))
-        return await self.store.purge(pattern)
+        """Returns how many replies went. Raises StoreError."""
+        await self._withdraw(lambda key: fnmatchcase(key, pattern))
+        return await self.stored.purge(pattern) if self.stored else 0
+
+    async def start(self) -> None:
+        if self.stored:
+            await self.stored.get("probe")  # connects, so that the first request need not
 
     async def close(self) -> None:
-        await self._recall_writes(lambda _: True)
-        await self.breaker.close()
+        """Call it once every generation has ended."""
+        await asyncio.gather(*self._writers)
+        if self.stored:
+            await self.stored.close()
 
-    async def _recall_writes(self, matches: Callable[[str], bool]) -> None:
-        """After this, no matching key reaches the store from a request that began before."""
-        for key in list(filter(matches, self._in_flight)):
-            del self._in_flight[key]
-        if writes := [task for key, (_, task) in self._pending.items() if matches(key)]:
-            await asyncio.wait(writes)
+    async def _find(self, key: str) -> Source | None:
+        if found := self._find_recent(key):
+            return found
+        completion = await self.stored.get(key) if self.stored else None
+        return Source(Generation.replay(completion), "hit", key) if completion else None
 
-    def _land(self, key: str, generation: Generation) -> None:
-        if self._in_flight.get(key) is not generation:
-            return
-        del self._in_flight[key]
-        if generation.outcome != "completed" or not self.breaker.is_healthy:
-            return
-        completion = generation.completion()
-        if any(choice.stop_reason == "deadline" for choice in completion.choices):
-            return
-        value = msgspec.msgpack.encode(completion)
-        if len(value) > MAX_ENTRY_BYTES or key in self._pending:
-            return
-        if len(self._pending) == MAX_PENDING_WRITES:
-            self._errors.labels("backlog").inc()
-            return
-        self._pending[key] = value, asyncio.create_task(self._write(key, value))
+    def _find_recent(self, key: str) -> Source | None:
+        if not (generation := self._recent.get(key)):
+            return None
+        if _is_reusable(generation):
+            return Source(generation, "hit", key)
+        # A running generation's deadline would come too early for a request that arrived later.
+        if not generation.outcome and not generation.due:
+            return Source(generation, "shared", key)
+        return None
 
-    async def _write(self, key: str, value: bytes) -> None:
+    async def _store_when_complete(self, key: str, generation: Generation) -> None:
         try:
-            with self.breaker.guard():
-                await self.store.put(key, value)
-        except StoreError:
-            self._errors.labels("write").inc()
+            await generation.wait()
+            if self.stored and self._recent.get(key) is generation and _is_reusable(generation):
+                await self.stored.put(key, generation.completion())
         finally:
-            del self._pending[key]
+            if self._recent.get(key) is generation:
+                del self._recent[key]
+
+    async def _withdraw(self, matches: Callable[[str], bool]) -> None:
+        """After this, no request that began earlier writes a matching key to the store."""
+        for key in list(filter(matches, self._recent)):
+            del self._recent[key]
+        writing = [
+            writer
+            for writer, (key, generation) in self._writers.items()
+            if generation.outcome and matches(key)
+        ]
+        if writing:
+            await asyncio.wait(writing)
+
+
+def _is_reusable(generation: Generation) -> bool:
+    """Where a deadline cuts a reply depends on the load at the time, and not on the request."""
+    return generation.outcome == "completed" and "deadline" not in generation.stop_reasons

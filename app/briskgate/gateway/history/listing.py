@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from briskgate.errors import NotFoundError
 from briskgate.gateway.history.records import Item, Path
-from briskgate.gateway.history.store import Thread
+from briskgate.gateway.history.store import History
 
 
 class Cursor(NamedTuple):
@@ -19,14 +19,14 @@ class Page(NamedTuple):
     has_more: bool
 
 
-async def list_items(thread: Thread, path: Path, cursor: Cursor, end: int = sys.maxsize) -> Page:
+async def list_items(history: History, path: Path, cursor: Cursor, end: int = sys.maxsize) -> Page:
     low, high = 0, end
     if cursor.after:
-        if (after := await thread.position_of(cursor.after)) is None:
+        if (after := await history.position_of(cursor.after)) is None:
             raise NotFoundError(f"There is no item {cursor.after[:100]!r}.", param="after")
         low, high = (low, min(after, high)) if cursor.newest_first else (after + 1, high)
     items: list[Item] = []
-    async for _, item in thread.items(path.positions(low, high, newest_first=cursor.newest_first)):
+    async for _, item in history.items(path.positions(low, high, newest_first=cursor.newest_first)):
         if len(items) == cursor.limit:
             return Page(items, has_more=True)
         items.append(item)

@@ -1,6 +1,6 @@
 """The stored form of history, as JSON. It is users' data: a change needs a new FORMAT.
 
-A thread is one document of the archive. It holds a conversation, or a tree of responses, or a
+A history is one document of the archive. It holds a conversation, or a tree of responses, or a
 conversation with the responses made in it:
 
     head             Head
@@ -10,12 +10,12 @@ conversation with the responses made in it:
 """
 
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import msgspec
 
-from briskgate.gateway.request import Message, ToolCall
+from briskgate.chat.messages import Message, Part, Text, ToolCall
 
 FORMAT = 1
 
@@ -24,12 +24,18 @@ def new_id(prefix: str) -> str:
     return f"{prefix}_{secrets.token_hex(16)}"
 
 
+class StoredCall(msgspec.Struct, frozen=True):
+    id: str
+    name: str
+    arguments: str
+
+
 class Item(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     id: str = msgspec.field(default_factory=lambda: new_id("msg"))
     role: Literal["system", "developer", "user", "assistant", "tool"]
     parts: list[str]
     name: str | None = None
-    call: ToolCall | None = None  # an assistant's, in place of parts
+    call: StoredCall | None = None  # an assistant's, in place of parts
     call_id: str | None = None  # of the call whose result the parts are
     is_cut_short: bool = False
     is_system_prompt: bool = False  # now or formerly; either way it is not part of a turn
@@ -42,23 +48,14 @@ class Item(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def message(self) -> Message:
         role = "system" if self.role == "developer" else self.role
-        calls = [self.call] if self.call else []
-        return Message(role, "\n".join(self.parts), self.name, calls, self.call_id)
-
-
-def join_calls(messages: Iterable[Message]) -> list[Message]:
-    """Items have one call each. In a chat, calls belong to the assistant's message before them."""
-    joined: list[Message] = []
-    for message in messages:
-        if message.calls and joined and joined[-1].role == "assistant":
-            joined[-1] = msgspec.structs.replace(joined[-1], calls=joined[-1].calls + message.calls)
-        else:
-            joined.append(message)
-    return joined
+        parts: list[Part] = [Text(text) for text in self.parts]
+        if call := self.call:
+            parts.append(ToolCall(call.id, call.name, call.arguments))
+        return Message(role, parts, self.name, self.call_id)
 
 
 class Path(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A line of history through a thread, with what spares a turn from reading all of it."""
+    """One line through a history's items, with enough counts that a turn need not read them all."""
 
     spans: list[tuple[int, int]] = []  # of positions, ascending; one unless responses branch
     turns: int = 0  # users' messages

@@ -12,8 +12,9 @@ import msgspec
 from msgspec.structs import replace
 
 from briskgate.errors import ConflictError, DamagedError, UnavailableError
+from briskgate.gateway.cache.reply_indexes import ReplyIndexes
 from briskgate.gateway.cache.responses import ResponseCache
-from briskgate.gateway.history.records import FORMAT, Conversation, Head, Item, Path
+from briskgate.gateway.history.records import FORMAT, Conversation, Head, Item, Path, Response
 from briskgate.store.contracts import HEAD, Archive, StoreDownError, StoreError
 from briskgate.telemetry.metrics import Metrics
 from briskgate.telemetry.trace import Timed
@@ -25,35 +26,31 @@ ATTEMPTS = 50
 Result = TypeVar("Result")
 
 
-class Threads:
-    """Every tenant's."""
+class HistoryStore:
+    """The histories of all tenants."""
 
     def __init__(
-        self,
-        archive: Archive,
-        cache: ResponseCache | None,
-        erase_indexes: Callable[[str], Awaitable[None]],
-        metrics: Metrics,
+        self, archive: Archive, cache: ResponseCache, indexes: ReplyIndexes, metrics: Metrics
     ) -> None:
         self.archive = archive
-        self.cache = cache
         self.is_healthy = True
-        self._erase_indexes = erase_indexes
+        self._cache = cache
+        self._indexes = indexes
         self._errors = metrics.store_errors
 
-    async def open(self, tenant: str, id_: str) -> "Thread":
+    async def open(self, tenant: str, id_: str) -> "History":
         """Its head is None if it does not exist."""
-        thread = Thread(self, tenant, id_)
-        await thread.load()
-        return thread
+        history = History(self, tenant, id_)
+        await history.load()
+        return history
 
     async def forget_copies(self, tenant: str, cache_keys: list[str]) -> None:
-        """Of deleted history: its cached replies, and the tenant's indexes of replies."""
-        if cache_keys and self.cache:
-            await self.cache.forget(cache_keys)
-        await self._erase_indexes(tenant)
+        """Erases the cached replies of deleted history, and the tenant's indexes of replies."""
+        await self._cache.forget(cache_keys)
+        await self._indexes.erase(tenant)
 
     async def checked(self, call: Awaitable[Result], *, is_write: bool = False) -> Result:
+        """Times a call to the archive, and turns its failure into an error for the client."""
         try:
             with Timed("store"):
                 result = await call
@@ -71,8 +68,8 @@ class Threads:
         return result
 
 
-class Draft:
-    """Changes to a thread, to be written all or none. A head of None deletes the thread."""
+class Transaction:
+    """Changes to a history, to be written all or none. A head of None deletes the history."""
 
     def __init__(self, head: Head | None) -> None:
         self.head = head
@@ -110,15 +107,24 @@ class Draft:
     def set_conversation(self, conversation: Conversation) -> None:
         self.head = replace(self.head or Head(), conversation=conversation)
 
+    def add_response(self, id_: str, response: Response) -> None:
+        head = self.head or Head()
+        self.fields[id_] = response
+        self.head = replace(head, responses=head.responses + 1)
+
     def remove(self, position: int, item: Item) -> None:
         self.fields[str(position)] = None  # its id stays, for listings that go on after it
         if item.cache_key:
             self.cache_keys.append(item.cache_key)
 
 
-class Thread:
-    def __init__(self, threads: Threads, tenant: str, id_: str) -> None:
-        self.id, self._key, self._threads = id_, f"{tenant}:{id_}", threads
+class History:
+    """One document of the archive. records.py describes its fields."""
+
+    def __init__(self, store: HistoryStore, tenant: str, id_: str) -> None:
+        self.id = id_
+        self._key = f"{tenant}:{id_}"
+        self._store = store
         self._tenant = tenant
         self.head: Head | None = None
         self._stored_head: bytes | None = None
@@ -147,28 +153,28 @@ class Thread:
                 if value:
                     yield position, _decode(value, Item)
 
-    async def update(self, change: Callable[[Draft], Awaitable[None]]) -> None:
+    async def update(self, change: Callable[[Transaction], Awaitable[None]]) -> None:
         """If another writer gets in first, `change` is called again on what that one left."""
         for attempt in range(ATTEMPTS):
-            await change(draft := Draft(self.head))
-            head = draft.head and replace(draft.head, revision=secrets.token_hex(8))
-            fields = (draft.fields if head else {}) | {HEAD: head}
+            await change(transaction := Transaction(self.head))
+            head = transaction.head and replace(transaction.head, revision=secrets.token_hex(8))
+            fields = (transaction.fields if head else {}) | {HEAD: head}
             encoded = {k: None if v is None else msgspec.json.encode(v) for k, v in fields.items()}
-            write = self._threads.archive.write(self._key, self._stored_head, encoded)
-            if await self._threads.checked(write, is_write=True):
+            write = self._store.archive.write(self._key, self._stored_head, encoded)
+            if await self._store.checked(write, is_write=True):
                 self.head, self._stored_head = head, encoded[HEAD]
-                if draft.deletes:
-                    await self.forget_copies(draft.cache_keys)
+                if transaction.deletes:
+                    await self.forget_copies(transaction.cache_keys)
                 return
             await asyncio.sleep(random.uniform(0, 0.002 * attempt))
             await self.load()
         raise ConflictError("Too many calls are changing this history at once.", code="conflict")
 
     async def forget_copies(self, cache_keys: list[str]) -> None:
-        await self._threads.forget_copies(self._tenant, cache_keys)
+        await self._store.forget_copies(self._tenant, cache_keys)
 
     async def _read(self, fields: list[str]) -> list[bytes | None]:
-        return await self._threads.checked(self._threads.archive.read(self._key, fields))
+        return await self._store.checked(self._store.archive.read(self._key, fields))
 
 
 class _Versioned(msgspec.Struct):

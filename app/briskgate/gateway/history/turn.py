@@ -1,140 +1,110 @@
-"""One turn on stored history: recall what fits, and afterwards store the question and answer."""
+"""One turn of a chat: the request with its history, and afterwards the storing of its answer."""
 
-import sys
+import asyncio
 import time
-from typing import Any
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from briskgate.errors import ConflictError, InvalidRequestError
-from briskgate.gateway.events import Delta
-from briskgate.gateway.history.records import Conversation, Head, Item, Path, Response, join_calls
-from briskgate.gateway.history.store import Draft, Thread
-from briskgate.gateway.reply import Reply
-from briskgate.gateway.request import Chat, Message, ToolCall
-
-CHARACTERS_PER_TOKEN = 16  # far more than any chat has, so reading that much fills a context
-FRAMING_CHARACTERS = 20
-BUDGET_SLACK = 1.25  # a budget that has grown by more than this looks again at dropped turns
+from briskgate.chat.turns import turn_starts
+from briskgate.errors import ConflictError
+from briskgate.gateway.history.continuation import Answer, Continuation
+from briskgate.gateway.history.records import Conversation, Head, Path, Response
+from briskgate.gateway.history.store import History, Transaction
+from briskgate.gateway.request import Request
 
 
-class Turn:
-    """The work does not grow with the history: only the last prompt's window is read."""
+class Recalled(NamedTuple):
+    """The stored history as a turn found it."""
 
-    def __init__(
-        self,
-        thread: Thread,
-        path: Path,
-        items: list[Item],
-        *,
-        conversation_id: str | None = None,
-        instructions: str | None = None,
-        new_system: bool = False,
-    ) -> None:
-        """With `new_system`, system items that lead `items` replace the stored system prompt."""
-        self.thread, self._path, self._items = thread, path, items
-        self._conversation_id, self._new_system = conversation_id, new_system
-        self._instructions = [Message("system", instructions)] if instructions else []
-        self._birth = thread.head.birth if thread.head else None
-        self._turn_starts: list[int] = []  # the positions of the recalled turns
-        self._room = 0  # about how many tokens the system prompt leaves for turns
-        self.skipped_turns = 0
-
-    async def recall(self, budget: int, context: int, *, may_drop: bool) -> Chat:
-        path, new = self._path, Chat.of([item.message for item in self._items])
-        system = [item.message async for _, item in self.thread.items(path.system)]
-        if new.system and self._new_system:
-            if new.system == system:  # clients that send it with every turn store it once
-                self._items = self._items[len(system) :]
-            system, new = new.system, Chat(new.messages)
-        elif not path.turns:
-            system, new = system + new.system, Chat(new.messages)
-        system = self._instructions + system
-
-        self._room = max(1, budget - sum(len(message.content) for message in system) // 4)
-        has_window = may_drop and self._room <= path.window_budget * BUDGET_SLACK
-        earlier = await self._read_turns(path.window_start if has_window else 0, context)
-        if not (system or earlier or self._items):
-            raise InvalidRequestError("There is no input, and no history.", param="input")
-        return Chat(join_calls(earlier + new.system + new.messages), system)
-
-    async def store(self, reply: Reply, details: dict[str, Any] | None = None) -> None:
-        """All of it or none. With `details`, also as the response that they describe."""
-        answer = answer_items(reply)
-        items = self._items + answer
-
-        async def change(draft: Draft) -> None:
-            head = draft.head or Head()
-            if self._birth not in (None, head.birth):
-                await self.thread.forget_copies([reply.cache_key] if reply.cache_key else [])
-                raise ConflictError(
-                    "The history was deleted during this turn, which is not stored.",
-                    code="deleted",
-                    forbid_retry=True,  # a chat would create it again
-                )
-            conversation = None
-            if self._conversation_id is not None:  # it may have grown since it was recalled
-                conversation = head.conversation or Conversation(
-                    self._conversation_id, int(time.time()), {}
-                )
-            before = conversation.path if conversation else self._path
-            path = replace(
-                draft.append(before, items, new_system=self._new_system),
-                window_start=self._window_start(reply.dropped_turns, head.length),
-                window_budget=self._room,
-            )
-            if conversation:
-                draft.set_conversation(replace(conversation, path=path))
-            if details and draft.head:
-                own_items = None if conversation else (head.length, head.length + len(items))
-                draft.fields[details["id"]] = Response(details, path, own_items, len(answer))
-                draft.head = replace(draft.head, responses=head.responses + 1)
-
-        await self.thread.update(change)
-
-    async def _read_turns(self, start: int, context: int) -> list[Message]:
-        """From `start`, or else the newest that more than fill the context."""
-        messages, unread, is_whole = list[Message](), context * CHARACTERS_PER_TOKEN, not start
-        positions = self._path.positions(start, sys.maxsize, newest_first=True)
-        kept, self._turn_starts, self.skipped_turns = 0, [], 0  # a fallback recalls afresh
-        async for position, item in self.thread.items(positions):
-            if item.is_system_prompt:
-                continue
-            messages.append(item.message)
-            unread -= len(messages[-1].text) + FRAMING_CHARACTERS
-            if item.role == "user":
-                self._turn_starts.append(position)
-                kept = len(messages)
-                if unread < 0:
-                    is_whole = False
-                    break
-            elif item.is_system and 0 < kept == len(messages) - 1:
-                self._turn_starts[-1], kept = position, kept + 1  # it opens that turn
-        self._turn_starts.reverse()
-        if not is_whole:
-            self.skipped_turns = self._path.turns - len(self._turn_starts)
-            del messages[kept:]  # an answer whose question has been deleted
-        return messages[::-1]
-
-    def _window_start(self, dropped_turns: int, first_new: int) -> int:
-        if not dropped_turns:
-            return 0
-        new = [at for at, item in enumerate(self._items, first_new) if item.role == "user"]
-        for index in range(len(new)):
-            while new[index] > first_new and self._items[new[index] - first_new - 1].is_system:
-                new[index] -= 1
-        return [*self._turn_starts, *new, first_new][dropped_turns - self.skipped_turns]
+    history: History
+    birth: str | None  # of its head; None if it did not exist
+    path: Path
+    continuation: Continuation
+    turn_starts: list[int]  # the positions of the turns that were read
+    room: int  # about how many tokens the system prompt left for turns
 
 
-def answer_items(reply: Reply) -> list[Item]:
-    """Of its one choice so far: the message, unless there are only calls, and then the calls."""
-    (choice,) = reply.completion().choices or [Delta(0, "")]
-    message = Item(id=reply.part_id("msg"), role="assistant", parts=[choice.text])
-    items = [message] if choice.text or not choice.calls else []
-    for piece in choice.calls:
-        call = ToolCall(reply.part_id("call", 0, piece.index), piece.name or "", piece.arguments)
-        items.append(
-            Item(id=reply.part_id("fc", piece.index), role="assistant", parts=[], call=call)
+class Turn(NamedTuple):
+    request: Request
+    skipped_turns: int = 0  # old ones that were not even read
+    recalled: Recalled | None = None  # None for a request without stored history
+
+    @property
+    def history_id(self) -> str | None:
+        return self.recalled.history.id if self.recalled else None
+
+    @property
+    def is_stored(self) -> bool:
+        if not self.recalled:
+            return False
+        continuation = self.recalled.continuation
+        return bool(continuation.conversation_id or continuation.describe)
+
+    async def store(self, answer: Answer) -> None:
+        """Stores the new items and their answer, all or none.
+
+        Once begun it runs to its end even if the client leaves. It may have to erase the cached
+        copy of an answer whose history has been deleted.
+        """
+        if not (recalled := self.recalled):
+            return
+        dropped_turns = answer.dropped_turns
+
+        async def change(transaction: Transaction) -> None:
+            await _require_same_history(recalled, transaction, answer)
+            first_new = transaction.head.length if transaction.head else 0
+            window_start = 0
+            if dropped_turns:
+                starts = _turn_starts(recalled, first_new)
+                window_start = starts[dropped_turns - self.skipped_turns]
+            _append(recalled, transaction, answer, window_start)
+
+        storing = asyncio.create_task(recalled.history.update(change))
+        try:
+            await asyncio.shield(storing)
+        except asyncio.CancelledError:
+            await asyncio.gather(storing, return_exceptions=True)
+            raise
+
+
+async def _require_same_history(
+    recalled: Recalled, transaction: Transaction, answer: Answer
+) -> None:
+    if recalled.birth and recalled.birth != (transaction.head and transaction.head.birth):
+        await recalled.history.forget_copies([answer.cache_key] if answer.cache_key else [])
+        raise ConflictError(
+            "The history was deleted during this turn, which is not stored.",
+            code="deleted",
+            forbid_retry=True,  # a chat would create it again
         )
-    items[-1] = replace(items[-1], is_cut_short=choice.is_cut_short)
-    return [replace(item, cache_key=reply.cache_key) for item in items]
+
+
+def _turn_starts(recalled: Recalled, first_new: int) -> list[int]:
+    """The position of each turn of the prompt. New items without a user's message are the last."""
+    new_starts = turn_starts(item.message.role for item in recalled.continuation.items)
+    return [*recalled.turn_starts, *(first_new + start for start in new_starts), first_new]
+
+
+def _append(
+    recalled: Recalled, transaction: Transaction, answer: Answer, window_start: int
+) -> None:
+    continuation = recalled.continuation
+    head = transaction.head or Head()
+    answer_items = [replace(item, cache_key=answer.cache_key) for item in answer.items]
+    items = continuation.items + answer_items
+
+    conversation = None
+    path = recalled.path
+    if id_ := continuation.conversation_id:
+        conversation = head.conversation or Conversation(id_, int(time.time()), {})
+        path = conversation.path  # which may have grown since it was recalled
+    path = transaction.append(path, items, new_system=continuation.is_chat)
+    path = replace(path, window_start=window_start, window_budget=recalled.room)
+
+    if conversation:
+        transaction.set_conversation(replace(conversation, path=path))
+    if continuation.describe:
+        own_items = None if conversation else (head.length, head.length + len(items))
+        response = Response(continuation.describe(answer), path, own_items, len(answer_items))
+        transaction.add_response(answer.response_id, response)

@@ -1,61 +1,33 @@
-"""What answering needs from a model, whether workers run it or upstreams."""
+"""What the gateway needs from a model, whether our workers run it or upstreams do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
+from typing import Any, Generic, NamedTuple
 
 from msgspec.structs import replace
+from typing_extensions import TypeVar
 
+from briskgate.chat.messages import Message
 from briskgate.gateway.generation import Generation
-from briskgate.gateway.request import CachePolicy, Chat, Message, Request
+from briskgate.gateway.request import PROSE_RULES, CachePolicy, Request, StopRules
+from briskgate.pool.process import WorkerProcess
 from briskgate.settings import ModelEntry
 
 REPLY_ROOM = 1024  # for a reply of no stated length; at most a quarter of the context
 
+Encoded = TypeVar("Encoded", default=Any)  # what a backend's `encode` hands to its `submit`
 
-class Order(NamedTuple):
-    """A request that is to be generated."""
+
+class Job(NamedTuple):
+    """A whole request, with its history and defaults, that is to be generated."""
 
     request: Request
-    scope: str
-    policy: CachePolicy
-    due: float | None
-    priority: int
-    may_wait: bool  # for a worker that is being replaced
-
-
-class Backend(ABC):
-    def __init__(self, entry: ModelEntry, fingerprint: str, context: int) -> None:
-        self.entry, self.name = entry, entry.served_name
-        self.fingerprint, self.context = fingerprint, context
-
-    @property
-    def date(self) -> str | None:
-        """What, besides the request, decides a reply."""
-        return None
-
-    @abstractmethod
-    def is_greedy(self, request: Request) -> bool: ...
-
-    @abstractmethod
-    async def prepare(self, order: Order) -> Callable[[], Generation]:
-        """Does all that takes time, and returns what admits and starts it. Either may refuse."""
-
-    async def prefill(self, request: Request, scope: str) -> "Prefill":
-        return Prefill(self.name)
-
-    def with_system_prompt(self, request: Request) -> Request:
-        """The configured one, for a chat that has none."""
-        chat, text = request.prompts[0], self.entry.system_prompt
-        if text and isinstance(chat, Chat) and not chat.system:
-            return replace(request, prompts=[replace(chat, system=[Message("system", text)])])
-        return request
-
-    def prompt_budget(self, request: Request) -> int:
-        """Room for the reply is made only by dropping history, never by refusing a request."""
-        room = min(request.max_tokens or min(REPLY_ROOM, self.context // 4), self.context // 2)
-        budget = self.context - (max(room, 1) if request.truncate else 1)
-        return min(budget, self.entry.max_prompt_tokens or budget)
+    scope: str  # the tenant and the exact model, within which KV and replies are shared
+    policy: CachePolicy = CachePolicy()
+    due: float | None = None  # its deadline, by perf_counter
+    priority: int = 0
+    may_wait: bool = True  # for a worker that is being replaced; False if there is a fallback
 
 
 class Prefill(NamedTuple):
@@ -64,3 +36,100 @@ class Prefill(NamedTuple):
     prompt_tokens: int = 0
     cached_tokens: int = 0
     dropped_turns: int = 0
+
+
+class Status(NamedTuple):
+    """A model's rows in each list of /status."""
+
+    models: Sequence[dict[str, Any]] = ()
+    workers: Sequence[dict[str, Any]] = ()
+    upstreams: Sequence[dict[str, Any]] = ()
+
+
+class Backend(ABC, Generic[Encoded]):
+    """One for each model, for as long as the gateway runs, loaded or not."""
+
+    def __init__(self, entry: ModelEntry) -> None:
+        self.entry = entry
+        self.name = entry.served_name
+        self._default_rules = StopRules.of(entry.early_stop)
+
+    @abstractmethod
+    async def start(self) -> None:
+        """Makes it ready for requests, or raises StartupError."""
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Fails the generations that are still running. It may be called again."""
+
+    @property
+    @abstractmethod
+    def is_ready(self) -> bool: ...
+
+    @abstractmethod
+    def status(self) -> Status: ...
+
+    @property
+    def workers(self) -> Sequence[WorkerProcess]:
+        return ()
+
+    def with_defaults(self, request: Request) -> Request:
+        """Fills in the model's own stop rules."""
+        rules = request.stop.over(self._default_rules)
+        if request.output.is_constrained:
+            rules = replace(rules, **dict.fromkeys(PROSE_RULES))
+        return replace(request, stop=rules)
+
+    def with_system_prompt(self, request: Request) -> Request:
+        """Gives the model's own system prompt to a chat that has none."""
+        text = self.entry.system_prompt
+        if text and (chat := request.chat) and not chat.system:
+            return replace(request, prompts=[replace(chat, system=[Message.of("system", text)])])
+        return request
+
+    def use(self) -> AbstractAsyncContextManager[None]:
+        """Keeps the model loaded. Every member below this one is only for use within it."""
+        return nullcontext()
+
+    @property
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Changes whenever the same request could get another reply."""
+
+    @property
+    @abstractmethod
+    def context(self) -> int:
+        """The most tokens that a prompt and its reply can have together."""
+
+    @property
+    def template_date(self) -> str | None:
+        """Today's date if the chat template prints it, since it then belongs in the cache key."""
+        return None
+
+    @abstractmethod
+    def is_greedy(self, request: Request) -> bool: ...
+
+    def prompt_budget(self, request: Request) -> int:
+        """The most tokens that the prompt may have.
+
+        Room for the reply is made only by dropping history, never by refusing a request.
+        """
+        reply = request.max_tokens or min(REPLY_ROOM, self.context // 4)
+        room = max(min(reply, self.context // 2), 1) if request.truncate else 1
+        budget = self.context - room
+        return min(budget, self.entry.max_prompt_tokens or budget)
+
+    @abstractmethod
+    async def encode(self, job: Job) -> Encoded:
+        """Turns the request into what the model takes. Raises RequestError if it cannot."""
+
+    @abstractmethod
+    def submit(self, job: Job, encoded: Encoded) -> Generation:
+        """Starts the generation, or raises RequestError if there is no room for it.
+
+        It does not await, so no identical request can start between the cache's last look and this.
+        """
+
+    async def prefill(self, request: Request, scope: str) -> Prefill:
+        """Computes a prompt ahead of its request, if the model can."""
+        return Prefill(self.name)

@@ -2,6 +2,7 @@
 
 from briskgate.gateway.events import CallPiece
 from briskgate.gateway.output.stopping.sequences import unfinished_start
+from briskgate.gateway.prompt.structure.grammar import Structure
 from briskgate.gateway.prompt.structure.syntax import CallSyntax
 
 
@@ -13,7 +14,7 @@ class CallParser:
         self._marker = syntax.marker if may_follow_text else None
         self._headings = self._headings_after(syntax.opening)
         self._held = ""  # what may be the start of a heading: all that precedes the arguments
-        self._is_text = False  # for good
+        self._is_text = False  # the reply can no longer turn out to be a call
         self._depth, self._is_in_string, self._is_escaped = 0, False, False
         self._is_in_arguments = False
         self.calls = 0
@@ -66,3 +67,11 @@ class CallParser:
             self._is_in_string = char == '"'
             self._depth += (char == "{") - (char == "}")
             self._is_in_arguments = self._depth > 0
+
+
+def new_parser(structure: Structure) -> CallParser | None:
+    """None if the reply cannot hold a call."""
+    if not structure.tool_names:
+        return None
+    may_follow_text = bool(structure.grammar.trigger) and not structure.grammar.is_anchored
+    return CallParser(structure.syntax, structure.tool_names, may_follow_text=may_follow_text)

@@ -12,12 +12,12 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from briskgate.chat.messages import Chat
 from briskgate.errors import InvalidRequestError, StartupError
 from briskgate.gateway.prompt.structure import fallback
 from briskgate.gateway.prompt.structure.syntax import learn_syntax
 from briskgate.gateway.prompt.template_input import as_template_input
 from briskgate.gateway.prompt.tokenizer import Tokenizer
-from briskgate.gateway.request import Chat
 from briskgate.model_files import read_json
 
 # For base models, which have no template. A reply ends where the model starts another turn.
@@ -47,12 +47,12 @@ class ChatTemplate:
 
     @property
     def date(self) -> str | None:
-        """What, besides the chat, decides the rendering."""
+        """Today's date if the template prints it, since the prompt then changes each day."""
         return _format_today("%F") if self._reads_date else None
 
     def render(self, chat: Chat, *, open_reply: bool = True) -> str:
         """For Tokenizer.encode: the only control tokens left in it are the template's own."""
-        messages, tools = as_template_input(chat, self._tokenizer.shield)
+        messages, tools = as_template_input(chat, self._tokenizer.escape)
         template = self._default
         if tools or any(message.calls or message.call_id for message in chat.messages):
             if self.has_tools:

@@ -1,54 +1,52 @@
-"""A chat in the shapes that transformers gives to templates, with all of its text shielded."""
+"""A chat in the shapes that transformers gives to templates, with all of its text escaped."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import pydantic_core
 
-from briskgate.gateway.request import Chat, Message, Tool, ToolCall
+from briskgate.chat.messages import Chat, Message
+from briskgate.chat.writing import Json, message_json, tool_json
 from briskgate.hashing import digest
 
-Json = dict[str, Any]
 
+def as_template_input(chat: Chat, escape: Callable[[str], str]) -> tuple[list[Json], list[Json]]:
+    """Returns its messages and its tools."""
 
-def as_template_input(chat: Chat, shield: Callable[[str], str]) -> tuple[list[Json], list[Json]]:
-    """Its messages and its tools."""
-
-    def shielded(value: Any) -> Any:
+    def escaped(value: Any) -> Any:
         if isinstance(value, dict):
-            return {shield(key): shielded(each) for key, each in value.items()}
+            return {escape(key): escaped(each) for key, each in value.items()}
         if isinstance(value, list):
-            return list(map(shielded, value))
-        return shield(value) if isinstance(value, str) else value
+            return list(map(escaped, value))
+        return escape(value) if isinstance(value, str) else value
 
-    def spell(message: Message) -> Json:
-        spelled: Json = {"role": message.role, "content": shield(message.content)}
-        if name := message.name or called.get(message.call_id or ""):
-            spelled["name"] = shield(name)
-        if message.calls:
-            spelled["tool_calls"] = shielded(list(map(_call, message.calls)))
+    def write(message: Message) -> Json:
+        written = message_json(message)
+        written["content"] = escape(written["content"])
+        if name := message.name or tool_names.get(message.call_id or ""):
+            written["name"] = escape(name)
+        if calls := written.get("tool_calls"):
+            written["tool_calls"] = escaped(list(map(_for_template, calls)))
         if message.call_id:
-            spelled["tool_call_id"] = _short_id(message.call_id)
-        return spelled
+            written["tool_call_id"] = _short_id(message.call_id)
+        return written
 
-    called = {call.id: call.name for message in chat.messages for call in message.calls}
-    tools = shielded(list(map(spell_tool, chat.tools)))
-    return list(map(spell, chat.system + chat.messages)), tools
-
-
-def spell_tool(tool: Tool) -> Json:
-    parameters = pydantic_core.from_json(tool.parameters)
-    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
-    return {"type": "function", "function": function}
+    tool_names = {call.id: call.name for message in chat.messages for call in message.calls}
+    tools = escaped(list(map(tool_json, chat.tools)))
+    return list(map(write, chat.system + chat.messages)), tools
 
 
-def _call(call: ToolCall) -> Json:
-    try:  # this parser limits nesting, and refuses half a surrogate pair
-        arguments = pydantic_core.from_json(call.arguments or "{}", allow_inf_nan=False)
-    except ValueError:
-        arguments = call.arguments
-    function = {"name": call.name, "arguments": arguments}
-    return {"id": _short_id(call.id), "type": "function", "function": function}
+def _for_template(call: Json) -> Json:
+    """Templates take a call's arguments as an object, where the API has them as text."""
+    arguments = call["function"]["arguments"]
+    # This parser limits nesting, and refuses half a surrogate pair.
+    with contextlib.suppress(ValueError):
+        arguments = pydantic_core.from_json(arguments or "{}", allow_inf_nan=False)
+    return call | {
+        "id": _short_id(call["id"]),
+        "function": call["function"] | {"arguments": arguments},
+    }
 
 
 def _short_id(id_: str) -> str:

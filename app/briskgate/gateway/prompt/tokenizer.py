@@ -10,7 +10,7 @@ import tokenizers
 from tokenizers import AddedToken
 
 from briskgate.errors import StartupError
-from briskgate.gateway.output.detokenizer import Pieces
+from briskgate.gateway.prompt.pieces import Pieces
 from briskgate.hashing import digest
 from briskgate.model_files import read_json
 
@@ -34,7 +34,7 @@ class _TokenizerFile(msgspec.Struct):
 class Tokenizer:
     """The inner tokenizer reads every control token as plain text, and has a secret alias for each.
 
-    `encode` swaps control tokens for their aliases, but for those that `shield` has hidden. The
+    `encode` swaps control tokens for their aliases, but for those that `escape` has hidden. The
     text is still encoded in one piece, so its tokens are exactly those that the model expects.
     """
 
@@ -65,8 +65,8 @@ class Tokenizer:
     def spells_added_token(self, text: str) -> bool:
         return bool(self._any_added.search(text))
 
-    def shield(self, text: str) -> str:
-        return self._controls.sub(lambda match: self._shields[match[0]], text)
+    def escape(self, text: str) -> str:
+        return self._controls.sub(lambda match: self._escapes[match[0]], text)
 
     def encode(self, text: str, *, add_special_tokens: bool, limit: int) -> list[int] | None:
         """None if the text is far beyond `limit` tokens, which is found without reading it all."""
@@ -112,10 +112,10 @@ class Tokenizer:
         )
         self._inner.encode_special_tokens = True
         self._real_ids = {self._inner.token_to_id(alias): id_ for id_, alias in aliases.items()}
-        self._shields = {token.content: f"{secret}1{id_:07}" for id_, token in controls.items()}
+        self._escapes = {token.content: f"{secret}1{id_:07}" for id_, token in controls.items()}
         self._swaps = {token.content: aliases[id_] for id_, token in controls.items()}
-        self._swaps |= {shield: text for text, shield in self._shields.items()}
-        any_control = "|".join(map(re.escape, sorted(self._shields, key=len, reverse=True)))
+        self._swaps |= {escape: text for text, escape in self._escapes.items()}
+        any_control = "|".join(map(re.escape, sorted(self._escapes, key=len, reverse=True)))
         self._controls = re.compile(any_control or "(?!)")
         self._marks = re.compile(rf"{self._controls.pattern}|{secret}1\d{{7}}")
 

@@ -63,6 +63,7 @@ class CpuRunner:
             activations="int16" if self.weights["0.up"].dtype == PAIRS else "int8",
             weight_bytes=weight_types.total(),
             weight_types=dict(weight_types),
+            batch_invariant=True,
             vocab_size=decoder.vocab_size,
             context=context,
             block_tokens=BLOCK_TOKENS,

@@ -7,10 +7,10 @@ from pydantic import Field
 
 from briskgate.api.access import caller_of
 from briskgate.api.body import documented, read_body
-from briskgate.api.calls import gateway_of
 from briskgate.api.json_response import json_response
 from briskgate.api.openai.fields import Metadata
 from briskgate.api.openai.items import InputItems, ListQuery, item_json, page_json
+from briskgate.api.state import gateway_of
 from briskgate.gateway.history.conversations import StoredConversation
 from briskgate.gateway.history.listing import Page
 from briskgate.gateway.history.records import new_id
@@ -89,7 +89,7 @@ async def delete_conversation(request: Request, conversation_id: str) -> Respons
 
 
 async def _open(http: Request, id_: str) -> StoredConversation:
-    return await StoredConversation.open(gateway_of(http).threads, caller_of(http).tenant, id_)
+    return await StoredConversation.open(gateway_of(http).histories, caller_of(http).tenant, id_)
 
 
 def _describe(conversation: StoredConversation) -> Response:

@@ -5,15 +5,15 @@ from functools import partial
 from fastapi import APIRouter, Request, Response
 
 from briskgate.api.body import documented, read_body
-from briskgate.api.calls import gateway_of, make_call
-from briskgate.api.delivery import Delivery, unless_abandoned
+from briskgate.api.delivery import Delivery
+from briskgate.api.disconnect import unless_abandoned
 from briskgate.api.json_response import json_response
+from briskgate.api.openai.calls import make_call
 from briskgate.api.openai.chat import ChatBody, ChatFormat
 from briskgate.api.openai.choices import ChoicesFormat
 from briskgate.api.openai.completions import CompletionBody, CompletionFormat
 from briskgate.api.openai.fields import GenerationBody
-from briskgate.gateway.answering import Call
-from briskgate.gateway.history.conversations import StoredConversation
+from briskgate.api.state import gateway_of
 
 BODIES = (ChatBody, CompletionBody)
 router = APIRouter(prefix="/v1")
@@ -21,21 +21,18 @@ router = APIRouter(prefix="/v1")
 
 @router.post("/chat/completions", openapi_extra=documented(ChatBody))
 async def chat_completions(request: Request) -> Response:
-    body = await read_body(request, ChatBody)
-    return await _generate(request, body, await _chat_call(request, body), ChatFormat)
+    return _deliver(request, await read_body(request, ChatBody), ChatFormat)
 
 
 @router.post("/completions", openapi_extra=documented(CompletionBody))
 async def completions(request: Request) -> Response:
-    body = await read_body(request, CompletionBody)
-    call = make_call(request, body, body.to_request())
-    return await _generate(request, body, call, CompletionFormat)
+    return _deliver(request, await read_body(request, CompletionBody), CompletionFormat)
 
 
 @router.post("/prefill", openapi_extra=documented(ChatBody))
 async def prefill(request: Request) -> Response:
     """Compute a chat's prompt at idle priority. Nothing is generated, and no turn is stored."""
-    call = await _chat_call(request, await read_body(request, ChatBody))
+    call = make_call(request, await read_body(request, ChatBody))
     if not (done := await unless_abandoned(gateway_of(request).prefill(call), request.receive)):
         return Response(status_code=204)  # to nobody
     usage = {
@@ -49,21 +46,8 @@ async def prefill(request: Request) -> Response:
     )
 
 
-async def _chat_call(http: Request, body: ChatBody) -> Call:
-    call = make_call(http, body, body.to_request())
-    if not body.conversation:
-        return call
-    threads = gateway_of(http).threads
-    conversation = await StoredConversation.open(threads, call.tenant, body.conversation)
-    return call._replace(turn=conversation.begin_chat_turn(body.to_items()))
-
-
-async def _generate(
-    http: Request, body: GenerationBody, call: Call, wire_format: type[ChoicesFormat]
-) -> Response:
-    gateway = gateway_of(http)
-    reply = await gateway.open(call)
-    if call.turn:
-        reply.keep = partial(call.turn.store, reply)
-    wire = wire_format(reply, call.request, with_usage=body.stream_options.include_usage)
-    return Delivery(wire, stream=body.stream)
+def _deliver(http: Request, body: GenerationBody, wire_format: type[ChoicesFormat]) -> Response:
+    call = make_call(http, body)
+    with_usage = body.stream_options.include_usage
+    make_wire = partial(wire_format, request=call.request, with_usage=with_usage)
+    return Delivery(gateway_of(http), call, make_wire, stream=body.stream)

@@ -2,8 +2,8 @@
 
 from fastapi import APIRouter, Request, Response
 
-from briskgate.api.calls import gateway_of
 from briskgate.api.json_response import json_response
+from briskgate.api.state import gateway_of
 from briskgate.api.wire import Json
 
 router = APIRouter(prefix="/v1/models")

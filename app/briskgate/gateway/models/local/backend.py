@@ -2,72 +2,178 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any, NamedTuple
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from briskgate.gateway.generation import Generation
-from briskgate.gateway.models.backend import Backend, Order, Prefill
-from briskgate.gateway.models.local.decoding import Choice, Shared
-from briskgate.gateway.models.local.model import Model
-from briskgate.gateway.models.local.sequences import prefill_job, reply_jobs
-from briskgate.gateway.output.stopping.regex import TimeBudget
+from briskgate.gateway.models.backend import Backend, Job, Prefill, Status
+from briskgate.gateway.models.local.decoding import TokenDecoder
+from briskgate.gateway.models.local.memory import MemoryBudget
+from briskgate.gateway.models.local.sequences import prefill_sequence, reply_sequences
+from briskgate.gateway.models.local.slot import ModelSlot
+from briskgate.gateway.models.running import RunningGenerations
+from briskgate.gateway.output.detokenizer import Detokenizer
+from briskgate.gateway.output.pipeline import Pipeline
+from briskgate.gateway.prompt.encoder import EncodedPrompt
 from briskgate.gateway.prompt.structure.checker import SchemaChecker
-from briskgate.gateway.request import Chat, Request
+from briskgate.gateway.prompt.structure.grammar import Structure
+from briskgate.gateway.request import Request
+from briskgate.pool.dispatch import Dispatcher
 from briskgate.pool.pool import Pool
+from briskgate.pool.process import WorkerProcess
+from briskgate.protocol import Generate, ModelFacts
+from briskgate.settings import ModelEntry
+from briskgate.telemetry.metrics import Metrics
 from briskgate.telemetry.trace import Timed
 
 PREFILL_SECONDS = 30  # by then its user has long stopped typing
 
 
-class LocalBackend(Backend):
-    def __init__(self, model: Model, pool: Pool, checker: SchemaChecker) -> None:
-        super().__init__(model.entry, model.fingerprint, model.facts.context)
-        self._model, self._pool, self._checker = model, pool, checker
+class EncodedRequest(NamedTuple):
+    prompts: list[EncodedPrompt]
+    sequences: list[Generate]  # one for each choice
+    structure: Structure | None
+
+
+class LocalBackend(Backend[EncodedRequest]):
+    def __init__(
+        self,
+        entry: ModelEntry,
+        pool: Pool,
+        budget: MemoryBudget,
+        checker: SchemaChecker,
+        metrics: Metrics,
+    ) -> None:
+        """All local models share the `budget` and the `checker`."""
+        super().__init__(entry)
+        self._pool = pool
+        self._checker = checker
+        self._slot = ModelSlot(entry, pool, budget, metrics)
+        self._running = RunningGenerations(self.name, metrics)
+
+    async def start(self) -> None:
+        await self._slot.start()
+
+    async def close(self) -> None:
+        await self._slot.close()
+        await self._running.close()
+        await self._checker.close()
 
     @property
-    def date(self) -> str | None:
-        return self._model.template.date
+    def is_ready(self) -> bool:
+        return self.entry.lazy or self._pool.is_ready
+
+    @property
+    def workers(self) -> Sequence[WorkerProcess]:
+        return self._pool.workers
+
+    def status(self) -> Status:
+        model = {
+            "name": self.name,
+            "aliases": self.entry.aliases,
+            "adapter": self.entry.adapter,
+            "lazy": self.entry.lazy,
+            "state": self._slot.state,
+            "memory_bytes": self._slot.memory_bytes,
+        }
+        return Status(models=[model], workers=list(map(self._worker_status, self.workers)))
+
+    def with_defaults(self, request: Request) -> Request:
+        """No worker reads the extra fields, so they must not keep equal replies apart."""
+        return replace(super().with_defaults(request), extra=None)
+
+    def use(self) -> AbstractAsyncContextManager[None]:
+        return self._slot.use()
+
+    @property
+    def fingerprint(self) -> str:
+        return self._slot.encoder.fingerprint
+
+    @property
+    def context(self) -> int:
+        return self._slot.encoder.facts.context
+
+    @property
+    def template_date(self) -> str | None:
+        return self._slot.encoder.template.date
 
     def is_greedy(self, request: Request) -> bool:
-        return self._model.sampling(request).is_greedy
+        return self._slot.encoder.sampling(request).is_greedy
 
-    async def prepare(self, order: Order) -> Callable[[], Generation]:
-        model, dispatcher, request = self._model, self._pool.dispatcher, order.request
-        choices = len(request.prompts) * request.n
-        dispatcher.check_room(order.scope, choices, may_wait=order.may_wait)  # before tokenizing
+    async def encode(self, job: Job) -> EncodedRequest:
+        encoder = self._slot.encoder
+        request = job.request
+        # A full queue refuses before the work of tokenizing is done, and again after it.
+        self._pool.dispatcher.check_room(job.scope, request.choices, may_wait=job.may_wait)
         with Timed("tokenize"):
-            prompts = await model.encode(request, self.prompt_budget(request))
-            prediction = await model.encode_prediction(request)
-            if structure := model.structure(request):
+            prompts = await encoder.encode(request, self.prompt_budget(request))
+            prediction = await encoder.encode_prediction(request)
+            if structure := encoder.structure(request):
                 await self._checker.check(structure.schemas)
         grammar = structure.grammar if structure else None
-        jobs = reply_jobs(model, order, [prompt.ids for prompt in prompts], grammar, prediction)
-        if isinstance(request.prompts[0], Chat):
-            request = replace(request, stop=request.stop + model.template.stops)
+        sequences = reply_sequences(encoder, job, prompts, grammar, prediction)
+        return EncodedRequest(prompts, sequences, structure)
 
-        def start() -> Generation:
-            dispatcher.check_room(order.scope, choices, may_wait=order.may_wait)
-            if target_ms := self.entry.latency_target_ms:
-                dispatcher.check_latency(jobs[0], target_ms / 1000)
-            generation = Generation(choices, prompts[0].dropped_turns)
-            generation.may_be_refused = bool(order.due or grammar)
-            pieces = model.tokenizer.pieces
-            shared = Shared(request, generation, pieces, structure, order.due, TimeBudget())
-            for index, job in enumerate(jobs):
-                choice = Choice(index, job, prompts[index // request.n], shared)
-                choice.cancel = dispatcher.submit(job, choice)
-                generation.on_end.append(choice.cancel)
-            return generation
+    def submit(self, job: Job, encoded: EncodedRequest) -> Generation:
+        encoder = self._slot.encoder
+        dispatcher = self._pool.dispatcher
+        request = job.request
+        prompts, sequences, structure = encoded
+        dispatcher.check_room(job.scope, request.choices, may_wait=job.may_wait)
+        if target_ms := self.entry.latency_target_ms:
+            dispatcher.check_latency(sequences[0], target_ms / 1000)
 
-        return start
+        generation = Generation(
+            request.choices,
+            prompts[0].dropped_turns,
+            due=job.due,
+            may_be_refused=bool(job.due or structure),
+        )
+        echoes = [prompt.echo for prompt in prompts]
+        pipeline = Pipeline(encoder.with_template_stops(request), generation, structure, echoes)
+        spelled = structure.spelled_tokens if structure else frozenset()
+        for index, sequence in enumerate(sequences):
+            at_start = prompts[index // request.n].is_blank
+            detokenizer = Detokenizer(encoder.tokenizer.pieces, at_start=at_start, spelled=spelled)
+            decoder = TokenDecoder(request, index, sequence, detokenizer, pipeline, dispatcher)
+            dispatcher.submit(sequence, decoder)
+        self._slot.hold()
+        self._running.add(job.scope, generation, self._run(pipeline, sequences, dispatcher))
+        return generation
 
     async def prefill(self, request: Request, scope: str) -> Prefill:
-        """Compute a prompt while its worker has nothing else to do."""
-        (prompt,), token = await self._model.encode(request, self.prompt_budget(request)), None
-        if self._model.facts.batching:
-            job = prefill_job(self._model, scope, prompt.ids)
+        """The worker computes the prompt while it has nothing else to do."""
+        encoder = self._slot.encoder
+        (prompt,) = await encoder.encode(request, self.prompt_budget(request))
+        token = None
+        if encoder.facts.batching:
+            sequence = prefill_sequence(encoder, scope, prompt.ids)
             with contextlib.suppress(TimeoutError):
-                token = await asyncio.wait_for(self._pool.prefill(job), PREFILL_SECONDS)
+                token = await asyncio.wait_for(self._pool.prefill(sequence), PREFILL_SECONDS)
         cached = token.cached_tokens if token else 0
         return Prefill(self.name, token is not None, len(prompt.ids), cached, prompt.dropped_turns)
+
+    async def _run(
+        self, pipeline: Pipeline, sequences: list[Generate], dispatcher: Dispatcher
+    ) -> None:
+        try:
+            await pipeline.wait()
+        finally:
+            for sequence in sequences:
+                dispatcher.cancel(sequence.id)
+            self._slot.release()
+
+    def _worker_status(self, worker: WorkerProcess) -> dict[str, Any]:
+        plan = self._pool.plan
+        identity = {
+            "model": self.name,
+            "pid": worker.pid,
+            "state": worker.state,
+            "reason": plan.reason if plan else None,
+        }
+        blank = dict.fromkeys(ModelFacts.__struct_fields__)
+        facts = asdict(worker.facts) if worker.facts else blank
+        return identity | facts | asdict(worker.counters)

@@ -5,8 +5,8 @@ import secrets
 
 from briskgate.engine.blocks import common_length
 from briskgate.errors import InvalidRequestError
-from briskgate.gateway.models.backend import Order
-from briskgate.gateway.models.local.model import Model
+from briskgate.gateway.models.backend import Job
+from briskgate.gateway.prompt.encoder import EncodedPrompt, Encoder
 from briskgate.hashing import digest
 from briskgate.protocol import Generate, Grammar, Sampling
 
@@ -15,45 +15,47 @@ MAX_REPLY_ENTRIES = 4_000_000  # tokens and their alternatives, over all choices
 _ids = itertools.count()
 
 
-def reply_jobs(
-    model: Model,
-    order: Order,
-    prompts: list[list[int]],
+def reply_sequences(
+    encoder: Encoder,
+    job: Job,
+    prompts: list[EncodedPrompt],
     grammar: Grammar | None,
     prediction: list[int],
 ) -> list[Generate]:
-    request, sampling = order.request, model.sampling(order.request)
-    context = model.facts.context
-    jobs = [
+    """One for each choice."""
+    request = job.request
+    sampling = encoder.sampling(request)
+    context = encoder.facts.context
+    sequences = [
         Generate(
             id=next(_ids),
             prompt=prompt,
             max_tokens=min(request.max_tokens or context, context - len(prompt)),
-            end_tokens=model.end_tokens,
+            end_tokens=encoder.end_tokens,
             seed=_choice_seed(request.seed, choice),
             sampling=sampling,
-            scope=order.scope,
-            public_tokens=common_length(prompt, model.system_tokens),
+            scope=job.scope,
+            public_tokens=common_length(prompt, encoder.system_tokens),
             grammar=grammar,
-            priority=order.priority,
-            start_by=None if choice else order.due,  # the others wait for the first one's prompt
+            priority=job.priority,
+            start_by=None if choice else job.due,  # the others wait for the first one's prompt
             prediction=prediction,
-            may_index=order.policy.write,
+            may_index=job.policy.write,
         )
-        for prompt in prompts
+        for prompt in (each.ids for each in prompts)
         for choice in range(request.n)
     ]
-    entries = sum(job.max_tokens for job in jobs) * (1 + (sampling.logprobs or 0))
+    entries = sum(each.max_tokens for each in sequences) * (1 + (sampling.logprobs or 0))
     if entries > MAX_REPLY_ENTRIES:
         raise InvalidRequestError(
             f"This reply could hold {entries:,} tokens and logprobs, and the limit is "
             f"{MAX_REPLY_ENTRIES:,}. Lower max_tokens or n.",
             param="max_tokens",
         )
-    return jobs
+    return sequences
 
 
-def prefill_job(model: Model, scope: str, prompt: list[int]) -> Generate:
+def prefill_sequence(encoder: Encoder, scope: str, prompt: list[int]) -> Generate:
     return Generate(
         id=next(_ids),
         prompt=prompt,
@@ -62,14 +64,14 @@ def prefill_job(model: Model, scope: str, prompt: list[int]) -> Generate:
         seed=0,
         sampling=Sampling(),
         scope=scope,
-        public_tokens=common_length(prompt, model.system_tokens),
+        public_tokens=common_length(prompt, encoder.system_tokens),
         is_spare=bool(scope),
     )
 
 
-def warming_job(model: Model) -> Generate:
-    """The only job that has no scope."""
-    return prefill_job(model, "", model.system_tokens)
+def warming_sequence(encoder: Encoder) -> Generate:
+    """Computes the model's system prompt. It has no scope, since every tenant shares it."""
+    return prefill_sequence(encoder, "", encoder.system_tokens)
 
 
 def _choice_seed(seed: int | None, choice: int) -> int:

@@ -1,72 +1,210 @@
-"""One configured model, loaded or not."""
+"""Loads and unloads one local model: at the start, or if it is lazy, as requests come and go."""
 
 import asyncio
+import contextvars
 import logging
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Literal
 
-from briskgate.gateway.models.local.model import Model
-from briskgate.gateway.models.local.siblings import small_sibling
+from briskgate.errors import (
+    OverloadedError,
+    RequestError,
+    StartupError,
+    UnavailableError,
+    shutting_down,
+)
+from briskgate.gateway.models.local.load_log import log_load, suggest_draft
+from briskgate.gateway.models.local.memory import MemoryBudget
+from briskgate.gateway.models.local.sequences import warming_sequence
+from briskgate.gateway.prompt.encoder import Encoder
+from briskgate.gateway.prompt.model_text import read_text_files
 from briskgate.pool.pool import Pool
-from briskgate.protocol import ModelFacts
-from briskgate.settings import MEGABYTE, ModelEntry
+from briskgate.protocol import Planned
+from briskgate.settings import ModelEntry
 from briskgate.telemetry.metrics import Metrics
+from briskgate.telemetry.trace import Timed
 
 log = logging.getLogger(__name__)
 
+IDLE_CHECK_SECONDS = 1
 
-class Served:
-    def __init__(self, entry: ModelEntry, pool: Pool, metrics: Metrics) -> None:
-        self.entry, self.name, self.pool = entry, entry.served_name, pool
-        self.model: Model | None = None  # set exactly while requests can use it
-        self.loading: asyncio.Task[None] | None = None
-        self.users = 0  # requests that are waiting for it, or running on it
+
+class ModelSlot:
+    def __init__(
+        self, entry: ModelEntry, pool: Pool, budget: MemoryBudget, metrics: Metrics
+    ) -> None:
+        self.entry = entry
         self.last_used = time.monotonic()
-        self.memory_bytes = 0  # its share of the budget
+        self._name = entry.served_name
+        self._pool = pool
+        self._budget = budget
         self._metrics = metrics
+        self._phase: Literal["starting", "open", "closed"] = "starting"
+        self._encoder: Encoder | None = None  # set exactly while the model is loaded
+        self._users = 0  # requests and generations that wait for it or run on it
         self._has_loaded = False
-        metrics.model_memory.labels(self.name).set_function(lambda: self.memory_bytes)
-        metrics.model_loads.declare((self.name,), ("ok", "failed"))
-        metrics.load_seconds.labels(self.name)
+        self._loading: asyncio.Task[None] | None = None
+        self._unloading: asyncio.Task[None] | None = None
+        self._idle_watch: asyncio.Task[None] | None = None
+        metrics.model_memory.labels(self._name).set_function(lambda: self.memory_bytes)
+        metrics.model_loads.declare((self._name,), ("ok", "failed"))
+        metrics.load_seconds.labels(self._name)
+
+    @property
+    def encoder(self) -> Encoder:
+        """Only while the model is in use, which nothing but a shutdown can interrupt."""
+        if not self._encoder:
+            raise shutting_down()
+        return self._encoder
 
     @property
     def state(self) -> Literal["loaded", "loading", "unloaded"]:
-        return "loaded" if self.model else "loading" if self.loading else "unloaded"
+        return "loaded" if self._encoder else "loading" if self._loading else "unloaded"
 
     @property
-    def is_ready(self) -> bool:
-        return self.entry.lazy or self.pool.is_ready
+    def memory_bytes(self) -> int:
+        return self._budget.share_of(self)
 
     @property
     def can_unload(self) -> bool:
-        return self.entry.lazy and self.model is not None and not self.users
+        return self.entry.lazy and self._encoder is not None and not self._users
 
-    def note_failed_load(self) -> None:
-        self._metrics.model_loads.labels(self.name, "failed").inc()
+    async def start(self) -> None:
+        """A lazy model is fetched and checked now, so that no request ever starts a download."""
+        if self.entry.lazy:
+            await self._check()
+            if self.entry.idle_timeout:
+                self._idle_watch = asyncio.create_task(self._unload_when_idle())
+        else:
+            await self._load()
+        self._phase = "open"
 
-    def note_loaded(self, facts: ModelFacts, seconds: float) -> None:
-        self._metrics.model_loads.labels(self.name, "ok").inc()
-        self._metrics.load_seconds.labels(self.name).set(seconds)
-        devices = ", ".join(dict.fromkeys(w.facts.device for w in self.pool.workers if w.facts))
-        log.info(
-            "Loaded %s on %s with the %s runner (%s): %s; %d x %d threads; context %d",
-            *(self.name, devices, facts.runner, facts.kernels, _describe_weights(facts)),
-            *(len(self.pool.workers), facts.threads, facts.context),
-        )
-        if facts.draft:
-            log.info("%s drafts for it: %s", facts.draft_model, _describe_weights(facts.draft))
-        elif not self._has_loaded and facts.runner == "cpu" and self.entry.speculation:
-            self._suggest_draft()
+    async def close(self) -> None:
+        self._phase = "closed"
+        self._encoder = None
+        tasks = [task for task in (self._idle_watch, self._loading) if task]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        if self._unloading:
+            await self._unloading
+        await self._pool.stop()
+
+    @asynccontextmanager
+    async def use(self) -> AsyncIterator[None]:
+        """Loads the model if need be. All who find it unloaded wait for the same load."""
+        loading = None if self._encoder else self._begin_load()
+        self.hold()
+        try:
+            if loading:
+                with Timed("load"):
+                    await asyncio.wait([loading])  # a request that leaves does not cancel it
+                if loading.cancelled():
+                    raise shutting_down()
+                loading.result()
+            yield
+        finally:
+            self.release()
+
+    def hold(self) -> None:
+        """Keeps the model from being unloaded until `release`."""
+        self._users += 1
+
+    def release(self) -> None:
+        self._users -= 1
+        self.last_used = time.monotonic()
+        if self.can_unload:
+            self._budget.note_idle()
+
+    async def unload(self, why: str) -> None:
+        self._encoder = None
+        # In a task of its own, so that it finishes even if the load that needs the room does not.
+        self._unloading = asyncio.create_task(self._stop_workers())
+        await asyncio.shield(self._unloading)
+        log.info("Unloaded %s %s", self._name, why)
+
+    def _begin_load(self) -> asyncio.Task[None]:
+        if self._phase == "starting":
+            raise UnavailableError(f"{self._name} is still loading.", code="model_loading")
+        if self._phase == "closed":
+            raise shutting_down()
+        if self._users >= self.entry.max_batch + self.entry.max_queue:
+            raise OverloadedError(f"The queue for {self._name} is full.", code="queue_full")
+        if not self._loading:
+            # A new context keeps the load out of the trace of the request that happened to ask.
+            load = self._load_on_demand()
+            self._loading = asyncio.create_task(load, context=contextvars.Context())
+        return self._loading
+
+    async def _load_on_demand(self) -> None:
+        try:
+            if self._unloading:
+                await asyncio.shield(self._unloading)
+            await self._load()
+        except (StartupError, OSError) as error:
+            self._metrics.model_loads.labels(self._name, "failed").inc()
+            log.error("Cannot load %s: %s", self._name, error)
+            raise UnavailableError(
+                f"Cannot load {self._name}: {error}", code="load_failed"
+            ) from None
+        finally:
+            self._loading = None
+
+    async def _load(self) -> None:
+        started = time.monotonic()
+        try:
+            planned = await self._plan_and_make_room()
+            log.info("%s: %s", self._name, planned.plan.reason)
+            with self._budget.reserve(self, planned.plan):
+                facts = await self._pool.start(planned.plan)
+                encoder = await asyncio.to_thread(Encoder, self.entry, planned.source, facts)
+                await self._compute_system_prompt(encoder)
+                self._budget.note_loaded(self, planned.plan, facts)
+        except BaseException:
+            await self._stop_workers()
+            raise
+        self._encoder = encoder
+        self._metrics.model_loads.labels(self._name, "ok").inc()
+        self._metrics.load_seconds.labels(self._name).set(time.monotonic() - started)
+        log_load(self._name, self._pool.workers, facts)
+        if not self._has_loaded:
+            suggest_draft(self.entry, facts)
         self._has_loaded = True
 
-    def _suggest_draft(self) -> None:
-        if sibling := small_sibling(self.entry.model):
-            log.info(
-                "%s is likely to give the same replies sooner with --draft-model %s",
-                *(self.name, sibling),
-            )
+    async def _plan_and_make_room(self) -> Planned:
+        """Plans again if memory changed hands, since what is free decides the precision."""
+        while True:
+            revision = self._budget.revision
+            planned = await self._pool.make_plan()
+            await self._budget.make_room(self, planned.plan, planned.free_bytes)
+            if self._budget.revision == revision:
+                return planned
 
+    async def _compute_system_prompt(self, encoder: Encoder) -> None:
+        if encoder.system_tokens and encoder.facts.batching:
+            try:
+                await self._pool.warm(warming_sequence(encoder))
+            except RequestError as error:
+                raise StartupError(f"Cannot compute the system prompt. {error}") from None
 
-def _describe_weights(facts: ModelFacts) -> str:
-    sizes = (f"{name} {size / MEGABYTE:.1f} MB" for name, size in facts.weight_types.items())
-    return ", ".join(sizes) + (f"; {facts.activations} activations" if facts.activations else "")
+    async def _check(self) -> None:
+        try:
+            planned = await self._pool.make_plan()
+            self._budget.require(planned.plan)
+            await asyncio.to_thread(read_text_files, planned.source)
+        finally:
+            await self._pool.stop()
+        log.info("%s will load on first use", self._name)
+
+    async def _stop_workers(self) -> None:
+        await self._pool.stop()
+        self._budget.release(self)
+
+    async def _unload_when_idle(self) -> None:
+        timeout = self.entry.idle_timeout
+        while True:
+            await asyncio.sleep(IDLE_CHECK_SECONDS)
+            if self.can_unload and time.monotonic() - self.last_used > timeout:
+                await self.unload(f"after {timeout:g} s idle")

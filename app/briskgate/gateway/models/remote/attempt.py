@@ -3,20 +3,19 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncGenerator
 from email.utils import parsedate_to_datetime
 from typing import Literal, Protocol
 
 import httpx
 import msgspec
 
+from briskgate import sse
 from briskgate.errors import GenerationError, InvalidRequestError, UnavailableError
 from briskgate.gateway.models.remote.upstream import Upstream
 
 REQUEST_FAULTS = (400, 413, 422)
 LONGEST_REST_SECONDS = 600
 DRAIN_SECONDS = 0.1  # after [DONE], for the body's end, which lets the connection be used again
-MAX_EVENT_BYTES = 16 * 2**20
 
 
 class Reader(Protocol):
@@ -60,19 +59,28 @@ class Attempt:
     async def _read(
         self, response: httpx.Response, silence: asyncio.Timeout, started: float
     ) -> None:
-        async with contextlib.aclosing(_events(response)) as batches:
-            async for events in batches:
-                for event in filter(None, events):  # a comment is no sign of progress
-                    if event == b"[DONE]" and not self._is_done:
-                        self._is_done = True
-                        silence.reschedule(asyncio.get_running_loop().time() + DRAIN_SECONDS)
-                    if self._is_done:
-                        break
-                    if not self.has_answered:
-                        self._upstream.note_first_byte(time.monotonic() - started)
-                    self.has_answered = True
-                    _postpone(silence, self._silence_seconds)
-                    self._reader.on_event(event)
+        events = sse.EventReader()
+        async with contextlib.aclosing(response.aiter_bytes()) as reads:  # type: ignore[type-var]
+            async for data in reads:
+                try:
+                    complete = events.feed(data)  # a comment is no event, nor a sign of progress
+                except sse.EventTooLargeError as error:
+                    raise upstream_failure(str(error)) from None
+                for event in complete:
+                    self._take(event, silence, started)
+
+    def _take(self, event: bytes, silence: asyncio.Timeout, started: float) -> None:
+        if self._is_done:
+            return
+        if event == sse.DONE:
+            self._is_done = True
+            silence.reschedule(asyncio.get_running_loop().time() + DRAIN_SECONDS)
+            return
+        if not self.has_answered:
+            self._upstream.note_first_byte(time.monotonic() - started)
+            self.has_answered = True
+        _postpone(silence, self._silence_seconds)
+        self._reader.on_event(event)
 
     async def _heed_refusal(self, response: httpx.Response) -> None:
         """Raises if no other attempt would do better. Most bodies are not passed on, as one may
@@ -120,13 +128,3 @@ def _describe(body: bytes) -> tuple[str, str | None]:
     with contextlib.suppress(ValueError, LookupError, TypeError):
         text = str(msgspec.json.decode(body)["error"]["message"])
     return text, "context_length_exceeded" if b"context_length_exceeded" in body else None
-
-
-async def _events(response: httpx.Response) -> AsyncGenerator[list[bytes], None]:
-    """For each read, the data lines that it completes."""
-    unfinished = b""
-    async for data in response.aiter_bytes():
-        *lines, unfinished = (unfinished + data).split(b"\n")
-        if len(unfinished) > MAX_EVENT_BYTES:
-            raise upstream_failure("an event is too large")
-        yield [line[5:].strip() for line in lines if line.startswith(b"data:")]

@@ -20,7 +20,7 @@ class Rule(Protocol):
         """The first cut that this piece decides."""
 
 
-class Cutter:
+class StopChecker:
     """The cut that is decided first wins, so the result does not depend on how the text was split,
     and nothing is passed on that a later cut would remove."""
 

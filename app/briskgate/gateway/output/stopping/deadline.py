@@ -1,6 +1,9 @@
 """`early_stop.deadline_ms`: end in time, and if possible at the end of a sentence or line."""
 
+import asyncio
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from briskgate.errors import TooLateError
 from briskgate.gateway.output.stopping.checker import Cut
@@ -9,9 +12,21 @@ from briskgate.gateway.output.stopping.sentences import SentenceEnds
 SHORT_SENTENCE, LONG_SENTENCE = 8, 60  # in tokens
 
 
-def due_time(arrived: float, deadline_ms: float) -> float:
-    """On the clock of perf_counter, leaving a moment to send the end."""
-    return arrived + (deadline_ms - min(0.04 * deadline_ms + 2, 25)) / 1000
+@asynccontextmanager
+async def starting_in_time(
+    arrived: float, deadline_ms: float | None
+) -> AsyncIterator[float | None]:
+    """Yields when the reply is due, by perf_counter, and refuses it if the block outlasts that."""
+    if not deadline_ms:
+        yield None
+        return
+    sending_ms = min(0.04 * deadline_ms + 2, 25)  # left over, to get the end to the client
+    due = arrived + (deadline_ms - sending_ms) / 1000
+    try:
+        async with asyncio.timeout(due - time.perf_counter()):
+            yield due
+    except TimeoutError:
+        raise too_late() from None
 
 
 def too_late(cause: str = "The time ran out before the first token.") -> TooLateError:

@@ -1,6 +1,6 @@
 """The rules that a request asks for."""
 
-from briskgate.gateway.output.stopping.checker import Cutter, Rule
+from briskgate.gateway.output.stopping.checker import Rule, StopChecker
 from briskgate.gateway.output.stopping.deadline import DeadlineRule
 from briskgate.gateway.output.stopping.regex import RegexRule, TimeBudget
 from briskgate.gateway.output.stopping.repetition import RepetitionRule
@@ -9,16 +9,17 @@ from briskgate.gateway.output.stopping.sequences import StopSequences
 from briskgate.gateway.request import Request
 
 
-class RequestCutter(Cutter):
-    """For one choice."""
+class RequestStopChecker(StopChecker):
+    """Applies a request's rules to one of its choices."""
 
     def __init__(self, request: Request, due: float | None, budget: TimeBudget) -> None:
-        rules: list[Rule] = [StopSequences(request.stop)] if request.stop else []
-        if count := request.early_stop.get("sentences"):
-            rules.append(SentenceRule(count))
-        if pattern := request.early_stop.get("regex"):
-            rules.append(RegexRule(pattern, budget))
-        if request.early_stop.get("repetition"):
+        stop = request.stop
+        rules: list[Rule] = [StopSequences(stop.sequences)] if stop.sequences else []
+        if stop.sentences:
+            rules.append(SentenceRule(stop.sentences))
+        if stop.regex:
+            rules.append(RegexRule(stop.regex, budget))
+        if stop.repetition:
             rules.append(RepetitionRule())
         has_sentences = not request.output.is_constrained  # JSON has no good place to end
         self._deadline = DeadlineRule(due) if due and has_sentences else None

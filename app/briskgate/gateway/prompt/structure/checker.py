@@ -1,10 +1,12 @@
 """Tries schemas out in processes of their own, which can be killed if one takes too long."""
 
 import asyncio
+import math
 import sys
 from asyncio.subprocess import DEVNULL, PIPE, Process
 
 import msgspec
+from cachetools import TLRUCache
 
 from briskgate.errors import InvalidRequestError, OverloadedError
 from briskgate.hashing import digest
@@ -23,7 +25,8 @@ class SchemaChecker:
     queue only behind each other. A check goes on if its request leaves, for the next to use."""
 
     def __init__(self) -> None:
-        self._problems: dict[str, str] = {}  # by digest; "" if there is none
+        # By the schema's digest. A sound schema has the problem "".
+        self._problems: TLRUCache[str, str] = TLRUCache(REMEMBERED, _remember_until)
         self._pending: dict[str, asyncio.Task[str]] = {}
         self._idle: list[Process] = []
         self._lanes = {
@@ -59,11 +62,7 @@ class SchemaChecker:
                         break
         finally:
             del self._pending[key]
-        if len(self._problems) == REMEMBERED:
-            self._problems.clear()
         self._problems[key] = problem
-        if problem == TOO_SLOW:
-            asyncio.get_running_loop().call_later(FORGIVEN_SECONDS, self._problems.pop, key, "")
         return problem
 
     async def _try_out(self, rule: str, seconds: float) -> str:
@@ -83,6 +82,10 @@ class SchemaChecker:
             else:
                 await _end(process)
         return msgspec.json.decode(answer, type=str) if answer else "it is too large to compile"
+
+
+def _remember_until(_key: str, problem: str, now: float) -> float:
+    return now + FORGIVEN_SECONDS if problem == TOO_SLOW else math.inf
 
 
 async def _start() -> Process:

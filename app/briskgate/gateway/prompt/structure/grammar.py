@@ -4,11 +4,11 @@ import json
 import re
 from typing import NamedTuple
 
-from briskgate.gateway.output.calls import CallParser
+from briskgate.chat.messages import Tool
 from briskgate.gateway.prompt.structure.schemas import as_rule
 from briskgate.gateway.prompt.structure.syntax import CallSyntax
 from briskgate.gateway.prompt.tokenizer import Tokenizer
-from briskgate.gateway.request import Output, Tool
+from briskgate.gateway.request import Output
 from briskgate.protocol import Grammar
 
 MAX_CALLS = 16  # in one reply
@@ -22,12 +22,6 @@ class Structure(NamedTuple):
     tool_names: list[str]
     spelled_tokens: frozenset[int]  # control tokens that are part of the syntax
 
-    def new_parser(self) -> CallParser | None:
-        if not self.tool_names:
-            return None
-        may_follow_text = bool(self.grammar.trigger) and not self.grammar.is_anchored
-        return CallParser(self.syntax, self.tool_names, may_follow_text=may_follow_text)
-
 
 def build_structure(
     output: Output, tools: list[Tool], syntax: CallSyntax, tokenizer: Tokenizer
@@ -36,7 +30,10 @@ def build_structure(
     callable_ = {at: tool for at, tool in enumerate(tools) if tool.name in output.callable}
     if not (callable_ or output.schema):
         return None
-    schemas, rules, starts, trigger = {}, [], [], ""
+    schemas = {}
+    rules = []
+    starts = []
+    trigger = ""
     # A marker that is a token of its own must be written as that token.
     markers = {
         t: id_

@@ -1,30 +1,32 @@
-"""The gateway's side of a loaded model: its text, its defaults and its limits."""
+"""Turns requests into what one loaded model takes: tokens, sampling and a grammar."""
 
 import asyncio
 import logging
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import msgspec
 from msgspec.structs import replace
 
 import briskgate
+from briskgate.chat.messages import Chat, Message
 from briskgate.engine.blocks import common_length
 from briskgate.errors import InvalidRequestError, StartupError
 from briskgate.gateway.prompt.fitting import Fitter
+from briskgate.gateway.prompt.model_text import (
+    read_default_sampling,
+    read_end_tokens,
+    read_text_files,
+)
 from briskgate.gateway.prompt.structure.grammar import Structure, build_structure
-from briskgate.gateway.prompt.template import ChatTemplate
-from briskgate.gateway.prompt.tokenizer import CHARACTERS_PER_TOKEN, Tokenizer
-from briskgate.gateway.request import Chat, Message, Prompt, Request, guess_tokens
+from briskgate.gateway.prompt.tokenizer import CHARACTERS_PER_TOKEN
+from briskgate.gateway.request import Prompt, Request, guess_tokens
 from briskgate.hashing import digest, source_digest
-from briskgate.model_files import read_json
 from briskgate.protocol import ModelFacts, Sampling, Source
 from briskgate.settings import ModelEntry
 
 log = logging.getLogger(__name__)
 
 INLINE_TOKENS = 1000  # more are tokenized on a thread, so that other streams keep flowing
-SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 class EncodedPrompt(NamedTuple):
@@ -34,18 +36,20 @@ class EncodedPrompt(NamedTuple):
     dropped_turns: int
 
 
-class Model:
+class Encoder:
     def __init__(self, entry: ModelEntry, source: Source, facts: ModelFacts) -> None:
         folder = Path(source.folder)
-        self.entry, self.name, self.facts = entry, entry.served_name, facts
+        self.facts = facts
         self.tokenizer, self.template = read_text_files(source)
-        config = read_json(folder / "config.json")
-        generation = read_json(folder / "generation_config.json", optional=True) or config
-        self._defaults = _default_sampling(generation, folder)
         self.end_tokens = list(filter(self._has_token, read_end_tokens(folder, self.tokenizer)))
+        self._name = entry.served_name
+        self._speculates = entry.speculation and facts.batch_invariant
+        self._defaults = read_default_sampling(folder)
+        self._fitter = Fitter(self._encode_chat, self._count, facts.context)
+        self._has_warned_of_tools = False
         self.fingerprint = digest(
-            self.facts.fingerprint,
-            self.facts.context,
+            facts.fingerprint,
+            facts.context,
             self.tokenizer.fingerprint,
             self.template.source,
             self.template.tool_source,
@@ -55,56 +59,63 @@ class Model:
         )
         if self.template.is_plain:
             log.warning(
-                "%s has no chat template, so chats use plain User:/Assistant: turns", self.name
+                "%s has no chat template, so chats use plain User:/Assistant: turns", self._name
             )
-        self._has_told_of_tools = False
-        self._fitter = Fitter(self._encode_chat, self._count, facts.context)
-        self._system = [Message("system", entry.system_prompt)] if entry.system_prompt else []
-        self.system_tokens = self._encode_system_prompt() if self._system else []
+        system = entry.system_prompt
+        self.system_tokens = self._encode_system_prompt(system) if system else []
 
     def structure(self, request: Request) -> Structure | None:
-        if request.output.callable and not (self.template.has_tools or self._has_told_of_tools):
+        if request.output.callable and not (self.template.has_tools or self._has_warned_of_tools):
             log.warning(
-                "The template of %s has no JSON tool calls, so tools use a plain format", self.name
+                "The template of %s has no JSON tool calls, so tools use a plain format", self._name
             )
-            self._has_told_of_tools = True
+            self._has_warned_of_tools = True
         syntax = self.template.call_syntax
         return build_structure(request.output, request.tools, syntax, self.tokenizer)
 
     def sampling(self, request: Request) -> Sampling:
-        sampling = replace(self._defaults, **request.sampling)
+        sampling = request.sampling.over(self._defaults)
         self._check_tokens(list(sampling.logit_bias), "logit_bias")
         return sampling
+
+    def with_template_stops(self, request: Request) -> Request:
+        """A model without a template of its own has no end token for a turn, so text ends it."""
+        if not (self.template.stops and request.chat):
+            return request
+        sequences = request.stop.sequences + self.template.stops
+        return replace(request, stop=replace(request.stop, sequences=sequences))
 
     async def encode(self, request: Request, budget: int) -> list[EncodedPrompt]:
         """Each result leaves room in the context for at least one token of reply."""
 
         def encode_one(prompt: Prompt) -> EncodedPrompt:
-            (ids, dropped), echo = self._encode(prompt, budget, may_drop=request.truncate), ""
+            ids, dropped = self._encode(prompt, budget, may_drop=request.truncate)
+            echo = ""
             if request.echo:
                 echo = prompt if isinstance(prompt, str) else self.tokenizer.decode(ids)
             return EncodedPrompt(ids, echo, not any(map(self.tokenizer.pieces.text, ids)), dropped)
 
-        if sum(map(guess_tokens, request.prompts)) <= INLINE_TOKENS:
+        if request.guess_prompt_tokens() <= INLINE_TOKENS:
             return list(map(encode_one, request.prompts))
         return await asyncio.to_thread(lambda: list(map(encode_one, request.prompts)))
 
     async def encode_prediction(self, request: Request) -> list[int]:
         """As much of it as a reply could hold, or nothing if the workers do not guess."""
         text = request.prediction
-        if not (text and self.entry.speculation and self.facts.runner == "cpu"):
+        if not (text and self._speculates):
             return []
         context = self.facts.context
 
         def encode() -> list[int]:
-            start = self.tokenizer.shield(text[: context * CHARACTERS_PER_TOKEN])
+            start = self.tokenizer.escape(text[: context * CHARACTERS_PER_TOKEN])
             ids = self.tokenizer.encode(start, add_special_tokens=False, limit=len(start)) or []
             return list(filter(self._has_token, ids[:context]))
 
         return encode() if guess_tokens(text) <= INLINE_TOKENS else await asyncio.to_thread(encode)
 
     def _encode(self, prompt: Prompt, budget: int, *, may_drop: bool) -> tuple[list[int], int]:
-        param, context = "messages" if isinstance(prompt, Chat) else "prompt", self.facts.context
+        param = "messages" if isinstance(prompt, Chat) else "prompt"
+        context = self.facts.context
         ids: list[int] | None
         dropped = 0
         if isinstance(prompt, Chat):
@@ -133,19 +144,16 @@ class Model:
     def _count(self, text: str) -> int:
         context = self.facts.context
         ids = self.tokenizer.encode(
-            self.tokenizer.shield(text), add_special_tokens=False, limit=context
+            self.tokenizer.escape(text), add_special_tokens=False, limit=context
         )
         return context if ids is None else len(ids)
 
-    def _encode_system_prompt(self) -> list[int]:
+    def _encode_system_prompt(self, text: str) -> list[int]:
         """The tokens that every chat starts with, whatever its user says."""
+        system = [Message.of("system", text)]
+        chats = [Chat([Message.of("user", question)], system) for question in ("a", "?")]
         try:
-            one, other = (
-                self._encode(
-                    Chat([Message("user", text)], self._system), self.facts.context, may_drop=False
-                )[0]
-                for text in ("a", "?")
-            )
+            one, other = (self._encode(c, self.facts.context, may_drop=False)[0] for c in chats)
         except InvalidRequestError as error:
             raise StartupError(f"The system prompt cannot be used. {error}") from None
         return one[: common_length(one, other)]
@@ -161,25 +169,3 @@ class Model:
                     f"{self.facts.vocab_size - 1}.",
                     param=param,
                 )
-
-
-def read_text_files(source: Source) -> tuple[Tokenizer, ChatTemplate]:
-    tokenizer = Tokenizer(folder := Path(source.tokenizer_folder))
-    return tokenizer, ChatTemplate(folder, tokenizer, Path(source.base_folder))
-
-
-def read_end_tokens(folder: Path, tokenizer: Tokenizer) -> list[int]:
-    ends = [tokenizer.token_id("eos_token")]
-    for name in ("generation_config.json", "config.json"):
-        ids = read_json(folder / name, optional=True).get("eos_token_id")
-        ends += ids if isinstance(ids, list) else [ids]
-    return sorted({id_ for id_ in ends if id_ is not None})
-
-
-def _default_sampling(generation: dict[str, Any], folder: Path) -> Sampling:
-    given = {key: generation[key] for key in SAMPLING_DEFAULTS if generation.get(key) is not None}
-    given["temperature"] = given.get("temperature", 1.0) if generation.get("do_sample") else 0.0
-    try:
-        return msgspec.convert(given, Sampling)
-    except msgspec.ValidationError as error:
-        raise StartupError(f"The generation config in {folder} is not valid: {error}") from None

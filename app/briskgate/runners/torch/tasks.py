@@ -1,4 +1,4 @@
-"""One-off jobs that need torch. `runners/errand.py` runs each as: python -m THIS NAME JSON."""
+"""One-off tasks that need torch. Each runs in a subprocess, as: python -m THIS NAME JSON."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""Runs a one-off job of torch/errands.py in a process of its own, which takes torch's memory and
+"""Runs one of the tasks of torch/tasks.py in a process of its own, which takes torch's memory and
 any CUDA contexts with it when it ends."""
 
 import json
@@ -9,12 +9,12 @@ from typing import Any
 from briskgate.errors import StartupError
 
 
-def run_errand(name: str, **arguments: object) -> Any:
+def run_task(name: str, **arguments: object) -> Any:
     command = [
         sys.executable,
         "-P",
         "-m",
-        "briskgate.runners.torch.errands",
+        "briskgate.runners.torch.tasks",
         name,
         json.dumps(arguments),
     ]

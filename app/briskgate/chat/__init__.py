@@ -1,0 +1,1 @@
+"""What a chat is made of, for the server and for the commands that read data files."""

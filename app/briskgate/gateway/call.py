@@ -1,0 +1,18 @@
+"""What an API hands to the gateway."""
+
+from typing import NamedTuple
+
+from briskgate.gateway.history.continuation import Continuation
+from briskgate.gateway.request import CachePolicy, Request
+
+
+class Call(NamedTuple):
+    """A request, with who sent it and how to serve it. Only `request` goes into the cache key."""
+
+    tenant: str
+    model: str | None  # as the client named it
+    request: Request
+    arrived: float  # by perf_counter
+    policy: CachePolicy = CachePolicy()
+    priority: int = 0
+    continuation: Continuation | None = None  # if set, its items stand for the chat's messages

@@ -1,0 +1,112 @@
+"""One choice of a reply: splits off its tool calls, applies its stop rules, and emits deltas."""
+
+from briskgate.gateway.events import CallPiece, Delta, StopReason, TokenLogprobs
+from briskgate.gateway.generation import Generation
+from briskgate.gateway.output.calls import CallParser
+from briskgate.gateway.output.stopping.regex import TimeBudget
+from briskgate.gateway.output.stopping.rules import RequestStopChecker
+from briskgate.gateway.request import Request
+
+
+class Choice:
+    """It takes pieces: a worker's tokens as text, or an upstream's chunks. Each counts as a token.
+
+    Once it or its generation has ended, it ignores what it is given.
+    """
+
+    def __init__(
+        self,
+        index: int,
+        request: Request,
+        generation: Generation,
+        regex_budget: TimeBudget,
+        *,
+        parser: CallParser | None = None,
+        echo: str = "",
+    ) -> None:
+        self.pieces = 0
+        self.length = 0  # the characters of those pieces
+        self.has_calls = False
+        self._index = index
+        self._generation = generation
+        self._parser = parser
+        self._checker = RequestStopChecker(request, generation.due, regex_budget)
+        self._min_tokens = request.sampling.min_tokens or 0
+        self._must_call = request.output.must_call
+        self._unsent_echo = echo
+        self._announced_end: StopReason | None = None
+        self._has_ended = False
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.pieces or self._announced_end)
+
+    @property
+    def has_ended(self) -> bool:
+        return self._has_ended or self._generation.outcome is not None
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it needs no more from its source."""
+        return self._has_ended or self._announced_end is not None
+
+    def add(
+        self,
+        text: str,
+        logprobs: list[TokenLogprobs],
+        calls: list[CallPiece],
+        end: StopReason | None = None,
+    ) -> None:
+        """`calls` are those that the source parsed itself. `end` says why this piece is last."""
+        if self.has_ended:
+            return
+        self.pieces += 1
+        self.length += len(text)
+        self._generation.usage.completion_tokens += 1
+
+        if self._parser:
+            text, calls = self._parser.feed(text)
+            if end and not self._must_call:
+                text += self._parser.finish()
+        self.has_calls = self.has_calls or bool(calls)
+
+        if text or not self.has_calls:  # stop rules never read a call
+            text, stop = self._checker.feed(text, may_stop=self.pieces > self._min_tokens)
+            if stop:
+                self._emit(text, logprobs, [], stop)
+                return
+        if end or calls:  # no more text will follow, so none is held back
+            text += self._checker.finish()
+        self._emit(text, logprobs, calls, end)
+
+    def announce_end(self, reason: StopReason) -> None:
+        """Notes why it ended, for `finish` to report. Until then the generation stays open."""
+        self._announced_end = reason
+
+    def finish(self) -> None:
+        """Ends it for the reason that was announced."""
+        if not self.has_ended:
+            self._emit(self._checker.finish(), [], [], self._announced_end)
+
+    def expire(self) -> None:
+        """Ends it because the deadline has come."""
+        if self._announced_end:
+            self.finish()
+        elif not self.has_ended:
+            self._emit(self._checker.expire(), [], [], "deadline")
+
+    def _emit(
+        self,
+        text: str,
+        logprobs: list[TokenLogprobs],
+        calls: list[CallPiece],
+        reason: StopReason | None,
+    ) -> None:
+        if reason:
+            self._has_ended = True
+            if self.has_calls and reason in ("end_token", "json"):
+                reason = "tool_calls"
+        if self._unsent_echo:
+            text = self._unsent_echo + text
+            self._unsent_echo = ""
+        self._generation.push(Delta(self._index, text, logprobs, reason, calls))

@@ -1,0 +1,38 @@
+"""Reads what a model's folder says about text: its tokenizer, template, end tokens and sampling."""
+
+from pathlib import Path
+
+import msgspec
+
+from briskgate.errors import StartupError
+from briskgate.gateway.prompt.template import ChatTemplate
+from briskgate.gateway.prompt.tokenizer import Tokenizer
+from briskgate.model_files import read_json
+from briskgate.protocol import Sampling, Source
+
+SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+def read_text_files(source: Source) -> tuple[Tokenizer, ChatTemplate]:
+    folder = Path(source.tokenizer_folder)
+    tokenizer = Tokenizer(folder)
+    return tokenizer, ChatTemplate(folder, tokenizer, Path(source.base_folder))
+
+
+def read_end_tokens(folder: Path, tokenizer: Tokenizer) -> list[int]:
+    ends = [tokenizer.token_id("eos_token")]
+    for name in ("generation_config.json", "config.json"):
+        ids = read_json(folder / name, optional=True).get("eos_token_id")
+        ends += ids if isinstance(ids, list) else [ids]
+    return sorted({id_ for id_ in ends if id_ is not None})
+
+
+def read_default_sampling(folder: Path) -> Sampling:
+    config = read_json(folder / "config.json")
+    generation = read_json(folder / "generation_config.json", optional=True) or config
+    given = {key: generation[key] for key in SAMPLING_DEFAULTS if generation.get(key) is not None}
+    given["temperature"] = given.get("temperature", 1.0) if generation.get("do_sample") else 0.0
+    try:
+        return msgspec.convert(given, Sampling)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"The generation config in {folder} is not valid: {error}") from None
