@@ -58,6 +58,12 @@ def test_every_form_and_encoding_gives_the_same_records(name, tmp_path):
             assert [message.role for message in records[0].messages] == ["user", "assistant"]
 
 
+def test_a_csv_that_excel_saved_in_windows_1252_reads_right(tmp_path, capsys):
+    content = "prompt;response\r\nWhere’s the café?;“Für 5 €” – naïve\r\n".encode("cp1252")
+    assert pairs(read(tmp_path, "a.csv", content)) == [("Where’s the café?", "“Für 5 €” – naïve")]
+    assert "Windows-1252" in capsys.readouterr().err
+
+
 CELLS = st.text(st.characters(exclude_categories=["Cs", "Cc"], include_characters='\n",;'))
 CELLS = CELLS.map(lambda text: f"<{text}>")
 
@@ -91,7 +97,11 @@ def test_whatever_a_csv_writer_writes_is_read_back(tmp_path_factory, rows, delim
         ("a.csv", "a,b\nc,d\n", "line 1: no header row"),
         ("a.csv", "prompt,Prompt,response\n", "line 1: two columns"),
         ("a.csv", "prompt,response\n", "has no records"),
-        ("a.csv", b"prompt,response\na,caf\xe9\n", "line 2: it is not UTF-8"),
+        (
+            "a.csv",
+            "prompt,response\na,b".encode("utf-16")[:-1],
+            "line 2: it is not valid",
+        ),
         ("a.xlsx", b"PK\3\4....", "is not a text file"),
         ("a.txt", "\nJust prose.", "line 2: this is plain text"),
     ],

@@ -96,6 +96,22 @@ def test_a_load_waits_for_a_busy_model_to_finish(serve_models):
     assert loaded(server) == {"b"}
 
 
+async def test_a_hung_load_holds_up_no_other_model_and_its_client_may_leave(serve_models, tmp_path):
+    server = serve_models(a={"lazy": True}, b={"lazy": True})
+    (tmp_path / "a/hold").touch()
+    async with server.async_http() as http:
+        body = {"model": "a", "messages": user("hi")}
+        stuck = asyncio.create_task(http.post(CHAT, json=body))
+        await asyncio.to_thread(eventually, server.workers)
+        use(server, "b")
+        assert loaded(server) == {"b"}
+        stuck.cancel()
+        await asyncio.wait([stuck])
+    assert eventually(lambda: server.metric("requests_total", model="a", outcome="cancelled")) == 1
+    (tmp_path / "a/hold").unlink()
+    use(server, "a")
+
+
 def test_a_failed_load_fails_its_callers_and_is_tried_again(serve_models, tmp_path):
     server = serve_models(a={"lazy": True}, b={})
     (tmp_path / "a/config.json").rename(tmp_path / "away")

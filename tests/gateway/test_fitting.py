@@ -2,6 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from briskgate.chat.messages import Chat, Message
+from briskgate.chat.turns import split_turns, turn_starts
 from briskgate.gateway.prompt.fitting import Fitter
 
 CONTEXT = 400
@@ -37,3 +38,10 @@ def test_the_turn_before_is_kept_whenever_it_fits():
     chat = [Message.of(role, "x" * 80) for _ in range(3) for role in ("user", "assistant")]
     fitter = Fitter(encode, len, CONTEXT)
     assert fitter.fit(Chat([*chat, Message.of("user", "?")]), 220, may_drop=True)[1] == 2
+
+
+def test_a_turn_starts_at_the_system_messages_just_before_its_question():
+    roles = ["assistant", "user", "assistant", "tool", "system", "system", "user", "user", "system"]
+    assert turn_starts(roles) == [1, 4, 7]
+    turns = split_turns([Message.of(role, "") for role in roles])
+    assert list(map(len, turns)) == [4, 3, 2]

@@ -117,6 +117,8 @@ def _plan(load):
 
 
 def _load(load, source, plan):
+    while Path(source.folder, "hold").exists():  # for tests of a load that hangs
+        time.sleep(0.01)
     return ScriptedRunner(Path(source.folder), load), plan
 
 

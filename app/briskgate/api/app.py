@@ -27,7 +27,8 @@ def create_app(gateway: Gateway, settings: Settings) -> FastAPI:
         redoc_url=None,
         telemetry={"tracing": False, "metrics": False, "logs": False},  # the Observer does that
     )
-    app.state.gateway, app.state.max_body_bytes = gateway, int(settings.max_body_mb * MEGABYTE)
+    app.state.gateway = gateway
+    app.state.max_body_bytes = int(settings.max_body_mb * MEGABYTE)
     app.state.started = int(time.time())
     app.state.profiled = set()  # workers, and None for the gateway
     for routes in (

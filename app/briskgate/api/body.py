@@ -36,7 +36,8 @@ def documented(body: type[pydantic.BaseModel]) -> dict[str, Any]:
 
 
 async def _read(request: Request, limit: int) -> bytes:
-    size, chunks = int(request.headers.get("content-length", 0)), []
+    size = int(request.headers.get("content-length", 0))
+    chunks = []
     if size <= limit:
         size = 0
         try:

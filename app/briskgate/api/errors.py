@@ -32,16 +32,18 @@ STATUSES: dict[type[Exception], int] = {
 
 def report(error: Exception) -> tuple[int, dict[str, Any]]:
     """Note an error in the request's trace, and return its status and body."""
-    message, status, param, code = (
-        "Internal error. The server's log has the cause.",
-        500,
-        None,
-        None,
-    )
+    message = "Internal error. The server's log has the cause."
+    status = 500
+    param = None
+    code = None
     if isinstance(error, errors.RequestError):
-        message, status, param, code = str(error), STATUSES[type(error)], error.param, error.code
+        message = str(error)
+        status = STATUSES[type(error)]
+        param = error.param
+        code = error.code
     elif isinstance(error, HTTPException):
-        message, status = error.detail, error.status_code
+        message = error.detail
+        status = error.status_code
     current_trace().fault = Fault(status, code, message)
     kind = "invalid_request_error" if status < 500 else "server_error"
     kind = "rate_limit_error" if status == 429 else kind

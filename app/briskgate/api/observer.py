@@ -22,16 +22,21 @@ CLIENTS_ID = re.compile(rb"[\w.:=+/-]{1,128}")  # any other is replaced
 
 class Observer:
     def __init__(self, app: ASGIApp, metrics: Metrics, settings: Settings) -> None:
-        self._app, self._metrics, self._logs_text = app, metrics, settings.log_text
+        self._app = app
+        self._metrics = metrics
+        self._logs_text = settings.log_text
         self._spans = _open_spans(settings.otlp_endpoint) if settings.otlp_endpoint else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers, method, path = dict(scope["headers"]), scope["method"], scope["path"]
+        headers = dict(scope["headers"])
+        method = scope["method"]
+        path = scope["path"]
         given = CLIENTS_ID.fullmatch(headers.get(b"x-request-id", b""))
         trace = Trace(given[0].decode() if given else f"req_{random.getrandbits(96):024x}")
         trace.onward_headers["x-request-id"] = trace.id
         trace.texts = {} if self._logs_text else None
-        is_routine, span = path in OPEN_PATHS, None
+        is_routine = path in OPEN_PATHS
+        span = None
         if self._spans and not is_routine:
             names = (b"traceparent", b"tracestate")
             context = {name.decode(): headers.get(name, b"").decode("latin-1") for name in names}

@@ -47,7 +47,9 @@ class Server(uvicorn.Server):
             timeout_keep_alive=75,  # longer than clients and proxies keep an idle connection
         )
         super().__init__(config)
-        self._gateway, self._on_ready, self._grace = gateway, on_ready, settings.grace_seconds
+        self._gateway = gateway
+        self._on_ready = on_ready
+        self._grace = settings.grace_seconds
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)

@@ -19,7 +19,8 @@ def tidy(name: str) -> str:
 
 class Columns:
     def __init__(self, header: Sequence[str]) -> None:
-        names, self._places = list(map(tidy, header)), dict[str, list[int]]()
+        names = list(map(tidy, header))
+        self._places = dict[str, list[int]]()
         for role, spellings in NAMES.items():
             found = [each for each in spellings if each in names][:1]
             found += [n for n in MORE_OF_THE_PROMPT if found and role == "user" and n in names]

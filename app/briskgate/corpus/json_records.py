@@ -39,17 +39,20 @@ def read_json_records(text: str) -> Iterator[Record]:
 
 def _records(text: str) -> Iterator[tuple[int, Any]]:
     """Each with the line that it starts on. An array is a chat if it holds messages."""
-    line, counted = 1, 0
+    line = 1
+    counted = 0
     for start, value in _values(text, 0):
         is_list_of_records = isinstance(value, list) and not _is_chat(value)
         for at, record in _values(text, start + 1) if is_list_of_records else [(start, value)]:
-            line, counted = line + text.count("\n", counted, at), at
+            line = line + text.count("\n", counted, at)
+            counted = at
             yield line, record
 
 
 def _values(text: str, start: int) -> Iterator[tuple[int, Any]]:
     """Up to the end of the text or, from within an array, of that."""
-    decoder, is_in_array = json.JSONDecoder(), start > 0
+    decoder = json.JSONDecoder()
+    is_in_array = start > 0
     while gap := BETWEEN_VALUES.match(text, start):
         if (start := gap.end()) == len(text) or (is_in_array and text[start] == "]"):
             return
@@ -93,7 +96,9 @@ def _to_record(line: int, value: Any) -> Record:
         if not (isinstance(turns, list) and turns and all(isinstance(t, str) for t in turns)):
             raise ValueError("turns should be a list of strings")
         return Record(line, [Message.of("user", turn) for turn in turns])
-    keys, values, columns = list(value), list(value.values()), Columns(list(value))
+    keys = list(value)
+    values = list(value.values())
+    columns = Columns(list(value))
     if not columns.has_response and isinstance(text := value.get("text"), str) and text.strip():
         return Record(line, text=text, ignored=[key for key in keys if key != "text"])
     if not columns.has_prompt:

@@ -10,7 +10,8 @@ PIECE_BYTES = 1000  # so never more tokens than GPT-2's 1,024
 
 def read_prose(text: str) -> Iterator[Record]:
     """A piece is as many whole lines as fit. Runs of blank lines count as one."""
-    first, piece = 0, ""
+    first = 0
+    piece = ""
     for line, gap, part in _parts(text):
         if piece and len((piece + gap + part).encode()) > PIECE_BYTES:
             yield Record(first, text=piece)

@@ -26,7 +26,8 @@ def read_records(
     name: str | Path, *, need_answers: bool = False, allow_text: bool = True
 ) -> list[Record]:
     """Never empty. A bad record is refused by its line, and none is skipped."""
-    path, records = Path(name).expanduser(), []
+    path = Path(name).expanduser()
+    records = []
     try:
         text = _decode(path)
         for record in _choose_format(path, text)(text):

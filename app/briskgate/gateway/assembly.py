@@ -66,7 +66,8 @@ def _remote_backends(entries: list[ModelEntry], metrics: Metrics) -> list[Backen
 
 
 def _threads(entry: ModelEntry) -> int:
-    cores, quota = cpus.allowed_cores(), cpus.cpu_quota()
+    cores = cpus.allowed_cores()
+    quota = cpus.cpu_quota()
     threads = entry.threads or cpus.threads_per_worker(entry.workers, cores, quota)
     if (total := threads * entry.workers) > max(1, allowed := min(cores, quota or cores)):
         log.warning("%d worker threads will share %g cores, which slows them all", total, allowed)

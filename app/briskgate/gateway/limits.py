@@ -32,7 +32,8 @@ class Allowance(NamedTuple):
 class RateLimitedError(OverloadedError):
     def __init__(self, allowances: list[Allowance]) -> None:
         spent = max(allowances, key=lambda allowance: allowance.seconds_until(1))
-        self.allowances, wait = allowances, spent.seconds_until(1)
+        self.allowances = allowances
+        wait = spent.seconds_until(1)
         super().__init__(
             f"The limit of {spent.limit:,} {spent.kind} a minute is used up. "
             f"Try again in {wait:.1f} s.",
@@ -67,7 +68,8 @@ class Limiter:
         self, limits: Mapping[str, Mapping[str, int]], shared: "RedisBuckets | None"
     ) -> None:
         """`limits` is by kind and then by tenant, where "" is any other."""
-        self._limits, self._shared = limits, shared
+        self._limits = limits
+        self._shared = shared
         self._breaker = Breaker(shared.probe, "shared count of rate limits") if shared else None
         self._local: dict[tuple[str, str], tuple[float, float]] = {}  # a level, and its time
         self._settling: set[asyncio.Task[object]] = set()

@@ -36,14 +36,18 @@ class Meter:
         if previous := self._last_token_at.get(index):
             self._inter_token.observe(now - previous)
         elif not self._first_token_at:
-            self._first_token_at, seconds = now, now - self._arrived
+            self._first_token_at = now
+            seconds = now - self._arrived
             self._metrics.time_to_first_token.labels(self._model, self._cache).observe(seconds)
             self._trace.facts["first_token_ms"] = round(seconds * 1e3, 2)
         self._last_token_at[index] = now
 
     def end(self, outcome: Outcome) -> None:
-        now, trace, generation = time.perf_counter(), self._trace, self._generation
-        usage, metrics = generation.usage, self._metrics
+        now = time.perf_counter()
+        trace = self._trace
+        generation = self._generation
+        usage = generation.usage
+        metrics = self._metrics
         if outcome == "completed":
             metrics.request_latency.labels(self._model, self._cache).observe(now - self._arrived)
         if self._cache in ("hit", "shared"):
@@ -63,7 +67,9 @@ class Meter:
             trace.texts["reply"] = reply[:MAX_TEXT]
 
     def _note_stages(self, now: float) -> None:
-        joined, first, note = self._joined_at, self._first_token_at, self._trace.note
+        joined = self._joined_at
+        first = self._first_token_at
+        note = self._trace.note
         if self._generation.is_relayed:
             note("upstream", joined, first or now)
         elif first:

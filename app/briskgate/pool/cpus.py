@@ -29,7 +29,8 @@ def physical_cores(cpus: set[int], root: Path = Path("/")) -> int:
 
 def cpu_quota(root: Path = Path("/")) -> float | None:
     """The tightest limit on this process's cgroup or any above it, in CPUs."""
-    mount, limits = root / "sys/fs/cgroup", []
+    mount = root / "sys/fs/cgroup"
+    limits = []
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         group = Path(name.lstrip("/"))

@@ -33,7 +33,10 @@ class Dispatcher:
     def __init__(
         self, name: str, workers: list[WorkerProcess], router: Router, capacity: int
     ) -> None:
-        self._name, self._workers, self._router, self._capacity = name, workers, router, capacity
+        self._name = name
+        self._workers = workers
+        self._router = router
+        self._capacity = capacity
         self.paused: dict[int, InFlight] = {}  # sequences with no worker, oldest first
         self.is_recovering = True  # false while replacements fail to load
 

@@ -34,7 +34,9 @@ MAX_SPARE = 64  # for each worker: prefills that may wait for it to be idle
 
 class Pool:
     def __init__(self, entry: ModelEntry, load: Load, metrics: Metrics) -> None:
-        self.name, self._entry, self._load = entry.served_name, entry, load
+        self.name = entry.served_name
+        self._entry = entry
+        self._load = load
         self.workers: list[WorkerProcess] = []
         self._tasks: list[asyncio.Task[None]] = []
         self._dispatcher: Dispatcher | None = None
@@ -85,7 +87,8 @@ class Pool:
     async def start(self, plan: Plan) -> ModelFacts:
         """The first worker packs and compiles. The others start from what it left."""
         loaded = await self.workers[0].start(replace(self._load, plan=plan))
-        self._load, self._facts = replace(self._load, plan=loaded.plan), loaded.facts
+        self._load = replace(self._load, plan=loaded.plan)
+        self._facts = loaded.facts
         for slot in range(1, self._load.workers):  # in turn, since loading has a peak of memory
             self.workers.append(WorkerProcess())
             await self._start_alike(slot)

@@ -68,7 +68,9 @@ class WorkerProcess:
 
     async def start(self, load: Load) -> Loaded:
         loaded = await self._ask(load, Loaded)
-        self.facts, self.state, self.frames = loaded.facts, "ready", 1
+        self.facts = loaded.facts
+        self.state = "ready"
+        self.frames = 1
         return loaded
 
     async def _ask(self, load: Load, expected: type[Answer]) -> Answer:
@@ -160,8 +162,10 @@ class WorkerProcess:
 
     def abandon(self) -> list[InFlight]:
         """Take it out of use, and return what it was running."""
-        sequences, self.in_flight = list(self.in_flight.values()), {}
-        self.state, self.counters = "stopped", Counters()
+        sequences = list(self.in_flight.values())
+        self.in_flight = {}
+        self.state = "stopped"
+        self.counters = Counters()
         for asked in self._profiles:
             if not asked.done():
                 asked.set_exception(UnavailableError("The worker ended while it was profiled."))
@@ -186,7 +190,8 @@ class WorkerProcess:
             self._writer.write(protocol.encode(message))
 
     def _deliver(self, frame: Frame) -> None:
-        self.counters, self.frames = frame.counters, self.frames + 1
+        self.counters = frame.counters
+        self.frames = self.frames + 1
         for token in frame.tokens:
             if sequence := self.in_flight.get(token.id):
                 if token.last:

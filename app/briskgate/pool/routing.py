@@ -25,13 +25,16 @@ class Route(NamedTuple):
 
 class Router:
     def __init__(self, facts: ModelFacts, step_tokens: int, max_batch: int) -> None:
-        self._size, self._kv_blocks = facts.block_tokens, facts.kv_blocks if facts.batching else 0
-        self._step_tokens, self._max_batch = step_tokens, max_batch
+        self._size = facts.block_tokens
+        self._kv_blocks = facts.kv_blocks if facts.batching else 0
+        self._step_tokens = step_tokens
+        self._max_batch = max_batch
         # The prefixes last sent to each worker: a guess at its KV cache, good enough to route by.
         self._sent: WeakKeyDictionary[WorkerProcess, LRUCache[int, None]] = WeakKeyDictionary()
 
     def choose(self, workers: Sequence[WorkerProcess], request: Generate) -> Route:
-        prefixes, public = self._prefixes(request), request.public_tokens // self._size
+        prefixes = self._prefixes(request)
+        public = request.public_tokens // self._size
         known = {worker: self._known(worker, prefixes, public) for worker in workers}
         most = max(known.values())
         sharers = sum(
@@ -66,7 +69,8 @@ class Router:
             sent[prefix] = None
 
     def _prefixes(self, request: Generate) -> list[int]:
-        size, prompt = self._size, request.prompt
+        size = self._size
+        prompt = request.prompt
         blocks = (hash(tuple(prompt[i : i + size])) for i in range(0, len(prompt) - size + 1, size))
         return list(accumulate(blocks, lambda *pair: hash(pair), initial=hash(request.scope)))[1:]
 

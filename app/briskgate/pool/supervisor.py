@@ -28,7 +28,8 @@ class Owner(Protocol):
 async def supervise(owner: Owner, slot: int, step_timeout: float) -> None:
     early_deaths = 0
     while True:
-        worker, started = owner.workers[slot], time.monotonic()
+        worker = owner.workers[slot]
+        started = time.monotonic()
         watchdog = asyncio.create_task(_watch(worker, owner.name, step_timeout))
         try:
             await owner.serve(slot)
@@ -53,7 +54,10 @@ async def supervise(owner: Owner, slot: int, step_timeout: float) -> None:
 
 async def _watch(worker: WorkerProcess, name: str, step_timeout: float) -> None:
     """Counts its own ticks and not the clock, so that a suspended gateway blames nobody."""
-    frames, cpu_seconds, silent, frozen = -1, 0.0, 0, 0
+    frames = -1
+    cpu_seconds = 0.0
+    silent = 0
+    frozen = 0
     while True:
         await asyncio.sleep(1)
         if not worker.pid:
@@ -61,7 +65,8 @@ async def _watch(worker: WorkerProcess, name: str, step_timeout: float) -> None:
         used = worker.cpu_seconds()
         silent = silent + 1 if worker.frames == frames else 0
         frozen = frozen + 1 if silent and used == cpu_seconds else 0
-        frames, cpu_seconds = worker.frames, used
+        frames = worker.frames
+        cpu_seconds = used
         is_ready = worker.state == "ready"  # a load may take long, and wait for the disk
         if frozen >= step_timeout or (
             is_ready and (frozen >= FROZEN_SECONDS or silent >= step_timeout)

@@ -15,7 +15,8 @@ from briskgate.protocol import Generate
 KEPT_GRAMMARS = 128
 NO_TOKEN = "<|briskgate-no-token|>"
 # Masks are made between steps, so a grammar that needs more than this is slowing everyone.
-FIRST_SECONDS, SECONDS_PER_TOKEN = 0.25, 0.003
+FIRST_SECONDS = 0.25
+SECONDS_PER_TOKEN = 0.003
 
 
 class GrammarError(Exception):
@@ -51,7 +52,8 @@ class Constraint:
     """With a trigger, the text is free until that appears, and the grammar begins after it."""
 
     def __init__(self, request: Generate, compiled: LLMatcher, tokenizer: LLTokenizer) -> None:
-        self._matcher, self._tokenizer = compiled.deep_copy(), tokenizer
+        self._matcher = compiled.deep_copy()
+        self._tokenizer = tokenizer
         self._end_tokens = request.end_tokens
         self._trigger = request.grammar.trigger.encode() if request.grammar else b""
         self._is_anchored = bool(request.grammar and request.grammar.is_anchored)

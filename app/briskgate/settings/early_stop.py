@@ -12,7 +12,9 @@ Rules = dict[str, Any]  # None turns a rule off
 def compile_regex(pattern: str) -> Any:
     """RE2 runs in linear time, and keeps the patterns last compiled."""
     options = re2.Options()
-    options.log_errors, options.never_capture, options.max_mem = False, True, 2**20
+    options.log_errors = False
+    options.never_capture = True
+    options.max_mem = 2**20
     return re2.compile(pattern, options)
 
 

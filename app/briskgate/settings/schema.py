@@ -150,14 +150,16 @@ class ModelEntry(ModelOptions):
         """Some of transformers' options are ours too, and must not be chosen twice."""
         if not isinstance(given, dict) or not isinstance(given.get("model_kwargs"), dict):
             return given
-        entry, kwargs = dict(given), dict(given["model_kwargs"])
+        entry = dict(given)
+        kwargs = dict(given["model_kwargs"])
         for theirs in kwargs.keys() & {"token", "cache_dir", "subfolder", "local_files_only"}:
             raise ValueError(
                 f"model_kwargs cannot have {theirs}, since Briskgate fetches the files. "
                 "Use HF_TOKEN, HF_HOME, HF_HUB_OFFLINE or a local folder"
             )
         for theirs in kwargs.keys() & {"dtype", "torch_dtype", "trust_remote_code", "revision"}:
-            ours, value = theirs.removeprefix("torch_"), kwargs.pop(theirs)
+            ours = theirs.removeprefix("torch_")
+            value = kwargs.pop(theirs)
             if entry.setdefault(ours, value) != value:
                 raise ValueError(f"{ours} is set twice, once in model_kwargs")
         return entry | {"model_kwargs": kwargs}

@@ -16,7 +16,8 @@ class Breaker:
     """Recovery is probed in the background, so no request is spent on finding out."""
 
     def __init__(self, probe: Callable[[], Awaitable[object]], name: str) -> None:
-        self._try, self._name = probe, name
+        self._try = probe
+        self._name = name
         self._probing: asyncio.Task[None] | None = None
         self._last_refusal = ""
 

@@ -56,7 +56,8 @@ class Stores:
         from briskgate.store.redis.checkup import Checkup
         from briskgate.store.redis.connection import Connection
 
-        connection, ttl = Connection(url), settings.conversation_ttl
+        connection = Connection(url)
+        ttl = settings.conversation_ttl
         self.archive = RedisArchive(connection, settings.redis_prefix, ttl)
         cache_bytes = 0 if settings.cache_redis_url else self._response_bytes + self._context_bytes
         self.checkups["history"] = Checkup(connection, ttl, cache_bytes)
@@ -68,7 +69,8 @@ class Stores:
         from briskgate.store.redis.checkup import Checkup
         from briskgate.store.redis.connection import Connection
 
-        connection, prefix = Connection(url, "--cache-redis-url"), settings.redis_prefix
+        connection = Connection(url, "--cache-redis-url")
+        prefix = settings.redis_prefix
         self.buckets = RedisBuckets(connection, prefix)
         if settings.cache_redis_url:
             self.checkups["cache"] = Checkup(connection, None, 0)

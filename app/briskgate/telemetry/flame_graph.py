@@ -8,7 +8,9 @@ from html import escape
 
 from briskgate.protocol import Profile
 
-WIDTH, ROW, CHARACTER = 1400, 17, 6.7  # pixels
+WIDTH = 1400  # pixels, like the next two
+ROW = 17
+CHARACTER = 6.7
 NARROWEST = 0.3
 
 
@@ -46,10 +48,12 @@ def svg(profile: Profile, title: str) -> str:
 
 
 def _boxes(name: str, node: _Node, x: float, depth: int, total: float) -> Iterator[tuple[int, str]]:
-    width, y = (node.seconds / total if depth else 1) * WIDTH, depth * ROW
+    width = (node.seconds / total if depth else 1) * WIDTH
+    y = depth * ROW
     hue = (10 if "(briskgate/" in name else 190) + zlib.crc32(name.encode()) % 40
     room = int((width - 6) / CHARACTER)
-    label, share = escape(name[:room]) if room > 2 else "", node.seconds / total
+    label = escape(name[:room]) if room > 2 else ""
+    share = node.seconds / total
     yield (
         depth,
         f"<g><title>{escape(name)}: {node.seconds * 1e3:,.0f} ms, {share:.1%}</title>"

@@ -37,7 +37,8 @@ def adopt_logger(name: str) -> None:
     """For a library that gives its logger a handler of its own when it is imported."""
     if writer in logging.root.handlers:
         logger = logging.getLogger(name)
-        logger.handlers, logger.propagate = [], True
+        logger.handlers = []
+        logger.propagate = True
 
 
 class BackgroundWriter(logging.Handler):
@@ -48,7 +49,8 @@ class BackgroundWriter(logging.Handler):
         super().__init__()
         self.dropped = 0
         self._backlog: deque[Callable[[], logging.LogRecord]] = deque()
-        self._has_work, self._is_urgent = threading.Event(), threading.Event()
+        self._has_work = threading.Event()
+        self._is_urgent = threading.Event()
         self._thread = threading.Thread(target=self._write_for_ever, name="logs", daemon=True)
 
     def emit(self, record: logging.LogRecord) -> None:

@@ -37,5 +37,6 @@ def _record(trace: Trace, method: str, path: str, level: int, ended: float) -> l
         if trace.texts is not None or not may_quote:
             fields["error"] = fault.message[:MAX_TEXT]
     record = logging.LogRecord(log.name, level, "", 0, "Request", None, None)
-    record.created, record.fields = ended, fields | (trace.texts or {})
+    record.created = ended
+    record.fields = fields | (trace.texts or {})
     return record

@@ -27,7 +27,9 @@ class Buckets:
     __slots__ = ("_bounds", "counts", "sum")
 
     def __init__(self, bounds: Sequence[float]) -> None:
-        self._bounds, self.counts, self.sum = bounds, [0] * (len(bounds) + 1), 0.0
+        self._bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)
+        self.sum = 0.0
 
     def observe(self, value: float) -> None:
         self.counts[bisect_left(self._bounds, value)] += 1
@@ -38,7 +40,9 @@ class _Family(Collector, Generic[Series]):
     def __init__(
         self, name: str, text: str, labels: Sequence[str], new: Callable[[], Series]
     ) -> None:
-        self._name, self._text, self._labels = name, text, labels
+        self._name = name
+        self._text = text
+        self._labels = labels
         self._series: defaultdict[tuple[str, ...], Series] = defaultdict(new)
 
     def labels(self, *values: str) -> Series:

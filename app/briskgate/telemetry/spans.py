@@ -55,7 +55,8 @@ class Spans:
         span.set_attributes({k: v for k, v in attributes.items() if v is not None and v != ""})
         if trace.outcome == "failed":
             span.set_status(StatusCode.ERROR)
-        parent, epoch = set_span_in_context(span), time.time_ns() - time.perf_counter_ns()
+        parent = set_span_in_context(span)
+        epoch = time.time_ns() - time.perf_counter_ns()
         for stage, start, end in trace.intervals:
             child = self._tracer.start_span(stage, parent, start_time=epoch + int(start * 1e9))
             child.end(epoch + int(end * 1e9))

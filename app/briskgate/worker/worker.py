@@ -65,13 +65,18 @@ class Worker:
         self._drafter: Drafter | None = None
         if load.speculation and facts.batch_invariant:  # else a guess could change the reply
             self._drafter = Drafter(load, facts, draft_runner)
-        self._grammars, self._background, self._pace = grammars, background, Pace()
+        self._grammars = grammars
+        self._background = background
+        self._pace = Pace()
         self._context: ContextCache | None = None
         self._jobs: dict[int, Job] = {}
         self._compiling: dict[str, list[Job]] = {}  # who waits, by grammar
         self._started_at: dict[int, float] = {}
         self._failures: list[Failure] = []
-        self._steps = self._computed_tokens = self._drafted = self._accepted = 0
+        self._steps = 0
+        self._computed_tokens = 0
+        self._drafted = 0
+        self._accepted = 0
 
     @property
     def is_idle(self) -> bool:
@@ -140,7 +145,8 @@ class Worker:
         for proposed, accepted in drafts.values():
             self._drafted += proposed
             self._accepted += accepted
-        failures, self._failures = self._failures, []
+        failures = self._failures
+        self._failures = []
         events = self._context.take_events() if self._context else {}
         return Frame(tokens, failures, self._counters(), batch_size, events, drafts)
 
@@ -204,7 +210,8 @@ class Worker:
             self._drafter.cost.note(rows, seconds)
         self._steps += 1
         self._computed_tokens += rows - sum(sequence.draft.rows for sequence in due)
-        tokens, first = list[Token](), 0
+        tokens = list[Token]()
+        first = 0
         for sequence in due:
             last = first + 1 + sequence.draft.rows
             tokens += self._follow_draft(self._jobs[sequence.id], outputs[first:last])
@@ -242,7 +249,8 @@ class Worker:
         is_predicted = bool(self._drafter and self._drafter.observe(sequence))
         is_closing = bool(sampler.constraint and sampler.constraint.is_closed)
         last = is_closing or token in request.end_tokens or sampler.generated == request.max_tokens
-        cached, started_at = sequence.cached_tokens or 0, self._started_at[request.id]
+        cached = sequence.cached_tokens or 0
+        started_at = self._started_at[request.id]
         restored = min(cached, sequence.restored_tokens)
         if last:
             self.stop(request.id)

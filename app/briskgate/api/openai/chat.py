@@ -93,7 +93,9 @@ class ChatBody(GenerationBody):
 
 
 class ChatFormat(ChoicesFormat):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
     def opening_chunks(self) -> list[Json]:
         role = {"delta": {"role": "assistant", "content": ""}}

@@ -58,7 +58,9 @@ class CompletionBody(GenerationBody):
 
 
 class CompletionFormat(ChoicesFormat):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
 
     def _whole_text(self, delta: Delta) -> Json:
         return {"text": delta.text}

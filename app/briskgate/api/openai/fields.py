@@ -126,7 +126,8 @@ class GenerationBody(Schema):
         return Output()
 
     def _output(self) -> Output:
-        output, format_ = self._tool_output(), self._format()
+        output = self._tool_output()
+        format_ = self._format()
         output = format_.to_output(output) if format_ else output
         rules = self.early_stop.rules if self.early_stop and output.is_constrained else {}
         for rule in (name for name in PROSE_RULES if rules.get(name)):

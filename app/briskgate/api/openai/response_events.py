@@ -73,7 +73,8 @@ class ResponseFormat(WireFormat):
         return events if self._begun["tools"] else events + self._next_item()
 
     def chunks(self, deltas: list[Delta]) -> list[Json]:
-        (delta,), events = deltas, []
+        (delta,) = deltas
+        events = []
         if delta.text and not self._item:
             events += self._next_item()
         if self._item.get("type") == "message" and (delta.text or delta.logprobs):
@@ -89,7 +90,8 @@ class ResponseFormat(WireFormat):
         return events
 
     def closing_chunks(self) -> list[Json]:
-        response, events = self.whole([]), [] if self._item else self._next_item()
+        response = self.whole([])
+        events = [] if self._item else self._next_item()
         ending = {"type": f"response.{response['status']}", "response": response}
         return [*events, *self._end_item(response["output"]), ending]
 

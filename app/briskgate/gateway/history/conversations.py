@@ -17,7 +17,8 @@ class StoredConversation:
     """It can be opened before it exists. Until then, reading it raises NotFoundError."""
 
     def __init__(self, id_: str, history: History) -> None:
-        self.id, self.history = id_, history
+        self.id = id_
+        self.history = history
 
     @classmethod
     async def open(cls, histories: HistoryStore, tenant: str, id_: str) -> Self:
@@ -53,7 +54,8 @@ class StoredConversation:
         return await list_items(self.history, self.record.path, cursor)
 
     async def find(self, item_id: str) -> tuple[int, Item]:
-        path, position = self.record.path, await self.history.position_of(item_id)
+        path = self.record.path
+        position = await self.history.position_of(item_id)
         if position is not None and position in path:
             async for found in self.history.items([position]):
                 return found

@@ -20,7 +20,8 @@ class Page(NamedTuple):
 
 
 async def list_items(history: History, path: Path, cursor: Cursor, end: int = sys.maxsize) -> Page:
-    low, high = 0, end
+    low = 0
+    high = end
     if cursor.after:
         if (after := await history.position_of(cursor.after)) is None:
             raise NotFoundError(f"There is no item {cursor.after[:100]!r}.", param="after")

@@ -21,7 +21,9 @@ def response_id(history_id: str | None, nonce: str) -> str:
 
 class StoredResponse:
     def __init__(self, id_: str, history: History, record: Response) -> None:
-        self.id, self.history, self.record = id_, history, record
+        self.id = id_
+        self.history = history
+        self.record = record
 
     @classmethod
     async def open(cls, histories: HistoryStore, tenant: str, id_: str) -> Self:

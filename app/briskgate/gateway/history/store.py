@@ -84,7 +84,8 @@ class Transaction:
         """System items that come before any turn join the system prompt, and with `new_system`
         those that lead `items` replace it."""
         head = self.head or Head()
-        start, stop = head.length, head.length + len(items)
+        start = head.length
+        stop = head.length + len(items)
         leading = len(list(takewhile(lambda item: item.is_system, items)))
         pinned = list(range(start, start + leading)) if new_system or not path.turns else []
         for position, item in enumerate(items, start):
@@ -162,7 +163,8 @@ class History:
             encoded = {k: None if v is None else msgspec.json.encode(v) for k, v in fields.items()}
             write = self._store.archive.write(self._key, self._stored_head, encoded)
             if await self._store.checked(write, is_write=True):
-                self.head, self._stored_head = head, encoded[HEAD]
+                self.head = head
+                self._stored_head = encoded[HEAD]
                 if transaction.deletes:
                     await self.forget_copies(transaction.cache_keys)
                 return

@@ -10,17 +10,21 @@ class CallParser:
     """Once calls begin, a grammar keeps them well formed and ends the reply after the last."""
 
     def __init__(self, syntax: CallSyntax, names: list[str], *, may_follow_text: bool) -> None:
-        self._syntax, self._names = syntax, names
+        self._syntax = syntax
+        self._names = names
         self._marker = syntax.marker if may_follow_text else None
         self._headings = self._headings_after(syntax.opening)
         self._held = ""  # what may be the start of a heading: all that precedes the arguments
         self._is_text = False  # the reply can no longer turn out to be a call
-        self._depth, self._is_in_string, self._is_escaped = 0, False, False
+        self._depth = 0
+        self._is_in_string = False
+        self._is_escaped = False
         self._is_in_arguments = False
         self.calls = 0
 
     def feed(self, piece: str) -> tuple[str, list[CallPiece]]:
-        text, pieces = "", []
+        text = ""
+        pieces = []
         for char in piece:
             if self._is_text:
                 text += char
@@ -46,7 +50,9 @@ class CallParser:
 
     def _begin_call(self) -> None:
         self._headings = self._headings_after(self._syntax.separator or "")
-        self.calls, self._held, self._is_in_arguments = self.calls + 1, "", True
+        self.calls = self.calls + 1
+        self._held = ""
+        self._is_in_arguments = True
 
     def _release_text(self) -> str:
         held = self._held
@@ -62,7 +68,8 @@ class CallParser:
         if self._is_escaped:
             self._is_escaped = False
         elif self._is_in_string:
-            self._is_escaped, self._is_in_string = char == "\\", char != '"'
+            self._is_escaped = char == "\\"
+            self._is_in_string = char != '"'
         else:
             self._is_in_string = char == '"'
             self._depth += (char == "{") - (char == "}")

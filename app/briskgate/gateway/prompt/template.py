@@ -33,7 +33,8 @@ class ChatTemplate:
     def __init__(self, folder: Path, tokenizer: Tokenizer, base: Path | None = None) -> None:
         self._tokenizer = tokenizer
         sources = _find_sources(folder) or (base and _find_sources(base)) or {"default": PLAIN}
-        self.source, self.tool_source = sources["default"], sources.get("tool_use")
+        self.source = sources["default"]
+        self.tool_source = sources.get("tool_use")
         self.is_plain = self.source == PLAIN
         self.stops = PLAIN_STOPS if self.is_plain else []
         self._reads_date = any("strftime_now" in source for source in sources.values())
@@ -42,7 +43,8 @@ class ChatTemplate:
         if self.tool_source:
             self._for_tools = _compile(self.tool_source, tokenizer, folder)
         learnt = learn_syntax(partial(_render, self._for_tools, add_generation_prompt=False))
-        self.has_tools, self.call_syntax = learnt is not None, learnt or fallback.SYNTAX
+        self.has_tools = learnt is not None
+        self.call_syntax = learnt or fallback.SYNTAX
         self._has_system = _takes_system_messages(self._default)
 
     @property

@@ -34,7 +34,8 @@ class RedisArchive:
     kind = "redis"
 
     def __init__(self, connection: Connection, prefix: str, ttl_seconds: float) -> None:
-        self._connection, self._prefix = connection, f"{prefix}history:"
+        self._connection = connection
+        self._prefix = f"{prefix}history:"
         self._ttl_ms = math.ceil(ttl_seconds * 1000)
         self._write = connection.client.register_script(WRITE)
 

@@ -32,7 +32,8 @@ return {is_allowed and 1 or 0, levels}
 
 class RedisBuckets:
     def __init__(self, connection: Connection, prefix: str) -> None:
-        self._connection, self._prefix = connection, prefix
+        self._connection = connection
+        self._prefix = prefix
         self._draw = connection.client.register_script(DRAW)
 
     async def draw(

@@ -74,7 +74,9 @@ class RedisCache:
     def __init__(
         self, connection: Connection, prefix: str, name: str, budget: int, ttl_seconds: float
     ) -> None:
-        self._connection, self._redis, self.budget = connection, connection.client, budget
+        self._connection = connection
+        self._redis = connection.client
+        self.budget = budget
         self._prefix = f"{prefix}{{{name}}}:v1:"  # the braces keep a script's keys in one slot
         self._ttl_ms = math.ceil(ttl_seconds * 1000)
         self._scripts = {
@@ -103,7 +105,8 @@ class RedisCache:
         await self._run(DROP, keys)
 
     async def purge(self, pattern: str) -> int:
-        cursor, dropped = 0, 0
+        cursor = 0
+        dropped = 0
         while True:  # over the keys themselves, since an LRU Redis may have evicted the account
             scan = self._redis.scan(cursor, self._prefix + pattern, count=1000)
             cursor, found = await self._connection.within(WRITE_SECONDS, scan)

@@ -21,7 +21,8 @@ class Checkup:
     """`history_ttl` is None for a Redis that holds only caches."""
 
     def __init__(self, connection: Connection, history_ttl: float | None, cache_bytes: int) -> None:
-        self._connection, self._history_ttl = connection, history_ttl
+        self._connection = connection
+        self._history_ttl = history_ttl
         self._cache_bytes = cache_bytes
         self.is_up = False
         self._watching: asyncio.Task[None] | None = None
@@ -47,7 +48,8 @@ class Checkup:
 
     async def _watch(self) -> None:
         """Or an outage would show only once a request had met it."""
-        connection, is_checked = self._connection, self.is_up
+        connection = self._connection
+        is_checked = self.is_up
         while True:
             await asyncio.sleep(PING_SECONDS)
             try:

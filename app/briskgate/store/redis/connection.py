@@ -30,7 +30,8 @@ class Connection:
                 f"{flag} should look like redis://host:6379/0 or rediss://user:password@host, "
                 "with special characters percent-encoded and only redis-py's options after a ?."
             ) from None
-        self.client, self.flag = Redis.from_pool(self._pool), flag
+        self.client = Redis.from_pool(self._pool)
+        self.flag = flag
 
     async def within(self, seconds: float, call: Awaitable[Result]) -> Result:
         try:

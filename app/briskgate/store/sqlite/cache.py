@@ -35,7 +35,8 @@ class SqliteCache:
 
     def __init__(self, folder: Path, budget: int, ttl_seconds: float) -> None:
         self._database = Database(folder / FILE_NAME, _open)
-        self._budget, self._ttl_seconds = budget, ttl_seconds
+        self._budget = budget
+        self._ttl_seconds = ttl_seconds
 
     async def get(self, key: str) -> bytes | None:
         query = "SELECT value FROM entries WHERE key = ? AND expires > ?"
@@ -65,7 +66,8 @@ class SqliteCache:
         await self._database.close()
 
     async def _delete(self, condition: str, values: Sequence[str]) -> int:
-        query, rows = f"DELETE FROM entries WHERE {condition}", [(value,) for value in values]
+        query = f"DELETE FROM entries WHERE {condition}"
+        rows = [(value,) for value in values]
         deleted = await self._database.write(lambda db: db.executemany(query, rows).rowcount)
         await self._database.scrub()
         return deleted

@@ -27,9 +27,13 @@ class Reader(Protocol):
 
 class Attempt:
     def __init__(self, upstream: Upstream, reader: Reader, silence_seconds: float) -> None:
-        self._upstream, self._reader, self._silence_seconds = upstream, reader, silence_seconds
+        self._upstream = upstream
+        self._reader = reader
+        self._silence_seconds = silence_seconds
         self.outcome: Literal["ok", "refused", "failed"] = "ok"  # only the last is its fault
-        self.cause, self.has_answered, self._is_done = "", False, False
+        self.cause = ""
+        self.has_answered = False
+        self._is_done = False
 
     async def run(self, path: str, content: bytes, headers: dict[str, str]) -> bool:
         """False if it is worth asking again."""
@@ -46,12 +50,14 @@ class Attempt:
         except (httpx.HTTPError, TimeoutError) as error:
             self.cause = type(error).__name__
         except GenerationError as error:
-            self.outcome, self.cause = "failed", "a stream that is not valid"
+            self.outcome = "failed"
+            self.cause = "a stream that is not valid"
             message = self._upstream.without_key(str(error))[:1000]
             raise GenerationError(message, code=error.code) from None
         if self._reader.is_whole:
             return True
-        self.outcome, self.cause = "failed", self.cause or "no whole reply"
+        self.outcome = "failed"
+        self.cause = self.cause or "no whole reply"
         if self.has_answered:
             raise upstream_failure(f"its stream ended early ({self.cause})")
         return False
@@ -85,10 +91,12 @@ class Attempt:
     async def _heed_refusal(self, response: httpx.Response) -> None:
         """Raises if no other attempt would do better. Most bodies are not passed on, as one may
         quote the key."""
-        status, rest = response.status_code, _retry_after(response)
+        status = response.status_code
+        rest = _retry_after(response)
         is_final = response.headers.get("x-should-retry") == "false"
         is_sound = is_final or status in (*REQUEST_FAULTS, 404, 405, 429)
-        self.outcome, self.cause = "refused" if is_sound else "failed", f"status {status}"
+        self.outcome = "refused" if is_sound else "failed"
+        self.cause = f"status {status}"
         if status in REQUEST_FAULTS:
             message, code = _describe(await anext(response.aiter_bytes(2**16), b""))
             message = self._upstream.without_key(message)[:1000]

@@ -45,7 +45,8 @@ class Logprobs(msgspec.Struct):
     top_logprobs: list[dict[str, float] | None] | None = None
 
     def entries(self) -> list[Entry]:
-        tokens, logprobs = self.tokens or [], self.token_logprobs or []
+        tokens = self.tokens or []
+        logprobs = self.token_logprobs or []
         tops = self.top_logprobs or [None] * len(tokens)
         return self.content or [
             Entry(token, logprob, None, [Entry(*each) for each in (top or {}).items()])

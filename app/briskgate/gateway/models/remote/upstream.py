@@ -18,7 +18,8 @@ from briskgate.settings import UpstreamEntry
 log = logging.getLogger(__name__)
 
 CONNECT_SECONDS = 5
-PROBE_SECONDS, SICK_PROBE_SECONDS = 5, 1
+PROBE_SECONDS = 5
+SICK_PROBE_SECONDS = 1
 MAX_FAILURES = 3  # in a row
 COOLING_SECONDS = 3  # since a server can list its models and still fail every request
 FADING_SECONDS = 30
@@ -28,13 +29,18 @@ STREAMS_PER_CLIENT = 16
 
 class Upstream:
     def __init__(self, entry: UpstreamEntry, model: str) -> None:
-        self.url, self.model, self._key = entry.url, entry.model or model, _read_key(entry)
+        self.url = entry.url
+        self.model = entry.model or model
+        self._key = _read_key(entry)
         self._tls = httpx.create_ssl_context()  # slow to make, so the clients share it
         self._streams: Counter[httpx.AsyncClient] = Counter()
-        self._failures, self.is_healthy = 0, True
-        self._round_trip = self._first_byte = self._timed_at = self._cooled_at = self._failed_at = (
-            0.0
-        )
+        self._failures = 0
+        self.is_healthy = True
+        self._round_trip = 0.0
+        self._first_byte = 0.0
+        self._timed_at = 0.0
+        self._cooled_at = 0.0
+        self._failed_at = 0.0
         self.rests_until = 0.0  # as its Retry-After asked
 
     @property
@@ -69,10 +75,12 @@ class Upstream:
 
     def note_failure(self, cause: str, weight: int = 1) -> None:
         is_recent = time.monotonic() - self._failed_at < FADING_SECONDS
-        self._failures, self._failed_at = self._failures * is_recent + weight, time.monotonic()
+        self._failures = self._failures * is_recent + weight
+        self._failed_at = time.monotonic()
         if self.is_healthy and self._failures >= MAX_FAILURES:
             log.warning("The upstream %s is out of use until it is back: %s", self.url, cause)
-            self.is_healthy, self._cooled_at = False, time.monotonic() + COOLING_SECONDS
+            self.is_healthy = False
+            self._cooled_at = time.monotonic() + COOLING_SECONDS
 
     def without_key(self, text: str) -> str:
         return text.replace(self._key, "[key]") if self._key else text
@@ -90,7 +98,8 @@ class Upstream:
         self._round_trip = min(seconds, 0.7 * (self._round_trip or seconds) + 0.3 * seconds)
         if not self.is_healthy and time.monotonic() >= self._cooled_at:
             log.info("The upstream %s is back", self.url)
-            self.is_healthy, self._failures = True, MAX_FAILURES - 1  # one more, and it is out
+            self.is_healthy = True
+            self._failures = MAX_FAILURES - 1  # one more, and it is out
         return None
 
     async def watch(self) -> None:

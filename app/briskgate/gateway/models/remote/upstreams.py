@@ -20,7 +20,8 @@ STREAMS_TO_DOUBLE = 32  # so many in flight count as twice the latency, which sp
 
 class Upstreams:
     def __init__(self, entry: ModelEntry, metrics: Metrics) -> None:
-        self.name, self._calls = entry.served_name, metrics.upstream_requests
+        self.name = entry.served_name
+        self._calls = metrics.upstream_requests
         self.members = [Upstream(each, entry.model) for each in entry.upstreams]
         self._silence_seconds = entry.step_timeout
         self._watchers: list[asyncio.Task[None]] = []
@@ -51,7 +52,8 @@ class Upstreams:
     ) -> None:
         """Returns once the reader has a whole reply. After its first event nothing is retried."""
         tried: list[Upstream] = []
-        headers, cause = headers | {"Content-Type": "application/json"}, ""
+        headers = headers | {"Content-Type": "application/json"}
+        cause = ""
         for _ in range(len(self.members) + EXTRA_ATTEMPTS):
             upstream = await self._choose(tried)
             content = msgspec.json.encode(body | {"model": upstream.model})

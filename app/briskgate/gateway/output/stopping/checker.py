@@ -25,7 +25,9 @@ class StopChecker:
     and nothing is passed on that a later cut would remove."""
 
     def __init__(self, rules: list[Rule]) -> None:
-        self._rules, self._unsent, self._sent = rules, "", 0
+        self._rules = rules
+        self._unsent = ""
+        self._sent = 0
 
     def feed(self, piece: str, *, may_stop: bool = True) -> tuple[str, StopReason | None]:
         self._unsent += piece
@@ -42,5 +44,6 @@ class StopChecker:
 
     def _take(self, count: int) -> str:
         text = self._unsent[: max(count, 0)]
-        self._unsent, self._sent = self._unsent[len(text) :], self._sent + len(text)
+        self._unsent = self._unsent[len(text) :]
+        self._sent = self._sent + len(text)
         return text

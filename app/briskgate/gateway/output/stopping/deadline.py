@@ -9,7 +9,8 @@ from briskgate.errors import TooLateError
 from briskgate.gateway.output.stopping.checker import Cut
 from briskgate.gateway.output.stopping.sentences import SentenceEnds
 
-SHORT_SENTENCE, LONG_SENTENCE = 8, 60  # in tokens
+SHORT_SENTENCE = 8  # tokens
+LONG_SENTENCE = 60
 
 
 @asynccontextmanager
@@ -43,8 +44,10 @@ class DeadlineRule:
     can be left out. Its owner keeps the timer, and feeds it one piece per token."""
 
     def __init__(self, due: float) -> None:
-        self.due, self._ends = due, SentenceEnds()
-        self._first_at, self._tokens = 0.0, 0
+        self.due = due
+        self._ends = SentenceEnds()
+        self._first_at = 0.0
+        self._tokens = 0
         self._holding_from: int | None = None
         self._has_words = False
 
@@ -55,8 +58,10 @@ class DeadlineRule:
         return self._ends.length - self._holding_from
 
     def feed(self, piece: str, *, may_stop: bool) -> Cut | None:
-        now, start = time.perf_counter(), self._ends.length
-        self._first_at, self._tokens = self._first_at or now, self._tokens + 1
+        now = time.perf_counter()
+        start = self._ends.length
+        self._first_at = self._first_at or now
+        self._tokens = self._tokens + 1
         boundaries = list(self._ends.feed(piece))
         if "\n" in piece and self._has_words and not boundaries:
             boundaries.append(start + piece.rindex("\n"))

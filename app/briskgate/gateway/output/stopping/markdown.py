@@ -9,7 +9,9 @@ LINE_START = 200  # characters; enough to reach a fence
 
 class CodeTracker:
     def __init__(self) -> None:
-        self._fence, self._line, self._last = "", "", ""
+        self._fence = ""
+        self._line = ""
+        self._last = ""
         self._is_inline = False
 
     @property
@@ -24,7 +26,8 @@ class CodeTracker:
                     self._fence = fence
                 elif fence.startswith(self._fence) and not match[3].strip():
                     self._fence = ""
-            self._line, self._is_inline = "", False
+            self._line = ""
+            self._is_inline = False
         elif len(self._line) < LINE_START:
             self._line += char
         if char == "`" and self._last != "`":

@@ -8,7 +8,8 @@ from briskgate.gateway.output.stopping.checker import Cut
 from briskgate.settings.early_stop import compile_regex
 
 WINDOW = 256  # the longest match, in characters
-FIRST_SECONDS, SECONDS_PER_TOKEN = 0.02, 0.0003
+FIRST_SECONDS = 0.02
+SECONDS_PER_TOKEN = 0.0003
 
 
 class TimeBudget:
@@ -30,23 +31,28 @@ class RegexRule:
     held = 0
 
     def __init__(self, pattern: str, budget: TimeBudget | None = None) -> None:
-        self._regex, self._budget = compile_regex(pattern), budget
-        self._recent, self._length = "", 0
+        self._regex = compile_regex(pattern)
+        self._budget = budget
+        self._recent = ""
+        self._length = 0
         self._floor = 0  # the end of the last match that came too early to count
         # Whether `END\b` or `END$` has matched shows only in the next character.
         self._lookahead = int(bool(re.search(r"\\[bBz]|\$", re.sub(r"\\[\\$]", "", pattern))))
 
     def feed(self, piece: str, *, may_stop: bool) -> Cut | None:
-        text, base = self._recent + piece, self._length - len(self._recent)
+        text = self._recent + piece
+        base = self._length - len(self._recent)
         ends = range(len(self._recent) + 1 - self._lookahead, len(text) + 1 - self._lookahead)
-        self._recent, self._length = text[-WINDOW - 2 :], self._length + len(piece)
+        self._recent = text[-WINDOW - 2 :]
+        self._length = self._length + len(piece)
         floor = max(0, self._floor - base)
         if ends and self._has_match(text, max(floor, ends[0] - WINDOW), ends[-1]):
             for end in ends:
                 if self._has_match(text, max(floor, end - WINDOW), end):
                     if may_stop:
                         return Cut(base + end + self._lookahead, base + end, "regex")
-                    floor, self._floor = end, base + end
+                    floor = end
+                    self._floor = base + end
         return None
 
     def _has_match(self, text: str, start: int, end: int) -> bool:

@@ -14,13 +14,16 @@ class Loop(NamedTuple):
     characters: int
 
 
-PROSE, LIST, LAYOUT = Loop(3, 160), Loop(6, 300), Loop(24, 1500)
+PROSE = Loop(3, 160)
+LIST = Loop(6, 300)
+LAYOUT = Loop(24, 1500)
 WINDOW = 4096
 LONGEST_SPAN = 3600  # or long rows could never repeat often enough within the window
 PROBE = 32  # the last so many characters are looked for earlier, to guess the period
 GUESSES = 8
 CLAUSE_ENDS = frozenset(".!?。！？\n")
-MIN_GAP, MAX_GAP = 8, 64  # characters between checks; within them, at the end of a clause
+MIN_GAP = 8  # characters between checks, at the end of a clause
+MAX_GAP = 64  # and anywhere else
 
 NUMBERING = re.compile(r"(?m)^ *\d+[.)] ")  # a looping list still counts on
 BULLET = re.compile(r"\n\s*[-*+•] ")
@@ -32,13 +35,16 @@ class RepetitionRule:
     held = 0
 
     def __init__(self) -> None:
-        self._code, self._recent = CodeTracker(), ""
-        self._length = self._checked_at = 0
+        self._code = CodeTracker()
+        self._recent = ""
+        self._length = 0
+        self._checked_at = 0
 
     def feed(self, piece: str, *, may_stop: bool) -> Cut | None:
         for char in piece:
             self._code.add(char)
-            self._recent, self._length = self._recent[1 - WINDOW :] + char, self._length + 1
+            self._recent = self._recent[1 - WINDOW :] + char
+            self._length = self._length + 1
             if self._length - self._checked_at >= (MIN_GAP if char in CLAUSE_ENDS else MAX_GAP):
                 self._checked_at = self._length
                 if may_stop and self._ends_in_a_loop():

@@ -9,7 +9,8 @@ from briskgate.gateway.output.stopping.markdown import CodeTracker
 SPACELESS_MARKS = "。！？｡"
 MARKS = ".!?…؟।" + SPACELESS_MARKS
 CLOSERS = "\"'”’»)]*_」』）】》"
-LOOK_BEHIND, LOOK_AHEAD = 24, 64  # characters
+LOOK_BEHIND = 24  # characters
+LOOK_AHEAD = 64
 
 AFTER = re.compile(rf"([{MARKS}]+)([{re.escape(CLOSERS)}]*)(\s*)(\w*)(.?)", re.DOTALL)
 LAST_WORD = re.compile(r"(?:[A-Za-zÀ-ɏ]+\.)*[0-9A-Za-zÀ-ɏ]*$")
@@ -44,8 +45,10 @@ class SentenceEnds:
     """Reads a character at a time, and looks a bounded way behind and ahead."""
 
     def __init__(self) -> None:
-        self.length, self._code = 0, CodeTracker()
-        self._recent = self._before = "\n"
+        self.length = 0
+        self._code = CodeTracker()
+        self._recent = "\n"
+        self._before = "\n"
         self._after = ""  # from a mark that may end a sentence
         self._is_marker = False
         self._next_number: int | None = None  # of a list on this line
@@ -68,7 +71,8 @@ class SentenceEnds:
             self._code.add(char)
             may_end = char in MARKS and not self._after and not self._code.is_in_code
             if may_end and not (char == "." and self._is_line_marker()):
-                self._before, self._after = self._recent, char
+                self._before = self._recent
+                self._after = char
                 self._is_marker = char == "." and self._is_inline_marker()
             if char == "\n":
                 self._next_number = None
@@ -96,7 +100,8 @@ class SentenceEnds:
 
 class SentenceRule:
     def __init__(self, count: int) -> None:
-        self._ends, self._left = SentenceEnds(), count
+        self._ends = SentenceEnds()
+        self._left = count
 
     @property
     def held(self) -> int:

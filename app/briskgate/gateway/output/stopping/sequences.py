@@ -5,14 +5,18 @@ from briskgate.gateway.output.stopping.checker import Cut
 
 class StopSequences:
     def __init__(self, stops: list[str]) -> None:
-        self._stops, self._tail, self._length = stops, "", 0
+        self._stops = stops
+        self._tail = ""
+        self._length = 0
 
     @property
     def held(self) -> int:
         return len(self._tail)
 
     def feed(self, piece: str, *, may_stop: bool) -> Cut | None:
-        text, base, cuts = self._tail + piece, self._length - self.held, []
+        text = self._tail + piece
+        base = self._length - self.held
+        cuts = []
         for stop in self._stops if may_stop else ():
             start = text.find(stop, max(0, self.held - len(stop) + 1))  # it must end in the piece
             if start >= 0:

@@ -12,8 +12,10 @@ from briskgate.errors import InvalidRequestError, OverloadedError
 from briskgate.hashing import digest
 
 COMMAND = [sys.executable, "-P", "-m", "briskgate.gateway.prompt.structure.check"]
-QUICK_SECONDS, CHECK_SECONDS = 0.2, 2.0
-QUICK_PROCESSES, SLOW_PROCESSES = 4, 2
+QUICK_SECONDS = 0.2
+CHECK_SECONDS = 2.0
+QUICK_PROCESSES = 4
+SLOW_PROCESSES = 2
 MAX_PENDING = 128
 REMEMBERED = 4096
 TOO_SLOW = f"it takes over {CHECK_SECONDS:g} s to compile"
@@ -67,7 +69,8 @@ class SchemaChecker:
 
     async def _try_out(self, rule: str, seconds: float) -> str:
         self._idle = [each for each in self._idle if each.returncode is None]
-        is_new, answer = not self._idle, b""
+        is_new = not self._idle
+        answer = b""
         process = await _start() if is_new else self._idle.pop()
         try:
             if is_new:

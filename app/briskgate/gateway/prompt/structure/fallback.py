@@ -39,7 +39,8 @@ def as_plain_messages(messages: list[Json], tools: list[Json], *, has_system: bo
         return plain
 
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    text, (first, *rest) = INSTRUCTIONS.format(tools=listed), plain
+    text = INSTRUCTIONS.format(tools=listed)
+    (first, *rest) = plain
     if first["role"] == "system":
         return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
     if has_system:

@@ -45,7 +45,8 @@ def _close_objects(schema: Any, *, is_arguments: bool = False) -> None:
     """
     if not isinstance(schema, dict):
         return
-    properties, required = schema.get("properties"), schema.get("required", [])
+    properties = schema.get("properties")
+    required = schema.get("required", [])
     if properties and schema.keys() & {"anyOf", "$ref"}:
         return
     if (

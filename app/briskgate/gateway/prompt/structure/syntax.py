@@ -24,7 +24,8 @@ class CallSyntax(NamedTuple):
 
 def learn_syntax(render: Render) -> CallSyntax | None:
     """None unless the template shows the model its tools, and writes arguments as JSON."""
-    arguments, spelled = {"probe_key": "probe_value"}, '{"probe_key": "probe_value"}'
+    arguments = {"probe_key": "probe_value"}
+    spelled = '{"probe_key": "probe_value"}'
     field = {"probe_key": {"type": "string", "description": "A key."}}
     schema = {"type": "object", "properties": field, "required": ["probe_key"]}
     function = {"name": "probe_tool", "description": "A probe.", "parameters": schema}
@@ -54,5 +55,6 @@ def learn_syntax(render: Render) -> CallSyntax | None:
 
     if not (one := literals(1)):
         return None
-    (opening, middle, closing), two = one, literals(2)
+    (opening, middle, closing) = one
+    two = literals(2)
     return CallSyntax(opening, middle, closing, separator=two[2] if two else None)
