@@ -31,7 +31,9 @@ class RequestError(Exception):
         retry_seconds: float = 1,
     ) -> None:
         super().__init__(message)
-        self.param, self.code, self.retry_seconds = param, code, retry_seconds
+        self.param = param
+        self.code = code
+        self.retry_seconds = retry_seconds
         self.forbid_retry = forbid_retry  # OpenAI's clients repeat a 409 or a 5xx unless told
 
 

@@ -44,6 +44,7 @@ class Server(uvicorn.Server):
             log_config=None,
             access_log=False,
             server_header=False,
+            proxy_headers=False,  # nothing reads the client's address
             timeout_keep_alive=75,  # longer than clients and proxies keep an idle connection
         )
         super().__init__(config)

@@ -46,7 +46,7 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def text(self) -> str:
         """Its content and its calls: all that it adds to a prompt, less the template's framing."""
-        return "".join([self.content, *(call.name + call.arguments for call in self.calls)])
+        return self.content + "".join([call.name + call.arguments for call in self.calls])
 
 
 class Tool(msgspec.Struct, frozen=True):

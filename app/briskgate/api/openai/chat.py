@@ -45,7 +45,7 @@ class ChatBody(GenerationBody):
     }
 
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    tools: list[ChatTool] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
+    tools: list[ChatTool] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     conversation: ConversationId | None = None

@@ -80,6 +80,8 @@ Metadata = Annotated[
 
 
 class StreamOptions(Schema):
+    model_config = ConfigDict(frozen=True)  # so that the default is not copied for each request
+
     include_usage: bool = False
 
 
@@ -95,7 +97,7 @@ class GenerationBody(Schema):
     max_tokens: TokenCount | None = None
     max_completion_tokens: TokenCount | None = None
     min_tokens: int = Field(default=0, ge=0, lt=2**63)
-    stop: Stops = Field(default=[])
+    stop: Stops = Field(default_factory=list)
     priority: int = Field(default=0, ge=-(2**31), lt=2**31)
     early_stop: EarlyStop | None = None
     response_format: ResponseFormatOption | None = None
@@ -107,7 +109,9 @@ class GenerationBody(Schema):
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
-    logit_bias: dict[TokenId, Bias] = Field(default={}, max_length=MAX_LOGIT_BIASES, fail_fast=True)
+    logit_bias: dict[TokenId, Bias] = Field(
+        default_factory=dict, max_length=MAX_LOGIT_BIASES, fail_fast=True
+    )
 
     @abstractmethod
     def to_request(self) -> Request: ...

@@ -52,19 +52,19 @@ class ResponseBody(GenerationBody):
             lambda given: [{"role": "user", "content": given}] if isinstance(given, str) else given,
             json_schema_input_type=str | InputItems,
         ),
-    ] = Field(default=[])
+    ] = Field(default_factory=list)
     instructions: str | None = None
     conversation: ConversationId | None = None
     previous_response_id: str | None = None
     store: bool = True
     truncation: Truncation = "disabled"
     max_output_tokens: TokenCount | None = None
-    include: list[str] = Field(default=[], max_length=32)
+    include: list[str] = Field(default_factory=list, max_length=32)
     top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
-    metadata: Metadata = Field(default={})
+    metadata: Metadata = Field(default_factory=dict)
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
-    tools: list[Function] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
+    tools: list[Function] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
 

@@ -13,6 +13,8 @@ ToolChoice = Annotated[Any, WithJsonSchema({"type": ["string", "object"]})]  # s
 
 
 def to_output(tools: list[Tool], choice: object, *, is_parallel: bool) -> Output:
+    if not tools and choice in ("none", "auto"):
+        return Output()
     names = [tool.name for tool in tools]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise InvalidRequestError(f"Two tools are called {repeated[0]}.", param="tools")

@@ -1,5 +1,7 @@
 """The keys of cached things. Each starts with a scope: one tenant, on one exact model."""
 
+import functools
+
 from msgspec.structs import replace
 
 from briskgate.chat.messages import Chat, Message, Text
@@ -29,6 +31,7 @@ def reply_key(job: Job, backend: Backend) -> str | None:
     return f"{job.scope}:{fingerprint}"
 
 
+@functools.cache
 def _model_part(name: str) -> str:
     return digest(name)[:12]  # a name may hold any character
 

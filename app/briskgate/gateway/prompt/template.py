@@ -105,9 +105,11 @@ def _compile(source: str, tokenizer: Tokenizer, folder: Path) -> jinja2.Template
     environment.filters["tojson"] = _to_json
     helpers = {"raise_exception": _refuse, "strftime_now": _format_today}
     try:
-        return environment.from_string(source, helpers | tokenizer.named_tokens)
+        template = environment.from_string(source, helpers | tokenizer.named_tokens)
     except jinja2.TemplateError as error:
         raise StartupError(f"The chat template in {folder} is not valid: {error}") from None
+    template.globals = dict(template.globals)  # each render copies it, which is slow for a ChainMap
+    return template
 
 
 def _render(

@@ -6,6 +6,7 @@ from fastapi import APIRouter, Request, Response
 
 from briskgate.api.body import documented, read_body
 from briskgate.api.delivery import Delivery
+from briskgate.api.direct_route import DirectRoute
 from briskgate.api.disconnect import unless_abandoned
 from briskgate.api.json_response import json_response
 from briskgate.api.openai.calls import make_call
@@ -16,7 +17,7 @@ from briskgate.api.openai.fields import GenerationBody
 from briskgate.api.state import gateway_of
 
 BODIES = (ChatBody, CompletionBody)
-router = APIRouter(prefix="/v1")
+router = APIRouter(prefix="/v1", route_class=DirectRoute)
 
 
 @router.post("/chat/completions", openapi_extra=documented(ChatBody))
