@@ -5,12 +5,14 @@ import re
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from benchmarks.programs import nginx
 from tests.support.programs import require_program
 from tests.support.scripted import write_model
 from tests.support.server import bearer
 from tests.support.waiting import eventually
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+NAMES = "--host-resolver-rules=MAP *.example 127.0.0.1"
 expect.set_options(timeout=30_000)
 
 
@@ -18,7 +20,7 @@ expect.set_options(timeout=30_000)
 def browser():
     path = require_program("chromium", "chromium-browser", "google-chrome")
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=path, args=QUIET)
+        browser = playwright.chromium.launch(executable_path=path, args=[*QUIET, NAMES])
         yield browser
         browser.close()
 
@@ -132,4 +134,27 @@ def test_a_page_on_another_origin_is_let_in_only_if_it_is_listed(browser, replic
     listed = replica("--cors-origin", f"{scripted_server.url}/", "--api-key", "k")
     assert [call(listed, "k"), call(listed, "wrong")] == [[200, "MISS"], [401, None]]
     assert call(replica("--cors-origin", "https://chat.example.com"), "k") is None
+    page.close()
+
+
+def test_without_keys_another_site_can_neither_post_nor_rebind(browser, scripted_server, replica):
+    server = replica()
+    page = browser.new_page()
+    page.goto(f"{scripted_server.url}/health")
+    body = '{"conversation": "c", "messages": [{"role": "user", "content": "hi"}]}'
+    script = "([url, body]) => fetch(url, {method: 'POST', mode: 'no-cors', body}).then(() => 0)"
+    page.evaluate(script, [f"{server.url}/v1/chat/completions", body])
+    assert server.metric("request_errors_total", status="403") == 1
+    assert server.http.get("/v1/conversations/c").status_code == 404
+
+    assert page.goto(f"http://rebound.example:{server.port}/v1/models").status == 403
+    page.close()
+
+
+def test_the_playground_works_behind_a_default_nginx(browser, scripted_server):
+    program = require_program("nginx", "/usr/sbin/nginx")
+    page = browser.new_page()
+    with nginx([scripted_server.port], options="", program=program) as port:
+        page.goto(f"http://chat.example:{port}/")
+        assert ask(page, "Through a proxy")[0] == "Through a proxy"
     page.close()

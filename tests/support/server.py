@@ -74,11 +74,13 @@ class Server:
         self.url = f"http://127.0.0.1:{self.port}"
         module = "tests.support.scripted" if scripted else "briskgate"
         own = ["--port", self.port, "--data-dir", folder / "data", "--cache-dir", cache_dir]
+        own = list(map(str, own))
+        flags = [str(flag).replace("{port}", str(self.port)) for flag in flags]
         clean = {k: v for k, v in os.environ.items() if not k.startswith("BRISKGATE_")}
         clean["BRISKGATE_DEVICE"] = "cpu"  # also on a machine that has a GPU
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [*(command or [sys.executable, "-m", module]), "serve", *map(str, [*own, *flags])],
+                [*(command or [sys.executable, "-m", module]), "serve", *own, *flags],
                 cwd=ROOT if scripted else folder,
                 env=clean | (env or {}),
                 stdout=log,

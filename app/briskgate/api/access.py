@@ -8,7 +8,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from briskgate.api.errors import error_response
 from briskgate.api.playground.routes import FILES as PLAYGROUND_FILES
-from briskgate.errors import UnknownKeyError
+from briskgate.api.web_pages import PageGuard
+from briskgate.errors import ForbiddenError, UnknownKeyError
 from briskgate.settings import Settings
 from briskgate.settings.types import DEFAULT_TENANT, split_key
 from briskgate.telemetry.trace import current_trace
@@ -34,15 +35,19 @@ class Access:
             for keys, is_admin in ((settings.api_key, False), (settings.admin_key, True))
             for tenant, key in map(split_key, keys)
         }
+        self._pages = PageGuard(settings)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope["path"] not in OPEN_PATHS:
-            try:
-                scope["caller"] = caller = self._identify(scope["headers"])
+        try:
+            if not self._callers:  # a page has no key, so with keys it can do no harm
+                self._pages.check(scope)
+            if scope["path"] not in OPEN_PATHS:
+                caller = self._identify(scope["headers"])
+                scope["caller"] = caller
                 current_trace().facts["tenant"] = caller.tenant
-            except UnknownKeyError as error:
-                app = error_response(error)
+        except (ForbiddenError, UnknownKeyError) as error:
+            app = error_response(error)
         await app(scope, receive, send)
 
     def _identify(self, headers: list[tuple[bytes, bytes]]) -> Caller:

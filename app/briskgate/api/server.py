@@ -4,11 +4,15 @@ import asyncio
 import gc
 import logging
 import socket
+import sys
 from collections.abc import Callable
+from functools import partial
+from typing import cast
 
 import uvicorn
 
 from briskgate.api.app import create_app
+from briskgate.api.connections import BoundedProtocol, WaitingConnections
 from briskgate.api.observer import Observer
 from briskgate.errors import StartupError
 from briskgate.gateway.gateway import Gateway
@@ -16,6 +20,9 @@ from briskgate.settings import Settings
 from briskgate.telemetry import logs
 
 log = logging.getLogger(__name__)
+
+UNREAD_SECONDS = 300  # after which the kernel drops a client that takes no more of its reply
+TICKS_PER_SECOND = 10  # uvicorn's
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -28,6 +35,8 @@ def listen(host: str, port: int) -> socket.socket:
             f"Cannot listen on {host}:{port}: {cause}. Choose another --host or --port."
         ) from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    if sys.platform == "linux":
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_SECONDS * 1000)
     return listener
 
 
@@ -36,8 +45,10 @@ class Server(uvicorn.Server):
 
     def __init__(self, gateway: Gateway, settings: Settings, on_ready: Callable[[], None]) -> None:
         self._observer = Observer(create_app(gateway, settings), gateway.metrics, settings)
+        self._waiting = WaitingConnections()
         config = uvicorn.Config(
             self._observer,
+            http=cast(type[asyncio.Protocol], partial(BoundedProtocol, self._waiting)),
             interface="asgi3",
             lifespan="off",
             ws="none",
@@ -56,6 +67,11 @@ class Server(uvicorn.Server):
         await super().startup(sockets)
         self._loading = asyncio.create_task(self._load())
         self._watching = asyncio.create_task(self._gateway.metrics.watch_event_loop())
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % TICKS_PER_SECOND == 0:
+            self._waiting.close_overdue()
+        return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._loading.cancel()

@@ -4,6 +4,7 @@ from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from briskgate import __version__
+from briskgate.api.access import caller_of
 from briskgate.api.json_response import json_response
 from briskgate.api.state import gateway_of
 
@@ -31,6 +32,9 @@ async def status(request: Request) -> Response:
     """What each worker has loaded, and what it is doing."""
     gateway = gateway_of(request)
     statuses = [backend.status() for backend in gateway.catalog.backends]
+    upstreams = [row for each in statuses for row in each.upstreams]
+    if not caller_of(request).is_admin:
+        upstreams = [row | {"url": "[hidden]"} for row in upstreams]
     histories = gateway.histories
     cache = gateway.cache.stored
     return json_response(
@@ -38,7 +42,7 @@ async def status(request: Request) -> Response:
             "version": __version__,
             "models": [row for each in statuses for row in each.models],
             "workers": [row for each in statuses for row in each.workers],
-            "upstreams": [row for each in statuses for row in each.upstreams],
+            "upstreams": upstreams,
             "store": {"kind": histories.archive.kind, "healthy": histories.is_healthy},
             "cache": cache and {"kind": cache.kind, "healthy": cache.is_healthy},
         }
