@@ -6,6 +6,7 @@ from hypothesis import settings
 
 from briskgate.cli import main
 from tests.support import scripted
+from tests.support.real_model import real_model, require_default_model
 from tests.support.redis_server import RedisServer
 from tests.support.server import Server
 
@@ -36,10 +37,17 @@ def scripted_server(scripted_model, cache_dir, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def smol(tmp_path_factory, cache_dir):
-    """The default model, for real."""
-    with Server(tmp_path_factory.mktemp("smol"), cache_dir) as server:
+def real(tmp_path_factory, cache_dir):
+    """A server of a real model, which is the default one if that can be downloaded."""
+    with Server(tmp_path_factory.mktemp("real"), cache_dir, "--model", real_model()) as server:
         yield server.wait_until_ready()
+
+
+@pytest.fixture(scope="session")
+def smol(request):
+    """A server of the default model."""
+    require_default_model()
+    return request.getfixturevalue("real")
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from langchain_openai import ChatOpenAI
 from pydantic import BaseModel, Field
 
 from briskgate.settings import DEFAULT_MODEL
+from tests.support.real_model import real_model, require_default_model
 from tests.support.server import user
 
 QUESTION, TOLD = "What is the capital of France?", "Ana is 31 years old and lives in Porto."
@@ -28,21 +29,21 @@ class Weather(BaseModel):
     unit: Literal["celsius", "fahrenheit"]
 
 
-def test_the_sdk_parses_and_streams_json(smol):
-    chat, fields = smol.sdk.chat.completions, {"model": DEFAULT_MODEL, "messages": user(TOLD)}
+def test_the_sdk_parses_and_streams_json(real):
+    chat, fields = real.sdk.chat.completions, {"model": real_model(), "messages": user(TOLD)}
     person = chat.parse(**fields, response_format=Person).choices[0].message.parsed
-    assert "Ana" in person.name
+    assert "Ana" in person.name or real_model() != DEFAULT_MODEL
     with chat.stream(**fields, response_format=Person) as stream:
         assert stream.get_final_completion().choices[0].message.parsed == person
-    response = smol.sdk.responses.parse(model=DEFAULT_MODEL, input=TOLD, text_format=Person)
+    response = real.sdk.responses.parse(model=real_model(), input=TOLD, text_format=Person)
     assert response.output_parsed == person
 
 
 @pytest.mark.parametrize("seed", range(3))
-async def test_the_async_sdk_makes_a_required_call_and_returns_its_result(smol, seed):
+async def test_the_async_sdk_makes_a_required_call_and_returns_its_result(real, seed):
     messages = user("What is the weather in Paris?")
-    fields = {"model": DEFAULT_MODEL, "tools": [openai.pydantic_function_tool(Weather)]}
-    async with openai.AsyncOpenAI(base_url=f"{smol.url}/v1", api_key="unused") as client:
+    fields = {"model": real_model(), "tools": [openai.pydantic_function_tool(Weather)]}
+    async with openai.AsyncOpenAI(base_url=f"{real.url}/v1", api_key="unused") as client:
         async with client.chat.completions.stream(
             **fields, messages=messages, tool_choice="required", temperature=seed / 2, seed=seed
         ) as stream:
@@ -57,11 +58,11 @@ async def test_the_async_sdk_makes_a_required_call_and_returns_its_result(smol, 
 
 
 @pytest.fixture(params=[False, True], ids=["chat", "responses"])
-def langchain(smol, request):
+def langchain(real, request):
     with httpx.Client(timeout=120) as http:
         yield ChatOpenAI(
-            model=DEFAULT_MODEL,
-            base_url=f"{smol.url}/v1",
+            model=real_model(),
+            base_url=f"{real.url}/v1",
             api_key="unused",
             max_tokens=100,
             use_responses_api=request.param,
@@ -71,6 +72,7 @@ def langchain(smol, request):
 
 
 def test_langchain_streams(langchain):
+    require_default_model()
     assert "Paris" in "".join(chunk.text for chunk in langchain.stream(QUESTION))
 
 
@@ -80,6 +82,8 @@ def test_langchain_structured_output(langchain, method):
 
 
 def test_langchain_tools(langchain):
+    require_default_model()
+
     @tool
     def get_weather(city: str) -> str:
         """The weather in a city."""

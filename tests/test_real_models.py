@@ -10,6 +10,7 @@ import pytest
 
 from briskgate.runners.download import find_model
 from briskgate.settings import DEFAULT_MODEL
+from tests.support.real_model import real_model, require_default_model
 from tests.support.server import UNCACHED, Server, cached_tokens, text, user
 
 QUESTION = user("What is the capital of France?")
@@ -24,7 +25,7 @@ def gpt2(tmp_path_factory, cache_dir):
 
 def ask(server, messages, **fields):
     create = server.sdk.chat.completions.create
-    return create(model=DEFAULT_MODEL, messages=messages, extra_headers=UNCACHED, **fields)
+    return create(model=real_model(), messages=messages, extra_headers=UNCACHED, **fields)
 
 
 def test_the_sdk_streams_a_chat(smol):
@@ -55,6 +56,7 @@ def test_no_process_loads_torch_and_workers_share_their_weights(gpt2):
 
 
 def test_the_torch_runner_serves_a_chat_and_reuses_its_prefix(serve):
+    require_default_model()
     server = serve("--quantization", "none", "--device", "cpu")
     first, again = (ask(server, QUESTION, max_tokens=12) for _ in range(2))
     assert "Paris" in first.choices[0].message.content
@@ -74,11 +76,11 @@ def test_the_next_turn_computes_only_what_is_new(smol):
     assert computed == usage.prompt_tokens - usage.prompt_tokens_details.cached_tokens
 
 
-async def test_logprobs_are_bit_identical_however_a_request_is_run(smol, serve):
+async def test_logprobs_are_bit_identical_however_a_request_is_run(real, serve):
     fields = {"seed": 3, "temperature": 0.9, "max_tokens": 16, "logprobs": True, "top_logprobs": 5}
     story = user("Tell me a story about a lighthouse keeper and the winter of the great storm.")
-    cold = ask(smol, story, **fields)
-    async with openai.AsyncOpenAI(base_url=f"{smol.url}/v1", api_key="unused") as client:
+    cold = ask(real, story, **fields)
+    async with openai.AsyncOpenAI(base_url=f"{real.url}/v1", api_key="unused") as client:
         create = client.chat.completions.create
         *_, crowded = await asyncio.gather(
             *(
@@ -87,14 +89,16 @@ async def test_logprobs_are_bit_identical_however_a_request_is_run(smol, serve):
             ),
             create(model="", messages=story, **fields),
         )
-    chunked = ask(serve("--threads", 1, "--step-tokens", 7), story, **fields)
+    chunked = ask(
+        serve("--model", real_model(), "--threads", 1, "--step-tokens", 7), story, **fields
+    )
     assert crowded.usage.prompt_tokens_details.cached_tokens == cold.usage.prompt_tokens - 1
     assert cold.choices == crowded.choices == chunked.choices
 
 
-def test_choices_differ_from_each_other_and_repeat_under_a_seed(smol):
+def test_choices_differ_from_each_other_and_repeat_under_a_seed(real):
     def texts(**fields):
-        reply = ask(smol, user("Invent a name."), temperature=1.5, max_tokens=8, **fields)
+        reply = ask(real, user("Invent a name."), temperature=1.5, max_tokens=8, **fields)
         return [choice.message.content for choice in reply.choices]
 
     three = texts(n=3, seed=1)
@@ -104,7 +108,7 @@ def test_choices_differ_from_each_other_and_repeat_under_a_seed(smol):
 
 
 def test_omitted_fields_come_from_the_generation_config(serve, tmp_path):
-    folder = shutil.copytree(find_model(DEFAULT_MODEL), tmp_path / "model")
+    folder = shutil.copytree(find_model(real_model()), tmp_path / "model")
     config = {"do_sample": True, "temperature": 1.9, "top_k": 40, "eos_token_id": 2}
     (folder / "generation_config.json").write_text(json.dumps(config))
     server = serve("--model", folder)
@@ -134,14 +138,15 @@ def test_gpt2_at_the_end_of_its_context(gpt2):
     assert (cut["choices"][0]["finish_reason"], cut["usage"]["total_tokens"]) == ("length", 1024)
 
 
-def test_a_conversation_moves_to_a_fresh_replica_bit_for_bit(smol, serve, redis_server):
+def test_a_conversation_moves_to_a_fresh_replica_bit_for_bit(real, serve, redis_server):
     fields = {"max_tokens": 12, "logprobs": True, "top_logprobs": 5}
     told = (
         "My name is Ines, I live in Porto, and I repair old clocks for a living. Please say hello."
     )
-    with serve("--redis-url", redis_server.url) as first:
+    flags = ("--model", real_model(), "--redis-url", redis_server.url)
+    with serve(*flags) as first:
         greeting = text(first.chat(told, conversation="c", max_tokens=12))
-    moved = serve("--redis-url", redis_server.url).chat("Who am I?", conversation="c", **fields)
+    moved = serve(*flags).chat("Who am I?", conversation="c", **fields)
     history = [*user(told), {"role": "assistant", "content": greeting}, *user("Who am I?")]
-    assert cached_tokens(moved) >= 64
-    assert moved.json()["choices"] == smol.chat("", messages=history, **fields).json()["choices"]
+    assert cached_tokens(moved) >= (64 if real_model() == DEFAULT_MODEL else 16)
+    assert moved.json()["choices"] == real.chat("", messages=history, **fields).json()["choices"]

@@ -83,3 +83,12 @@ class GenerationError(RequestError):
 
 def shutting_down() -> UnavailableError:
     return UnavailableError("The server is shutting down.", code="shutting_down")
+
+
+def queue_full(model: str) -> OverloadedError:
+    return OverloadedError(f"The queue for {model} is full.", code="queue_full")
+
+
+def too_busy(model: str, target_ms: float) -> OverloadedError:
+    message = f"{model} is too busy to start within {target_ms:g} ms."
+    return OverloadedError(message, code="latency_target")

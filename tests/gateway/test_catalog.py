@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from tests.support import scripted
+from tests.support.real_model import real_model
 from tests.support.server import CHAT, UNCACHED, user
 from tests.support.waiting import eventually
 
@@ -127,7 +128,7 @@ def test_a_lazy_model_is_fetched_and_checked_at_the_start(serve):
     mistyped = serve("--model", "./mistyped", "--lazy", wait=False)
     assert mistyped.process.wait(60) == 1
 
-    server = serve("--lazy")
+    server = serve("--lazy", "--model", real_model())
     fetches = server.log.count("from the Hugging Face Hub")
     assert server.chat("hi", max_tokens=1).status_code == 200
     assert fetches == server.log.count("from the Hugging Face Hub") == 1

@@ -13,7 +13,7 @@ from briskgate.gateway.output.detokenizer import Detokenizer
 from briskgate.gateway.prompt.template import ChatTemplate
 from briskgate.gateway.prompt.tokenizer import Tokenizer
 from briskgate.runners.download import find_model
-from briskgate.settings import DEFAULT_MODEL
+from tests.support.real_model import real_model, require_default_model
 from tests.support.tokenizers import write_byte_level, write_sentencepiece
 
 BRACKETS = """{{ bos_token }}
@@ -52,7 +52,12 @@ class Pair:
 
 @pytest.fixture(scope="module")
 def smol():
-    return Pair(find_model(DEFAULT_MODEL))
+    return Pair(find_model(require_default_model()))
+
+
+@pytest.fixture(scope="module")
+def real():
+    return Pair(find_model(real_model()))
 
 
 @pytest.fixture(scope="module")
@@ -92,11 +97,11 @@ def test_prompt_plus_deltas_is_one_decode_of_all_ids(pair, prompt, reply):
     assert streamed == pair.theirs.decode(start + rest, skip_special_tokens=True)
 
 
-def test_every_token_of_a_real_vocabulary_is_spelled_right(smol):
-    ids = range(len(smol.theirs))
-    expected = smol.theirs.backend_tokenizer.decode_batch([[id_] for id_ in ids], False)
-    assert [smol.ours.decode([id_]) for id_ in ids] == expected
-    assert smol.ours.decode([len(ids), len(ids) + 99]) == ""
+def test_every_token_of_a_real_vocabulary_is_spelled_right(real):
+    ids = range(len(real.theirs))
+    expected = real.theirs.backend_tokenizer.decode_batch([[id_] for id_ in ids], False)
+    assert [real.ours.decode([id_]) for id_ in ids] == expected
+    assert real.ours.decode([len(ids), len(ids) + 99]) == ""
 
 
 def test_there_is_exactly_one_bos(sentencepiece):
@@ -113,12 +118,12 @@ def test_a_control_token_in_a_message_stays_text(pair):
     assert question in pair.ours.decode(ids)
 
 
-def test_a_huge_text_is_refused_early_but_a_sparse_one_is_read_whole(smol):
-    assert smol.ours.encode("word " * 200_000, add_special_tokens=True, limit=100) is None
+def test_a_huge_text_is_refused_early_but_a_sparse_one_is_read_whole(real):
+    assert real.ours.encode("word " * 200_000, add_special_tokens=True, limit=100) is None
     sparse = " responsibilities" * 90
     assert (
-        smol.ours.encode(sparse, add_special_tokens=True, limit=100)
-        == smol.theirs(sparse).input_ids
+        real.ours.encode(sparse, add_special_tokens=True, limit=100)
+        == real.theirs(sparse).input_ids
     )
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.real_model import real_model
 from tests.support.server import CHAT, UNCACHED, events, text, user
 from tests.support.waiting import eventually
 
@@ -47,7 +48,7 @@ def test_a_stream_goes_on_through_a_kill_and_then_a_freeze(serve_scripted, worke
 
 
 def test_a_real_model_goes_on_exactly_as_it_would_have(serve):
-    server = serve("--workers", 2)
+    server = serve("--model", real_model(), "--workers", 2)
     schema = {"type": "array", "items": {"type": "string", "maxLength": 40}, "minItems": 30}
     sampled = {"seed": 1, "temperature": 1, "frequency_penalty": 0.5, "repetition_penalty": 1.1}
     for fields in (

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support.real_model import real_model
 from tests.support.server import CHAT, UNCACHED, events, user
 from tests.support.waiting import eventually
 
@@ -126,7 +127,7 @@ def test_ctrl_c_while_loading_leaves_nothing_behind(serve, tmp_path, cache_dir, 
     (tmp_path / "fresh").mkdir()
     if stage != "Compiling":
         (tmp_path / "fresh/kernels").symlink_to(cache_dir / "kernels")
-    server = serve("--cache-dir", tmp_path / "fresh", wait=False)
+    server = serve("--model", real_model(), "--cache-dir", tmp_path / "fresh", wait=False)
     eventually(lambda: stage in server.log, 600)
     assert server.http.get("/health").status_code == 200
     assert server.http.get("/ready").status_code == 503

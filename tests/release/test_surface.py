@@ -9,6 +9,10 @@ from contextlib import closing
 import httpx
 import numpy as np
 import pytest
+from pydantic import SecretStr
+from starlette.applications import Starlette
+from starlette.routing import Mount
+from starlette.testclient import TestClient
 
 from briskgate.api.app import create_app
 from briskgate.api.server import Server, listen
@@ -64,6 +68,19 @@ async def test_a_program_can_mount_the_app(configuration):
         await gateway.catalog.close()
         await gateway.close()
     assert asyncio.all_tasks() == {asyncio.current_task()}
+
+
+def test_a_mounted_app_has_a_lifespan_open_paths_and_traces(configuration):
+    settings = configuration.settings.model_copy(update={"api_key": [SecretStr("k")]})
+    gateway = build_gateway(configuration)
+    app = create_app(gateway, settings)
+    with TestClient(app):  # which runs its lifespan
+        pass
+    with TestClient(Starlette(routes=[Mount("/llm", app)])) as http:
+        assert http.get("/llm/health").status_code == 200
+        assert http.get("/llm/v1/models").headers["x-request-id"]
+        assert 'outcome="invalid"} 1.0' in http.get("/llm/metrics").text
+    asyncio.run(gateway.close())
 
 
 async def test_a_program_can_run_the_server(configuration, monkeypatch):

@@ -22,6 +22,12 @@ class Caller(NamedTuple):
     is_admin: bool
 
 
+def route_path(scope: Scope) -> str:
+    """The path less any prefix under which another program has mounted the application."""
+    path: str = scope["path"]
+    return path.removeprefix(scope.get("root_path", ""))
+
+
 def caller_of(request: Request) -> Caller:
     caller: Caller = request.scope["caller"]
     return caller
@@ -38,17 +44,19 @@ class Access:
         self._pages = PageGuard(settings)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
         app = self._app
         try:
             if not self._callers:  # a page has no key, so with keys it can do no harm
                 self._pages.check(scope)
-            if scope["path"] not in OPEN_PATHS:
+            if route_path(scope) not in OPEN_PATHS:
                 caller = self._identify(scope["headers"])
                 scope["caller"] = caller
                 current_trace().facts["tenant"] = caller.tenant
         except (ForbiddenError, UnknownKeyError) as error:
             app = error_response(error)
-        await app(scope, receive, send)
+        return await app(scope, receive, send)
 
     def _identify(self, headers: list[tuple[bytes, bytes]]) -> Caller:
         if not self._callers:

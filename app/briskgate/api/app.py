@@ -7,10 +7,12 @@ from fastapi.exceptions import RequestValidationError
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
 from briskgate import __version__
 from briskgate.api.access import Access
 from briskgate.api.errors import handle_error
+from briskgate.api.observer import Observer, open_spans
 from briskgate.api.openai.routes import conversations, generation, models, responses
 from briskgate.api.operator import cache, profile, status
 from briskgate.api.playground import routes as playground
@@ -19,14 +21,24 @@ from briskgate.gateway.gateway import Gateway
 from briskgate.settings import MEGABYTE, Settings
 
 
+class _ObservedApp(FastAPI):
+    def build_middleware_stack(self) -> ASGIApp:
+        """`add_middleware` would put the Observer inside the layer that turns a bug into a 500."""
+        state = self.state
+        stack = super().build_middleware_stack()
+        return Observer(stack, state.gateway.metrics, state.spans, logs_text=state.logs_text)
+
+
 def create_app(gateway: Gateway, settings: Settings) -> FastAPI:
-    app = FastAPI(
+    app = _ObservedApp(
         title="Briskgate",
         version=__version__,
         docs_url=None,
         redoc_url=None,
         telemetry={"tracing": False, "metrics": False, "logs": False},  # the Observer does that
     )
+    app.state.spans = open_spans(settings.otlp_endpoint) if settings.otlp_endpoint else None
+    app.state.logs_text = settings.log_text
     app.state.gateway = gateway
     app.state.max_body_bytes = int(settings.max_body_mb * MEGABYTE)
     app.state.started = int(time.time())

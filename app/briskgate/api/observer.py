@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from briskgate.api.access import OPEN_PATHS
+from briskgate.api.access import OPEN_PATHS, route_path
 from briskgate.errors import StartupError
-from briskgate.settings import Settings
 from briskgate.telemetry.metrics import Metrics
 from briskgate.telemetry.request_log import log_request
 from briskgate.telemetry.trace import Trace, active
@@ -21,16 +20,21 @@ CLIENTS_ID = re.compile(rb"[\w.:=+/-]{1,128}")  # any other is replaced
 
 
 class Observer:
-    def __init__(self, app: ASGIApp, metrics: Metrics, settings: Settings) -> None:
+    def __init__(
+        self, app: ASGIApp, metrics: Metrics, spans: "Spans | None", *, logs_text: bool
+    ) -> None:
         self._app = app
         self._metrics = metrics
-        self._logs_text = settings.log_text
-        self._spans = _open_spans(settings.otlp_endpoint) if settings.otlp_endpoint else None
+        self._logs_text = logs_text
+        self._spans = spans
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
         headers = dict(scope["headers"])
         method = scope["method"]
-        path = scope["path"]
+        path = route_path(scope)
         given = CLIENTS_ID.fullmatch(headers.get(b"x-request-id", b""))
         trace = Trace(given[0].decode() if given else f"req_{random.getrandbits(96):024x}")
         trace.onward_headers["x-request-id"] = trace.id
@@ -59,17 +63,13 @@ class Observer:
             if self._spans and span:
                 self._spans.end(span, trace, method, getattr(scope.get("route"), "path", ""))
 
-    def close(self) -> None:
-        if self._spans:
-            self._spans.close()
-
 
 def _timing(trace: Trace) -> bytes:
     parts = [*trace.seconds_by_stage().items(), ("total", time.perf_counter() - trace.started)]
     return ", ".join([f"{name};dur={seconds * 1e3:.2f}" for name, seconds in parts]).encode()
 
 
-def _open_spans(endpoint: str) -> "Spans":
+def open_spans(endpoint: str) -> "Spans":
     try:
         from briskgate.telemetry.spans import Spans
     except ImportError:

@@ -13,7 +13,6 @@ import uvicorn
 
 from briskgate.api.app import create_app
 from briskgate.api.connections import BoundedProtocol, WaitingConnections
-from briskgate.api.observer import Observer
 from briskgate.errors import StartupError
 from briskgate.gateway.gateway import Gateway
 from briskgate.settings import Settings
@@ -44,10 +43,10 @@ class Server(uvicorn.Server):
     """Answers /health while the models load, and stops if they cannot."""
 
     def __init__(self, gateway: Gateway, settings: Settings, on_ready: Callable[[], None]) -> None:
-        self._observer = Observer(create_app(gateway, settings), gateway.metrics, settings)
+        self._app = create_app(gateway, settings)
         self._waiting = WaitingConnections()
         config = uvicorn.Config(
-            self._observer,
+            self._app,
             http=cast(type[asyncio.Protocol], partial(BoundedProtocol, self._waiting)),
             interface="asgi3",
             lifespan="off",
@@ -89,7 +88,8 @@ class Server(uvicorn.Server):
         await asyncio.gather(draining, *self.server_state.tasks)
         await self._gateway.close()
         self._watching.cancel()
-        self._observer.close()
+        if spans := self._app.state.spans:
+            spans.close()
         logs.writer.flush()  # uvicorn is about to raise the signal again, which skips atexit
         if not self._loading.cancelled():
             await self._loading  # raises what stopped it

@@ -1,15 +1,15 @@
 """What a reply is made of. These are also the stored form of a cached reply."""
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Literal, get_args
 
 import msgspec
 
-StopReason = Literal[
-    "end_token", "json", "tool_calls",  # the reply is whole
-    "stop_sequence", "sentences", "regex", "repetition",  # it is as long as was wanted
-    "max_tokens", "context_length", "deadline", "content_filter",  # it was cut short
-]  # fmt: skip
+Whole = Literal["end_token", "json", "tool_calls"]
+LongEnough = Literal["stop_sequence", "sentences", "regex", "repetition"]
+CutShort = Literal["max_tokens", "context_length", "deadline", "content_filter"]
+StopReason = Literal[Whole, LongEnough, CutShort]
+_CUT_SHORT = get_args(CutShort)
 
 
 class Candidate(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -53,7 +53,7 @@ class Delta(msgspec.Struct, frozen=True, array_like=True):
 
     @property
     def is_cut_short(self) -> bool:
-        return self.stop_reason in ("max_tokens", "context_length", "deadline", "content_filter")
+        return self.stop_reason in _CUT_SHORT
 
 
 class Usage(msgspec.Struct):

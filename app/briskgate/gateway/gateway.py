@@ -51,6 +51,21 @@ class Gateway:
             with closing(await self._start_or_fall_back(backend, call, charge)) as reply:
                 yield reply
 
+    async def _start_or_fall_back(self, backend: Backend, call: Call, charge: Charge) -> Reply:
+        fallback = self.catalog.fallback_of(backend)
+        if not fallback or call.request.has_token_ids:
+            return await self._start(backend, call, charge)
+        try:
+            return await self._start(backend, call, charge, may_wait=False)
+        except RequestError as error:
+            if error.code not in REASONS_TO_FALL_BACK:
+                raise
+        self.metrics.fallbacks.labels(backend.name).inc()
+        trace = current_trace()
+        trace.model = fallback.name
+        trace.facts["fallback_from"] = backend.name
+        return await self._start(fallback, call, charge)
+
     async def _start(
         self, backend: Backend, call: Call, charge: Charge, *, may_wait: bool = True
     ) -> Reply:
@@ -71,21 +86,6 @@ class Gateway:
             reply.close()
             raise
         return reply
-
-    async def _start_or_fall_back(self, backend: Backend, call: Call, charge: Charge) -> Reply:
-        fallback = self.catalog.fallback_of(backend)
-        if not fallback or call.request.has_token_ids:
-            return await self._start(backend, call, charge)
-        try:
-            return await self._start(backend, call, charge, may_wait=False)
-        except RequestError as error:
-            if error.code not in REASONS_TO_FALL_BACK:
-                raise
-        self.metrics.fallbacks.labels(backend.name).inc()
-        trace = current_trace()
-        trace.model = fallback.name
-        trace.facts["fallback_from"] = backend.name
-        return await self._start(fallback, call, charge)
 
     async def prefill(self, call: Call) -> Prefill:
         """Computes the prompt ahead of its request. Nothing is generated or stored."""

@@ -35,7 +35,7 @@ class SamplingOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=T
 
 
 class StopRules(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """What ends a reply early. None takes the model's default, and 0, "" or False is off."""
+    """What ends a reply early. None takes the model's default, and False is off."""
 
     sequences: list[str] = []
     sentences: int | None = None
@@ -46,20 +46,23 @@ class StopRules(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     @classmethod
     def of(cls, early_stop: EarlyStop | None, sequences: Sequence[str] = ()) -> Self:
         given = early_stop.rules if early_stop else {}
-        rules = {name: _OFF[name] if value is None else value for name, value in given.items()}
+        rules: dict[str, Any] = {
+            name: False if value is None else value for name, value in given.items()
+        }
         return cls(sequences=list(sequences), **rules)
 
     def over(self, defaults: "StopRules") -> "StopRules":
         """Each rule that is off becomes None, so that equal rules have one cache key."""
         rules = {}
-        for name in _OFF:
+        for name in _RULES:
             own = getattr(self, name)
             rules[name] = (getattr(defaults, name) if own is None else own) or None
         return StopRules(sequences=self.sequences, **rules)
 
 
-_OFF: dict[str, Any] = {"sentences": 0, "regex": "", "repetition": False, "deadline_ms": 0}
-PROSE_RULES = ("sentences", "regex", "repetition")  # these would break JSON or a tool call
+_RULES = tuple(EarlyStop.model_fields)
+# Every rule that reads the text would break JSON or a tool call.
+PROSE_RULES = tuple(name for name in _RULES if name != "deadline_ms")
 
 
 class Output(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):

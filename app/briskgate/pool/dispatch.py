@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from briskgate.errors import (
     GenerationError,
     InvalidRequestError,
-    OverloadedError,
     RequestError,
     UnavailableError,
+    queue_full,
+    too_busy,
 )
 from briskgate.pool.in_flight import InFlight, Listener
 from briskgate.pool.process import WorkerProcess
@@ -58,17 +59,14 @@ class Dispatcher:
         if total <= self._capacity:
             return
         if not is_owed_a_share(self._holders(), scope, sequences, self._capacity):
-            raise OverloadedError(f"The queue for {self._name} is full.", code="queue_full")
+            raise queue_full(self._name)
 
     def check_latency(self, request: Generate, target: float) -> None:
         """An idle worker refuses nothing: waiting would not make that prompt any faster."""
         if workers := self.ready_workers:
             route = self._router.choose(workers, request)
             if route.worker.load and route.seconds > target * TARGET_SHARE:
-                raise OverloadedError(
-                    f"{self._name} is too busy to start within {target * 1e3:g} ms.",
-                    code="latency_target",
-                )
+                raise too_busy(self._name, target * 1e3)
 
     def submit(self, request: Generate, listener: Listener) -> None:
         sequence = InFlight(request, listener)

@@ -37,14 +37,14 @@ if TYPE_CHECKING:
 Outputs = np.ndarray | list[Drawn]
 
 
-class Job(NamedTuple):
+class ActiveRequest(NamedTuple):
     request: Generate
     sequence: Sequence
     sampler: Sampler
 
 
 class Worker:
-    """A job waits for its grammar, then for KV from Redis, and then joins the scheduler."""
+    """A request waits for its grammar, then for KV from Redis, and then joins the scheduler."""
 
     def __init__(
         self,
@@ -69,8 +69,8 @@ class Worker:
         self._background = background
         self._pace = Pace()
         self._context: ContextCache | None = None
-        self._jobs: dict[int, Job] = {}
-        self._compiling: dict[str, list[Job]] = {}  # who waits, by grammar
+        self._active: dict[int, ActiveRequest] = {}
+        self._compiling: dict[str, list[ActiveRequest]] = {}  # who waits, by grammar
         self._started_at: dict[int, float] = {}
         self._failures: list[Failure] = []
         self._steps = 0
@@ -101,32 +101,32 @@ class Worker:
             request.priority,
             limit=len(request.prompt) + request.max_tokens,
         )
-        job = self._jobs[request.id] = Job(request, sequence, Sampler(request))
+        active = self._active[request.id] = ActiveRequest(request, sequence, Sampler(request))
         if self._drafter and request.max_tokens > 1:
-            self._drafter.add(*job)
+            self._drafter.add(*active)
         if not request.grammar:
-            self._enqueue(job, None)
+            self._enqueue(active, None)
         elif compiled := self._grammars.compiled.get(lark := request.grammar.lark):
-            self._enqueue(job, compiled)
+            self._enqueue(active, compiled)
         elif lark in self._compiling:
-            self._compiling[lark].append(job)
+            self._compiling[lark].append(active)
         else:
-            self._compiling[lark] = [job]
+            self._compiling[lark] = [active]
             self._background.start(self._compile(lark), is_awaited=True)
 
     def stop(self, id_: int) -> None:
-        if not (job := self._jobs.pop(id_, None)):  # a cancel can cross with the last token
+        if not (active := self._active.pop(id_, None)):  # a cancel can cross with the last token
             return
         self._started_at.pop(id_, None)
         if self._drafter:
-            self._drafter.remove(job.sequence)
-        if job.request.grammar and not job.sampler.constraint:  # it is still being compiled
+            self._drafter.remove(active.sequence)
+        if active.request.grammar and not active.sampler.constraint:  # it is still being compiled
             return
         if self._context:
-            if self._context.abandon(job.sequence):
+            if self._context.abandon(active.sequence):
                 return
-            self._context.save(job.sequence)
-        self._scheduler.remove(job.sequence)
+            self._context.save(active.sequence)
+        self._scheduler.remove(active.sequence)
 
     def forget(self, pattern: str) -> None:
         if self._drafter:
@@ -162,24 +162,28 @@ class Worker:
         self._background.between_steps(partial(self._take_compiled, lark, result))
 
     def _take_compiled(self, lark: str, result: LLMatcher | GrammarError) -> None:
-        waiting = [job for job in self._compiling.pop(lark) if job.request.id in self._jobs]
+        waiting = [
+            active for active in self._compiling.pop(lark) if active.request.id in self._active
+        ]
         if isinstance(result, GrammarError):
-            for job in waiting:
-                self._fail(job.request.id, str(result), "grammar")
+            for active in waiting:
+                self._fail(active.request.id, str(result), "grammar")
             return
         self._grammars.compiled[lark] = result
-        for job in waiting:
-            self._enqueue(job, result)
+        for active in waiting:
+            self._enqueue(active, result)
 
-    def _enqueue(self, job: Job, compiled: LLMatcher | None) -> None:
+    def _enqueue(self, active: ActiveRequest, compiled: LLMatcher | None) -> None:
         if compiled:
-            job.sampler.constraint = Constraint(job.request, compiled, self._grammars.tokenizer)
-        if not (self._context and self._context.restore(job.sequence)):
-            self._scheduler.add(job.sequence)
+            active.sampler.constraint = Constraint(
+                active.request, compiled, self._grammars.tokenizer
+            )
+        if not (self._context and self._context.restore(active.sequence)):
+            self._scheduler.add(active.sequence)
 
     def _refuse_the_late(self) -> None:
         for sequence in [*self._scheduler.running, *self._scheduler.waiting]:
-            request, _, sampler = self._jobs[sequence.id]
+            request, _, sampler = self._active[sequence.id]
             if request.start_by and not sampler.generated:
                 wait = seconds_to_first_token(sequence, self._scheduler, self._pace, self._left)
                 if time.perf_counter() + wait > request.start_by:
@@ -187,7 +191,7 @@ class Worker:
 
     def _left(self, sequence: Sequence) -> int:
         """For want of better knowledge, a reply is taken to be half done."""
-        request, _, sampler = self._jobs[sequence.id]
+        request, _, sampler = self._active[sequence.id]
         total = max(2 * sampler.generated, request.sampling.min_tokens)
         return min(total, request.max_tokens) - sampler.generated
 
@@ -214,27 +218,29 @@ class Worker:
         first = 0
         for sequence in due:
             last = first + 1 + sequence.draft.rows
-            tokens += self._follow_draft(self._jobs[sequence.id], outputs[first:last])
+            tokens += self._follow_draft(self._active[sequence.id], outputs[first:last])
             first = last
         return tokens
 
     def _forward(self, batch: Batch, due: list[Sequence]) -> Outputs:
         if self._device_runner:
-            return self._device_runner.sample(batch, [self._jobs[each.id].sampler for each in due])
+            return self._device_runner.sample(
+                batch, [self._active[each.id].sampler for each in due]
+            )
         return self._runner.forward(batch)
 
-    def _follow_draft(self, job: Job, outputs: Outputs) -> Iterator[Token]:
+    def _follow_draft(self, active: ActiveRequest, outputs: Outputs) -> Iterator[Token]:
         """Choose tokens for as long as the draft has guessed them, and so computed what follows."""
         row: int | None = 0
         depth = 0
-        while row is not None and (token := self._advance(job, outputs[row])):
+        while row is not None and (token := self._advance(active, outputs[row])):
             yield token
-            row = None if token.last else self._scheduler.accept(job.sequence, depth)
+            row = None if token.last else self._scheduler.accept(active.sequence, depth)
             self._computed_tokens += row is not None
             depth += 1
 
-    def _advance(self, job: Job, logits: np.ndarray | Drawn) -> Token | None:
-        request, sequence, sampler = job
+    def _advance(self, active: ActiveRequest, logits: np.ndarray | Drawn) -> Token | None:
+        request, sequence, sampler = active
         try:
             token, logprobs = sampler.choose(logits)
         except NonFiniteLogitsError:
@@ -276,7 +282,7 @@ class Worker:
         running = len(self._scheduler.running)
         return Counters(
             running=running,
-            waiting=len(self._jobs) - running - len(self._scheduler.spare),
+            waiting=len(self._active) - running - len(self._scheduler.spare),
             kv_blocks_used=self._scheduler.pool.used,
             steps=self._steps,
             computed_tokens=self._computed_tokens,

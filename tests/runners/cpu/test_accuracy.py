@@ -1,13 +1,17 @@
 import pytest
 
 from benchmarks.local import load_local
+from briskgate.settings import DEFAULT_MODEL
 from tests.support import accuracy
+from tests.support.real_model import require_default_model
 
 NF4_KL = 0.17  # of bitsandbytes' 4-bit form, on SmolLM2-135M
 
 
-@pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
+@pytest.mark.parametrize("model", [DEFAULT_MODEL, "distilbert/distilgpt2"])
 def test_real_models_stay_close_to_float32_in_a_fraction_of_its_bytes(model, cache_dir):
+    if model == DEFAULT_MODEL:
+        require_default_model()
     reference = accuracy.reference(model, accuracy.PROSE.read_text())
     eight, four = (load_local(model, cache_dir, quantization=q) for q in ("auto", "4bit"))
     assert len(reference.tokens) == 512

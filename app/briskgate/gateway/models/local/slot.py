@@ -9,10 +9,10 @@ from contextlib import asynccontextmanager
 from typing import Literal
 
 from briskgate.errors import (
-    OverloadedError,
     RequestError,
     StartupError,
     UnavailableError,
+    queue_full,
     shutting_down,
 )
 from briskgate.gateway.models.local.load_log import log_load, suggest_draft
@@ -131,7 +131,7 @@ class ModelSlot:
         if self._phase == "closed":
             raise shutting_down()
         if self._users >= self.entry.max_batch + self.entry.max_queue:
-            raise OverloadedError(f"The queue for {self._name} is full.", code="queue_full")
+            raise queue_full(self._name)
         if not self._loading:
             # A new context keeps the load out of the trace of the request that happened to ask.
             load = self._load_on_demand()
@@ -166,6 +166,7 @@ class ModelSlot:
             await self._stop_workers()
             raise
         self._encoder = encoder
+        self.last_used = time.monotonic()  # whoever asked for it may have left long ago
         self._metrics.model_loads.labels(self._name, "ok").inc()
         self._metrics.load_seconds.labels(self._name).set(time.monotonic() - started)
         log_load(self._name, self._pool.workers, facts)

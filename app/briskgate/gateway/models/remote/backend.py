@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 import briskgate
 from briskgate.chat.turns import split_turns
-from briskgate.errors import OverloadedError
+from briskgate.errors import queue_full, too_busy
 from briskgate.gateway.generation import Generation
 from briskgate.gateway.models.backend import Backend, Job, Status
 from briskgate.gateway.models.remote.relay import Relay
@@ -107,13 +107,11 @@ class RemoteBackend(Backend[FittedRequest]):
         capacity = self.entry.max_streams
         is_full = len(self._running) >= capacity
         if is_full and not is_owed_a_share(self._running.scopes(), scope, 1, capacity):
-            raise OverloadedError(f"The queue for {self.name} is full.", code="queue_full")
+            raise queue_full(self.name)
         target_ms = self.entry.latency_target_ms or math.inf
         waits = (each.latency if each.streams else 0 for each in self._upstreams.healthy)
         if min(waits, default=0) * 1000 > target_ms:
-            raise OverloadedError(
-                f"{self.name} is too busy to start within {target_ms:g} ms.", code="latency_target"
-            )
+            raise too_busy(self.name, target_ms)
 
     async def _run(self, pipeline: Pipeline, relaying: asyncio.Task[None]) -> None:
         try:
