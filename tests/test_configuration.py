@@ -110,7 +110,7 @@ def test_an_empty_file_changes_nothing_and_says_so(read, caplog):
         ("quantization: off", "use none"),
         ("port: 1\n---\nport: 2", "expected a single document"),
         ("models: [{model: m, fallback: m}]", "is not another served model"),
-        ("requests_per_minute: 0", "a rate is a whole number"),
+        ("requests_per_minute: 0", "a limit is a whole number"),
         ("tokens_per_minute: ['shop:5']", "the tenant shop, which has no key"),
         ("early_stop: {regex: '('}", "early_stop.regex is '('"),
         ("models: [{model: m, upstreams: ['http://u:pw@h']}]", "upstreams.url: a URL looks like"),

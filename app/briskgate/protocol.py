@@ -4,6 +4,7 @@ import struct
 from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 _LENGTH = struct.Struct("<I")
 
@@ -121,6 +122,17 @@ class Generate(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     may_index: bool = False  # its reply may be kept, to guess the scope's later ones
 
 
+class Sibling(msgspec.Struct, frozen=True, tag=True):
+    """Another choice for the last Generate, whose prompt is then sent and hashed only once."""
+
+    id: int
+    seed: int
+    start_by: float | None
+
+    def of(self, first: Generate) -> Generate:
+        return replace(first, id=self.id, seed=self.seed, start_by=self.start_by)
+
+
 class Cancel(msgspec.Struct, frozen=True, tag=True):
     id: int
 
@@ -234,7 +246,7 @@ class Frame(msgspec.Struct, frozen=True, tag=True):
     drafts: dict[DraftSource, tuple[int, int]] = {}  # tokens proposed in this step, and accepted
 
 
-ToWorker = Load | Generate | Cancel | Forget | Ping | Profiling
+ToWorker = Load | Generate | Sibling | Cancel | Forget | Ping | Profiling
 ToGateway = Planned | Loaded | LoadFailed | Frame | Profile
 Message = TypeVar("Message")
 

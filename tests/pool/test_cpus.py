@@ -1,7 +1,9 @@
 import os
 
+import psutil
 import pytest
 
+from briskgate import cgroups
 from briskgate.pool import cpus
 
 
@@ -42,7 +44,42 @@ def test_threads_come_from_the_cores_and_the_quota(workers, cores, quota, thread
 )
 def test_the_quota_is_read_from_either_cgroup_version(tmp_path, cgroup, files, quota):
     write_tree(tmp_path / "sys/fs/cgroup", files)
-    assert cpus.cpu_quota(write_tree(tmp_path, {"proc/self/cgroup": cgroup})) == quota
+    assert cgroups.cpu_quota(write_tree(tmp_path, {"proc/self/cgroup": cgroup})) == quota
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "files", "available"),
+    [
+        ("0::/", {"memory.max": 9000, "memory.current": 2000}, 7000),
+        ("0::/", {"memory.max": 9000, "memory.current": 9500}, 0),
+        (
+            "0::/",
+            {
+                "memory.max": 9000,
+                "memory.current": 8000,
+                "memory.stat": "anon 1000\nactive_file 3000\ninactive_file 4000",
+            },
+            8000,
+        ),
+        ("0::/pod/app", {"pod/app/memory.max": "max", "pod/memory.max": 5000}, 5000),
+        (
+            "4:memory:/docker/1",
+            {
+                "memory/memory.limit_in_bytes": 9000,
+                "memory/memory.usage_in_bytes": 3000,
+                "memory/memory.stat": "inactive_file 5\ntotal_inactive_file 1000",
+            },
+            7000,
+        ),
+        ("4:memory:/", {"memory/memory.limit_in_bytes": 2**63 - 4096}, 64_000),
+        ("0::/", {"memory.max": "max"}, 64_000),
+    ],
+)
+def test_memory_is_what_the_cgroup_leaves(tmp_path, monkeypatch, cgroup, files, available):
+    host = psutil.virtual_memory()._replace(available=64_000)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: host)
+    write_tree(tmp_path / "sys/fs/cgroup", files)
+    assert cgroups.available_memory(write_tree(tmp_path, {"proc/self/cgroup": cgroup})) == available
 
 
 def test_hyperthreads_count_once(tmp_path):
@@ -54,4 +91,4 @@ def test_hyperthreads_count_once(tmp_path):
 def test_a_system_without_affinity_or_proc(tmp_path, monkeypatch):
     monkeypatch.delattr(os, "sched_getaffinity", raising=False)
     assert 1 <= cpus.allowed_cores() <= os.cpu_count()
-    assert cpus.cpu_quota(tmp_path) is None
+    assert cgroups.cpu_quota(tmp_path) is None

@@ -85,7 +85,7 @@ class ManualBackend(Backend):
 async def manual_gateway(folder, *backends, tokens_per_minute=None):
     limits = {"requests": {}, "tokens": {"": tokens_per_minute} if tokens_per_minute else {}}
     stores = Stores(Settings(data_dir=folder))
-    gateway = Gateway(Catalog(list(backends)), stores, Limiter(limits, None), Metrics())
+    gateway = Gateway(Catalog(list(backends)), stores, Limiter(limits, None), Metrics(), {})
     await gateway.start()
     try:
         yield gateway

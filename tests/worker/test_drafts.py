@@ -160,7 +160,7 @@ def test_earlier_replies_of_the_same_scope_until_they_are_forgotten(served, samp
 def test_a_grammar_steers_the_draft_too(served, sibling, folder, sampling, trigger):
     grammars = Grammars(folder)
     lark = 'start: (/[a-d]{2}/ "-" /[0-9]/ ";"){12}'
-    grammars.compiled[lark] = grammars.compile(lark)
+    grammars.compiled[""][lark] = grammars.compile(lark)
     opening = {"resumed": grammars.tokenizer.tokenize_str(trigger)}
     fields = job(PROMPTS[0], SAMPLINGS[sampling], grammar=Grammar(lark, trigger), **opening)
     expected = plain(served, fields, grammars)

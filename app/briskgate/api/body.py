@@ -9,6 +9,8 @@ from fastapi import Request
 from starlette.requests import ClientDisconnect
 
 from briskgate.errors import InvalidRequestError, TooLargeError
+from briskgate.gateway.offload import offload
+from briskgate.telemetry.trace import current_trace
 from briskgate.validation import field_path
 
 Body = TypeVar("Body", bound=pydantic.BaseModel)
@@ -17,8 +19,14 @@ MAX_BRACKETS = 200_000  # building that many lists would hold up every stream
 
 
 async def read_body(request: Request, schema: type[Body]) -> Body:
+    raw = await _read(request, request.app.state.max_body_bytes)
+    current_trace().input_bytes += len(raw)
+    return await offload(parse_body, raw, schema)
+
+
+def parse_body(raw: bytes, schema: type[Body]) -> Body:
     try:
-        return schema.model_validate(_parse(await _read(request, request.app.state.max_body_bytes)))
+        return schema.model_validate(_parse(raw))
     except pydantic.ValidationError as error:
         first = error.errors(include_input=False, include_url=False)[0]
         raise invalid_field(first["loc"], first["msg"]) from None

@@ -45,6 +45,11 @@ class Sequence:
             self._names.append(chain(self.parent_name(known, block_tokens), tokens))
         return self._names[blocks]
 
+    def share_names(self, other: "Sequence", blocks: int, block_tokens: int) -> None:
+        """Takes the names of so many blocks from a sequence of its scope that starts with them."""
+        other.prefix_name(blocks, block_tokens)
+        self._names = other._names[: blocks + 1]
+
     def parent_name(self, index: int, block_tokens: int) -> bytes:
         """What the block at this index is chained to. The first private one takes the salt."""
         name = self.prefix_name(index, block_tokens)

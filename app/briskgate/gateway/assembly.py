@@ -4,6 +4,7 @@ import logging
 from functools import partial
 from typing import get_args
 
+from briskgate.cgroups import cpu_quota
 from briskgate.configuration import Configuration
 from briskgate.gateway.events import StopReason
 from briskgate.gateway.gateway import Gateway
@@ -41,7 +42,9 @@ def build_gateway(configuration: Configuration) -> Gateway:
     backends = _local_backends(local, settings, stores, metrics) + _remote_backends(remote, metrics)
     rates = {"requests": settings.requests_per_minute, "tokens": settings.tokens_per_minute}
     limiter = Limiter({kind: by_tenant(each) for kind, each in rates.items()}, stores.buckets)
-    return Gateway(Catalog(backends), stores, limiter, metrics)
+    return Gateway(
+        Catalog(backends), stores, limiter, metrics, by_tenant(settings.history_quota_mb)
+    )
 
 
 def _local_backends(
@@ -67,7 +70,7 @@ def _remote_backends(entries: list[ModelEntry], metrics: Metrics) -> list[Backen
 
 def _threads(entry: ModelEntry) -> int:
     cores = cpus.allowed_cores()
-    quota = cpus.cpu_quota()
+    quota = cpu_quota()
     threads = entry.threads or cpus.threads_per_worker(entry.workers, cores, quota)
     if (total := threads * entry.workers) > max(1, allowed := min(cores, quota or cores)):
         log.warning("%d worker threads will share %g cores, which slows them all", total, allowed)

@@ -1,6 +1,6 @@
 """A request's life: limits, model, history, cache, generation."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, closing
 
 from briskgate.errors import RequestError, UnavailableError
@@ -29,15 +29,22 @@ REASONS_TO_FALL_BACK = {
 
 class Gateway:
     def __init__(
-        self, catalog: Catalog, stores: Stores, limiter: Limiter, metrics: Metrics
+        self,
+        catalog: Catalog,
+        stores: Stores,
+        limiter: Limiter,
+        metrics: Metrics,
+        history_quota_mb: Mapping[str, int],
     ) -> None:
         self.catalog = catalog
         self.stores = stores
         self.metrics = metrics
         self.cache = ResponseCache(stores.responses, metrics)
         self._indexes = ReplyIndexes(catalog, stores, metrics)
-        self.histories = HistoryStore(stores.archive, self.cache, self._indexes, metrics)
-        self._limiter = limiter
+        self.histories = HistoryStore(
+            stores.archive, self.cache, self._indexes, history_quota_mb, metrics
+        )
+        self.limiter = limiter
 
     @asynccontextmanager
     async def generate(self, call: Call) -> AsyncIterator[Reply]:
@@ -47,7 +54,7 @@ class Gateway:
         """
         backend = self.catalog.resolve(call.model)
         current_trace().model = backend.name
-        async with self._limiter.charge(call.tenant, call.request) as charge:
+        async with self.limiter.charge(call.tenant, call.request) as charge:
             with closing(await self._start_or_fall_back(backend, call, charge)) as reply:
                 yield reply
 
@@ -121,6 +128,6 @@ class Gateway:
     async def close(self) -> None:
         """Stops the models, which fails any reply that is still running, and then the stores."""
         await self.catalog.close()
-        await self._limiter.close()
+        await self.limiter.close()
         await self.cache.close()
         await self.stores.close()

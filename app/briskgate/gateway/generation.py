@@ -24,12 +24,14 @@ class Generation:
         choices: int,
         dropped_turns: int = 0,
         *,
+        prompt_tokens: int = 0,
         due: float | None = None,
         may_be_refused: bool = False,
         is_relayed: bool = False,
     ) -> None:
         self.choices = choices
         self.dropped_turns = dropped_turns
+        self.prompt_tokens = prompt_tokens  # as submitted; `usage` has them from the first token
         self.due = due  # its deadline, by perf_counter
         self.may_be_refused = may_be_refused  # by its worker or upstream, up to its first token
         self.is_relayed = is_relayed  # from an upstream
@@ -40,6 +42,7 @@ class Generation:
         self.usage = Usage()
         self.started_at: float | None = None  # by its worker; known from its first token
         self.restored_tokens = 0  # of the cached ones, those that came from Redis
+        self.has_expired = False  # its deadline came while it was running
         self.outcome: Outcome | None = None
         self.error: RequestError | None = None
         self._followers: set[Follower] = set()

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from briskgate.errors import OverloadedError
+from briskgate.gateway.offload import offload
 from briskgate.gateway.request import Request
 from briskgate.store.breaker import Breaker
 from briskgate.store.contracts import StoreError
@@ -21,7 +22,7 @@ Draw = tuple[str, int, float]  # kind, the bucket's size, amount
 class Allowance(NamedTuple):
     """A bucket that holds a minute's worth, refills evenly, and can be overdrawn."""
 
-    kind: str  # "requests" or "tokens"
+    kind: str  # "requests", "tokens" or "history-calls"
     limit: int
     level: float
 
@@ -35,7 +36,7 @@ class RateLimitedError(OverloadedError):
         self.allowances = allowances
         wait = spent.seconds_until(1)
         super().__init__(
-            f"The limit of {spent.limit:,} {spent.kind} a minute is used up. "
+            f"The limit of {spent.limit:,} {spent.kind.replace('-', ' ')} a minute is used up. "
             f"Try again in {wait:.1f} s.",
             code="rate_limit_exceeded",
             retry_seconds=wait,
@@ -78,19 +79,28 @@ class Limiter:
     async def charge(self, tenant: str, request: Request) -> AsyncIterator[Charge]:
         """Takes one request and a guess at its prompt's tokens, or raises RateLimitedError.
 
-        The guess is given back on the way out, unless the charge has been settled by then.
+        Unless the charge has been settled by the way out, a request that was refused gets its
+        guess back. One whose client left does not, since work on its prompt had begun.
         """
         guess = 0
         allowances = []
         if self._draws(tenant, requests=0, tokens=0):
-            guess = request.guess_prompt_tokens()
-            with Timed("store"):
-                allowances = await self._admit(tenant, guess)
+            guess = await offload(request.guess_prompt_tokens)
+            allowances = await self._admit(tenant, self._draws(tenant, requests=1, tokens=guess))
         charge = Charge(self, tenant, guess, allowances)
         try:
             yield charge
+        except asyncio.CancelledError:
+            charge.settle(guess)
+            raise
         finally:
             charge.settle(0)
+
+    async def count_history_call(self, tenant: str) -> None:
+        """Raises RateLimitedError. These calls have a bucket of their own, as large as that of
+        requests, so that reading a conversation never uses up the right to chat."""
+        for _, size, amount in self._draws(tenant, requests=1):
+            await self._admit(tenant, [("history-calls", size, amount)])
 
     def adjust(self, tenant: str, tokens: int) -> None:
         """Takes so many more tokens, or gives some back, in the background."""
@@ -104,9 +114,9 @@ class Limiter:
         if self._breaker:
             await self._breaker.close()
 
-    async def _admit(self, tenant: str, tokens: int) -> list[Allowance]:
-        draws = self._draws(tenant, requests=1, tokens=tokens)
-        is_allowed, levels = await self._draw(tenant, draws, force=False)
+    async def _admit(self, tenant: str, draws: list[Draw]) -> list[Allowance]:
+        with Timed("store"):
+            is_allowed, levels = await self._draw(tenant, draws, force=False)
         allowances = [
             Allowance(*draw[:2], level) for draw, level in zip(draws, levels, strict=True)
         ]

@@ -113,7 +113,8 @@ class Reply:
     def on_end(self, outcome: Outcome) -> None:
         """It is measured and charged now and not when it is closed, since a client may read slowly.
 
-        A reply that used nothing leaves the charge open for the fallback model's reply.
+        One that is dropped before its first token pays for its prompt, which was being computed.
+        One that failed by then leaves the charge open for the fallback model's reply.
         """
         self.outcome = outcome
         self._ended_at = int(time.time())
@@ -121,6 +122,8 @@ class Reply:
         self._meter.end(outcome)
         if used := self.usage.prompt_tokens + self.usage.completion_tokens:
             self._charge.settle(used)
+        elif outcome == "cancelled" or self._generation.has_expired:
+            self._charge.settle(self._generation.prompt_tokens)
 
     def _items(self, choice: Delta) -> list[Item]:
         """The message, unless there are only calls, and then an item for each call."""

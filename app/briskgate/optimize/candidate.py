@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from briskgate.cgroups import cpu_quota
 from briskgate.configuration import configure, flag
 from briskgate.errors import StartupError
 from briskgate.pool import cpus
@@ -75,7 +76,7 @@ class Candidate:
     @property
     def load(self) -> Load:
         settings, precision = self.settings, PRECISIONS[self.precision]
-        cores = cpus.threads_per_worker(1, cpus.allowed_cores(), cpus.cpu_quota())
+        cores = cpus.threads_per_worker(1, cpus.allowed_cores(), cpu_quota())
         return Load(
             model=self.model,
             cache_dir=str(settings.cache_dir),

@@ -27,23 +27,6 @@ def physical_cores(cpus: set[int], root: Path = Path("/")) -> int:
     return len({_read(folder / f"cpu{n}/topology/thread_siblings_list") or str(n) for n in cpus})
 
 
-def cpu_quota(root: Path = Path("/")) -> float | None:
-    """The tightest limit on this process's cgroup or any above it, in CPUs."""
-    mount = root / "sys/fs/cgroup"
-    limits = []
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, name = line.split(":", 2)
-        group = Path(name.lstrip("/"))
-        for level in (group, *group.parents):
-            if not controllers:  # version 2
-                limits.append(_read(mount / level / "cpu.max").split())
-            elif "cpu" in controllers.split(","):
-                folder = mount / "cpu" / level
-                limits.append([_read(folder / f"cpu.cfs_{x}_us") for x in ("quota", "period")])
-    set_limits = (limit for limit in limits if limit and all(map(str.isdigit, limit)))
-    return min((int(quota) / int(period) for quota, period in set_limits), default=None)
-
-
 def _read(path: Path) -> str:
     try:
         return path.read_text().strip()

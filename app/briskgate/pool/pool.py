@@ -12,6 +12,7 @@ from briskgate.pool.dispatch import Dispatcher
 from briskgate.pool.in_flight import InFlight
 from briskgate.pool.process import WorkerProcess
 from briskgate.pool.routing import Router
+from briskgate.pool.shares import is_owed_a_share
 from briskgate.pool.supervisor import supervise
 from briskgate.protocol import (
     Counters,
@@ -41,7 +42,7 @@ class Pool:
         self._tasks: list[asyncio.Task[None]] = []
         self._dispatcher: Dispatcher | None = None
         self._warming: Generate | None = None
-        self._spare = 0
+        self._spare: list[str] = []  # the scope of each prefill that waits
         self._context_blocks = metrics.context_blocks
         self._restarts = metrics.worker_restarts.labels(self.name)
         self._moved = metrics.sequences_moved.labels(self.name)
@@ -105,16 +106,18 @@ class Pool:
 
     async def prefill(self, request: Generate) -> Token | None:
         """Computes a prompt on the worker that its request will go to. None if too many wait."""
-        if self._spare >= MAX_SPARE * len(self.workers):
+        capacity = MAX_SPARE * len(self.workers)
+        is_full = len(self._spare) >= capacity
+        if is_full and not is_owed_a_share(self._spare, request.scope, 1, capacity):
             return None
         dispatcher = self.dispatcher
-        self._spare += 1
+        self._spare.append(request.scope)
         waiter = _Waiter()
         dispatcher.submit(request, waiter)
         try:
             return await waiter.token()
         finally:
-            self._spare -= 1
+            self._spare.remove(request.scope)
             dispatcher.cancel(request.id)
 
     async def warm(self, request: Generate) -> None:

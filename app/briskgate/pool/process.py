@@ -37,6 +37,7 @@ from briskgate.protocol import (
     Planned,
     Profile,
     Profiling,
+    Sibling,
 )
 
 COMMAND = [sys.executable, "-P", "-m", "briskgate.worker"]  # -P: not from the working folder
@@ -53,6 +54,7 @@ class WorkerProcess:
         self.frames = 0
         self.reply_tokens = 0.0  # the length of its recent replies
         self._profiles: deque[asyncio.Future[Profile]] = deque()  # asked for, in order
+        self._last_generate: Generate | None = None
         self._process: asyncio.subprocess.Process | None = None
 
     @property
@@ -130,7 +132,13 @@ class WorkerProcess:
 
     def submit(self, request: Generate, sequence: InFlight) -> None:
         self.in_flight[request.id] = sequence
-        self._send(request)
+        last = self._last_generate
+        sibling = Sibling(request.id, request.seed, request.start_by)
+        if last and last.prompt is request.prompt and sibling.of(last) == request:
+            self._send(sibling)
+        else:
+            self._last_generate = request
+            self._send(request)
 
     def cancel(self, id_: int) -> None:
         if self.in_flight.pop(id_, None):
@@ -185,7 +193,7 @@ class WorkerProcess:
         code = await process.wait()
         return f"ended ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
 
-    def _send(self, message: Generate | Cancel | Forget | Ping | Profiling) -> None:
+    def _send(self, message: Generate | Sibling | Cancel | Forget | Ping | Profiling) -> None:
         if not self._writer.is_closing():  # else `serve` is about to return
             self._writer.write(protocol.encode(message))
 

@@ -23,6 +23,16 @@ class Route(NamedTuple):
     seconds: float  # to the first token
 
 
+class _Prompt(NamedTuple):
+    """What has been worked out for a prompt, for the other choices of its request."""
+
+    tokens: list[int]
+    scope: str
+    prefixes: list[int]
+    known: dict[WorkerProcess, int]
+    sent_to: set[WorkerProcess]
+
+
 class Router:
     def __init__(self, facts: ModelFacts, step_tokens: int, max_batch: int) -> None:
         self._size = facts.block_tokens
@@ -31,12 +41,15 @@ class Router:
         self._max_batch = max_batch
         # The prefixes last sent to each worker: a guess at its KV cache, good enough to route by.
         self._sent: WeakKeyDictionary[WorkerProcess, LRUCache[int, None]] = WeakKeyDictionary()
+        self._last = _Prompt([], "", [], {}, set())
 
     def choose(self, workers: Sequence[WorkerProcess], request: Generate) -> Route:
-        prefixes = self._prefixes(request)
-        public = request.public_tokens // self._size
-        known = {worker: self._known(worker, prefixes, public) for worker in workers}
-        most = max(known.values())
+        if request.prompt is not self._last.tokens or request.scope != self._last.scope:
+            self._last = _Prompt(request.prompt, request.scope, self._prefixes(request), {}, set())
+        _, _, prefixes, known, _ = self._last
+        for worker in set(workers) - known.keys():
+            known[worker] = self._known(worker, prefixes, request.public_tokens // self._size)
+        most = max(known[worker] for worker in workers)
         sharers = sum(
             sequence.prefixes[most - 1 : most] == prefixes[most - 1 : most]
             for worker in (workers if most and workers[1:] else ())
@@ -58,10 +71,13 @@ class Router:
         return Route(worker, prefixes, uncached, seconds)
 
     def record(self, route: Route, sequence: InFlight) -> None:
+        """The route must be the last that was chosen."""
         sequence.prefixes = route.prefixes
         sequence.uncached_tokens = route.uncached_tokens
-        if not self._kv_blocks:
+        if not self._kv_blocks or route.worker in self._last.sent_to:
             return
+        self._last.sent_to.add(route.worker)
+        self._last.known[route.worker] = len(route.prefixes)
         if route.worker not in self._sent:
             self._sent[route.worker] = LRUCache(self._kv_blocks)
         sent = self._sent[route.worker]

@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from briskgate.errors import StartupError
 from briskgate.hashing import digest
 from briskgate.model_files import read_json
+from briskgate.runners.derived import DamagedFileError, find_or_make
 
 log = logging.getLogger(__name__)
 
@@ -82,13 +83,19 @@ def _weight_files(folder: Path) -> list[Path]:
 
 def file_digest(file: Path, cache_dir: Path) -> str:
     """Hashing gigabytes takes seconds, so the result is noted until the file is touched."""
-    stat, notes = file.stat(), cache_dir / "digests"
-    note = notes / digest(str(file.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-    if note.exists() and len(known := note.read_text()) == 2 * hashlib.sha256().digest_size:
-        return known
-    log.info("Fingerprinting %s", file.name)
-    with file.open("rb") as stream:
-        found = hashlib.file_digest(stream, "sha256").hexdigest()
-    notes.mkdir(parents=True, exist_ok=True)
-    note.write_text(found)
-    return found
+    stat = file.stat()
+    name = digest(str(file.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+
+    def read(note: Path) -> str:
+        found, _, checksum = note.read_text(errors="replace").partition(" ")
+        if checksum != digest(found):
+            raise DamagedFileError
+        return found
+
+    def write(note: Path) -> None:
+        log.info("Fingerprinting %s", file.name)
+        with file.open("rb") as stream:
+            found = hashlib.file_digest(stream, "sha256").hexdigest()
+        note.write_text(f"{found} {digest(found)}")
+
+    return find_or_make(cache_dir, f"digests/{name}.sha256", read, write)

@@ -1,7 +1,11 @@
 """Holds a sequence to a grammar, with llguidance."""
 
 import copy
+import logging
 import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +16,9 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from briskgate.errors import first_line
 from briskgate.protocol import Generate
 
-KEPT_GRAMMARS = 128
+log = logging.getLogger(__name__)
+
+KEPT_GRAMMARS = 128  # for each scope
 NO_TOKEN = "<|briskgate-no-token|>"
 # Masks are made between steps, so a grammar that needs more than this is slowing everyone.
 FIRST_SECONDS = 0.25
@@ -23,17 +29,35 @@ class GrammarError(Exception):
     pass
 
 
+class GrammarFaultError(GrammarError):
+    """llguidance failed in a way that says nothing about the grammar."""
+
+
+@contextmanager
+def _contained() -> Iterator[None]:
+    """Keeps what llguidance raises to one request. A panic in its Rust is not an Exception."""
+    try:
+        yield
+    except (GrammarError, SystemExit, KeyboardInterrupt):
+        raise
+    except BaseException as error:
+        log.exception("llguidance failed")
+        raise GrammarFaultError("Its grammar failed. The server's log has the cause.") from error
+
+
 class Grammars:
     """Made at load, since reading the vocabulary holds the GIL for a good part of a second."""
 
     def __init__(self, tokenizer_folder: Path) -> None:
-        self.compiled: LRUCache[str, LLMatcher] = LRUCache(KEPT_GRAMMARS)  # by their Lark text
+        # By scope, and then by their Lark text.
+        self.compiled = defaultdict[str, LRUCache[str, LLMatcher]](lambda: LRUCache(KEPT_GRAMMARS))
         self._tokenizer: LLTokenizer | None = None
         try:
             self._tokenizer = _read_tokenizer(tokenizer_folder)
         except Exception as error:  # all but structured output still works
             self._problem = f"llguidance cannot read this model's tokenizer: {first_line(error)}"
 
+    @_contained()
     def compile(self, lark: str) -> LLMatcher:
         """For any thread. It releases the GIL."""
         limits = LLParserLimits(verbose_errors=False)
@@ -51,6 +75,7 @@ class Grammars:
 class Constraint:
     """With a trigger, the text is free until that appears, and the grammar begins after it."""
 
+    @_contained()
     def __init__(self, request: Generate, compiled: LLMatcher, tokenizer: LLTokenizer) -> None:
         self._matcher = compiled.deep_copy()
         self._tokenizer = tokenizer
@@ -60,18 +85,17 @@ class Constraint:
         self._recent: bytes | None = b""  # None once an anchored trigger can no longer come
         self._seconds_left = FIRST_SECONDS
         self.is_active = not self._trigger
+        self.is_closed = self.is_active and self._matcher.is_stopped()
         for token in request.resumed:
             self.take(token)
 
-    @property
-    def is_closed(self) -> bool:
-        return self.is_active and self._matcher.is_stopped()
-
+    @_contained()
     def copy(self) -> "Constraint":
         other = copy.copy(self)
         other._matcher = self._matcher.deep_copy()
         return other
 
+    @_contained()
     def allowed(self, vocab_size: int) -> np.ndarray:
         """Which tokens may come next, as bool [vocabulary]."""
         started = time.thread_time()
@@ -87,6 +111,7 @@ class Constraint:
             raise GrammarError("no token of this model can continue it")
         return allowed
 
+    @_contained()
     def take(self, token: int) -> bool:
         """False for a token that would finish the trigger and go on as the grammar cannot."""
         if token in self._end_tokens:
@@ -94,6 +119,7 @@ class Constraint:
         if self.is_active:
             self._matcher.consume_token(token)
             _check(self._matcher)
+            self.is_closed = self._matcher.is_stopped()
             return True
         if self._recent is None:
             return True
@@ -105,6 +131,7 @@ class Constraint:
                 return False
             self._matcher.consume_tokens(beyond)
             self.is_active = True
+            self.is_closed = self._matcher.is_stopped()
         elif self._is_anchored:
             self._recent = text.lstrip() if self._trigger.startswith(text.lstrip()) else None
         else:

@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 import msgspec
-import psutil
 
+from briskgate.cgroups import available_memory
 from briskgate.runners.plan import Gpu, Hardware
 from briskgate.runners.subprocess_task import run_task
 
@@ -22,7 +22,7 @@ def detect(device: str) -> Hardware:
     if device != "cpu" and (device != "auto" or may_have_gpu):
         gpus = msgspec.convert(run_task("find_gpus"), list[Gpu])
     has_bitsandbytes = importlib.util.find_spec("bitsandbytes") is not None
-    return Hardware(psutil.virtual_memory().available, gpus, has_bitsandbytes)
+    return Hardware(available_memory(), gpus, has_bitsandbytes)
 
 
 def release_gpu_memory() -> None:

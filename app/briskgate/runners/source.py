@@ -1,16 +1,14 @@
 """Brings a model to the local disk in the form that the runners and the gateway read."""
 
 import logging
-import shutil
 from pathlib import Path
-
-from filelock import FileLock
 
 from briskgate.errors import StartupError
 from briskgate.hashing import digest
 from briskgate.model_files import read_json
 from briskgate.protocol import Load, Source
 from briskgate.runners.checkpoint import Checkpoint, file_digest
+from briskgate.runners.derived import check_seal, find_or_make, seal
 from briskgate.runners.download import OLDER_TOKENIZERS, find_model
 from briskgate.runners.subprocess_task import run_task
 
@@ -77,17 +75,12 @@ def _convert_tokenizer(load: Load, folder: Path) -> Path:
 
 
 def _derive(load: Load, task: str, inputs: object, **arguments: str) -> Path:
-    """The folder that `task` writes for these inputs: made once, and never seen half-made."""
-    folder = Path(load.cache_dir) / "derived" / digest(VERSION, task, inputs)
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_suffix(".lock")):
-        if not folder.exists():
-            log.info("%s for %s, once only", task.replace("_", " ").capitalize(), load.model)
-            partial = folder.with_suffix(".partial")
-            shutil.rmtree(partial, ignore_errors=True)
-            try:
-                run_task(task, out=str(partial), trust=load.trust_remote_code, **arguments)
-                partial.rename(folder)
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
-    return folder
+    """The folder that `task` writes for these inputs."""
+
+    def write(folder: Path) -> None:
+        log.info("%s for %s, once only", task.replace("_", " ").capitalize(), load.model)
+        run_task(task, out=str(folder), trust=load.trust_remote_code, **arguments)
+        seal(folder)
+
+    name = f"derived/{digest(VERSION, task, inputs)}"
+    return find_or_make(Path(load.cache_dir), name, check_seal, write)

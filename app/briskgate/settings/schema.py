@@ -200,6 +200,8 @@ class Settings(BaseSettings, ModelOptions):
     """What every Redis key starts with."""
     conversation_ttl: Seconds = Field(default=30 * 86400, ge=0)
     """Seconds for which a conversation is kept after its last change; 0 is for ever."""
+    history_quota_mb: Annotated[list[Rate], NoDecode] = []
+    """[TENANT:]N: the most history that a tenant may store. Repeat it for more."""
     response_cache_mb: float = Field(default=256, ge=0)
     """The size of the response cache; 0 turns it off."""
     response_cache_ttl: Seconds = Field(default=3600, gt=0)
@@ -232,6 +234,7 @@ class Settings(BaseSettings, ModelOptions):
         "cors_origin",
         "requests_per_minute",
         "tokens_per_minute",
+        "history_quota_mb",
         mode="before",
     )
     @classmethod

@@ -72,7 +72,7 @@ def _base_url(url: str) -> str:
 
 def _rate(given: str) -> str:
     if not re.fullmatch(rf"(?:{TENANT_PATTERN}:)?[1-9][0-9]{{0,14}}", given.strip()):
-        raise ValueError("a rate is a whole number, or TENANT:number")
+        raise ValueError("a limit is a whole number, or TENANT:number")
     return given.strip()
 
 

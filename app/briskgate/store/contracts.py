@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 HEAD = "head"
+READ_BYTES = 2**20
 
 
 class StoreError(Exception):
@@ -12,6 +13,10 @@ class StoreError(Exception):
 
 class StoreDownError(StoreError):
     """The store is out of reach, or took too long."""
+
+
+class StoreDamagedError(StoreError):
+    """The store's file is not as it was written."""
 
 
 class Cache(Protocol):
@@ -35,13 +40,15 @@ class Archive(Protocol):
     """Documents of named fields. One goes only when it is deleted, or long after its last write.
 
     Each has a HEAD field, which every write replaces with a value that it never had before.
+    A key is `TENANT:NAME`.
     """
 
     kind: str
 
     async def start(self) -> None: ...
 
-    async def read(self, key: str, fields: Sequence[str]) -> list[bytes | None]: ...
+    async def read(self, key: str, fields: Sequence[str]) -> list[bytes | None]:
+        """The values of the first fields, ending with the one that takes them past READ_BYTES."""
 
     async def write(
         self, key: str, head: bytes | None, changes: Mapping[str, bytes | None]
@@ -49,6 +56,10 @@ class Archive(Protocol):
         """Make all the changes if the document still has this head, else none.
 
         None stands for absence: it removes a field, and in place of HEAD the whole document.
+        A write that only removes is made even if the store is full.
         """
+
+    async def usage(self, tenant: str) -> int:
+        """The bytes of its fields' names and values. Only for an archive opened to count them."""
 
     async def close(self) -> None: ...

@@ -1,10 +1,11 @@
 """Opens the stores that the settings name."""
 
+import logging
 from typing import TYPE_CHECKING
 
 from briskgate.protocol import ContextStore
 from briskgate.settings import MEGABYTE, Settings
-from briskgate.store.contracts import Archive, Cache
+from briskgate.store.contracts import Archive, Cache, StoreError
 from briskgate.store.sqlite.archive import SqliteArchive
 from briskgate.store.sqlite.cache import SqliteCache
 
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
     from briskgate.store.redis.checkup import Checkup
     from briskgate.store.redis.connection import Connection
     from briskgate.store.redis.notices import RedisNotices
+
+log = logging.getLogger(__name__)
 
 
 class Stores:
@@ -33,12 +36,15 @@ class Stores:
         if settings.redis_url:
             self._open_redis_archive(settings.redis_url.get_secret_value(), settings)
         else:
-            self.archive = SqliteArchive(settings.data_dir, settings.conversation_ttl)
+            self.archive = SqliteArchive(
+                settings.data_dir,
+                settings.conversation_ttl,
+                counts_usage=bool(settings.history_quota_mb),
+            )
         if url := settings.cache_redis_url or settings.redis_url:
             self._open_redis_caches(url.get_secret_value(), settings)
         elif self._response_bytes:
-            ttl = settings.response_cache_ttl
-            self.responses = SqliteCache(settings.data_dir, self._response_bytes, ttl)
+            self._open_sqlite_cache(settings)
 
     async def start(self) -> None:
         await self.archive.start()
@@ -51,6 +57,13 @@ class Stores:
             if each:
                 await each.close()
 
+    def _open_sqlite_cache(self, settings: Settings) -> None:
+        folder = settings.data_dir
+        try:
+            self.responses = SqliteCache(folder, self._response_bytes, settings.response_cache_ttl)
+        except StoreError as error:
+            log.warning("Going on without the response cache in %s. %s", folder, error)
+
     def _open_redis_archive(self, url: str, settings: Settings) -> None:
         from briskgate.store.redis.archive import RedisArchive
         from briskgate.store.redis.checkup import Checkup
@@ -58,7 +71,9 @@ class Stores:
 
         connection = Connection(url)
         ttl = settings.conversation_ttl
-        self.archive = RedisArchive(connection, settings.redis_prefix, ttl)
+        self.archive = RedisArchive(
+            connection, settings.redis_prefix, ttl, counts_usage=bool(settings.history_quota_mb)
+        )
         cache_bytes = 0 if settings.cache_redis_url else self._response_bytes + self._context_bytes
         self.checkups["history"] = Checkup(connection, ttl, cache_bytes)
         self._open_erasures(connection, settings)

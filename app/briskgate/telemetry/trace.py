@@ -29,10 +29,15 @@ class Trace:
     status: int | None = None  # None if the client left first
     fault: Fault | None = None
     is_cancelled: bool = False
+    input_bytes: int = 0  # of its body, and of the history that it has read
     intervals: list[tuple[Stage, float, float]] = field(default_factory=list)  # by perf_counter
     facts: dict[str, str | int | float] = field(default_factory=dict)  # none is users' text
     texts: dict[str, str] | None = None  # users' text, gathered only if it is to be logged
     onward_headers: dict[str, str] = field(default_factory=dict)  # for upstreams
+
+    @property
+    def tenant(self) -> str:
+        return str(self.facts.get("tenant", ""))
 
     @property
     def outcome(self) -> Outcome:

@@ -25,6 +25,7 @@ from briskgate.protocol import (
     Plan,
     Planned,
     Profiling,
+    Sibling,
     Source,
 )
 from briskgate.runners.constraint import Grammars
@@ -129,6 +130,8 @@ def _serve(channel: Channel, worker: Worker) -> None:
         for message in channel.receive(wait=False):
             if isinstance(message, Generate):
                 worker.start(message)
+            elif isinstance(message, Sibling):
+                worker.start_sibling(message)
             elif isinstance(message, Cancel):
                 worker.stop(message.id)
             elif isinstance(message, Forget):

@@ -1,13 +1,11 @@
 """Joins the scheduler, a runner and the samplers into one step."""
 
-import asyncio
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
-from llguidance import LLMatcher
 
 from briskgate.engine.batch import Batch
 from briskgate.engine.blocks import BlockPool
@@ -21,12 +19,14 @@ from briskgate.protocol import (
     Frame,
     Generate,
     Load,
+    Sibling,
     Token,
 )
-from briskgate.runners.constraint import Constraint, GrammarError, Grammars
+from briskgate.runners.constraint import Constraint, GrammarError, GrammarFaultError, Grammars
 from briskgate.runners.runner import DeviceRunner, Runner
 from briskgate.runners.sampling import Drawn, NonFiniteLogitsError, Sampler
 from briskgate.worker.background import Background
+from briskgate.worker.compilations import Compilations, Compiled
 from briskgate.worker.drafts.drafter import Drafter
 from briskgate.worker.lateness import seconds_to_first_token
 from briskgate.worker.pace import Pace
@@ -66,11 +66,12 @@ class Worker:
         if load.speculation and facts.batch_invariant:  # else a guess could change the reply
             self._drafter = Drafter(load, facts, draft_runner)
         self._grammars = grammars
+        self._compilations = Compilations(grammars, background)
         self._background = background
         self._pace = Pace()
         self._context: ContextCache | None = None
         self._active: dict[int, ActiveRequest] = {}
-        self._compiling: dict[str, list[ActiveRequest]] = {}  # who waits, by grammar
+        self._last_started: ActiveRequest | None = None
         self._started_at: dict[int, float] = {}
         self._failures: list[Failure] = []
         self._steps = 0
@@ -91,28 +92,15 @@ class Worker:
         )
 
     def start(self, request: Generate) -> None:
-        public_blocks = request.public_tokens // self._runner.facts.block_tokens
-        sequence = Sequence(
-            request.id,
-            request.prompt + request.resumed,
-            request.scope,
-            public_blocks,
-            request.is_spare,
-            request.priority,
-            limit=len(request.prompt) + request.max_tokens,
-        )
-        active = self._active[request.id] = ActiveRequest(request, sequence, Sampler(request))
-        if self._drafter and request.max_tokens > 1:
-            self._drafter.add(*active)
-        if not request.grammar:
-            self._enqueue(active, None)
-        elif compiled := self._grammars.compiled.get(lark := request.grammar.lark):
-            self._enqueue(active, compiled)
-        elif lark in self._compiling:
-            self._compiling[lark].append(active)
-        else:
-            self._compiling[lark] = [active]
-            self._background.start(self._compile(lark), is_awaited=True)
+        self._last_started = self._new_request(request)
+        self._activate(self._last_started)
+
+    def start_sibling(self, sibling: Sibling) -> None:
+        first = cast(ActiveRequest, self._last_started)
+        active = self._new_request(sibling.of(first.request))
+        size = self._runner.facts.block_tokens
+        active.sequence.share_names(first.sequence, len(first.request.prompt) // size, size)
+        self._activate(active)
 
     def stop(self, id_: int) -> None:
         if not (active := self._active.pop(id_, None)):  # a cancel can cross with the last token
@@ -153,31 +141,42 @@ class Worker:
     def close(self) -> None:
         self._background.drain()
 
-    async def _compile(self, lark: str) -> None:
-        result: LLMatcher | GrammarError
-        try:
-            result = await asyncio.to_thread(self._grammars.compile, lark)
-        except GrammarError as error:
-            result = error
-        self._background.between_steps(partial(self._take_compiled, lark, result))
+    def _new_request(self, request: Generate) -> ActiveRequest:
+        sequence = Sequence(
+            request.id,
+            request.prompt + request.resumed,
+            request.scope,
+            request.public_tokens // self._runner.facts.block_tokens,
+            request.is_spare,
+            request.priority,
+            limit=len(request.prompt) + request.max_tokens,
+        )
+        return ActiveRequest(request, sequence, Sampler(request))
 
-    def _take_compiled(self, lark: str, result: LLMatcher | GrammarError) -> None:
-        waiting = [
-            active for active in self._compiling.pop(lark) if active.request.id in self._active
-        ]
-        if isinstance(result, GrammarError):
-            for active in waiting:
-                self._fail(active.request.id, str(result), "grammar")
+    def _activate(self, active: ActiveRequest) -> None:
+        request = active.request
+        self._active[request.id] = active
+        if self._drafter and request.max_tokens > 1:
+            self._drafter.add(*active)
+        if grammar := request.grammar:
+            self._compilations.ask(request.scope, grammar.lark, partial(self._constrain, active))
+        else:
+            self._enqueue(active)
+
+    def _constrain(self, active: ActiveRequest, compiled: Compiled) -> None:
+        request = active.request
+        if request.id not in self._active:
             return
-        self._grammars.compiled[lark] = result
-        for active in waiting:
-            self._enqueue(active, result)
+        try:
+            if isinstance(compiled, GrammarError):
+                raise compiled
+            active.sampler.constraint = Constraint(request, compiled, self._grammars.tokenizer)
+        except GrammarError as error:
+            self._fail_grammar(request.id, error)
+        else:
+            self._enqueue(active)
 
-    def _enqueue(self, active: ActiveRequest, compiled: LLMatcher | None) -> None:
-        if compiled:
-            active.sampler.constraint = Constraint(
-                active.request, compiled, self._grammars.tokenizer
-            )
+    def _enqueue(self, active: ActiveRequest) -> None:
         if not (self._context and self._context.restore(active.sequence)):
             self._scheduler.add(active.sequence)
 
@@ -249,7 +248,7 @@ class Worker:
             self._fail(request.id, f"The model produced NaN or infinite logits.{advice}")
             return None
         except GrammarError as error:
-            self._fail(request.id, str(error), "grammar")
+            self._fail_grammar(request.id, error)
             return None
         sequence.tokens.append(token)
         is_predicted = bool(self._drafter and self._drafter.observe(sequence))
@@ -277,6 +276,9 @@ class Worker:
     def _fail(self, id_: int, reason: str, kind: FailureKind = "fault") -> None:
         self.stop(id_)
         self._failures.append(Failure(id_, reason, kind))
+
+    def _fail_grammar(self, id_: int, error: GrammarError) -> None:
+        self._fail(id_, str(error), "fault" if isinstance(error, GrammarFaultError) else "grammar")
 
     def _counters(self) -> Counters:
         running = len(self._scheduler.running)

@@ -1,6 +1,9 @@
 """Packed weights and compiled kernels on disk."""
 
+import errno
+import os
 import shutil
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +11,7 @@ import psutil
 import pytest
 
 from briskgate.errors import StartupError
+from briskgate.runners.checkpoint import file_digest
 from briskgate.runners.cpu import compiler, preparation
 from briskgate.runners.cpu.kernels import jit
 from briskgate.runners.cpu.weight_file import open_weights
@@ -36,23 +40,76 @@ def test_other_weights_in_the_same_folder_are_noticed(tmp_path, cache_dir):
 
 
 def test_an_interrupted_write_leaves_no_file(tmp_path):
-    def interrupted():
+    def interrupted(_):
         yield ARRAYS[0]
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        open_weights(tmp_path / "x.packed", interrupted)
-    assert {path.suffix for path in tmp_path.iterdir()} <= {".lock"}
+        open_weights(tmp_path, "x", interrupted)
+    assert {path.suffix for path in (tmp_path / "weights").iterdir()} <= {".lock"}
 
 
-@pytest.mark.parametrize("kept", [0, 5, 70, -1])
-def test_a_file_cut_short_is_packed_again(tmp_path, caplog, kept):
-    path = tmp_path / "x.packed"
-    open_weights(path, lambda: iter(ARRAYS))
-    path.write_bytes(path.read_bytes()[:kept])
-    weights = open_weights(path, lambda: iter(ARRAYS)).arrays
-    assert all(np.array_equal(weights[name], array) for name, array in ARRAYS)
-    assert "damaged" in caplog.text
+def test_a_file_cut_short_or_with_any_byte_changed_is_packed_again(tmp_path, caplog):
+    first = open_weights(tmp_path, "x", lambda _: iter(ARRAYS)).digest
+    (path,) = tmp_path.rglob("*.packed")
+    sound = path.read_bytes()
+    cuts = [sound[:kept] for kept in (0, 5, 70, -1)]
+    flips = [sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :] for at in range(len(sound))]
+    for count, damaged in enumerate(cuts + flips[::3], 1):
+        path.write_bytes(damaged)
+        weights, digest = open_weights(tmp_path, "x", lambda _: iter(ARRAYS))
+        assert all(np.array_equal(weights[name], array) for name, array in ARRAYS)
+        assert (digest, caplog.text.count("damaged")) == (first, count)
+
+
+def test_a_damaged_note_of_a_digest_is_made_again(tmp_path, caplog):
+    (file := tmp_path / "model.safetensors").write_bytes(b"weights")
+    sound = file_digest(file, tmp_path)
+    (note,) = tmp_path.rglob("*.sha256")
+    for damaged in (b"0" * 64 + note.read_bytes()[64:], b"\xff" * 97):
+        note.write_bytes(damaged)
+        assert file_digest(file, tmp_path) == sound
+    assert caplog.text.count("damaged") == 2
+
+
+@pytest.fixture
+def read_only(tmp_path, monkeypatch):
+    """Makes a folder refuse new files. Modes would not stop a test that runs as root."""
+    (spare := tmp_path / "tmp").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(spare))
+    make_file = tempfile.TemporaryFile
+
+    def forbid(folder):
+        def refuse(dir):
+            if dir.is_relative_to(folder):
+                raise OSError(errno.EROFS, "Read-only file system")
+            return make_file(dir=dir)
+
+        monkeypatch.setattr(tempfile, "TemporaryFile", refuse)
+
+    return forbid
+
+
+def test_a_read_only_cache_is_used_for_what_it_has(tmp_path, cache_dir, read_only, caplog):
+    first = load_runner(write_model(tmp_path / "known"), cache_dir)
+    read_only(cache_dir)
+    files = sorted(cache_dir.rglob("*"))
+    assert load_runner(tmp_path / "known", cache_dir).facts == first.facts
+    assert "not writable" not in caplog.text
+
+    new = load_runner(write_model(tmp_path / "new", seed=77), cache_dir)
+    assert load_runner(tmp_path / "new", cache_dir).facts == new.facts
+    assert caplog.text.count("not writable") == 1
+    assert sorted(cache_dir.rglob("*")) == files
+    assert len(list((tmp_path / "tmp").rglob("*.packed"))) == 1
+
+
+def test_a_stand_in_folder_that_others_can_write_to_is_refused(tmp_path, read_only):
+    read_only(tmp_path / "cache")
+    (shared := tmp_path / "tmp" / f"briskgate-{os.getuid()}").mkdir()
+    shared.chmod(0o777)
+    with pytest.raises(PermissionError, match="others can write"):
+        open_weights(tmp_path / "cache", "x", lambda _: iter(ARRAYS))
 
 
 def test_kernels_are_loaded_not_compiled_the_second_time(cache_dir):
@@ -63,10 +120,14 @@ def test_kernels_are_loaded_not_compiled_the_second_time(cache_dir):
 
 def test_damaged_kernels_are_compiled_again(cache_dir, tmp_path, caplog):
     compiler.load_kernels(cache_dir)
-    for file in shutil.copytree(cache_dir / "kernels", tmp_path / "kernels").rglob("*.nbc"):
-        file.write_bytes(b"")
-    assert compiler.load_kernels(tmp_path).stats.cache_misses.total() == 1
-    assert "damaged" in caplog.text
+    files = list(shutil.copytree(cache_dir / "kernels", tmp_path / "kernels").rglob("*.nbc"))
+    for file in files:
+        with file.open("r+b") as code:  # within the machine code, where unpickling sees nothing
+            code.seek(file.stat().st_size // 4)
+            code.write(b"\xcc" * 64)
+    assert compiler.load_kernels(tmp_path).stats.cache_hits.total() == 1
+    assert caplog.text.count("damaged") == 1
+    assert not all(b"\xcc" * 64 in file.read_bytes() for file in files)
 
 
 def test_an_edit_to_any_helper_changes_the_kernel_version(tmp_path, monkeypatch):

@@ -69,7 +69,7 @@ def test_a_worker_gives_the_same_replies_and_no_logits_cross(tmp_path, cache_dir
     runner = load_runner(write_model(tmp_path), cache_dir, quantization="none")
     grammars = Grammars(tmp_path)
     lark = "start: /[a-f]{8}/"
-    grammars.compiled[lark] = grammars.compile(lark)
+    grammars.compiled[""][lark] = grammars.compile(lark)
     common = {"seed": 3, "max_tokens": 12, "sampling": Sampling(temperature=1, top_k=9)}
     jobs = [
         (0, {"prompt": random_tokens(70), **common}),

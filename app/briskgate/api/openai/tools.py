@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from pydantic import WithJsonSchema
 
 from briskgate.chat.messages import Tool
+from briskgate.chat.reading import MAX_TOOLS
 from briskgate.errors import InvalidRequestError
 from briskgate.gateway.request import Output
 
@@ -21,6 +22,8 @@ def to_output(tools: list[Tool], choice: object, *, is_parallel: bool) -> Output
     mode, chosen = (choice, names) if isinstance(choice, str) else _read_choice(choice)
     if mode not in ("none", "auto", "required", "named"):
         raise _bad_choice("It should be none, auto, required, or name a function.")
+    if len(chosen) > MAX_TOOLS:
+        raise _bad_choice(f"It may name {MAX_TOOLS} tools.")
     if unknown := [name for name in chosen if name not in names]:
         raise _bad_choice(f"{str(unknown[0])[:128]} is not in tools.")
     if (must_call := mode in ("required", "named")) and not chosen:

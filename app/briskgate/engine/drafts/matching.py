@@ -1,5 +1,6 @@
 """Guesses that a reply goes on as a known text does, from the place where the two last matched."""
 
+import struct
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 
@@ -100,4 +101,4 @@ class PredictionProposer(_Matcher):
 
 
 def _spell(tokens: list[int]) -> str:
-    return "".join(map(chr, tokens))
+    return struct.pack(f"<{len(tokens)}I", *tokens).decode("utf-32-le", "surrogatepass")

@@ -9,6 +9,7 @@ from briskgate.gateway.cache.keys import reply_key
 from briskgate.gateway.cache.stored import StoredReplies
 from briskgate.gateway.generation import Generation
 from briskgate.gateway.models.backend import Backend, Job
+from briskgate.gateway.offload import offload
 from briskgate.store.contracts import Cache
 from briskgate.telemetry.metrics import Metrics
 
@@ -35,7 +36,7 @@ class ResponseCache:
 
     async def share_or_start(self, job: Job, backend: Backend) -> Source:
         """The caller must follow the generation before it next awaits."""
-        key = reply_key(job, backend) if self.stored else None
+        key = await offload(reply_key, job, backend) if self.stored else None
         key_to_read = key if job.policy.read else None
         if key_to_read and (found := await self._find(key_to_read)):
             return found

@@ -1,5 +1,6 @@
 """Replies in the cache's store. A store that fails makes it miss, and never fails a request."""
 
+import zlib
 from functools import partial
 
 import msgspec
@@ -12,8 +13,16 @@ from briskgate.telemetry.trace import Timed
 
 MAX_ENTRY_BYTES = 2**20
 MAX_PENDING_WRITES = 256
+DROPPED_AT_ONCE = 1000
 
-_decoder = msgspec.msgpack.Decoder(Completion)
+
+class _Entry(msgspec.Struct, array_like=True):
+    checksum: int  # of the key and the completion. SQLite does not notice changed bytes
+    completion: msgspec.Raw
+
+
+_entry_decoder = msgspec.msgpack.Decoder(_Entry)
+_completion_decoder = msgspec.msgpack.Decoder(Completion)
 
 
 class StoredReplies:
@@ -34,19 +43,20 @@ class StoredReplies:
         try:
             with Timed("store"), self._breaker.guard():
                 value = await self._store.get(key)
-            return _decoder.decode(value) if value else None
+            return _decode(key, value) if value else None
         except StoreError:
             self._errors.labels("read").inc()
-        except msgspec.DecodeError:
+        except ValueError:
             self._errors.labels("decode").inc()
         return None
 
     async def put(self, key: str, completion: Completion) -> None:
         if not self.is_healthy:
             return
-        value = msgspec.msgpack.encode(completion)
-        if len(value) > MAX_ENTRY_BYTES:
+        encoded = msgspec.msgpack.encode(completion)
+        if len(encoded) > MAX_ENTRY_BYTES:
             return
+        value = msgspec.msgpack.encode(_Entry(_checksum(key, encoded), msgspec.Raw(encoded)))
         if self._pending_writes == MAX_PENDING_WRITES:
             self._errors.labels("backlog").inc()
             return
@@ -63,7 +73,8 @@ class StoredReplies:
         """If the store is down, they are left to expire."""
         try:
             with self._breaker.guard():
-                await self._store.drop(keys)
+                for first in range(0, len(keys), DROPPED_AT_ONCE):
+                    await self._store.drop(keys[first : first + DROPPED_AT_ONCE])
         except StoreError:
             self._errors.labels("write").inc()
 
@@ -73,3 +84,14 @@ class StoredReplies:
 
     async def close(self) -> None:
         await self._breaker.close()
+
+
+def _decode(key: str, value: bytes) -> Completion:
+    entry = _entry_decoder.decode(value)
+    if entry.checksum != _checksum(key, bytes(entry.completion)):
+        raise ValueError("the checksum does not match")
+    return _completion_decoder.decode(entry.completion)
+
+
+def _checksum(key: str, encoded: bytes) -> int:
+    return zlib.crc32(encoded, zlib.crc32(key.encode()))

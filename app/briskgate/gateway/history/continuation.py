@@ -35,3 +35,7 @@ class Continuation(NamedTuple):
     is_chat: bool = False
     # Gives the response object to store under the answer's id, less its output.
     describe: Callable[[Answer], dict[str, Any]] | None = None
+
+    @property
+    def is_stored(self) -> bool:
+        return bool(self.conversation_id or self.describe)

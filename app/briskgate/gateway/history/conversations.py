@@ -1,15 +1,16 @@
 """What can be done to a conversation."""
 
-import contextlib
 import time
 from typing import Self
 
 from msgspec.structs import replace
 
-from briskgate.errors import DamagedError, NotFoundError
+from briskgate.errors import NotFoundError
 from briskgate.gateway.history.listing import Cursor, Page, list_items
 from briskgate.gateway.history.records import Conversation, Item
-from briskgate.gateway.history.store import History, HistoryStore, Transaction
+from briskgate.gateway.history.store import History, HistoryStore, damaged
+from briskgate.gateway.history.transaction import Transaction
+from briskgate.gateway.offload import offload
 from briskgate.hashing import digest
 
 
@@ -33,7 +34,8 @@ class StoredConversation:
     async def create(self, metadata: dict[str, str], items: list[Item]) -> None:
         async def change(transaction: Transaction) -> None:
             new = Conversation(self.id, int(time.time()), metadata)
-            transaction.set_conversation(replace(new, path=transaction.append(new.path, items)))
+            path = await offload(transaction.append, new.path, items)
+            transaction.set_conversation(replace(new, path=path))
 
         await self.history.update(change)
 
@@ -45,7 +47,7 @@ class StoredConversation:
 
     async def add(self, items: list[Item]) -> None:
         async def change(transaction: Transaction) -> None:
-            path = transaction.append(self.record.path, items)
+            path = await offload(transaction.append, self.record.path, items)
             transaction.set_conversation(replace(self.record, path=path))
 
         await self.history.update(change)
@@ -53,19 +55,17 @@ class StoredConversation:
     async def list_items(self, cursor: Cursor) -> Page:
         return await list_items(self.history, self.record.path, cursor)
 
-    async def find(self, item_id: str) -> tuple[int, Item]:
-        path = self.record.path
-        position = await self.history.position_of(item_id)
-        if position is not None and position in path:
-            async for found in self.history.items([position]):
-                return found
-        raise NotFoundError(f"There is no item {item_id[:100]!r}.", code="item_not_found")
+    async def item(self, item_id: str) -> Item:
+        _, item = await self._find(item_id)
+        if not item:
+            raise damaged("This item")
+        return item
 
     async def remove(self, item_id: str) -> None:
         async def change(transaction: Transaction) -> None:
-            position, item = await self.find(item_id)
+            position, item = await self._find(item_id)
             transaction.remove(position, item)
-            turns = self.record.path.turns - (item.role == "user")
+            turns = self.record.path.turns - bool(item and item.role == "user")
             path = replace(self.record.path, turns=turns, window_start=0)  # more may fit now
             transaction.set_conversation(replace(self.record, path=path))
 
@@ -73,16 +73,18 @@ class StoredConversation:
 
     async def delete(self) -> None:
         """Deletes the responses that were made in it too, and any that follow those."""
+        if not (self.history.is_head_damaged or self.history.head):
+            raise self._not_found()
+        await self.history.erase()
 
-        async def change(transaction: Transaction) -> None:
-            if not transaction.head:
-                raise self._not_found()
-            with contextlib.suppress(DamagedError):  # which must not keep it from being deleted
-                async for position, item in self.history.items(range(transaction.head.length)):
-                    transaction.remove(position, item)
-            transaction.head = None
-
-        await self.history.update(change)
+    async def _find(self, item_id: str) -> tuple[int, Item | None]:
+        """The item is None if it is damaged."""
+        path = self.record.path
+        position = await self.history.position_of(item_id)
+        if position is not None and position in path:
+            async for found in self.history.scan([position]):
+                return found
+        raise NotFoundError(f"There is no item {item_id[:100]!r}.", code="item_not_found")
 
     def _not_found(self) -> NotFoundError:
         message = f"There is no conversation {self.id[:256]!r}."

@@ -7,6 +7,8 @@ from briskgate.errors import NotFoundError
 from briskgate.gateway.history.records import Item, Path
 from briskgate.gateway.history.store import History
 
+PAGE_BYTES = 4 * 2**20  # a page ends with the item that takes it past this
+
 
 class Cursor(NamedTuple):
     after: str | None  # an item's id
@@ -27,8 +29,10 @@ async def list_items(history: History, path: Path, cursor: Cursor, end: int = sy
             raise NotFoundError(f"There is no item {cursor.after[:100]!r}.", param="after")
         low, high = (low, min(after, high)) if cursor.newest_first else (after + 1, high)
     items: list[Item] = []
+    size = 0
     async for _, item in history.items(path.positions(low, high, newest_first=cursor.newest_first)):
-        if len(items) == cursor.limit:
+        if len(items) == cursor.limit or size > PAGE_BYTES:
             return Page(items, has_more=True)
         items.append(item)
+        size += item.size
     return Page(items, has_more=False)

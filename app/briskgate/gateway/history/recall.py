@@ -19,11 +19,13 @@ from briskgate.gateway.history.responses import StoredResponse
 from briskgate.gateway.history.store import History, HistoryStore
 from briskgate.gateway.history.turn import Recalled, Turn
 from briskgate.gateway.models.backend import Backend
+from briskgate.gateway.offload import offload
 from briskgate.gateway.prompt.fitting import over_budget
 from briskgate.gateway.request import Request
 
 CHARACTERS_PER_TOKEN = 16  # far more than any chat has, so reading that much fills a context
 FRAMING_CHARACTERS = 20
+MAX_BYTES = 32 * 2**20  # read for one prompt, however long its turns are
 BUDGET_SLACK = 1.25  # a budget that has grown by more than this looks again at dropped turns
 
 
@@ -33,6 +35,14 @@ class _Window(NamedTuple):
     messages: list[Message]
     turn_starts: list[int]  # positions in the history
     skipped_turns: int  # older ones, which were not read
+
+
+class _Read(NamedTuple):
+    """The newest items of a path, oldest first."""
+
+    items: list[tuple[int, Item]]
+    is_whole: bool  # they reach back to its start
+    is_cut: bool  # reading stopped at MAX_BYTES, within a turn
 
 
 async def recall(
@@ -46,19 +56,25 @@ async def recall(
     if not continuation:
         return Turn(backend.with_system_prompt(request))
     history, path = await _open(histories, tenant, continuation)
-    system, new_messages, new_items = await _system_prompt(history, path, continuation)
+    if continuation.is_stored:  # so that a tenant with no room is refused before the work is done
+        await history.require_room(await offload(_size, continuation.items))
+    stored_system = await _read_system_prompt(history, path)
+    system, new_messages, new_items = await offload(_split, stored_system, path, continuation)
 
     budget = backend.prompt_budget(request)
-    room = max(1, budget - sum(len(message.content) for message in system) // 4)
+    room = max(1, budget - await offload(_characters, system) // 4)
     keeps_window = request.truncate and room <= path.window_budget * BUDGET_SLACK
     start = path.window_start if keeps_window else 0
-    window = await _read_window(history, path, start, backend.context)
+    read = await _read_back(history, path, start, backend.context)
+    window = await offload(_whole_turns, read, path)
+    if read.is_cut and not (window.turn_starts or any(m.role == "user" for m in new_messages)):
+        raise _too_long("The last turn")
     if not (system or window.messages or new_items):
         raise InvalidRequestError("There is no input, and no history.", param="input")
     if window.skipped_turns and not request.truncate:
         raise over_budget(budget)
 
-    chat = Chat(join_calls(window.messages + new_messages), system, request.tools)
+    chat = Chat(await offload(join_calls, window.messages + new_messages), system, request.tools)
     request = backend.with_system_prompt(replace(request, prompts=[chat]))
     birth = history.head.birth if history.head else None
     to_store = continuation._replace(items=new_items)
@@ -89,13 +105,24 @@ async def _open(
     return await histories.open(tenant, secrets.token_hex(16)), Path()
 
 
-async def _system_prompt(
-    history: History, path: Path, continuation: Continuation
+async def _read_system_prompt(history: History, path: Path) -> list[Item]:
+    items = []
+    size = 0
+    async for _, item in history.items(path.system):
+        items.append(item)
+        size += item.size
+        if size > MAX_BYTES:
+            raise _too_long("The stored system prompt")
+    return items
+
+
+def _split(
+    stored_system: list[Item], path: Path, continuation: Continuation
 ) -> tuple[list[Message], list[Message], list[Item]]:
     """Returns this turn's system prompt, the new messages after it, and the items to store."""
     items = continuation.items
     new = Chat.of([item.message for item in items])
-    stored = [item.message async for _, item in history.items(path.system)]
+    stored = [item.message for item in stored_system]
     if new.system and continuation.is_chat:
         if new.system == stored:  # clients that send it with every turn store it once
             items = items[len(stored) :]
@@ -112,29 +139,49 @@ async def _system_prompt(
     return system, messages, items
 
 
-async def _read_window(history: History, path: Path, start: int, context: int) -> _Window:
+async def _read_back(history: History, path: Path, start: int, context: int) -> _Read:
     """Reads back to the position `start`, or until the turns read more than fill the context."""
-    positions: list[int] = []
-    messages: list[Message] = []
+    items: list[tuple[int, Item]] = []
     characters_left = context * CHARACTERS_PER_TOKEN
-    is_whole = start == 0
-    newest_first = path.positions(start, sys.maxsize, newest_first=True)
-    async for position, item in history.items(newest_first):
+    bytes_left = MAX_BYTES
+    async for position, item in history.items(
+        path.positions(start, sys.maxsize, newest_first=True)
+    ):
+        bytes_left -= item.size
+        if bytes_left < 0:
+            return _Read(items[::-1], is_whole=False, is_cut=True)
         if item.is_system_prompt:
             continue
-        positions.append(position)
-        messages.append(item.message)
-        characters_left -= len(messages[-1].text) + FRAMING_CHARACTERS
+        items.append((position, item))
+        characters_left -= item.characters + FRAMING_CHARACTERS
         if characters_left < 0 and item.role == "user":
-            is_whole = False
-            break
-    positions.reverse()
-    messages.reverse()
+            return _Read(items[::-1], is_whole=False, is_cut=False)
+    return _Read(items[::-1], is_whole=start == 0, is_cut=False)
 
+
+def _whole_turns(read: _Read, path: Path) -> _Window:
+    messages = [item.message for _, item in read.items]
     starts = turn_starts(message.role for message in messages)
-    start_positions = [positions[index] for index in starts]
-    if is_whole:
+    start_positions = [read.items[index][0] for index in starts]
+    if read.is_whole:
         return _Window(messages, start_positions, skipped_turns=0)
-    # What comes before the first turn is an answer whose question has been deleted.
+    # What comes before the first turn is an answer whose question was deleted, or was not read.
     whole_turns = messages[starts[0] :] if starts else []
-    return _Window(whole_turns, start_positions, path.turns - len(starts))
+    skipped_turns = max(path.turns - len(starts), int(read.is_cut))
+    return _Window(whole_turns, start_positions, skipped_turns)
+
+
+def _size(items: list[Item]) -> int:
+    return sum(item.size for item in items)
+
+
+def _characters(messages: list[Message]) -> int:
+    return sum(len(message.content) for message in messages)
+
+
+def _too_long(what: str) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"{what} of this conversation is over {MAX_BYTES // 2**20} MB. Delete some of its items.",
+        param="conversation",
+        code="context_length_exceeded",
+    )

@@ -18,6 +18,7 @@ import msgspec
 from briskgate.chat.messages import Message, Part, Text, ToolCall
 
 FORMAT = 1
+OBJECT_BYTES = 64  # about what an item or a part costs in memory, or in a listing, when empty
 
 
 def new_id(prefix: str) -> str:
@@ -44,6 +45,19 @@ class Item(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def is_system(self) -> bool:
         return self.role in ("system", "developer")
+
+    @property
+    def characters(self) -> int:
+        """About as many as it adds to a prompt."""
+        call = len(self.call.name) + len(self.call.arguments) if self.call else 0
+        return sum(map(len, self.parts)) + len(self.parts) + call
+
+    @property
+    def size(self) -> int:
+        """In bytes, roughly. Limits on how much is read at once count this."""
+        labels = (self.name, self.call_id, self.call.id if self.call else None)
+        objects = 1 + len(self.parts)
+        return self.characters + sum(map(len, filter(None, labels))) + OBJECT_BYTES * objects
 
     @property
     def message(self) -> Message:

@@ -5,10 +5,11 @@ from typing import Self
 
 from msgspec.structs import replace
 
-from briskgate.errors import NotFoundError
+from briskgate.errors import DamagedError, NotFoundError
 from briskgate.gateway.history.listing import Cursor, Page, list_items
 from briskgate.gateway.history.records import Item, Response
-from briskgate.gateway.history.store import History, HistoryStore, Transaction
+from briskgate.gateway.history.store import History, HistoryStore
+from briskgate.gateway.history.transaction import Transaction
 from briskgate.hashing import digest
 
 ID = re.compile(r"resp_([0-9a-f]{32})[0-9a-f]{24}")
@@ -27,10 +28,9 @@ class StoredResponse:
 
     @classmethod
     async def open(cls, histories: HistoryStore, tenant: str, id_: str) -> Self:
-        if match := ID.fullmatch(id_):
-            history = await histories.open(tenant, match[1])
-            if record := await history.get(id_, Response):
-                return cls(id_, history, record)
+        history = await _open_history(histories, tenant, id_)
+        if history.head and (record := await history.get(id_, Response)):
+            return cls(id_, history, record)
         raise _not_found(id_)
 
     async def output(self) -> list[Item]:
@@ -42,19 +42,34 @@ class StoredResponse:
         end = self.record.output_positions.start
         return await list_items(self.history, self.record.path, cursor, end)
 
-    async def delete(self) -> None:
-        """Responses that follow it go on without its turn."""
 
-        async def change(transaction: Transaction) -> None:
-            if not transaction.head or not await self.history.get(self.id, Response):
-                raise _not_found(self.id)
-            async for position, item in self.history.items(range(*self.record.own_items or (0, 0))):
-                transaction.remove(position, item)
-            transaction.fields[self.id] = None
+async def delete_response(histories: HistoryStore, tenant: str, id_: str) -> None:
+    """Responses that follow it go on without its turn. It need not be readable."""
+    history = await _open_history(histories, tenant, id_)
+
+    async def change(transaction: Transaction) -> None:
+        if not await history.has(id_):
+            raise _not_found(id_)
+        try:
+            record = await history.get(id_, Response)
+        except DamagedError:  # its items cannot be found, and stay until their history goes
+            record = None
+        own_items = record.own_items if record else None
+        async for position, item in history.scan(range(*own_items or (0, 0))):
+            transaction.remove(position, item)
+        transaction.fields[id_] = None
+        transaction.has_unknown_copies |= not (record and transaction.head)
+        if transaction.head:  # without one, nothing in the history can be read, and all of it goes
             head = replace(transaction.head, responses=transaction.head.responses - 1)
             transaction.head = head if head.responses or head.conversation else None
 
-        await self.history.update(change)
+    await history.update(change)
+
+
+async def _open_history(histories: HistoryStore, tenant: str, response_id: str) -> History:
+    if not (match := ID.fullmatch(response_id)):
+        raise _not_found(response_id)
+    return await histories.open(tenant, match[1])
 
 
 def _not_found(id_: str) -> NotFoundError:

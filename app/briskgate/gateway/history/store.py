@@ -1,39 +1,54 @@
 """Reads and changes the documents that hold history."""
 
 import asyncio
+import contextlib
 import logging
 import random
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
-from itertools import islice, takewhile
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from itertools import islice
 from typing import TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
 from briskgate.errors import ConflictError, DamagedError, UnavailableError
+from briskgate.fairness import FairSemaphore
+from briskgate.gateway.cache import keys
 from briskgate.gateway.cache.reply_indexes import ReplyIndexes
 from briskgate.gateway.cache.responses import ResponseCache
-from briskgate.gateway.history.records import FORMAT, Conversation, Head, Item, Path, Response
+from briskgate.gateway.history.quota import Quota
+from briskgate.gateway.history.records import FORMAT, Head, Item
+from briskgate.gateway.history.transaction import Transaction
+from briskgate.gateway.offload import is_large, offload
 from briskgate.store.contracts import HEAD, Archive, StoreDownError, StoreError
 from briskgate.telemetry.metrics import Metrics
-from briskgate.telemetry.trace import Timed
+from briskgate.telemetry.trace import Timed, current_trace
 
 log = logging.getLogger(__name__)
 
-PAGE = 64  # items read at once
+FIRST_PAGE = 64  # items read at once. Each later page is twice the last,
+LARGEST_PAGE = 1024  # up to this
 ATTEMPTS = 50
 Result = TypeVar("Result")
+Fields = dict[str, bytes | None]
 
 
 class HistoryStore:
     """The histories of all tenants."""
 
     def __init__(
-        self, archive: Archive, cache: ResponseCache, indexes: ReplyIndexes, metrics: Metrics
+        self,
+        archive: Archive,
+        cache: ResponseCache,
+        indexes: ReplyIndexes,
+        quota_mb: Mapping[str, int],
+        metrics: Metrics,
     ) -> None:
         self.archive = archive
         self.is_healthy = True
+        self.quota = Quota(quota_mb, lambda tenant: self.checked(archive.usage(tenant)))
+        self._large_writes = FairSemaphore(1)
         self._cache = cache
         self._indexes = indexes
         self._errors = metrics.store_errors
@@ -44,9 +59,21 @@ class HistoryStore:
         await history.load()
         return history
 
-    async def forget_copies(self, tenant: str, cache_keys: list[str]) -> None:
-        """Erases the cached replies of deleted history, and the tenant's indexes of replies."""
-        await self._cache.forget(cache_keys)
+    async def write(self, tenant: str, key: str, head: bytes | None, fields: Fields) -> bool:
+        """A store makes one write at a time, so tenants take turns at the large ones."""
+        async with self._large_writes.turn(tenant) if is_large() else contextlib.nullcontext():
+            return await self.checked(self.archive.write(key, head, fields), is_write=True)
+
+    async def forget_copies(self, tenant: str, cache_keys: list[str] | None) -> None:
+        """Erases the cached replies of deleted history, and the tenant's indexes of replies.
+
+        With None for the keys, all of the tenant's cached replies go.
+        """
+        if cache_keys is not None:
+            await self._cache.forget(cache_keys)
+        else:
+            with contextlib.suppress(StoreError):  # they are left to expire
+                await self._cache.purge(keys.pattern(tenant, None))
         await self._indexes.erase(tenant)
 
     async def checked(self, call: Awaitable[Result], *, is_write: bool = False) -> Result:
@@ -68,124 +95,153 @@ class HistoryStore:
         return result
 
 
-class Transaction:
-    """Changes to a history, to be written all or none. A head of None deletes the history."""
-
-    def __init__(self, head: Head | None) -> None:
-        self.head = head
-        self.fields: dict[str, object] = {}
-        self.cache_keys: list[str] = []  # copies of what is being deleted
-
-    @property
-    def deletes(self) -> bool:
-        return self.head is None or None in self.fields.values()
-
-    def append(self, path: Path, items: Sequence[Item], *, new_system: bool = False) -> Path:
-        """System items that come before any turn join the system prompt, and with `new_system`
-        those that lead `items` replace it."""
-        head = self.head or Head()
-        start = head.length
-        stop = head.length + len(items)
-        leading = len(list(takewhile(lambda item: item.is_system, items)))
-        pinned = list(range(start, start + leading)) if new_system or not path.turns else []
-        for position, item in enumerate(items, start):
-            self.fields[str(position)] = replace(
-                item, is_system_prompt=position < start + len(pinned)
-            )
-            self.fields[f"at:{item.id}"] = position
-        self.head = replace(head, length=stop)
-
-        spans = list(path.spans)
-        if items:
-            spans.append((spans.pop()[0] if spans and spans[-1][1] == start else start, stop))
-        return replace(
-            path,
-            spans=spans,
-            turns=path.turns + sum(item.role == "user" for item in items),
-            system=pinned if new_system and pinned else path.system + pinned,
-        )
-
-    def set_conversation(self, conversation: Conversation) -> None:
-        self.head = replace(self.head or Head(), conversation=conversation)
-
-    def add_response(self, id_: str, response: Response) -> None:
-        head = self.head or Head()
-        self.fields[id_] = response
-        self.head = replace(head, responses=head.responses + 1)
-
-    def remove(self, position: int, item: Item) -> None:
-        self.fields[str(position)] = None  # its id stays, for listings that go on after it
-        if item.cache_key:
-            self.cache_keys.append(item.cache_key)
-
-
 class History:
     """One document of the archive. records.py describes its fields."""
 
     def __init__(self, store: HistoryStore, tenant: str, id_: str) -> None:
         self.id = id_
+        self.is_head_damaged = False  # then it can only be erased
         self._key = f"{tenant}:{id_}"
         self._store = store
         self._tenant = tenant
-        self.head: Head | None = None
+        self._head: Head | None = None
         self._stored_head: bytes | None = None
 
+    @property
+    def head(self) -> Head | None:
+        if self.is_head_damaged:
+            raise damaged("This history")
+        return self._head
+
     async def load(self) -> None:
-        (self._stored_head,) = await self._read([HEAD])
-        if self._stored_head and (found := _decode(self._stored_head, _Versioned).format) > FORMAT:
+        (stored,) = await self._read([HEAD])
+        versioned = _decode(stored, _Versioned) if stored else None
+        if versioned and versioned.format > FORMAT:
             raise UnavailableError(
-                f"This history has format {found}, and this replica reads {FORMAT}.",
+                f"This history has format {versioned.format}, and this replica reads {FORMAT}.",
                 code="newer_format",
             )
-        self.head = _decode(self._stored_head, Head) if self._stored_head else None
+        self._stored_head = stored
+        self._head = _decode(stored, Head) if stored and versioned else None
+        self.is_head_damaged = stored is not None and not self._head
+
+    async def has(self, field: str) -> bool:
+        return await self._read([field]) != [None]
 
     async def get(self, field: str, kind: type[Result]) -> Result | None:
         (value,) = await self._read([field])
-        return _decode(value, kind) if value else None
+        if value is None:
+            return None
+        if (record := await offload(_decode, value, kind)) is None:
+            raise damaged("A record of this history")
+        return record
 
     async def position_of(self, item_id: str) -> int | None:
         return await self.get(f"at:{item_id}", int)
 
     async def items(self, positions: Iterable[int]) -> AsyncIterator[tuple[int, Item]]:
         """Those that have not been deleted."""
-        remaining = iter(positions)
-        while page := list(islice(remaining, PAGE)):
-            for position, value in zip(page, await self._read(list(map(str, page))), strict=True):
-                if value:
-                    yield position, _decode(value, Item)
+        async for position, item in self.scan(positions):
+            if not item:
+                raise damaged(f"Item {position + 1} of this history")
+            yield position, item
 
-    async def update(self, change: Callable[[Transaction], Awaitable[None]]) -> None:
-        """If another writer gets in first, `change` is called again on what that one left."""
+    async def scan(self, positions: Iterable[int]) -> AsyncIterator[tuple[int, Item | None]]:
+        """Like `items`, with None for a damaged one. Other requests run between pages."""
+        remaining = iter(positions)
+        page = list(islice(remaining, FIRST_PAGE))
+        while page:
+            values = await self._read(list(map(str, page)))  # fewer, if they are large
+            for position, value in zip(page, values, strict=False):
+                if value is not None:
+                    yield position, _decode(value, Item)
+            page = page[len(values) :]
+            page += islice(remaining, max(0, min(2 * len(values), LARGEST_PAGE) - len(page)))
+            if page:
+                await asyncio.sleep(0)
+
+    async def update(
+        self, change: Callable[[Transaction], Awaitable[None]], *, may_overdraw: bool = False
+    ) -> None:
+        """If another writer gets in first, `change` is called again on what that one left.
+
+        With `may_overdraw`, it is made if the tenant has any of its quota left.
+        """
         for attempt in range(ATTEMPTS):
-            await change(transaction := Transaction(self.head))
-            head = transaction.head and replace(transaction.head, revision=secrets.token_hex(8))
-            fields = (transaction.fields if head else {}) | {HEAD: head}
-            encoded = {k: None if v is None else msgspec.json.encode(v) for k, v in fields.items()}
-            write = self._store.archive.write(self._key, self._stored_head, encoded)
-            if await self._store.checked(write, is_write=True):
-                self.head = head
-                self._stored_head = encoded[HEAD]
+            transaction = Transaction(self._head)
+            await change(transaction)
+            if await self._commit(transaction, may_overdraw=may_overdraw):
                 if transaction.deletes:
-                    await self.forget_copies(transaction.cache_keys)
+                    is_known = not transaction.has_unknown_copies
+                    await self.forget_copies(transaction.cache_keys if is_known else None)
                 return
             await asyncio.sleep(random.uniform(0, 0.002 * attempt))
             await self.load()
         raise ConflictError("Too many calls are changing this history at once.", code="conflict")
 
-    async def forget_copies(self, cache_keys: list[str]) -> None:
+    async def erase(self) -> None:
+        """Deletes it whole, damaged or not. Its items are read only to find their cached copies."""
+        found = Transaction(None)
+        scanned = 0  # so that a retry reads only what is new
+
+        async def change(transaction: Transaction) -> None:
+            nonlocal scanned
+            length = transaction.head.length if transaction.head else 0
+            async for _, item in self.scan(range(scanned, length)):
+                found.note_copy_of(item)
+            scanned = length
+            transaction.head = None
+            transaction.cache_keys = found.cache_keys
+            transaction.has_unknown_copies = found.has_unknown_copies or self.is_head_damaged
+
+        await self.update(change)
+
+    async def require_room(self, size: int) -> None:
+        await self._store.quota.require_room(self._tenant, size)
+
+    async def forget_copies(self, cache_keys: list[str] | None) -> None:
         await self._store.forget_copies(self._tenant, cache_keys)
 
+    async def _commit(self, transaction: Transaction, *, may_overdraw: bool) -> bool:
+        if self.is_head_damaged and transaction.head:
+            raise damaged("This history")
+        head = transaction.head and replace(transaction.head, revision=secrets.token_hex(8))
+        fields, size = await offload(_encode, head, transaction.fields)
+        grows = not transaction.deletes and (transaction.fields or not self._head)
+        reservation = self._store.quota.reserve(self._tenant, size, may_overdraw=may_overdraw)
+        async with reservation if grows else contextlib.nullcontext():
+            if not await self._store.write(self._tenant, self._key, self._stored_head, fields):
+                return False
+        self._head = head
+        self._stored_head = fields[HEAD]
+        return True
+
     async def _read(self, fields: list[str]) -> list[bytes | None]:
-        return await self._store.checked(self._store.archive.read(self._key, fields))
+        values = await self._store.checked(self._store.archive.read(self._key, fields))
+        current_trace().input_bytes += sum(map(len, filter(None, values)))
+        return values
+
+
+def damaged(what: str) -> DamagedError:
+    message = f"{what} is damaged in the store. It can still be deleted."
+    return DamagedError(message, code="damaged", forbid_retry=True)
 
 
 class _Versioned(msgspec.Struct):
     format: int
 
 
-def _decode(value: bytes, kind: type[Result]) -> Result:
+def _encode(head: Head | None, records: dict[str, object]) -> tuple[Fields, int]:
+    """Returns the fields, and their size in bytes."""
+    records = (records if head else {}) | {HEAD: head}
+    fields = {k: None if v is None else msgspec.json.encode(v) for k, v in records.items()}
+    return fields, sum(len(field) + len(value) for field, value in fields.items() if value)
+
+
+def _decode(value: bytes, kind: type[Result]) -> Result | None:
+    """None if it is damaged."""
     try:
         return msgspec.json.decode(value, type=kind)
-    except msgspec.DecodeError as error:
+    except ValueError as error:  # which includes bytes that are not UTF-8
         log.error("A stored %s cannot be read: %s", kind.__name__, error)
-        raise DamagedError("This history is damaged in the store.", code="damaged") from None
+        return None

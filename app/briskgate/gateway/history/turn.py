@@ -10,7 +10,9 @@ from briskgate.chat.turns import turn_starts
 from briskgate.errors import ConflictError
 from briskgate.gateway.history.continuation import Answer, Continuation
 from briskgate.gateway.history.records import Conversation, Head, Path, Response
-from briskgate.gateway.history.store import History, Transaction
+from briskgate.gateway.history.store import History
+from briskgate.gateway.history.transaction import Transaction
+from briskgate.gateway.offload import offload
 from briskgate.gateway.request import Request
 
 
@@ -36,10 +38,7 @@ class Turn(NamedTuple):
 
     @property
     def is_stored(self) -> bool:
-        if not self.recalled:
-            return False
-        continuation = self.recalled.continuation
-        return bool(continuation.conversation_id or continuation.describe)
+        return bool(self.recalled and self.recalled.continuation.is_stored)
 
     async def store(self, answer: Answer) -> None:
         """Stores the new items and their answer, all or none.
@@ -56,11 +55,11 @@ class Turn(NamedTuple):
             first_new = transaction.head.length if transaction.head else 0
             window_start = 0
             if dropped_turns:
-                starts = _turn_starts(recalled, first_new)
+                starts = await offload(_turn_starts, recalled, first_new)
                 window_start = starts[dropped_turns - self.skipped_turns]
-            _append(recalled, transaction, answer, window_start)
+            await offload(_append, recalled, transaction, answer, window_start)
 
-        storing = asyncio.create_task(recalled.history.update(change))
+        storing = asyncio.create_task(recalled.history.update(change, may_overdraw=True))
         try:
             await asyncio.shield(storing)
         except asyncio.CancelledError:

@@ -50,6 +50,7 @@ class Pipeline:
             async with asyncio.timeout(due - time.perf_counter()):
                 await self.generation.wait()
         except TimeoutError:
+            self.generation.has_expired = True
             self.expire(self.choices, too_late())
         return None
 

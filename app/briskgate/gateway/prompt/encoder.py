@@ -1,6 +1,5 @@
 """Turns requests into what one loaded model takes: tokens, sampling and a grammar."""
 
-import asyncio
 import logging
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +10,7 @@ import briskgate
 from briskgate.chat.messages import Chat, Message
 from briskgate.engine.blocks import common_length
 from briskgate.errors import InvalidRequestError, StartupError
+from briskgate.gateway.offload import is_large, on_thread
 from briskgate.gateway.prompt.fitting import Fitter
 from briskgate.gateway.prompt.model_text import (
     read_default_sampling,
@@ -95,9 +95,9 @@ class Encoder:
                 echo = prompt if isinstance(prompt, str) else self.tokenizer.decode(ids)
             return EncodedPrompt(ids, echo, not any(map(self.tokenizer.pieces.text, ids)), dropped)
 
-        if request.guess_prompt_tokens() <= INLINE_TOKENS:
-            return list(map(encode_one, request.prompts))
-        return await asyncio.to_thread(lambda: list(map(encode_one, request.prompts)))
+        if is_large() or request.guess_prompt_tokens() > INLINE_TOKENS:
+            return await on_thread(lambda: list(map(encode_one, request.prompts)))
+        return list(map(encode_one, request.prompts))
 
     async def encode_prediction(self, request: Request) -> list[int]:
         """As much of it as a reply could hold, or nothing if the workers do not guess."""
@@ -111,7 +111,8 @@ class Encoder:
             ids = self.tokenizer.encode(start, add_special_tokens=False, limit=len(start)) or []
             return list(filter(self._has_token, ids[:context]))
 
-        return encode() if guess_tokens(text) <= INLINE_TOKENS else await asyncio.to_thread(encode)
+        is_long = is_large() or guess_tokens(text) > INLINE_TOKENS
+        return await on_thread(encode) if is_long else encode()
 
     def _encode(self, prompt: Prompt, budget: int, *, may_drop: bool) -> tuple[list[int], int]:
         param = "messages" if isinstance(prompt, Chat) else "prompt"

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from briskgate.chat.messages import Chat, Message
 from briskgate.chat.turns import split_turns
 from briskgate.errors import InvalidRequestError
+from briskgate.telemetry.trace import current_trace
 
 Encode = Callable[[Chat, int], list[int] | None]  # None if far over the limit
 REMEMBERED_COUNTS = 100_000
@@ -20,9 +21,9 @@ class Fitter:
     def __init__(self, encode: Encode, count: Callable[[str], int], context: int) -> None:
         self._encode = encode
         self._context = context
-        # Counts are kept by hash, so that no text is. Long chats are fitted on threads.
+        # Long chats are fitted on threads.
         counts: LRUCache[Hashable, int] = LRUCache(REMEMBERED_COUNTS)
-        self._count = cached(counts, key=hash, lock=threading.Lock())(count)
+        self._count = cached(counts, key=_count_key, lock=threading.Lock())(count)
 
     def fit(self, chat: Chat, budget: int, *, may_drop: bool) -> tuple[list[int] | None, int]:
         """The tokens, and how many turns went. The last turn stays, even if it is too long."""
@@ -84,6 +85,11 @@ class Window:
 
     def _size(self, first: int, turn: int) -> float:
         return self._before[turn] - self._before[first] + self._asked[turn]
+
+
+def _count_key(text: str) -> int:
+    """A hash, so that no text is kept. With the tenant, so that speed tells nothing of another."""
+    return hash((current_trace().tenant, text))
 
 
 def over_budget(budget: int) -> InvalidRequestError:

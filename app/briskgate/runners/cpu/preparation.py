@@ -46,26 +46,25 @@ def prepare_weights(
     widths = widths._replace(activations=8 if is_int8 else 16)
     needs_trial = is_int8 and activations == "auto" and quantization == "8bit"
     recipe = (source_digest(*PACKING_SOURCES), widths, needs_trial)
-    path = cache_dir / "weights" / f"{digest(checkpoint.digest(cache_dir), recipe)}.packed"
 
-    def pack() -> NamedArrays:
+    def pack(scratch: Path) -> NamedArrays:
         if not (is_int8 or quantization == "4bit"):
             return Packer(decoder, widths).arrays(machine.threads)
         accurate = Packer(decoder, BitWidths()).arrays(machine.threads)
         start = checkpoint.config.get("bos_token_id")
         calibrator = Calibrator(
             decoder=decoder,
-            reference=scratch_weights(path.parent, accurate),
+            reference=scratch_weights(scratch, accurate),
             machine=machine,
             start_token=start if start in range(decoder.vocab_size) else None,
             length=CALIBRATION_LENGTHS[quantization],
         )
         arrays = Packer(decoder, widths, calibrator.input_energies()).arrays(machine.threads)
         if needs_trial:
-            return _unless_too_lossy(scratch_weights(path.parent, arrays), calibrator)
+            return _unless_too_lossy(scratch_weights(scratch, arrays), calibrator)
         return arrays
 
-    return open_weights(path, pack)
+    return open_weights(cache_dir, digest(checkpoint.digest(cache_dir), recipe), pack)
 
 
 def _unless_too_lossy(for_int8: Weights, calibrator: Calibrator) -> NamedArrays:

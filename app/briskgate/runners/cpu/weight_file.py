@@ -1,10 +1,10 @@
 """Packed weights on disk. Workers map the one file, so they share one copy in memory.
 
-The file is the arrays end to end, each on a cache line, then a JSON index, then its length.
+The file is the arrays end to end, each on a cache line, then a JSON index, its length, and a
+checksum of all that.
 """
 
 import contextlib
-import hashlib
 import logging
 import math
 import mmap
@@ -16,17 +16,19 @@ from typing import IO, NamedTuple
 
 import msgspec
 import numpy as np
-from filelock import FileLock
+import xxhash
 
 from briskgate.runners.cpu.kernels.groups import NIBBLES, PAIRS, QUADS
 from briskgate.runners.cpu.kernels.memory import CACHE_LINE
 from briskgate.runners.cpu.packing import NamedArrays
+from briskgate.runners.derived import DamagedFileError, find_or_make
 
 log = logging.getLogger(__name__)
 
-VERSION = 2
+VERSION = 3
 LAYOUTS = {"pairs": PAIRS, "quads": QUADS, "nibbles": NIBBLES, "float32": np.dtype(np.float32)}
 LENGTH_BYTES = 8
+CHECKSUM_BYTES = 16
 
 
 class Entry(msgspec.Struct):
@@ -35,38 +37,28 @@ class Entry(msgspec.Struct):
     offset: int
 
 
-class Index(msgspec.Struct):
-    version: int
-    arrays: dict[str, Entry]
-    digest: str
-
-
 class WeightFile(NamedTuple):
     arrays: dict[str, np.ndarray]
     digest: str  # of the contents, since calibration can round differently on another machine
 
 
-def open_weights(path: Path, pack: Callable[[], NamedArrays]) -> WeightFile:
-    """Map the file at `path`, first writing it from `pack()` if it is missing or cut short."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_suffix(".lock")):
-        if path.exists():
-            try:
-                with path.open("rb") as file:
-                    return _map(file)
-            except (ValueError, msgspec.DecodeError):
-                log.warning("%s is damaged and will be packed again", path)
-        log.info("Packing weights, once only")
-        partial = path.with_suffix(".partial")
-        try:
-            with partial.open("wb") as output:
-                _write(output, pack())
-                os.fsync(output.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+def open_weights(cache_dir: Path, name: str, pack: Callable[[Path], NamedArrays]) -> WeightFile:
+    """Maps the file of this name, first writing it if it is missing or damaged.
+
+    `pack` is given a folder for its scratch files.
+    """
+
+    def read(path: Path) -> WeightFile:
         with path.open("rb") as file:
             return _map(file)
+
+    def write(path: Path) -> None:
+        log.info("Packing weights, once only")
+        with path.open("wb") as file:
+            _write(file, pack(path.parent))
+            os.fsync(file.fileno())
+
+    return find_or_make(cache_dir, f"weights/{name}-{VERSION}.packed", read, write)
 
 
 def scratch_weights(folder: Path, arrays: NamedArrays) -> dict[str, np.ndarray]:
@@ -78,29 +70,39 @@ def scratch_weights(folder: Path, arrays: NamedArrays) -> dict[str, np.ndarray]:
 
 def _write(file: IO[bytes], arrays: NamedArrays) -> None:
     entries = {}
-    hasher = hashlib.sha256()
+    hasher = xxhash.xxh3_128()
+
+    def append(data: bytes) -> None:
+        file.write(data)
+        hasher.update(data)
+
     for name, array in arrays:
         layout = next(key for key, dtype in LAYOUTS.items() if dtype == array.dtype)
-        file.write(bytes(-file.tell() % CACHE_LINE))
+        append(bytes(-file.tell() % CACHE_LINE))
         entries[name] = Entry(layout, array.shape, file.tell())
-        file.write(contents := array.tobytes())
-        hasher.update(contents)
-    index = msgspec.json.encode(Index(VERSION, entries, hasher.hexdigest()))
-    file.write(index + len(index).to_bytes(LENGTH_BYTES, "little"))
+        append(array.tobytes())
+    index = msgspec.json.encode(entries)
+    append(index + len(index).to_bytes(LENGTH_BYTES, "little"))
+    file.write(hasher.digest())
     file.flush()
 
 
 def _map(file: IO[bytes]) -> WeightFile:
+    if os.fstat(file.fileno()).st_size < CHECKSUM_BYTES:  # an empty file cannot be mapped
+        raise DamagedFileError
     data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     with contextlib.suppress(AttributeError, OSError):  # only Linux, and not every build of it
         data.madvise(mmap.MADV_HUGEPAGE)
-    length = int.from_bytes(data[-LENGTH_BYTES:], "little")
-    index = msgspec.json.decode(data[-LENGTH_BYTES - length : -LENGTH_BYTES], type=Index)
-    if index.version != VERSION:
-        raise ValueError(f"version {index.version}")
+    checksum = data[-CHECKSUM_BYTES:]
+    contents = memoryview(data)[:-CHECKSUM_BYTES]
+    if xxhash.xxh3_128_digest(contents) != checksum:
+        raise DamagedFileError
+    length = int.from_bytes(contents[-LENGTH_BYTES:], "little")
+    index = contents[-LENGTH_BYTES - length : -LENGTH_BYTES]
+    entries = msgspec.json.decode(index, type=dict[str, Entry])
 
     def array(entry: Entry) -> np.ndarray:
         flat = np.frombuffer(data, LAYOUTS[entry.layout], math.prod(entry.shape), entry.offset)
         return flat.reshape(entry.shape)
 
-    return WeightFile({name: array(entry) for name, entry in index.arrays.items()}, index.digest)
+    return WeightFile({name: array(entry) for name, entry in entries.items()}, checksum.hex())

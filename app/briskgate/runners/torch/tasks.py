@@ -6,9 +6,9 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
+from briskgate.cgroups import available_memory
 from briskgate.errors import StartupError, first_line
 from briskgate.runners.checkpoint import Checkpoint
 from briskgate.runners.torch.architectures import explain_mismatch
@@ -33,7 +33,7 @@ def find_gpus() -> list[dict[str, Any]]:
             free, native = 0, True
         gpus.append({"name": name, "free_bytes": free, "has_bfloat16": native})
     if torch.backends.mps.is_available():  # its memory is the system's
-        free = min(torch.mps.recommended_max_memory(), psutil.virtual_memory().available)
+        free = min(torch.mps.recommended_max_memory(), available_memory())
         native = torch.backends.mps.is_macos_or_newer(14, 0)
         gpus.append({"name": "mps", "free_bytes": free, "has_bfloat16": native})
     return gpus
@@ -47,7 +47,7 @@ def merge_adapter(base: str, adapter: str, out: str, trust: bool) -> None:
     if checkpoint.config.get("quantization_config"):
         raise StartupError("An adapter is merged before quantizing. Name the unquantized base.")
     file_bytes = sum(file.stat().st_size for file in checkpoint.files)
-    fits = 3 * file_bytes < psutil.virtual_memory().available
+    fits = 3 * file_bytes < available_memory()
     if not fits:
         warnings.warn("Short of memory: merging in the checkpoint's own precision", stacklevel=1)
     model = load_pretrained(

@@ -33,7 +33,7 @@ class Connection:
         self.client = Redis.from_pool(self._pool)
         self.flag = flag
 
-    async def within(self, seconds: float, call: Awaitable[Result]) -> Result:
+    async def within(self, seconds: float | None, call: Awaitable[Result]) -> Result:
         try:
             async with asyncio.timeout(seconds):
                 return await call

@@ -12,6 +12,12 @@ from briskgate.store.redis.connection import Connection
 CALL_SECONDS = 2.0
 POLL_SECONDS = 1.0
 KEEP_SECONDS = 86400
+# Notices follow deletions, so they must pass a full Redis. It refuses no script that has written.
+POST = f"""
+redis.call('HDEL', KEYS[1], ARGV[1])
+redis.call('HSET', KEYS[1], ARGV[1], ARGV[2])
+redis.call('EXPIRE', KEYS[1], {KEEP_SECONDS})
+"""
 
 
 class RedisNotices:
@@ -21,6 +27,7 @@ class RedisNotices:
     def __init__(self, connection: Connection, key: str) -> None:
         self._connection = connection
         self._key = key
+        self._post = connection.client.register_script(POST)
         self._heard: dict[bytes, bytes] = {}
         self._polling: asyncio.Task[None] | None = None
 
@@ -30,10 +37,7 @@ class RedisNotices:
     async def post(self, subject: str) -> None:
         """Raises StoreError. This replica may hear it too."""
         mark = secrets.token_bytes(8)
-        pipeline = self._connection.client.pipeline(transaction=False)
-        pipeline.hset(self._key, subject, mark)
-        pipeline.expire(self._key, KEEP_SECONDS)
-        await self._connection.within(CALL_SECONDS, pipeline.execute())
+        await self._connection.within(CALL_SECONDS, self._post([self._key], [subject, mark]))
         self._heard[subject.encode()] = mark
 
     async def close(self) -> None:

@@ -1,15 +1,18 @@
 """The embedded archive. It holds users' data, so a file that cannot be read is never replaced."""
 
 import asyncio
+import json
 import logging
 import math
 import sqlite3
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from briskgate.errors import StartupError
-from briskgate.store.contracts import HEAD, StoreError
+from briskgate.store.contracts import HEAD, READ_BYTES, StoreError
 from briskgate.store.sqlite.database import Database
 
 log = logging.getLogger(__name__)
@@ -17,9 +20,15 @@ log = logging.getLogger(__name__)
 FILE_NAME = "history.sqlite3"
 VERSION = 1
 SWEEP_SECONDS = 60
+INLINE_FIELDS = 64  # a read of more fields, or of more bytes, goes to a thread
+INLINE_BYTES = 2**17
+ERASED_FIELDS = 2000  # in one transaction, so that other writes get their turn
+ERASED_BYTES = 4 * 2**20
+DELETED = 0  # as a time of expiry
 SCHEMA = f"""
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = FULL;
+PRAGMA fullfsync = ON;  -- on macOS, a plain fsync leaves the data in the drive's cache
 PRAGMA foreign_keys = ON;
 BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS documents (key TEXT PRIMARY KEY, expires REAL NOT NULL);
@@ -33,23 +42,52 @@ CREATE TABLE IF NOT EXISTS fields (
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
-READ = """
-SELECT field, value FROM documents JOIN fields USING (key)
-    WHERE key = ? AND expires > ? AND field IN ({})
+# Triggers keep the count, so it stays right whichever release or setting writes to the file.
+COUNT_USAGE = """
+BEGIN IMMEDIATE;
+CREATE TABLE IF NOT EXISTS usage AS
+    SELECT substr(key, 1, instr(key, ':')) AS prefix, sum(length(field) + length(value)) AS bytes
+    FROM fields GROUP BY 1;
+CREATE UNIQUE INDEX IF NOT EXISTS by_prefix ON usage (prefix);
+CREATE TRIGGER IF NOT EXISTS added AFTER INSERT ON fields BEGIN
+    INSERT INTO usage
+        VALUES (substr(new.key, 1, instr(new.key, ':')), length(new.field) + length(new.value))
+        ON CONFLICT (prefix) DO UPDATE SET bytes = bytes + excluded.bytes;
+END;
+CREATE TRIGGER IF NOT EXISTS removed AFTER DELETE ON fields BEGIN
+    UPDATE usage SET bytes = bytes - length(old.field) - length(old.value)
+        WHERE prefix = substr(old.key, 1, instr(old.key, ':'));
+END;
+COMMIT;
 """
+SELECT = """
+SELECT field, {} FROM documents JOIN fields USING (key)
+    WHERE key = ? AND expires > ? AND field IN (SELECT value FROM json_each(?))
+"""
+READ = SELECT.format("CAST(value AS BLOB)")
+MEASURE = SELECT.format("length(value)")  # which SQLite knows without reading the value
 RENEW = (
     "INSERT INTO documents VALUES (?, ?) ON CONFLICT (key) DO UPDATE SET expires = excluded.expires"
 )
-EXPIRE_SOME = """
-DELETE FROM documents WHERE key IN (SELECT key FROM documents WHERE expires <= ? LIMIT 100)
+SOME_EXPIRED = f"""
+SELECT key, field, ifnull(length(value), 0) FROM documents LEFT JOIN fields USING (key)
+    WHERE expires <= ? LIMIT {ERASED_FIELDS}
+"""
+DELETE_FIELD = "DELETE FROM fields WHERE key = ? AND field = ?"
+DELETE_IF_EMPTY = """
+DELETE FROM documents WHERE key = :key AND NOT EXISTS (SELECT 1 FROM fields WHERE key = :key)
 """
 
 
 class SqliteArchive:
     kind = "sqlite"
 
-    def __init__(self, folder: Path, ttl_seconds: float) -> None:
-        self._database = Database(folder / FILE_NAME, _open)
+    def __init__(self, folder: Path, ttl_seconds: float, *, counts_usage: bool = False) -> None:
+        path = folder / FILE_NAME
+        try:
+            self._database = Database(path, partial(_prepare, path, counts_usage=counts_usage))
+        except StoreError as error:
+            raise StartupError(f"Cannot open {path}: {error}. Choose another --data-dir.") from None
         self._ttl_seconds = ttl_seconds or math.inf
         self._sweeper: asyncio.Task[None] | None = None
 
@@ -57,32 +95,44 @@ class SqliteArchive:
         self._sweeper = asyncio.create_task(self._sweep())
 
     async def read(self, key: str, fields: Sequence[str]) -> list[bytes | None]:
-        query = READ.format(", ".join("?" * len(fields)))
-        found = dict(self._database.read(query, (key, time.time(), *fields)))
-        return [found.get(field) for field in fields]
+        sizes = dict(await self._select(MEASURE, key, fields, 0))
+        wanted = []
+        total = 0
+        for field in fields:
+            wanted.append(field)
+            total += sizes.get(field, 0)
+            if total > READ_BYTES:
+                break
+        found = dict(await self._select(READ, key, wanted, total)) if sizes else {}
+        return [found.get(field) for field in wanted]
 
     async def write(
         self, key: str, head: bytes | None, changes: Mapping[str, bytes | None]
     ) -> bool:
+        """A deleted document expires in one step, and is then erased a part at a time."""
+
         def change(db: sqlite3.Connection) -> bool:
             now = time.time()
             db.execute("DELETE FROM documents WHERE key = ? AND expires <= ?", (key, now))
-            if dict(db.execute(READ.format("?"), (key, now, HEAD))).get(HEAD) != head:
+            if dict(db.execute(READ, (key, now, json.dumps([HEAD])))).get(HEAD) != head:
                 return False
             if changes[HEAD] is None:
-                db.execute("DELETE FROM documents WHERE key = ?", (key,))
+                db.execute(RENEW, (key, DELETED))
                 return True
             db.execute(RENEW, (key, now + self._ttl_seconds))
-            for field, value in changes.items():
-                db.execute("DELETE FROM fields WHERE key = ? AND field = ?", (key, field))
-                if value is not None:
-                    db.execute("INSERT INTO fields VALUES (?, ?, ?)", (key, field, value))
+            db.executemany(DELETE_FIELD, ((key, field) for field in changes))
+            rows = ((key, field, value) for field, value in changes.items() if value is not None)
+            db.executemany("INSERT INTO fields VALUES (?, ?, ?)", rows)
             return True
 
         is_written = await self._database.write(change)
         if is_written and None in changes.values():
-            await self._database.scrub()
+            await self._erase_expired(DELETED)
         return is_written
+
+    async def usage(self, tenant: str) -> int:
+        rows = self._database.read("SELECT bytes FROM usage WHERE prefix = ?", (f"{tenant}:",))
+        return rows[0][0] if rows else 0
 
     async def close(self) -> None:
         if self._sweeper:
@@ -90,28 +140,47 @@ class SqliteArchive:
             await asyncio.wait([self._sweeper])
         await self._database.close()
 
-    async def _sweep(self) -> None:
-        def expire_some(db: sqlite3.Connection) -> int:
-            return db.execute(EXPIRE_SOME, (time.time(),)).rowcount
+    async def _select(self, query: str, key: str, fields: Sequence[str], size: int) -> list[Any]:
+        parameters = (key, time.time(), json.dumps(fields))
+        if len(fields) <= INLINE_FIELDS and size <= INLINE_BYTES:
+            return self._database.read(query, parameters)
+        return await self._database.read_on_thread(query, parameters)
 
+    async def _erase_expired(self, by: float) -> None:
+        while await self._database.write(partial(_erase_some, by)):
+            pass
+        await self._database.scrub()
+
+    async def _sweep(self) -> None:
+        """It also finishes any deletion that an earlier process left half done."""
         while True:
             try:
-                while await self._database.write(expire_some):
-                    await self._database.scrub()
+                await self._erase_expired(time.time())
             except StoreError as error:
                 log.warning("Cannot delete expired conversations. %s", error)
             await asyncio.sleep(min(SWEEP_SECONDS, max(self._ttl_seconds, 1)))
 
 
-def _open(path: Path) -> sqlite3.Connection:
-    connection = sqlite3.connect(path, check_same_thread=False)
-    try:
-        if (version := connection.execute("PRAGMA user_version").fetchone()[0]) > VERSION:
-            raise StartupError(
-                f"{path} has format {version}, and this Briskgate reads {VERSION}. Upgrade it."
-            )
-        connection.executescript(SCHEMA)
-    except BaseException:
-        connection.close()
-        raise
-    return connection
+def _erase_some(expired_by: float, db: sqlite3.Connection) -> bool:
+    """Returns whether there may be more."""
+    rows = db.execute(SOME_EXPIRED, (expired_by,)).fetchall()
+    erased = []
+    total = 0
+    for key, field, size in rows:
+        erased.append((key, field))
+        total += size
+        if total > ERASED_BYTES:
+            break
+    db.executemany(DELETE_FIELD, erased)
+    db.executemany(DELETE_IF_EMPTY, [{"key": key} for key in dict(erased)])
+    return len(rows) == ERASED_FIELDS or total > ERASED_BYTES
+
+
+def _prepare(path: Path, db: sqlite3.Connection, *, counts_usage: bool) -> None:
+    if (version := db.execute("PRAGMA user_version").fetchone()[0]) > VERSION:
+        raise StartupError(
+            f"{path} has format {version}, and this Briskgate reads {VERSION}. Upgrade it."
+        )
+    db.executescript(SCHEMA)
+    if counts_usage:
+        db.executescript(COUNT_USAGE)

@@ -1,11 +1,14 @@
 """A cache in a file of its own, which can be deleted at no loss."""
 
+import asyncio
+import contextlib
 import logging
 import sqlite3
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from briskgate.store.contracts import StoreDamagedError, StoreError
 from briskgate.store.sqlite.database import Database
 
 log = logging.getLogger(__name__)
@@ -31,16 +34,28 @@ DELETE FROM entries WHERE (SELECT bytes FROM total) > ?
 
 
 class SqliteCache:
+    """A file that turns out to be damaged, at the start or later, is replaced by an empty one."""
+
     kind = "sqlite"
 
     def __init__(self, folder: Path, budget: int, ttl_seconds: float) -> None:
-        self._database = Database(folder / FILE_NAME, _open)
+        """Raises StoreError if the file can be neither opened nor replaced."""
+        self._path = folder / FILE_NAME
         self._budget = budget
         self._ttl_seconds = ttl_seconds
+        self._replacing: asyncio.Task[None] | None = None
+        self._database: Database | None
+        try:
+            self._database = self._open()
+        except StoreDamagedError:
+            self._database = self._start_afresh()
 
     async def get(self, key: str) -> bytes | None:
-        query = "SELECT value FROM entries WHERE key = ? AND expires > ?"
-        rows = self._database.read(query, (key, time.time()))
+        query = "SELECT CAST(value AS BLOB) FROM entries WHERE key = ? AND expires > ?"
+        rows = []
+        if database := self._database:
+            with self._replacing_if_damaged(database):
+                rows = database.read(query, (key, time.time()))
         return rows[0][0] if rows else None
 
     async def put(self, key: str, value: bytes) -> None:
@@ -53,8 +68,9 @@ class SqliteCache:
             while db.execute(DROP_ONE_IF_OVER, (self._budget,)).rowcount:
                 pass
 
-        if len(value) <= self._budget:
-            await self._database.write(insert)
+        if len(value) <= self._budget and (database := self._database):
+            with self._replacing_if_damaged(database):
+                await database.write(insert)
 
     async def drop(self, keys: Sequence[str]) -> None:
         await self._delete("key = ?", keys)
@@ -63,26 +79,47 @@ class SqliteCache:
         return await self._delete("key GLOB ?", [pattern])
 
     async def close(self) -> None:
-        await self._database.close()
+        if self._replacing:
+            await self._replacing
+        if self._database:
+            await self._database.close()
 
     async def _delete(self, condition: str, values: Sequence[str]) -> int:
         query = f"DELETE FROM entries WHERE {condition}"
         rows = [(value,) for value in values]
-        deleted = await self._database.write(lambda db: db.executemany(query, rows).rowcount)
-        await self._database.scrub()
+        deleted = 0
+        if database := self._database:
+            with self._replacing_if_damaged(database):
+                deleted = await database.write(lambda db: db.executemany(query, rows).rowcount)
+                await database.scrub()
         return deleted
 
+    @contextlib.contextmanager
+    def _replacing_if_damaged(self, database: Database) -> Iterator[None]:
+        try:
+            yield
+        except StoreError as error:
+            if database is not self._database:  # another call has found the damage
+                return
+            if not isinstance(error, StoreDamagedError):
+                raise
+            self._database = None
+            self._replacing = asyncio.create_task(self._replace(database))
 
-def _open(path: Path) -> sqlite3.Connection:
-    connection = sqlite3.connect(path, check_same_thread=False)
-    try:
-        connection.executescript(SCHEMA)
-    except sqlite3.DatabaseError as error:
-        connection.close()
-        if error.sqlite_errorcode not in (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT):
-            raise
-        log.warning("%s is damaged. It holds only cached replies, and starts again empty", path)
+    async def _replace(self, damaged: Database) -> None:
+        try:
+            await damaged.close()
+            self._database = await asyncio.to_thread(self._start_afresh)
+        except StoreError as error:
+            log.warning("Going on without the response cache in %s. %s", self._path, error)
+
+    def _start_afresh(self) -> Database:
         for suffix in ("", "-wal", "-shm"):
-            Path(f"{path}{suffix}").unlink(missing_ok=True)
-        return _open(path)
-    return connection
+            with contextlib.suppress(OSError):  # then it fails to open again
+                Path(f"{self._path}{suffix}").unlink()
+        database = self._open()
+        log.warning("%s was damaged. It held only cached replies, and starts empty", self._path)
+        return database
+
+    def _open(self) -> Database:
+        return Database(self._path, lambda db: db.executescript(SCHEMA))

@@ -2,18 +2,20 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Depends, Query, Request, Response
 from pydantic import Field
 
 from briskgate.api.access import caller_of
 from briskgate.api.body import documented, read_body
 from briskgate.api.json_response import json_response
 from briskgate.api.openai.fields import Metadata
-from briskgate.api.openai.items import InputItems, ListQuery, item_json, page_json
+from briskgate.api.openai.items import InputItems, ListQuery, item_json
+from briskgate.api.openai.routes.history import count_call, page_response
 from briskgate.api.state import gateway_of
 from briskgate.gateway.history.conversations import StoredConversation
 from briskgate.gateway.history.listing import Page
-from briskgate.gateway.history.records import new_id
+from briskgate.gateway.history.records import Item, new_id
+from briskgate.gateway.offload import offload
 from briskgate.validation import Schema
 
 
@@ -30,21 +32,21 @@ class ItemsBody(Schema):
 
 
 BODIES = (ConversationBody, MetadataBody, ItemsBody)
-router = APIRouter(prefix="/v1/conversations")
+router = APIRouter(prefix="/v1/conversations", dependencies=[Depends(count_call)])
 
 
 @router.post("", openapi_extra=documented(ConversationBody))
 async def create_conversation(request: Request) -> Response:
     body = await read_body(request, ConversationBody)
     conversation = await _open(request, new_id("conv"))
-    await conversation.create(body.metadata, [each.to_item() for each in body.items])
+    await conversation.create(body.metadata, await offload(_to_items, body.items))
     return _describe(conversation)
 
 
 @router.get("/{conversation_id:path}/items/{item_id}")
 async def retrieve_item(request: Request, conversation_id: str, item_id: str) -> Response:
-    _, item = await (await _open(request, conversation_id)).find(item_id)
-    return json_response(item_json(item))
+    item = await (await _open(request, conversation_id)).item(item_id)
+    return await offload(lambda: json_response(item_json(item)))
 
 
 @router.delete("/{conversation_id:path}/items/{item_id}")
@@ -56,9 +58,10 @@ async def delete_item(request: Request, conversation_id: str, item_id: str) -> R
 
 @router.post("/{conversation_id:path}/items", openapi_extra=documented(ItemsBody))
 async def create_items(request: Request, conversation_id: str) -> Response:
-    items = [each.to_item() for each in (await read_body(request, ItemsBody)).items]
+    body = await read_body(request, ItemsBody)
+    items = await offload(_to_items, body.items)
     await (await _open(request, conversation_id)).add(items)
-    return json_response(page_json(Page(items, has_more=False)))
+    return await page_response(Page(items, has_more=False))
 
 
 @router.get("/{conversation_id:path}/items")
@@ -66,7 +69,7 @@ async def list_items(
     request: Request, conversation_id: str, query: Annotated[ListQuery, Query()]
 ) -> Response:
     conversation = await _open(request, conversation_id)
-    return json_response(page_json(await conversation.list_items(query.to_cursor())))
+    return await page_response(await conversation.list_items(query.to_cursor()))
 
 
 @router.get("/{conversation_id:path}")
@@ -90,6 +93,10 @@ async def delete_conversation(request: Request, conversation_id: str) -> Respons
 
 async def _open(http: Request, id_: str) -> StoredConversation:
     return await StoredConversation.open(gateway_of(http).histories, caller_of(http).tenant, id_)
+
+
+def _to_items(given: InputItems) -> list[Item]:
+    return [each.to_item() for each in given]
 
 
 def _describe(conversation: StoredConversation) -> Response:

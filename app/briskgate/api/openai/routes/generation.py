@@ -15,6 +15,7 @@ from briskgate.api.openai.choices import ChoicesFormat
 from briskgate.api.openai.completions import CompletionBody, CompletionFormat
 from briskgate.api.openai.fields import GenerationBody
 from briskgate.api.state import gateway_of
+from briskgate.gateway.offload import offload
 
 BODIES = (ChatBody, CompletionBody)
 router = APIRouter(prefix="/v1", route_class=DirectRoute)
@@ -22,18 +23,18 @@ router = APIRouter(prefix="/v1", route_class=DirectRoute)
 
 @router.post("/chat/completions", openapi_extra=documented(ChatBody))
 async def chat_completions(request: Request) -> Response:
-    return _deliver(request, await read_body(request, ChatBody), ChatFormat)
+    return await _deliver(request, await read_body(request, ChatBody), ChatFormat)
 
 
 @router.post("/completions", openapi_extra=documented(CompletionBody))
 async def completions(request: Request) -> Response:
-    return _deliver(request, await read_body(request, CompletionBody), CompletionFormat)
+    return await _deliver(request, await read_body(request, CompletionBody), CompletionFormat)
 
 
 @router.post("/prefill", openapi_extra=documented(ChatBody))
 async def prefill(request: Request) -> Response:
     """Compute a chat's prompt at idle priority. Nothing is generated, and no turn is stored."""
-    call = make_call(request, await read_body(request, ChatBody))
+    call = await offload(make_call, request, await read_body(request, ChatBody))
     if not (done := await unless_abandoned(gateway_of(request).prefill(call), request.receive)):
         return Response(status_code=204)  # to nobody
     usage = {
@@ -47,8 +48,10 @@ async def prefill(request: Request) -> Response:
     )
 
 
-def _deliver(http: Request, body: GenerationBody, wire_format: type[ChoicesFormat]) -> Response:
-    call = make_call(http, body)
+async def _deliver(
+    http: Request, body: GenerationBody, wire_format: type[ChoicesFormat]
+) -> Response:
+    call = await offload(make_call, http, body)
     with_usage = body.stream_options.include_usage
     make_wire = partial(wire_format, request=call.request, with_usage=with_usage)
     return Delivery(gateway_of(http), call, make_wire, stream=body.stream)

@@ -3,32 +3,37 @@
 from functools import partial
 from typing import Annotated
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Depends, Query, Request, Response
 
 from briskgate.api.access import caller_of
 from briskgate.api.body import documented, read_body
 from briskgate.api.delivery import Delivery
 from briskgate.api.json_response import json_response
 from briskgate.api.openai.calls import make_call
-from briskgate.api.openai.items import ListQuery, item_json, page_json
+from briskgate.api.openai.items import ListQuery, item_json
 from briskgate.api.openai.response_events import ResponseFormat
 from briskgate.api.openai.responses import ResponseBody
+from briskgate.api.openai.routes.history import count_call, page_response
 from briskgate.api.state import gateway_of
 from briskgate.errors import InvalidRequestError
+from briskgate.gateway.history import responses
 from briskgate.gateway.history.responses import StoredResponse
+from briskgate.gateway.offload import offload
 
 BODIES = (ResponseBody,)
+COUNTED = [Depends(count_call)]
 router = APIRouter(prefix="/v1/responses")
 
 
 @router.post("", openapi_extra=documented(ResponseBody))
 async def create_response(request: Request) -> Response:
     body = await read_body(request, ResponseBody)
-    make_wire = partial(ResponseFormat, echo=body.echo())
-    return Delivery(gateway_of(request), make_call(request, body), make_wire, stream=body.stream)
+    call = await offload(make_call, request, body)
+    make_wire = partial(ResponseFormat, echo=await offload(body.echo))
+    return Delivery(gateway_of(request), call, make_wire, stream=body.stream)
 
 
-@router.get("/{response_id}")
+@router.get("/{response_id}", dependencies=COUNTED)
 async def retrieve_response(request: Request, response_id: str, stream: bool = False) -> Response:
     if stream:  # OpenAI replays only background responses
         raise InvalidRequestError(
@@ -36,21 +41,23 @@ async def retrieve_response(request: Request, response_id: str, stream: bool = F
         )
     stored = await _open(request, response_id)
     output = list(map(item_json, await stored.output()))
-    return json_response(stored.record.details | {"output": output})
+    return await offload(json_response, stored.record.details | {"output": output})
 
 
-@router.delete("/{response_id}")
+@router.delete("/{response_id}", dependencies=COUNTED)
 async def delete_response(request: Request, response_id: str) -> Response:
-    await (await _open(request, response_id)).delete()
+    await responses.delete_response(
+        gateway_of(request).histories, caller_of(request).tenant, response_id
+    )
     return json_response({"id": response_id, "object": "response.deleted", "deleted": True})
 
 
-@router.get("/{response_id}/input_items")
+@router.get("/{response_id}/input_items", dependencies=COUNTED)
 async def list_input_items(
     request: Request, response_id: str, query: Annotated[ListQuery, Query()]
 ) -> Response:
     stored = await _open(request, response_id)
-    return json_response(page_json(await stored.list_inputs(query.to_cursor())))
+    return await page_response(await stored.list_inputs(query.to_cursor()))
 
 
 async def _open(http: Request, id_: str) -> StoredResponse:

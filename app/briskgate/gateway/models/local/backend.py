@@ -15,6 +15,7 @@ from briskgate.gateway.models.local.memory import MemoryBudget
 from briskgate.gateway.models.local.sequences import prefill_sequence, reply_sequences
 from briskgate.gateway.models.local.slot import ModelSlot
 from briskgate.gateway.models.running import RunningGenerations
+from briskgate.gateway.offload import offload
 from briskgate.gateway.output.detokenizer import Detokenizer
 from briskgate.gateway.output.pipeline import Pipeline
 from briskgate.gateway.prompt.encoder import EncodedPrompt
@@ -27,7 +28,7 @@ from briskgate.pool.process import WorkerProcess
 from briskgate.protocol import Generate, ModelFacts
 from briskgate.settings import ModelEntry
 from briskgate.telemetry.metrics import Metrics
-from briskgate.telemetry.trace import Timed
+from briskgate.telemetry.trace import Timed, current_trace
 
 PREFILL_SECONDS = 30  # by then its user has long stopped typing
 
@@ -111,10 +112,10 @@ class LocalBackend(Backend[EncodedRequest]):
         with Timed("tokenize"):
             prompts = await encoder.encode(request, self.prompt_budget(request))
             prediction = await encoder.encode_prediction(request)
-            if structure := encoder.structure(request):
-                await self._checker.check(structure.schemas)
+            if structure := await offload(encoder.structure, request):
+                await self._checker.check(current_trace().tenant, structure.schemas)
         grammar = structure.grammar if structure else None
-        sequences = reply_sequences(encoder, job, prompts, grammar, prediction)
+        sequences = await offload(reply_sequences, encoder, job, prompts, grammar, prediction)
         return EncodedRequest(prompts, sequences, structure)
 
     def submit(self, job: Job, encoded: EncodedRequest) -> Generation:
@@ -129,6 +130,7 @@ class LocalBackend(Backend[EncodedRequest]):
         generation = Generation(
             request.choices,
             prompts[0].dropped_turns,
+            prompt_tokens=sum(len(prompt.ids) for prompt in prompts),
             due=job.due,
             may_be_refused=bool(job.due or structure),
         )

@@ -26,6 +26,7 @@ def reply_sequences(
     request = job.request
     sampling = encoder.sampling(request)
     context = encoder.facts.context
+    public = [common_length(prompt.ids, encoder.system_tokens) for prompt in prompts]
     sequences = [
         Generate(
             id=next(_ids),
@@ -35,14 +36,14 @@ def reply_sequences(
             seed=_choice_seed(request.seed, choice),
             sampling=sampling,
             scope=job.scope,
-            public_tokens=common_length(prompt, encoder.system_tokens),
+            public_tokens=public_tokens,
             grammar=grammar,
             priority=job.priority,
             start_by=None if choice else job.due,  # the others wait for the first one's prompt
             prediction=prediction,
             may_index=job.policy.write,
         )
-        for prompt in (each.ids for each in prompts)
+        for (prompt, *_), public_tokens in zip(prompts, public, strict=True)
         for choice in range(request.n)
     ]
     entries = sum(each.max_tokens for each in sequences) * (1 + (sampling.logprobs or 0))

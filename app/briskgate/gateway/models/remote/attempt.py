@@ -15,6 +15,7 @@ from briskgate.gateway.models.remote.upstream import Upstream
 
 REQUEST_FAULTS = (400, 413, 422)
 LONGEST_REST_SECONDS = 600
+MAX_STREAM_BYTES = 2**30  # with its framing, and whatever in it is not kept
 DRAIN_SECONDS = 0.1  # after [DONE], for the body's end, which lets the connection be used again
 
 
@@ -66,8 +67,12 @@ class Attempt:
         self, response: httpx.Response, silence: asyncio.Timeout, started: float
     ) -> None:
         events = sse.EventReader()
+        size = 0
         async with contextlib.aclosing(response.aiter_bytes()) as reads:  # type: ignore[type-var]
             async for data in reads:
+                size += len(data)
+                if size > MAX_STREAM_BYTES:
+                    raise upstream_failure(f"its stream is over {MAX_STREAM_BYTES // 2**30} GB")
                 try:
                     complete = events.feed(data)  # a comment is no event, nor a sign of progress
                 except sse.EventTooLargeError as error:

@@ -13,9 +13,10 @@ from briskgate.errors import queue_full, too_busy
 from briskgate.gateway.generation import Generation
 from briskgate.gateway.models.backend import Backend, Job, Status
 from briskgate.gateway.models.remote.relay import Relay
-from briskgate.gateway.models.remote.request_body import request_body
+from briskgate.gateway.models.remote.request_body import EncodedBody, request_body
 from briskgate.gateway.models.remote.upstreams import Upstreams
 from briskgate.gateway.models.running import RunningGenerations
+from briskgate.gateway.offload import offload
 from briskgate.gateway.output.pipeline import Pipeline
 from briskgate.gateway.prompt.fitting import Fitter
 from briskgate.gateway.request import CachePolicy, Request, guess_tokens
@@ -29,7 +30,9 @@ DEFAULT_CONTEXT = 2**17
 
 
 class FittedRequest(NamedTuple):
-    request: Request
+    path: str
+    body: EncodedBody
+    prompt_tokens: int  # a guess
     dropped_turns: int
 
 
@@ -82,26 +85,35 @@ class RemoteBackend(Backend[FittedRequest]):
         return request.sampling.temperature == 0
 
     async def encode(self, job: Job) -> FittedRequest:
-        request = job.request
-        if not (request.truncate and (chat := request.chat)):
-            return FittedRequest(request, 0)
-        _, dropped = self._fitter.fit(chat, self.prompt_budget(request), may_drop=True)
-        if dropped:
-            kept = [message for turn in split_turns(chat.messages)[dropped:] for message in turn]
-            request = replace(request, prompts=[replace(chat, messages=kept)])
-        return FittedRequest(request, dropped)
+        return await offload(self._fit, job.request)
 
     def submit(self, job: Job, encoded: FittedRequest) -> Generation:
         self._check_room(job.scope)
-        request, dropped_turns = encoded
+        request = job.request
         generation = Generation(
-            request.choices, dropped_turns, due=job.due, may_be_refused=True, is_relayed=True
+            request.choices,
+            encoded.dropped_turns,
+            prompt_tokens=encoded.prompt_tokens,
+            due=job.due,
+            may_be_refused=True,
+            is_relayed=True,
         )
         own_rules = replace(request.stop, sequences=[])  # the upstream applies those
         pipeline = Pipeline(replace(request, stop=own_rules), generation)
-        relaying = asyncio.create_task(self._relay(request, job.policy, pipeline))
+        relaying = asyncio.create_task(self._relay(encoded, job.policy, pipeline))
         self._running.add(job.scope, generation, self._run(pipeline, relaying))
         return generation
+
+    def _fit(self, request: Request) -> FittedRequest:
+        dropped = 0
+        if request.truncate and (chat := request.chat):
+            _, dropped = self._fitter.fit(chat, self.prompt_budget(request), may_drop=True)
+            if dropped:
+                turns = split_turns(chat.messages)[dropped:]
+                kept = [message for turn in turns for message in turn]
+                request = replace(request, prompts=[replace(chat, messages=kept)])
+        path, body = request_body(request)
+        return FittedRequest(path, EncodedBody(body), request.guess_prompt_tokens(), dropped)
 
     def _check_room(self, scope: str) -> None:
         capacity = self.entry.max_streams
@@ -120,11 +132,10 @@ class RemoteBackend(Backend[FittedRequest]):
             if relaying.cancel():  # which closes the upstream's stream, if it is still open
                 await asyncio.wait([relaying])
 
-    async def _relay(self, request: Request, policy: CachePolicy, pipeline: Pipeline) -> None:
+    async def _relay(self, request: FittedRequest, policy: CachePolicy, pipeline: Pipeline) -> None:
         try:
-            path, body = request_body(request)
-            relay = Relay(pipeline, request.guess_prompt_tokens())
-            await self._upstreams.stream(path, body, _onward_headers(policy), relay)
+            relay = Relay(pipeline)
+            await self._upstreams.stream(request.path, request.body, _onward_headers(policy), relay)
             relay.finish()
         except Exception as error:
             pipeline.fail(error)

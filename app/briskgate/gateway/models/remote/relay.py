@@ -1,12 +1,14 @@
 """Feeds an upstream's chunks to the pipeline."""
 
-from briskgate.gateway.events import CallPiece
+from briskgate.gateway.events import CallPiece, TokenLogprobs
 from briskgate.gateway.models.remote import chunks
 from briskgate.gateway.models.remote.attempt import upstream_failure
 from briskgate.gateway.output.choice import Choice
 from briskgate.gateway.output.pipeline import Pipeline
 
 MAX_CALLS = 128
+MAX_REPLY_BYTES = 64 * 2**20  # a reply is held whole, for the cache and for history
+OBJECT_BYTES = 64  # counted for each chunk, piece of a call and logprob, beside its text
 
 
 class Relay:
@@ -15,11 +17,11 @@ class Relay:
     If a stop rule closes the stream before that, the usage is a guess: a token for each chunk.
     """
 
-    def __init__(self, pipeline: Pipeline, guessed_prompt_tokens: int) -> None:
+    def __init__(self, pipeline: Pipeline) -> None:
         self._generation = pipeline.generation
         self._choices = pipeline.choices
         self._call_numbers = [_CallNumbers() for _ in pipeline.choices]
-        self._guessed_prompt_tokens = guessed_prompt_tokens
+        self._held_bytes = 0
 
     @property
     def is_whole(self) -> bool:
@@ -50,9 +52,20 @@ class Relay:
         if reason := piece.reason:
             choice.announce_end(reason)
         if text or calls or logprobs:
+            self._count_held(text, logprobs, calls)
             usage = self._generation.usage
-            usage.prompt_tokens = usage.prompt_tokens or self._guessed_prompt_tokens
+            usage.prompt_tokens = usage.prompt_tokens or self._generation.prompt_tokens
             choice.add(text, logprobs, calls)
+
+    def _count_held(self, text: str, logprobs: list[TokenLogprobs], calls: list[CallPiece]) -> None:
+        size = OBJECT_BYTES + len(text)
+        for call in calls:
+            size += OBJECT_BYTES + len(call.name or "") + len(call.arguments)
+        for entry in logprobs:
+            size += sum(OBJECT_BYTES + len(each.piece) for each in (entry.chosen, *entry.top))
+        self._held_bytes += size
+        if self._held_bytes > MAX_REPLY_BYTES:
+            raise upstream_failure(f"its reply is over {MAX_REPLY_BYTES // 2**20} MB")
 
     def _note_usage(self, counts: chunks.Counts) -> None:
         usage = self._generation.usage

@@ -2,11 +2,23 @@
 
 import json
 
+import msgspec
+
 from briskgate.chat.messages import Tool
 from briskgate.chat.writing import Json, message_json, tool_json
 from briskgate.gateway.request import Output, Request
 
 ANY_OBJECT = {"type": "object"}
+
+
+class EncodedBody:
+    """Encoded once, though each upstream may know the model by another name."""
+
+    def __init__(self, body: Json) -> None:
+        self._fields = {key: msgspec.Raw(msgspec.json.encode(each)) for key, each in body.items()}
+
+    def for_model(self, model: str) -> bytes:
+        return msgspec.json.encode({**self._fields, "model": model})
 
 
 def request_body(request: Request) -> tuple[str, Json]:

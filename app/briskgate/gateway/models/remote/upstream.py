@@ -7,7 +7,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from http.cookiejar import CookieJar, DefaultCookiePolicy
 
 import httpx
@@ -18,6 +18,8 @@ from briskgate.settings import UpstreamEntry
 log = logging.getLogger(__name__)
 
 CONNECT_SECONDS = 5
+CHECK_SECONDS = 5  # for the whole of a probe
+MAX_CHECK_BYTES = 4 * 2**20
 PROBE_SECONDS = 5
 SICK_PROBE_SECONDS = 1
 MAX_FAILURES = 3  # in a row
@@ -88,8 +90,9 @@ class Upstream:
     async def probe(self, *, weight: int = 1) -> None:
         started = time.monotonic()
         try:
-            status = (await self._client().get("models", timeout=CONNECT_SECONDS)).status_code
-        except httpx.HTTPError as error:
+            async with asyncio.timeout(CHECK_SECONDS):
+                status = await self._list_models()
+        except (httpx.HTTPError, TimeoutError) as error:
             return self.note_failure(type(error).__name__, weight)
         if status >= 500 or status in (401, 403):
             return self.note_failure(f"status {status}", weight)
@@ -111,13 +114,27 @@ class Upstream:
     async def close(self) -> None:
         await asyncio.gather(*(client.aclose() for client in self._streams))
 
+    async def _list_models(self) -> int:
+        """Returns the status. The list is read only so that its connection can be used again."""
+        async with (
+            self._client().stream("GET", "models") as response,
+            aclosing(response.aiter_raw()) as reads,  # type: ignore[type-var]
+        ):
+            async for _ in reads:
+                if response.num_bytes_downloaded > MAX_CHECK_BYTES:
+                    break
+        return response.status_code
+
     def _client(self) -> httpx.AsyncClient:
         for client, streams in self._streams.items():
             if streams < STREAMS_PER_CLIENT:
                 return client
+        headers = {"Accept-Encoding": "identity"}  # one compressed read can expand a thousandfold
+        if self._key:
+            headers["Authorization"] = f"Bearer {self._key}"
         client = httpx.AsyncClient(
             base_url=f"{self.url}/",
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            headers=headers,
             timeout=httpx.Timeout(None, connect=CONNECT_SECONDS),  # callers time the rest
             limits=httpx.Limits(max_connections=None, keepalive_expiry=30),
             verify=self._tls,

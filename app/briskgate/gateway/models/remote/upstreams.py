@@ -3,12 +3,10 @@
 import asyncio
 import time
 from functools import partial
-from typing import Any
-
-import msgspec
 
 from briskgate.errors import OverloadedError, UnavailableError
 from briskgate.gateway.models.remote.attempt import Attempt, Reader
+from briskgate.gateway.models.remote.request_body import EncodedBody
 from briskgate.gateway.models.remote.upstream import MAX_FAILURES, Upstream
 from briskgate.settings import ModelEntry
 from briskgate.telemetry.metrics import Metrics
@@ -48,7 +46,7 @@ class Upstreams:
         await asyncio.gather(*(each.close() for each in self.members))
 
     async def stream(
-        self, path: str, body: dict[str, Any], headers: dict[str, str], reader: Reader
+        self, path: str, body: EncodedBody, headers: dict[str, str], reader: Reader
     ) -> None:
         """Returns once the reader has a whole reply. After its first event nothing is retried."""
         tried: list[Upstream] = []
@@ -56,7 +54,7 @@ class Upstreams:
         cause = ""
         for _ in range(len(self.members) + EXTRA_ATTEMPTS):
             upstream = await self._choose(tried)
-            content = msgspec.json.encode(body | {"model": upstream.model})
+            content = body.for_model(upstream.model)
             attempt = Attempt(upstream, reader, self._silence_seconds)
             try:
                 if await attempt.run(path, content, headers):

@@ -1,25 +1,46 @@
 """Tries schemas out in processes of their own, which can be killed if one takes too long."""
 
 import asyncio
+import logging
 import math
-import sys
-from asyncio.subprocess import DEVNULL, PIPE, Process
+from collections import defaultdict
+from dataclasses import dataclass, field
 
-import msgspec
 from cachetools import TLRUCache
 
-from briskgate.errors import InvalidRequestError, OverloadedError
+from briskgate.errors import GenerationError, InvalidRequestError, OverloadedError
+from briskgate.fairness import FairSemaphore
+from briskgate.gateway.offload import offload
+from briskgate.gateway.prompt.structure.check_process import CheckerDiedError, CheckProcess
 from briskgate.hashing import digest
 
-COMMAND = [sys.executable, "-P", "-m", "briskgate.gateway.prompt.structure.check"]
+log = logging.getLogger(__name__)
+
 QUICK_SECONDS = 0.2
 CHECK_SECONDS = 2.0
-QUICK_PROCESSES = 4
-SLOW_PROCESSES = 2
+# Each of these is for one tenant.
+QUICK_PROCESSES = 3
+SLOW_PROCESSES = 1
 MAX_PENDING = 128
 REMEMBERED = 4096
+
 TOO_SLOW = f"it takes over {CHECK_SECONDS:g} s to compile"
-FORGIVEN_SECONDS = 30  # a busy machine may have been to blame
+TOO_LARGE = "it is too large to compile"
+FORGIVEN_SECONDS = 30  # for those two, since the state of the machine may have been to blame
+
+
+def _remember_until(_key: str, problem: str, now: float) -> float:
+    return now + FORGIVEN_SECONDS if problem in (TOO_SLOW, TOO_LARGE) else math.inf
+
+
+@dataclass
+class _Memory:
+    """One tenant's schemas, by their digests. A sound schema has the problem ""."""
+
+    problems: TLRUCache[str, str] = field(
+        default_factory=lambda: TLRUCache(REMEMBERED, _remember_until)
+    )
+    pending: dict[str, asyncio.Task[str]] = field(default_factory=dict)
 
 
 class SchemaChecker:
@@ -27,85 +48,73 @@ class SchemaChecker:
     queue only behind each other. A check goes on if its request leaves, for the next to use."""
 
     def __init__(self) -> None:
-        # By the schema's digest. A sound schema has the problem "".
-        self._problems: TLRUCache[str, str] = TLRUCache(REMEMBERED, _remember_until)
-        self._pending: dict[str, asyncio.Task[str]] = {}
-        self._idle: list[Process] = []
+        self._memories = defaultdict[str, _Memory](_Memory)
+        self._idle: list[CheckProcess] = []
         self._lanes = {
-            QUICK_SECONDS: asyncio.Semaphore(QUICK_PROCESSES),
-            CHECK_SECONDS: asyncio.Semaphore(SLOW_PROCESSES),
+            QUICK_SECONDS: FairSemaphore(QUICK_PROCESSES),
+            CHECK_SECONDS: FairSemaphore(SLOW_PROCESSES),
         }
 
-    async def check(self, rules: dict[str, str]) -> None:
+    async def check(self, tenant: str, rules: dict[str, str]) -> None:
         """Raises InvalidRequestError for the first that llguidance cannot compile."""
-        for field, rule in rules.items():
-            if (problem := self._problems.get(key := digest(rule))) is None:
-                if key not in self._pending:
-                    if len(self._pending) == MAX_PENDING:
-                        raise OverloadedError("Too many new schemas at once.", code="queue_full")
-                    self._pending[key] = asyncio.create_task(self._settle(key, rule))
-                problem = await asyncio.shield(self._pending[key])
-            if problem:
-                message = f"{field}: the schema cannot be used: {problem}."
-                raise InvalidRequestError(message, param=field, code="invalid_json_schema")
+        for param, rule in rules.items():
+            if problem := await self._find_problem(tenant, await offload(digest, rule), rule):
+                message = f"{param}: the schema cannot be used: {problem}."
+                raise InvalidRequestError(message, param=param, code="invalid_json_schema")
 
     async def close(self) -> None:
-        for task in self._pending.values():
+        pending = [task for memory in self._memories.values() for task in memory.pending.values()]
+        for task in pending:
             task.cancel()
-        await asyncio.gather(*self._pending.values(), return_exceptions=True)
+        await asyncio.gather(*pending, return_exceptions=True)
         while self._idle:
-            await _end(self._idle.pop())
+            await self._idle.pop().end()
 
-    async def _settle(self, key: str, rule: str) -> str:
+    async def _find_problem(self, tenant: str, key: str, rule: str) -> str:
+        memory = self._memories[tenant]
+        if (problem := memory.problems.get(key)) is not None:
+            return problem
+        if key not in memory.pending:
+            if len(memory.pending) == MAX_PENDING:
+                raise OverloadedError("Too many new schemas at once.", code="queue_full")
+            memory.pending[key] = asyncio.create_task(self._settle(tenant, key, rule))
+        return await asyncio.shield(memory.pending[key])
+
+    async def _settle(self, tenant: str, key: str, rule: str) -> str:
+        memory = self._memories[tenant]
         try:
             for seconds, lane in self._lanes.items():
-                async with lane:
-                    if (problem := await self._try_out(rule, seconds)) != TOO_SLOW:
+                async with lane.turn(tenant):
+                    if (problem := await self._try_twice(rule, seconds)) != TOO_SLOW:
                         break
         finally:
-            del self._pending[key]
-        self._problems[key] = problem
+            del memory.pending[key]
+        memory.problems[key] = problem
         return problem
 
-    async def _try_out(self, rule: str, seconds: float) -> str:
-        self._idle = [each for each in self._idle if each.returncode is None]
-        is_new = not self._idle
-        answer = b""
-        process = await _start() if is_new else self._idle.pop()
+    async def _try_twice(self, rule: str, seconds: float) -> str:
+        """A death is blamed on the schema only if it exhausts a new process too."""
+        self._idle = [each for each in self._idle if each.is_alive]
         try:
-            if is_new:
-                await _ask(process, '""')  # so that its imports are not timed
-            async with asyncio.timeout(seconds):
-                answer = await _ask(process, rule)
+            return await self._try_out(rule, seconds, self._idle.pop() if self._idle else None)
+        except CheckerDiedError as first:
+            was_exhausted = first.is_exhausted
+        try:
+            return await self._try_out(rule, seconds, None)
+        except CheckerDiedError as second:
+            if was_exhausted and second.is_exhausted:
+                return TOO_LARGE
+            log.error("The schema checker failed twice: %s", second)
+            raise GenerationError(
+                "The schema could not be checked. The server's log has the cause.",
+                code="checker_failed",
+            ) from None
+
+    async def _try_out(self, rule: str, seconds: float, idle: CheckProcess | None) -> str:
+        process = idle or await CheckProcess.start()
+        try:
+            problem = await process.find_problem(rule, seconds)
         except TimeoutError:
             return TOO_SLOW
-        finally:
-            if answer:
-                self._idle.append(process)
-            else:
-                await _end(process)
-        return msgspec.json.decode(answer, type=str) if answer else "it is too large to compile"
-
-
-def _remember_until(_key: str, problem: str, now: float) -> float:
-    return now + FORGIVEN_SECONDS if problem == TOO_SLOW else math.inf
-
-
-async def _start() -> Process:
-    return await asyncio.create_subprocess_exec(
-        *COMMAND, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, start_new_session=True
-    )
-
-
-async def _ask(process: Process, rule: str) -> bytes:
-    """Empty if the process has died."""
-    if not (process.stdin and process.stdout) or process.stdin.is_closing():
-        return b""
-    process.stdin.write(f"{rule}\n".encode())
-    return await process.stdout.readline()
-
-
-async def _end(process: Process) -> None:
-    if process.returncode is None:
-        process.kill()
-    await process.wait()
+        self._idle.append(process)
+        return problem

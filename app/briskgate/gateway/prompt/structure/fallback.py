@@ -1,6 +1,7 @@
 """Tools for a template that has none: all of it becomes plain text in ordinary messages."""
 
 import json
+from itertools import groupby
 from typing import Any
 
 from briskgate.gateway.prompt.structure.syntax import CallSyntax
@@ -24,17 +25,12 @@ Its result comes back in <tool_response>. When you need no tool, answer in plain
 def as_plain_messages(messages: list[Json], tools: list[Json], *, has_system: bool) -> list[Json]:
     """`has_system` says whether the template takes a system message."""
     plain: list[Json] = []
-    for before, message in zip([{}, *messages], messages, strict=False):
-        if message["role"] == "tool":
-            result = f"<tool_response>{message['content']}</tool_response>"
-            if before.get("role") == "tool":  # some templates insist that roles alternate
-                result = f"{plain.pop()['content']}\n{result}"
-            plain.append({"role": "user", "content": result})
-        elif calls := message.get("tool_calls"):
-            content = message["content"] + "".join(_spell(call["function"]) for call in calls)
-            plain.append({"role": "assistant", "content": content})
+    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+        if are_results:  # they become one message, since some templates insist that roles alternate
+            results = (f"<tool_response>{each['content']}</tool_response>" for each in run)
+            plain.append({"role": "user", "content": "\n".join(results)})
         else:
-            plain.append(message)
+            plain += map(_with_calls_spelled, run)
     if not tools:
         return plain
 
@@ -46,6 +42,13 @@ def as_plain_messages(messages: list[Json], tools: list[Json], *, has_system: bo
     if has_system:
         return [{"role": "system", "content": text}, *plain]
     return [first | {"content": f"{text}\n\n{first['content']}"}, *rest]
+
+
+def _with_calls_spelled(message: Json) -> Json:
+    if not (calls := message.get("tool_calls")):
+        return message
+    content = message["content"] + "".join(_spell(call["function"]) for call in calls)
+    return {"role": "assistant", "content": content}
 
 
 def _spell(function: Json) -> str:
