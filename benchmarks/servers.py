@@ -22,7 +22,9 @@ class Timing(NamedTuple):
 
 class Replica:
     def __init__(self, pid: int, http: httpx.Client) -> None:
-        self._pid, self.http, self.port = pid, http, http.base_url.port or 80
+        self.pid = pid
+        self.http = http
+        self.port = http.base_url.port or 80
 
     def chat(self, text: str, **fields: Any) -> Timing:
         """Streamed, and past the response cache."""
@@ -52,11 +54,11 @@ class Replica:
 
     def cpu_seconds(self) -> float:
         """Of the gateway alone."""
-        return sum(psutil.Process(self._pid).cpu_times()[:2])
+        return sum(psutil.Process(self.pid).cpu_times()[:2])
 
     def megabytes(self) -> float:
         """Of the gateway and its workers, not counting the mapped weights and libraries."""
-        gateway = psutil.Process(self._pid)
+        gateway = psutil.Process(self.pid)
         memories = [each.memory_info() for each in (gateway, *gateway.children())]
         return float(sum(each.rss - getattr(each, "shared", 0) for each in memories)) / 2**20
 

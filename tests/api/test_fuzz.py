@@ -1,7 +1,12 @@
+import os
 import re
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
+
+from tests.support.mutations import mutants
 
 
 def test_no_request_made_from_the_openapi_document_gets_a_5xx(replica, tmp_path):
@@ -16,3 +21,73 @@ def test_no_request_made_from_the_openapi_document_gets_a_5xx(replica, tmp_path)
     assert int(re.search(r"(\d+) generated", done.stdout)[1]) > 500
     assert server.metric("requests_total", outcome="completed") > 20
     assert "Traceback" not in server.log
+
+
+SCHEMA = {"type": "object", "properties": {"a": {"type": "integer", "minimum": 0, "maximum": 9}}}
+FUNCTION = {"name": "f", "description": "F", "parameters": SCHEMA, "strict": True}
+CALL = {"id": "c", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
+COMMON = {
+    "seed": 1,
+    "temperature": 0.5,
+    "top_k": 3,
+    "stop": ["x"],
+    "logit_bias": {"9": 1},
+    "priority": 1,
+    "early_stop": {"sentences": 2, "regex": "z+", "deadline_ms": 60_000},
+    "stream": False,
+}
+CHAT = COMMON | {
+    "messages": [
+        {"role": "system", "content": [{"type": "text", "text": "S"}]},
+        {"role": "assistant", "content": None, "tool_calls": [CALL]},
+        {"role": "tool", "tool_call_id": "c", "content": "1"},
+        {"role": "user", "content": "hi", "name": "u"},
+    ],
+    "tools": [{"type": "function", "function": FUNCTION}],
+    "tool_choice": {
+        "type": "allowed_tools",
+        "allowed_tools": {"mode": "auto", "tools": [{"function": {"name": "f"}}]},
+    },
+    "prediction": {"type": "content", "content": "hi"},
+    "conversation": {"id": "fuzz"},
+    "logprobs": True,
+    "max_tokens": 2,
+}
+ITEMS = [
+    {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"},
+    {"type": "function_call_output", "call_id": "c", "output": "1"},
+    {"role": "user", "content": [{"type": "input_text", "text": "hi"}]},
+]
+RESPONSE = {
+    "input": ITEMS,
+    "instructions": "S",
+    "tools": [{"type": "function", **FUNCTION}],
+    "tool_choice": {"type": "function", "name": "f"},
+    "text": {"format": {"type": "json_schema", "name": "n", "schema": SCHEMA}},
+    "metadata": {"a": "b"},
+    "max_output_tokens": 2,
+    "stream": True,
+}
+BODIES = {
+    "chat/completions": CHAT,
+    "prefill": CHAT,
+    "completions": COMMON | {"prompt": [[9, 9], [10]], "n": 2, "echo": True, "max_tokens": 2},
+    "responses": RESPONSE,
+    "conversations": {"items": ITEMS, "metadata": {"a": "b"}},
+}
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 160))
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_no_mutation_of_a_sound_body_is_the_servers_fault(scripted_server, path):
+    http = scripted_server.http
+    assert http.post(f"/v1/{path}", json=BODIES[path]).is_success
+    statuses = set()
+    for body in mutants(BODIES[path], ROUNDS):
+        response = http.post(f"/v1/{path}", content=body)
+        is_late = response.status_code == 503 and "deadline" in response.text
+        assert response.status_code < 500 or is_late, (body, response.text)
+        assert "Internal error" not in response.text, body
+        statuses.add(response.status_code)
+    assert statuses >= {200, 400}
+    assert "Traceback" not in scripted_server.log

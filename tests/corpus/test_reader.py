@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import os
 
 import pytest
 from hypothesis import given, settings
@@ -10,6 +11,7 @@ from briskgate.corpus.prose import PIECE_BYTES
 from briskgate.corpus.reader import SAMPLE, read_records
 from briskgate.corpus.selection import split
 from briskgate.errors import StartupError
+from tests.support.mutations import mutated_bytes, mutated_values
 
 PAIRS = [("Hi; there, you", 'Say "café"'), ("Two\nlines\u2028🦉", "3")]
 CSV = 'prompt,response\n"Hi; there, you","Say ""café"""\n"Two\nlines\u2028🦉",3\n'
@@ -159,3 +161,20 @@ def test_one_question_under_many_system_prompts_is_many_questions(tmp_path):
     rows = "".join(f"document {n},Sum up,{n}\n" for n in range(50))
     parts = split(read(tmp_path, "a.csv", f"system,prompt,response\n{rows}"), 0.1, seed=0)
     assert list(map(len, parts)) == [45, 5]
+
+
+@pytest.mark.parametrize("name", ["lines.jsonl", "array.json", "flat.json", "plain.csv"])
+def test_a_damaged_file_is_read_or_refused_with_its_name(name, tmp_path):
+    rounds = int(os.environ.get("FUZZ_ROUNDS", 160))
+    damaged = list(mutated_bytes(FORMS[name].encode(), rounds))
+    if name.endswith(".json"):
+        damaged += mutated_values(json.loads(FORMS[name]), rounds)
+    refusals = []
+    for content in damaged:
+        (tmp_path / name).write_bytes(content)
+        try:
+            assert read_records(tmp_path / name)
+        except StartupError as error:
+            refusals.append(str(error))
+    assert 0 < len(refusals) < len(damaged)
+    assert all(name in refusal for refusal in refusals)

@@ -91,3 +91,20 @@ def test_any_split_gives_the_same_text_and_calls(syntax, text, calls, size):
     assert "".join(part for part, _ in parts) + parser.finish() == text
     found = CallPiece.joined(piece for _, pieces in parts for piece in pieces)
     assert [(piece.name, piece.arguments) for piece in found] == calls
+
+
+@given(st.sampled_from([SYNTAXES[TAGGED], SYNTAXES[LISTED], fallback.SYNTAX]), st.data())
+def test_any_jumble_of_call_syntax_is_parsed_alike_however_it_is_split(syntax, data):
+    def parse(pieces):
+        parser = CallParser(syntax, ["f", "fg"], may_follow_text=may_follow_text)
+        parts = list(map(parser.feed, pieces))
+        calls = CallPiece.joined(piece for _, pieces in parts for piece in pieces)
+        return "".join(text for text, _ in parts) + parser.finish(), calls
+
+    fragments = [*syntax, f"{syntax.opening}f{syntax.middle}", *'fg{}"\\<[ ']
+    reply = "".join(data.draw(st.lists(st.sampled_from(fragments), max_size=20)))
+    may_follow_text = data.draw(st.booleans())
+    text, calls = parse([reply])
+    assert (text, calls) == parse(reply)
+    assert reply.startswith(text)
+    assert all(call.name in ("f", "fg") and call.arguments in reply for call in calls)

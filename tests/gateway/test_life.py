@@ -68,6 +68,21 @@ async def test_leaving_cancels_the_reply_and_charges_what_it_used(gateway, main)
     assert await tokens_taken(gateway) == pytest.approx(PROMPT_TOKENS + 20, abs=3)
 
 
+async def test_leaving_before_the_first_token_pays_for_the_prompt(gateway):
+    await enter(gateway, call("x" * 160))
+    assert await tokens_taken(gateway) == pytest.approx(PROMPT_TOKENS, abs=3)
+
+
+async def test_leaving_while_the_prompt_is_tokenized_pays_the_guess(gateway, main):
+    main.hang_at = "encode"
+    request = asyncio.create_task(enter(gateway, call("x" * 100)))
+    await main.is_hanging.wait()
+    request.cancel()
+    await asyncio.wait([request])
+    main.hang_at = None
+    assert await tokens_taken(gateway) == pytest.approx(30, abs=3)
+
+
 async def test_a_refused_request_costs_no_tokens_and_does_not_fall_back(gateway, main, spare):
     main.refusal = InvalidRequestError("No.")
     with pytest.raises(InvalidRequestError):

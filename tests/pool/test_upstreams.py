@@ -1,6 +1,8 @@
 import asyncio
+import itertools
 import json
 import signal
+import time
 
 import pytest
 
@@ -231,3 +233,25 @@ def test_without_its_upstream_a_gateway_starts_but_is_not_ready(front):
     server = front(f"http://127.0.0.1:{free_port()}")
     assert server.http.get("/ready").status_code == 503
     assert server.chat("hi").json()["error"]["code"] == "no_upstream"
+
+
+def test_an_endless_reply_is_cut_with_an_error(front, fake):
+    upstream = fake()
+    server = front(upstream.url)
+    event = f"data: {json.dumps(chunk('x' * 2**20))}\n\n".encode()
+    upstream.cues.append((200, {}, itertools.repeat(event)))
+    response = server.chat("hi", early_stop={"repetition": False})
+    assert response.status_code == 500
+    assert "its reply is over 64 MB" in response.text
+    assert text(server.chat("hi")) == "fake"
+
+
+def test_a_check_ends_however_slow_or_long_the_list_of_models_is(front, fake):
+    dripping = fake("dripping")
+    dripping.models = (time.sleep(0.2) or b" " for _ in itertools.count())
+    endless = fake("endless")
+    endless.models = itertools.repeat(b" " * 2**16)
+    server = front(dripping.url, endless.url)
+    upstreams = server.http.get("/status").json()["upstreams"]
+    assert [each["healthy"] for each in upstreams] == [False, True]
+    assert text(server.chat("hi")) == "endless"

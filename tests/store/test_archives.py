@@ -5,10 +5,12 @@ import sqlite3
 import pytest
 
 from briskgate.errors import StartupError
-from briskgate.store.contracts import StoreError
+from briskgate.store.contracts import READ_BYTES, StoreError
 from briskgate.store.redis.archive import RedisArchive
 from briskgate.store.redis.connection import Connection
-from briskgate.store.sqlite.archive import FILE_NAME, SqliteArchive
+from briskgate.store.sqlite import database
+from briskgate.store.sqlite.archive import ERASED_FIELDS, FILE_NAME, SqliteArchive
+from tests.support.waiting import until
 
 
 @pytest.fixture(params=["sqlite", "redis"])
@@ -16,9 +18,11 @@ async def open_archive(request, tmp_path):
     url = request.getfixturevalue("redis_server").url if request.param == "redis" else None
     archives = []
 
-    def open_archive(ttl=0):
+    def open_archive(ttl=0, **options):
         archives.append(
-            RedisArchive(Connection(url), "", ttl) if url else SqliteArchive(tmp_path, ttl)
+            RedisArchive(Connection(url), "", ttl, **options)
+            if url
+            else SqliteArchive(tmp_path, ttl, **options)
         )
         return archives[-1]
 
@@ -74,3 +78,79 @@ def test_a_file_that_cannot_be_read_is_left_as_it_is(tmp_path):
         with pytest.raises(StartupError, match=words):
             SqliteArchive(tmp_path, 0)
         assert path.read_bytes() == contents
+
+
+async def test_a_read_ends_with_the_value_that_takes_it_past_its_bytes(open_archive):
+    archive = open_archive()
+    value = b"x" * (READ_BYTES // 2)
+    await archive.write("k", None, {"head": b"1"} | dict.fromkeys("abcde", value))
+    assert await archive.read("k", list("a?bcde")) == [value, None, value, value]
+    assert await archive.read("k", list("de?")) == [value, value, None]
+
+
+async def test_usage_follows_writes_deletions_and_expiry_for_each_tenant(open_archive):
+    await open_archive().write("shop:old", None, {"head": b"1", "a": b"A" * 94})
+    archive = open_archive(counts_usage=True)
+    await archive.start()
+    await until(lambda: archive.usage("shop"), 100)  # though it was written with no quota set
+
+    await archive.write("shop:k", None, {"head": b"1", "a": b"A" * 94})
+    await archive.write("shops:k", None, {"head": b"1"})
+    await archive.write("shop:k", b"1", {"head": b"2", "a": b"A" * 44, "b": b"B" * 9})
+    assert [await archive.usage(each) for each in ("shop", "shops", "other")] == [160, 5, 0]
+    await archive.write("shop:k", b"2", {"head": b"3", "b": None})
+    await archive.write("shop:old", b"1", {"head": None})
+    assert await archive.usage("shop") == 50
+
+    brief = open_archive(0.05, counts_usage=True)
+    await brief.write("shop:k", b"3", {"head": b"4"})
+    await asyncio.sleep(0.06)
+    await brief.start()
+    await until(lambda: archive.usage("shop"), 0)
+
+
+async def test_a_full_redis_still_deletes(redis_server):
+    archive = RedisArchive(Connection(redis_server.url), "", 60, counts_usage=True)
+    await archive.write("t:k", None, {"head": b"1", "a": b"A", "b": b"B"})
+    redis_server.call("CONFIG", "SET", "maxmemory", 1)
+    assert await archive.write("t:k", b"1", {"head": b"2", "a": None})
+    assert await archive.read("t:k", ["head", "a", "b"]) == [b"2", None, b"B"]
+    assert await archive.write("t:k", b"2", {"head": None})
+    assert redis_server.call("KEYS", "history:*") == []
+    assert await archive.usage("t") == 0
+    await archive.close()
+
+
+async def test_a_reader_of_the_file_holds_up_no_write_and_the_text_goes_when_it_does(
+    tmp_path, monkeypatch
+):
+    async def is_on_disk():
+        return any(b"secret" in file.read_bytes() for file in tmp_path.iterdir())
+
+    monkeypatch.setattr(database, "SCRUB_RETRY_SECONDS", 0.02)
+    monkeypatch.setattr(database, "WRITE_WAIT_MS", 600_000)  # a wait for the reader would hang
+    archive = SqliteArchive(tmp_path, 0)
+    await archive.write("k", None, {"head": b"1", "a": b"secret"})
+    with contextlib.closing(sqlite3.connect(tmp_path / FILE_NAME)) as reader:
+        reader.execute("BEGIN")
+        reader.execute("SELECT * FROM fields").fetchall()
+        async with asyncio.timeout(30):
+            assert await archive.write("k", b"1", {"head": None})
+            assert await archive.write("other", None, {"head": b"1"})
+        assert await is_on_disk()
+    await until(is_on_disk, False)
+    await archive.close()
+
+
+async def test_other_writes_go_on_while_a_long_document_is_erased(tmp_path):
+    archive = SqliteArchive(tmp_path, 0)
+    fields = dict.fromkeys(map(str, range(5 * ERASED_FIELDS)), b"x")
+    await archive.write("long", None, {"head": b"1"} | fields)
+    erasing = asyncio.create_task(archive.write("long", b"1", {"head": None}))
+    await until(lambda: archive.read("long", ["head", "9"]), [None, None], pause=0)
+    assert await archive.write("other", None, {"head": b"1"})
+    assert not erasing.done()
+    assert await erasing
+    await archive.close()
+    with contextlib.closing(sqlite3.connect(tmp_path / FILE_NAME)) as db:
+        assert db.execute("SELECT key FROM fields").fetchall() == [("other",)]

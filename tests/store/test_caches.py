@@ -7,6 +7,7 @@ from briskgate.errors import StartupError
 from briskgate.store.redis.cache import RedisCache
 from briskgate.store.redis.connection import Connection
 from briskgate.store.sqlite.cache import FILE_NAME, SqliteCache
+from tests.support.waiting import until
 
 BUDGET = 1000
 
@@ -125,3 +126,24 @@ def test_a_bad_redis_url_is_not_quoted(url):
     with pytest.raises(StartupError, match="should look like") as raised:
         Connection(url)
     assert "secret" not in str(raised.value)
+
+
+async def test_a_sqlite_file_damaged_past_its_header_is_replaced_while_in_use(tmp_path, caplog):
+    store = SqliteCache(tmp_path, 2**20, 60)
+    for n in range(50):
+        await store.put(str(n), bytes(2000))
+    await store.close()
+    (path,) = tmp_path.glob("*.sqlite3")
+    with path.open("r+b") as file:
+        file.seek(4096)
+        file.write(b"\xff" * 4 * 4096)
+
+    async def round_trip():
+        await store.put("new", b"value")
+        return await store.get("new")
+
+    store = SqliteCache(tmp_path, 2**20, 60)
+    assert await store.get("7") is None
+    await until(round_trip, b"value")
+    assert caplog.text.count("was damaged") == 1
+    await store.close()

@@ -64,7 +64,7 @@ class ManualBackend(Backend):
     def submit(self, job, encoded):
         if self.refusal:
             raise self.refusal
-        generation = Generation(job.request.choices, due=job.due)
+        generation = Generation(job.request.choices, prompt_tokens=PROMPT_TOKENS, due=job.due)
         self.jobs.append(job)
         self.pipelines.append(Pipeline(job.request, generation))
         return generation

@@ -1,3 +1,4 @@
+import asyncio
 import time
 
 
@@ -8,3 +9,10 @@ def eventually(condition, seconds=30):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
     return result
+
+
+async def until(read, expected, pause=0.01):
+    """Like `eventually`, for a coroutine function that is to return this."""
+    async with asyncio.timeout(30):
+        while await read() != expected:  # noqa: ASYNC110
+            await asyncio.sleep(pause)

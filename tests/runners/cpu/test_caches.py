@@ -59,7 +59,7 @@ def test_a_file_cut_short_or_with_any_byte_changed_is_packed_again(tmp_path, cap
         path.write_bytes(damaged)
         weights, digest = open_weights(tmp_path, "x", lambda _: iter(ARRAYS))
         assert all(np.array_equal(weights[name], array) for name, array in ARRAYS)
-        assert (digest, caplog.text.count("damaged")) == (first, count)
+        assert (digest, caplog.text.count("is damaged")) == (first, count)
 
 
 def test_a_damaged_note_of_a_digest_is_made_again(tmp_path, caplog):
@@ -69,7 +69,7 @@ def test_a_damaged_note_of_a_digest_is_made_again(tmp_path, caplog):
     for damaged in (b"0" * 64 + note.read_bytes()[64:], b"\xff" * 97):
         note.write_bytes(damaged)
         assert file_digest(file, tmp_path) == sound
-    assert caplog.text.count("damaged") == 2
+    assert caplog.text.count("is damaged") == 2
 
 
 @pytest.fixture
@@ -126,7 +126,7 @@ def test_damaged_kernels_are_compiled_again(cache_dir, tmp_path, caplog):
             code.seek(file.stat().st_size // 4)
             code.write(b"\xcc" * 64)
     assert compiler.load_kernels(tmp_path).stats.cache_hits.total() == 1
-    assert caplog.text.count("damaged") == 1
+    assert caplog.text.count("is damaged") == 1
     assert not all(b"\xcc" * 64 in file.read_bytes() for file in files)
 
 

@@ -242,6 +242,6 @@ def _decode(value: bytes, kind: type[Result]) -> Result | None:
     """None if it is damaged."""
     try:
         return msgspec.json.decode(value, type=kind)
-    except ValueError as error:  # which includes bytes that are not UTF-8
+    except (ValueError, RecursionError) as error:  # the first includes bytes that are not UTF-8
         log.error("A stored %s cannot be read: %s", kind.__name__, error)
         return None

@@ -138,6 +138,6 @@ def _retry_after(response: httpx.Response) -> float | None:
 def _describe(body: bytes) -> tuple[str, str | None]:
     """The message, and the one code that clients act on."""
     text = body.decode(errors="replace")
-    with contextlib.suppress(ValueError, LookupError, TypeError):
+    with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
         text = str(msgspec.json.decode(body)["error"]["message"])
     return text, "context_length_exceeded" if b"context_length_exceeded" in body else None

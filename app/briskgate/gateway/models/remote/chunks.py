@@ -115,7 +115,7 @@ _decoder = msgspec.json.Decoder(Chunk)
 def read_chunk(data: bytes) -> Chunk:
     try:
         chunk = _decoder.decode(data)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise upstream_failure(f"it sent a chunk that cannot be read ({error})") from None
     if error_ := chunk.error:
         message = error_.get("message") if isinstance(error_, dict) else error_
