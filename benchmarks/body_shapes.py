@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from briskgate.api.body import MAX_KEYS
+
 Json = dict[str, Any]
 Body = Callable[[int], Json]  # from a count of its repeated element
 
@@ -56,7 +58,9 @@ def call_items(count: int) -> list[Json]:
 
 
 def keys(count: int) -> Json:
-    return {f"{n:x}": 0 for n in range(count)}
+    """In as few objects as the limit allows."""
+    starts = range(0, count, MAX_KEYS)
+    return {f"{at}": {f"{n:x}": 0 for n in range(at, min(count, at + MAX_KEYS))} for at in starts}
 
 
 CHATS: dict[str, tuple[Body, int]] = {
@@ -68,7 +72,7 @@ CHATS: dict[str, tuple[Body, int]] = {
     "results": (results, 8191),
     "tools": (lambda n: {"messages": [HI], "tools": [{"function": f} for f in functions(n)]}, 128),
     "keys": (lambda n: {"messages": [HI]} | keys(n), BYTES // 10),
-    "keys in a message": (lambda n: {"messages": [HI | keys(n)]}, BYTES // 10),
+    "fields": (lambda n: {"messages": [HI]} | keys(n)["0"], MAX_KEYS - 9),
     "numbers": (lambda n: {"messages": [HI], "unknown": [0.5] * n}, BYTES // 4),
     "prediction": (
         lambda n: {"messages": [HI], "prediction": {"type": "content", "content": prose(n)}},
@@ -91,7 +95,7 @@ CHATS: dict[str, tuple[Body, int]] = {
 COMPLETIONS: dict[str, tuple[Body, int]] = {
     "one text": (lambda n: {"prompt": prose(n), "echo": True}, BYTES),
     "token ids": (lambda n: {"prompt": [9] * n}, BYTES // 2),
-    "prompts": (lambda n: {"prompt": [f"{p} {prose(8000)}" for p in range(n)]}, 128),
+    "128 prompts": (lambda n: {"prompt": [f"{p} {prose(8000)}" for p in range(n)]}, 128),
 }
 ITEMS: dict[str, tuple[Callable[[int], list[Json]], int]] = {
     "messages": (lambda n: list(messages(n)["messages"]), 8192),
@@ -122,7 +126,8 @@ def _shapes() -> dict[str, Shape]:
             ("responses", RESPONSES),
         ):
             for name, (body, most) in bodies.items():
-                shapes[f"{path}, {model}: {name}"] = Shape(path, _with(body, model=model), most)
+                if model == "local" or "128" not in name:  # the fake upstream gives one choice
+                    shapes[f"{path}, {model}: {name}"] = Shape(path, _with(body, model=model), most)
     stored = {"model": "remote", "conversation": "CONVERSATION", "truncation": "auto"}
     for name in ("one text", "messages", "parts", "calls"):
         body, most = CHATS[name]

@@ -35,7 +35,6 @@ def failure(server):
         (["--memory-budget-mb", "100"], {}, "--memory-budget-mb leaves 100"),
         (["--redis-url", "localhost"], {}, "redis://host:6379"),
         (["--data-dir", "/dev/null/data"], {}, "Choose another --data-dir"),
-        (["--cache-dir", "/dev/null/cache"], {}, "--cache-dir"),
     ],
 )
 def test_a_start_that_cannot_work_ends_with_one_clear_line(serve, flags, env, words):

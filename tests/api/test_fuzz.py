@@ -13,6 +13,10 @@ def test_no_request_made_from_the_openapi_document_gets_a_5xx(replica, tmp_path)
     server = replica()
     options = "--checks not_a_server_error --phases coverage,fuzzing --max-examples 25 --seed 1"
     options += " --exclude-path /debug/profile"  # which takes as many seconds as it is asked to
+    # The document allows a deadline of 1 ms, and 503 is the right answer to that.
+    (tmp_path / "schemathesis.toml").write_text(
+        '[checks.not_a_server_error]\nexpected-statuses = ["2xx", "3xx", "4xx", "503"]'
+    )
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json"]
     done = subprocess.run(
         [*command, *options.split()], cwd=tmp_path, capture_output=True, text=True
@@ -20,6 +24,7 @@ def test_no_request_made_from_the_openapi_document_gets_a_5xx(replica, tmp_path)
     assert done.returncode == 0, done.stdout[-6000:]
     assert int(re.search(r"(\d+) generated", done.stdout)[1]) > 500
     assert server.metric("requests_total", outcome="completed") > 20
+    assert server.metric("requests_total", outcome="failed") == 0
     assert "Traceback" not in server.log
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from briskgate.api.body import MAX_NESTING
-from tests.support.server import CHAT, COMPLETIONS, user
+from tests.support.server import CHAT, COMPLETIONS, text, user
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 
@@ -81,6 +81,9 @@ def test_completion_fields_that_cannot_be_honoured(scripted_server, fields):
         b"",
         b"[]",
         pytest.param(b'{"prompt": "hi", "x": [%b1]}' % (b"[]," * 200_000), id="many lists"),
+        pytest.param(
+            b'{"prompt": "hi", "x": {%b"a": 1}}' % (b'"a" : {"}": 1},' * 20_000), id="many keys"
+        ),
         b'{"prompt": "hi"',
         b'{"prompt": "\xff"}',
         b'{"prompt": "hi", "temperature": NaN}',
@@ -93,6 +96,10 @@ def test_completion_fields_that_cannot_be_honoured(scripted_server, fields):
 def test_bad_json(scripted_server, body):
     refusal(scripted_server.http.post(COMPLETIONS, content=body))
     assert "Traceback" not in scripted_server.log
+
+
+def test_brackets_and_colons_in_text_count_towards_no_limit(scripted_server):
+    assert text(scripted_server.chat("hi", user='\\"{[:' * 200_001)) == "hi"
 
 
 def test_nesting_has_the_stated_limit(scripted_server):

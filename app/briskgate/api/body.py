@@ -1,5 +1,6 @@
 """Reads a request body within its limits, and says exactly what is wrong with a bad one."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -15,7 +16,10 @@ from briskgate.validation import field_path
 
 Body = TypeVar("Body", bound=pydantic.BaseModel)
 MAX_NESTING = 200  # the parser's own limit
-MAX_BRACKETS = 200_000  # building that many lists would hold up every stream
+# The parser holds the GIL throughout, so building more than these would hold up every stream.
+MAX_CONTAINERS = 200_000
+MAX_KEYS = 20_000  # of one object
+STRUCTURE = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|([{}[:])', re.DOTALL)  # a string is passed over
 
 
 async def read_body(request: Request, schema: type[Body]) -> Body:
@@ -64,11 +68,14 @@ async def _read(request: Request, limit: int) -> bytes:
 
 def _parse(raw: bytes) -> object:
     """Refuses NaN, and half a surrogate pair, which could be neither hashed nor tokenized."""
-    if raw.count(b"[") + raw.count(b"{") > MAX_BRACKETS:
-        raise InvalidRequestError(f"The body has over {MAX_BRACKETS:,} opening brackets.")
+    containers = raw.count(b"[") + raw.count(b"{")  # at most, since some are in strings
+    keys = raw.count(b":")
+    if containers > MAX_CONTAINERS or keys > MAX_KEYS:
+        _check_counts(raw)
+    do_keys_repeat = keys < 8 * containers  # caching halves the time if so, and else doubles it
     try:
         text = raw.removeprefix(b"\xef\xbb\xbf") or b"{}"
-        body = pydantic_core.from_json(text, allow_inf_nan=False)
+        body = pydantic_core.from_json(text, allow_inf_nan=False, cache_strings=do_keys_repeat)
     except ValueError as error:
         if "recursion" in str(error):
             raise InvalidRequestError(f"The body nests over {MAX_NESTING} levels deep.") from None
@@ -76,3 +83,22 @@ def _parse(raw: bytes) -> object:
     if not isinstance(body, dict):
         raise InvalidRequestError("The body must be a JSON object.")
     return body
+
+
+def _check_counts(raw: bytes) -> None:
+    containers = 0
+    keys = [0]  # of each object that is open
+    for match in STRUCTURE.finditer(raw):
+        mark = match[1]
+        if mark == b":":
+            keys[-1] += 1
+            if keys[-1] > MAX_KEYS:
+                raise InvalidRequestError(f"An object in the body has over {MAX_KEYS:,} keys.")
+        elif mark == b"}" and len(keys) > 1:
+            keys.pop()
+        elif mark in (b"{", b"["):
+            containers += 1
+            if containers > MAX_CONTAINERS:
+                raise InvalidRequestError(f"The body has over {MAX_CONTAINERS:,} opening brackets.")
+            if mark == b"{":
+                keys.append(0)

@@ -1,6 +1,5 @@
 """Sends a reply to its client, streamed or whole, and cancels it if the client leaves."""
 
-import asyncio
 import logging
 from collections.abc import Callable
 from typing import TypeVar
@@ -17,6 +16,7 @@ from briskgate.errors import RequestError
 from briskgate.gateway.call import Call
 from briskgate.gateway.events import Delta
 from briskgate.gateway.gateway import Gateway
+from briskgate.gateway.offload import on_thread
 from briskgate.gateway.reply import Reply
 
 log = logging.getLogger(__name__)
@@ -66,7 +66,8 @@ async def _collect(wire: WireFormat) -> Response:
     reply = wire.reply
     async for _ in reply.stream():
         pass
-    body = await _format(wire.whole, reply.completion().choices)
+    completion = await reply.completion()
+    body = await _format(wire.whole, completion.choices)
     return json_response(body, headers=_headers(reply))
 
 
@@ -99,5 +100,5 @@ def _headers(reply: Reply) -> dict[str, str]:
 
 async def _format(formatter: Callable[[list[Delta]], Result], deltas: list[Delta]) -> Result:
     if sum(len(delta.logprobs) for delta in deltas) > INLINE_LOGPROBS:
-        return await asyncio.to_thread(formatter, deltas)
+        return await on_thread(formatter, deltas)
     return formatter(deltas)

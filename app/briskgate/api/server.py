@@ -21,6 +21,7 @@ from briskgate.telemetry import logs
 log = logging.getLogger(__name__)
 
 UNREAD_SECONDS = 300  # after which the kernel drops a client that takes no more of its reply
+SWITCH_SECONDS = 0.001  # that the loop waits for the GIL, each time, while a thread is at work
 TICKS_PER_SECOND = 10  # uvicorn's
 
 
@@ -102,4 +103,5 @@ class Server(uvicorn.Server):
             raise
         gc.freeze()  # keeps later collections, which pause every stream, short
         gc.set_threshold(20_000)  # and rare: by default a burst of new streams sets off many
+        sys.setswitchinterval(SWITCH_SECONDS)
         self._on_ready()

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 Role = Literal["system", "user", "assistant", "tool"]
 
 
-class Text(msgspec.Struct, frozen=True, tag=True):
+class Text(msgspec.Struct, frozen=True, tag=True, gc=False):
     text: str
 
 
-class ToolCall(msgspec.Struct, frozen=True, tag=True):
+class ToolCall(msgspec.Struct, frozen=True, tag=True, gc=False):
     id: str
     name: str
     arguments: str  # JSON, unless the reply was cut short

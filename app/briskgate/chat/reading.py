@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
 from briskgate.chat.messages import Message, Part, Text, Tool, ToolCall
 from briskgate.errors import InvalidRequestError
@@ -85,8 +85,14 @@ class ChatToolCall(Schema):
     id: CallId
     function: CalledFunction
 
-    def to_call(self) -> ToolCall:
-        return ToolCall(self.id, self.function.name, self.function.arguments)
+
+def _read_call(given: object) -> ToolCall:
+    """A body can hold 100,000 calls, and so many live models would make long collections."""
+    call = ChatToolCall.model_validate(given)
+    return ToolCall(call.id, call.function.name, call.function.arguments)
+
+
+Call = Annotated[ToolCall, PlainValidator(_read_call, json_schema_input_type=ChatToolCall)]
 
 
 class ChatMessage(Schema):
@@ -95,7 +101,7 @@ class ChatMessage(Schema):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[list[str] | None, text_parts("text")] = None
     name: str | None = Field(default=None, max_length=256)
-    tool_calls: list[ChatToolCall] = Field(default_factory=list, max_length=MAX_TOOLS)
+    tool_calls: list[Call] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
     tool_call_id: CallId | None = None
 
     def to_message(self, index: int) -> Message:
@@ -109,7 +115,7 @@ class ChatMessage(Schema):
         if self.role == "assistant" and self.tool_calls:
             if parts == [Text("")]:  # clients send "" or null beside calls, and mean the same
                 parts = []
-            parts += [call.to_call() for call in self.tool_calls]
+            parts += self.tool_calls
         role = "system" if self.role == "developer" else self.role
         return Message(role, parts, self.name, self.tool_call_id if role == "tool" else None)
 

@@ -6,7 +6,9 @@ from typing import Literal, Protocol, Self
 
 from briskgate.errors import RequestError
 from briskgate.gateway.events import Completion, Delta, StopReason, Usage, merge
+from briskgate.gateway.offload import on_thread
 
+INLINE_DELTAS = 20_000
 Outcome = Literal["completed", "failed", "cancelled"]
 
 
@@ -92,6 +94,11 @@ class Generation:
 
     def completion(self) -> Completion:
         return Completion(merge(self.deltas), self.usage, self.dropped_turns)
+
+    async def whole_completion(self) -> Completion:
+        """Once it has ended. Many choices can have a million deltas between them."""
+        is_long = len(self.deltas) > INLINE_DELTAS
+        return await on_thread(self.completion) if is_long else self.completion()
 
     def _end(self, outcome: Outcome) -> None:
         self.outcome = outcome

@@ -80,12 +80,12 @@ class Reply:
         if self._generation.error:
             raise self._generation.error
 
-    def completion(self) -> Completion:
-        return self._generation.completion()
+    async def completion(self) -> Completion:
+        return await self._generation.whole_completion()
 
     def answer(self) -> Answer:
         """The reply so far, in the form that history keeps. Only for a reply with one choice."""
-        (choice,) = self.completion().choices or [Delta(0, "")]
+        (choice,) = self._generation.completion().choices or [Delta(0, "")]
         return Answer(
             response_id=self.response_id,
             model=self.model,

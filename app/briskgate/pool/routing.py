@@ -1,12 +1,11 @@
 """Forecasts when each worker would give a prompt its first token, and picks one."""
 
 import math
+from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import accumulate, takewhile
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
-
-from cachetools import LRUCache
 
 from briskgate.engine.forecast import Backlog
 from briskgate.pool.in_flight import InFlight
@@ -40,7 +39,7 @@ class Router:
         self._step_tokens = step_tokens
         self._max_batch = max_batch
         # The prefixes last sent to each worker: a guess at its KV cache, good enough to route by.
-        self._sent: WeakKeyDictionary[WorkerProcess, LRUCache[int, None]] = WeakKeyDictionary()
+        self._sent: WeakKeyDictionary[WorkerProcess, OrderedDict[int, None]] = WeakKeyDictionary()
         self._last = _Prompt([], "", [], {}, set())
 
     def choose(self, workers: Sequence[WorkerProcess], request: Generate) -> Route:
@@ -78,16 +77,15 @@ class Router:
             return
         self._last.sent_to.add(route.worker)
         self._last.known[route.worker] = len(route.prefixes)
-        if route.worker not in self._sent:
-            self._sent[route.worker] = LRUCache(self._kv_blocks)
-        sent = self._sent[route.worker]
+        sent = self._sent.setdefault(route.worker, OrderedDict())  # LRUCache is ten times slower
         for prefix in reversed(route.prefixes):  # so that a prompt's end is forgotten first
             sent[prefix] = None
+            sent.move_to_end(prefix)
+        for _ in range(len(sent) - self._kv_blocks):
+            sent.popitem(last=False)
 
     def _prefixes(self, request: Generate) -> list[int]:
-        size = self._size
-        prompt = request.prompt
-        blocks = (hash(tuple(prompt[i : i + size])) for i in range(0, len(prompt) - size + 1, size))
+        blocks = zip(*[iter(request.prompt)] * self._size, strict=False)  # the full ones
         return list(accumulate(blocks, lambda *pair: hash(pair), initial=hash(request.scope)))[1:]
 
     def _known(self, worker: WorkerProcess, prefixes: list[int], public: int) -> int:

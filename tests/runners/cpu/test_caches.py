@@ -81,7 +81,7 @@ def read_only(tmp_path, monkeypatch):
 
     def forbid(folder):
         def refuse(dir):
-            if dir.is_relative_to(folder):
+            if Path(dir).is_relative_to(folder):
                 raise OSError(errno.EROFS, "Read-only file system")
             return make_file(dir=dir)
 

@@ -23,9 +23,10 @@ def _list_prompts(value: object) -> list[Prompt]:
         if prompt in ("", []):
             raise ValueError("a prompt cannot be empty")
         if not isinstance(prompt, str):
-            if not isinstance(prompt, list) or set(map(type, prompt)) != {int}:
+            # Generators, since a built-in would keep the GIL through millions of ids.
+            if not isinstance(prompt, list) or any(type(id_) is not int for id_ in prompt):
                 raise ValueError("give a string, a list of token ids, or a list of either")
-            if min(prompt) < 0 or max(prompt) >= 2**31:
+            if not all(0 <= id_ < 2**31 for id_ in prompt):
                 raise ValueError("a token id is negative or beyond any vocabulary")
     return prompts
 

@@ -1,10 +1,10 @@
 """The request fields that several routes share."""
 
-import json
 import re
 from abc import abstractmethod
 from typing import Annotated, Any, Literal
 
+import msgspec
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
 from briskgate.api.openai.formats import ResponseFormatOption, TextFormatOption
@@ -187,7 +187,7 @@ class GenerationBody(Schema):
     def _extra(self) -> str | None:
         extra = {
             name: value
-            for name, value in (self.model_extra or {}).items()
+            for name, value in sorted((self.model_extra or {}).items())
             if name not in LABELS and name not in self.unsupported
         }
-        return json.dumps(extra, sort_keys=True) if extra else None
+        return msgspec.json.encode(extra).decode() if extra else None

@@ -92,7 +92,7 @@ class ResponseCache:
         try:
             await generation.wait()
             if self.stored and self._recent.get(key) is generation and _is_reusable(generation):
-                await self.stored.put(key, generation.completion())
+                await self.stored.put(key, await generation.whole_completion())
         finally:
             if self._recent.get(key) is generation:
                 del self._recent[key]

@@ -25,13 +25,13 @@ def new_id(prefix: str) -> str:
     return f"{prefix}_{secrets.token_hex(16)}"
 
 
-class StoredCall(msgspec.Struct, frozen=True):
+class StoredCall(msgspec.Struct, frozen=True, gc=False):
     id: str
     name: str
     arguments: str
 
 
-class Item(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Item(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     id: str = msgspec.field(default_factory=lambda: new_id("msg"))
     role: Literal["system", "developer", "user", "assistant", "tool"]
     parts: list[str]
