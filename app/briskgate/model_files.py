@@ -19,3 +19,7 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise StartupError(f"{path} should hold a JSON object.")
     return content
+
+
+def shard_names(index: Path) -> list[str]:
+    return sorted(set(read_json(index).get("weight_map", {}).values()))

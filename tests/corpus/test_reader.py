@@ -29,6 +29,12 @@ FORMS = {
     "array.json": json.dumps(CHATS, indent=2),
     "bare.jsonl": "\n".join(json.dumps(chat["messages"]) for chat in CHATS),
     "flat.json": json.dumps([{"Prompt": p, "completion": r, "id": [1]} for p, r in PAIRS]),
+    "sharegpt.json": json.dumps(
+        [
+            {"conversations": [{"from": "human", "value": p}, {"From": "GPT", "value": r}]}
+            for p, r in PAIRS
+        ]
+    ),
     "plain.csv": CSV,
     "semicolons.csv": CSV.replace('",', '";').replace("t,r", "t;r"),
     "tabs.txt": CSV.replace('",', '"\t').replace("t,r", "t\tr"),
@@ -89,7 +95,7 @@ def test_whatever_a_csv_writer_writes_is_read_back(tmp_path_factory, rows, delim
         ("a.jsonl", JSONL + '{"messages": [{"role": "bot"}]}', r"line 3: messages\[0\].role"),
         ("a.jsonl", JSONL + '{"prompt": "a"}', "line 3: it has no response"),
         ("a.jsonl", '{"prompt": "\\ud83e", "response": "b"}', "line 1: .*surrogate"),
-        ("a.jsonl", '{"conversations": []}', "line 1: a record should have messages"),
+        ("a.jsonl", '{"dialogue": []}', "line 1: a record should have messages"),
         ("a.jsonl", "[" * 100_000, "line 1: it is nested too deeply"),
         ("a.csv", CSV + "Well, hello,hi\n", "line 5: it has more cells"),
         ("a.csv", "prompt,response,notes\na,b,\nWell, hello,hi,\n", "line 3: it has more cells"),
@@ -163,7 +169,9 @@ def test_one_question_under_many_system_prompts_is_many_questions(tmp_path):
     assert list(map(len, parts)) == [45, 5]
 
 
-@pytest.mark.parametrize("name", ["lines.jsonl", "array.json", "flat.json", "plain.csv"])
+@pytest.mark.parametrize(
+    "name", ["lines.jsonl", "array.json", "flat.json", "sharegpt.json", "plain.csv"]
+)
 def test_a_damaged_file_is_read_or_refused_with_its_name(name, tmp_path):
     rounds = int(os.environ.get("FUZZ_ROUNDS", 160))
     damaged = list(mutated_bytes(FORMS[name].encode(), rounds))
@@ -178,3 +186,19 @@ def test_a_damaged_file_is_read_or_refused_with_its_name(name, tmp_path):
             refusals.append(str(error))
     assert 0 < len(refusals) < len(damaged)
     assert all(name in refusal for refusal in refusals)
+
+
+def test_sharegpt_with_a_system_prompt_and_tools(tmp_path):
+    turns = [
+        {"from": "human", "value": "Time?"},
+        {"from": "function_call", "value": '{"name": "now", "arguments": {"zone": "UTC"}}'},
+        {"from": "observation", "value": "12:00"},
+        {"from": "gpt", "value": "Noon."},
+    ]
+    given = {"conversations": turns, "system": "Be brief.", "tools": '[{"name": "now"}]'}
+    (record,) = read(tmp_path, "a.jsonl", json.dumps(given))
+    system, _, call, result, answer = record.messages
+    assert (system.content, record.tools[0].name, answer.content) == ("Be brief.", "now", "Noon.")
+    assert (call.calls[0].arguments, result.call_id) == ('{"zone": "UTC"}', call.calls[0].id)
+    with pytest.raises(StartupError, match=r"line 1: conversations\[0\] is from 'robot'"):
+        read(tmp_path, "b.jsonl", '{"conversations": [{"from": "robot", "value": "Hi"}]}')

@@ -164,3 +164,16 @@ def test_a_card_that_torch_has_no_code_for_is_named_and_passed_over(capability, 
     assert (chosen.devices, verdict in chosen.reason) == (["cpu"], True)
     with pytest.raises(StartupError, match=f"Tesla P40.*{verdict}.*Install a torch"):
         plan(MODEL, hardware, device="cuda")
+
+
+def test_an_fp8_checkpoint_is_sized_as_its_device_will_hold_it():
+    model = replace(MODEL, quantized_as="fp8", file_bytes=3_600_000_000, kernels_lack="it")
+    hopper = Hardware(64 * GB, [Gpu("cuda:0", 6 * GB, True, has_fp8=True)])
+    plans = [plan(model, hardware) for hardware in (hopper, cuda(24), cuda(6), CPU)]
+    assert [(each.devices[0], each.quantization, each.weight_bytes) for each in plans] == [
+        ("cuda:0", "fp8", model.file_bytes),
+        ("cuda:0", "none", 2 * model.parameters),
+        ("cpu", "none", 4 * model.parameters),
+        ("cpu", "none", 4 * model.parameters),
+    ]
+    assert "FP8 is widened" in plans[1].reason

@@ -4,19 +4,25 @@ import http.server
 import json
 import shutil
 import threading
+from pathlib import Path
 
 import numpy as np
 import peft
 import pytest
+import sentencepiece
 import torch
 import transformers
+from huggingface_hub.utils import filter_repo_objects
 from tokenizers import Tokenizer
 
+from benchmarks.local import DEFAULTS
 from briskgate.errors import StartupError
 from briskgate.gateway.prompt.model_text import read_text_files
-from briskgate.protocol import Source
+from briskgate.protocol import Load, Source
+from briskgate.runners.checkpoint import Checkpoint
 from briskgate.runners.download import find_model
-from tests.support.tiny_models import all_logits, load_runner, random_tokens, write_model
+from briskgate.runners.source import prepare
+from tests.support.tiny_models import VOCAB, all_logits, load_runner, random_tokens, write_model
 from tests.support.tokenizers import TEMPLATE, write_byte_level
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -115,3 +121,56 @@ def test_the_hubs_refusals_get_one_clear_line(code, words, serve, tmp_path):
     assert any("/v2" in path for path in paths)
     assert words in server.log.splitlines()[-1]
     assert "Traceback" not in server.log
+
+
+def test_shards_are_fetched_by_the_names_in_the_index(tmp_path, monkeypatch):
+    hub = write_model(tmp_path / "hub", shard="50KB")
+    index = hub / "model.safetensors.index.json"
+    index.write_text(index.read_text().replace('"model-0', '"weights[a]-0'))
+    for shard in hub.glob("model-0*"):
+        shard.rename(hub / shard.name.replace("model-", "weights[a]-"))
+    (hub / "consolidated.safetensors").touch()
+    (local := tmp_path / "local").mkdir()
+
+    def download(_, revision, allow_patterns):
+        for name in filter_repo_objects(
+            [each.name for each in hub.iterdir()], allow_patterns=allow_patterns
+        ):
+            shutil.copy(hub / name, local)
+        return local
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert len(Checkpoint(find_model("a/b")).files) > 2
+    assert not (local / "consolidated.safetensors").exists()
+
+
+def test_gguf_gets_a_message_that_names_what_to_use(tmp_path, monkeypatch):
+    (tmp_path / "model-Q4_K_M.gguf").touch()
+    (empty := tmp_path / "snapshot").mkdir()
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: empty)
+    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda *_, **__: ["a.gguf"])
+    for name in (tmp_path, tmp_path / "model-Q4_K_M.gguf", "a/b-GGUF:Q4_K_M", "a/b", "a/b/c.gguf"):
+        with pytest.raises(StartupError, match=r"GGUF .* original repository"):
+            find_model(str(name))
+
+
+def test_a_tokenizer_with_only_a_sentencepiece_file(tmp_path, cache_dir):
+    folder = write_model(tmp_path)
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    sentencepiece.SentencePieceTrainer.train(
+        input="benchmarks/prose.txt",
+        model_prefix=folder / "tokenizer",
+        model_type="bpe",
+        vocab_size=VOCAB,
+        minloglevel=2,
+    )
+    (folder / "tokenizer.vocab").unlink()
+    source = prepare(Load(model=str(folder), cache_dir=str(cache_dir), **DEFAULTS))
+    ids = read_text_files(source)[0].encode("the other one", add_special_tokens=False, limit=99)
+    own = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
+    assert ids == own.encode("the other one")
+
+    (converted := Path(source.tokenizer_folder, "tokenizer.json")).write_text("damaged")
+    assert prepare(Load(model=str(folder), cache_dir=str(cache_dir), **DEFAULTS)) == source
+    assert "damaged" not in converted.read_text()

@@ -1,4 +1,4 @@
-"""JSON Lines, or a JSON array, of chats in OpenAI's form."""
+"""JSON Lines, or a JSON array, of chats in OpenAI's form or ShareGPT's."""
 
 import json
 import re
@@ -11,11 +11,12 @@ from briskgate.chat.messages import Message
 from briskgate.chat.reading import ChatMessage, ChatTool
 from briskgate.corpus.columns import Columns, tidy
 from briskgate.corpus.record import BadRecordError, Record
+from briskgate.corpus.sharegpt import from_sharegpt
 from briskgate.errors import RequestError
 from briskgate.validation import field_path
 
 BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")  # files that were joined keep their BOMs
-FORMS = "messages, or prompt and response, or turns, or text"
+FORMS = "messages, or conversations, or prompt and response, or turns, or text"
 
 
 class _Chat(pydantic.BaseModel):
@@ -91,6 +92,8 @@ def _to_record(line: int, value: Any) -> Record:
         raise ValueError(f"a record should be an object with {FORMS}")
     if "messages" in value:
         return _to_chat(line, value)
+    if "conversations" in value:
+        return _to_chat(line, from_sharegpt(value))
     if "turns" in value:  # a user's side of a chat, as in MT-Bench
         turns = value["turns"]
         if not (isinstance(turns, list) and turns and all(isinstance(t, str) for t in turns)):

@@ -13,12 +13,14 @@ from safetensors import SafetensorError, safe_open
 
 from briskgate.errors import StartupError
 from briskgate.hashing import digest
-from briskgate.model_files import read_json
+from briskgate.model_files import read_json, shard_names
 from briskgate.runners.derived import DamagedFileError, find_or_make
 
 log = logging.getLogger(__name__)
 
 Tensor = Callable[[], np.ndarray]  # read on demand: a start that finds packed weights reads none
+HEAD = "lm_head.weight"
+ROWS_AT_ONCE = 4096
 FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 
 
@@ -60,10 +62,29 @@ class Checkpoint:
 
         return read
 
+    def head(self, embedding: str, *shape: int, is_tied: bool) -> Tensor | None:
+        """None if it is the embedding. Like transformers, this keeps a stored head that differs
+        from the embedding, whatever the config says."""
+        if is_tied and (HEAD not in self or self._are_equal(HEAD, embedding)):
+            return None
+        return self.tensor(HEAD, *shape)
+
     def digest(self, cache_dir: Path) -> str:
         """Of the contents, so that it is the same on every machine that has this model."""
         files = [file_digest(file, cache_dir) for file in self.files]
         return digest(json.dumps(self.config, sort_keys=True), files)
+
+    def _are_equal(self, one: str, other: str) -> bool:
+        one_file, _, shape = self._headers[one]
+        other_file, _, other_shape = self._headers[other]
+        if shape != other_shape:
+            return False
+        with safe_open(one_file, "np") as first, safe_open(other_file, "np") as second:
+            for start in range(0, shape[0], ROWS_AT_ONCE):
+                rows = slice(start, min(start + ROWS_AT_ONCE, shape[0]))
+                if first.get_slice(one)[rows].tobytes() != second.get_slice(other)[rows].tobytes():
+                    return False
+        return True
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -71,10 +92,7 @@ def _weight_files(folder: Path) -> list[Path]:
         if (single := folder / name).exists():
             return [single]
         if (index := folder / f"{name}.index.json").exists():
-            files = [
-                folder / name
-                for name in sorted(set(read_json(index).get("weight_map", {}).values()))
-            ]
+            files = [folder / name for name in shard_names(index)]
             if missing := [file.name for file in files if not file.exists()]:
                 raise StartupError(f"{folder} lacks {missing[0]}, which {index.name} lists.")
             return files

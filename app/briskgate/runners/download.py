@@ -1,9 +1,12 @@
 """Finds a model's folder, downloading it from the Hugging Face Hub if it is not a local one."""
 
+import glob
 import logging
+import re
 from pathlib import Path
 
 from briskgate.errors import StartupError, first_line
+from briskgate.model_files import shard_names
 from briskgate.telemetry.logs import adopt_logger
 
 log = logging.getLogger(__name__)
@@ -19,11 +22,11 @@ FILES = [
     "additional_chat_templates/tool_use.jinja",
     "model.safetensors",
     "model.safetensors.index.json",
-    "model*-of-*.safetensors",
     "adapter_config.json",
     "adapter_model.safetensors",
 ]
-OLDER_WEIGHTS = ["pytorch_model*.bin", "pytorch_model.bin.index.json", "adapter_model.bin"]
+OLDER_WEIGHTS = ["pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.bin"]
+GGUF_NAME = re.compile(r"[-_.]gguf(:|$)", re.IGNORECASE)  # as in NAME-GGUF and NAME-GGUF:Q4_K_M
 OLDER_TOKENIZERS = ["vocab.*", "merges.txt", "added_tokens.json", "*.model", "*.tiktoken"]
 
 
@@ -32,16 +35,57 @@ def find_model(name: str, revision: str | None = None, *, with_code: bool = Fals
     if path.is_dir():
         if revision:
             raise StartupError(f"{name} is a folder, which has no revisions. Remove revision.")
+        if not _has_weights(path) and any(path.glob("*.gguf")):
+            raise _gguf(name)
         return path.resolve()
+    if name.lower().endswith(".gguf"):
+        raise _gguf(name)
     if path.exists():
         raise StartupError(f"{name} is a file. Name the folder that holds config.json.")
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise StartupError(f"The folder {name} does not exist.")
     log.info("Fetching %s from the Hugging Face Hub", name)
-    folder = _download(name, revision, [*FILES, "*.py"] if with_code else FILES)
-    older = [] if any(folder.glob("*.safetensors")) else OLDER_WEIGHTS
-    older = older if (folder / "tokenizer.json").exists() else older + OLDER_TOKENIZERS
-    return _download(name, revision, older) if older else folder
+    try:
+        folder = _fetch(name, revision, [*FILES, "*.py"] if with_code else FILES)
+        older = [] if _has_weights(folder) else OLDER_WEIGHTS
+        older = older if (folder / "tokenizer.json").exists() else older + OLDER_TOKENIZERS
+        folder = _fetch(name, revision, older) if older else folder
+    except StartupError:
+        if GGUF_NAME.search(name):
+            raise _gguf(name) from None
+        raise
+    if not _has_weights(folder) and (GGUF_NAME.search(name) or _lists_gguf(name, revision)):
+        raise _gguf(name)
+    return folder
+
+
+def _has_weights(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in ("*.safetensors*", "*.bin", "*.bin.index*"))
+
+
+def _fetch(name: str, revision: str | None, patterns: list[str]) -> Path:
+    """These files, and then the shards that any index among them lists."""
+    folder = _download(name, revision, patterns)
+    indexes = [folder / each for each in patterns if each.endswith(".index.json")]
+    shards = [shard for index in filter(Path.exists, indexes) for shard in shard_names(index)]
+    return _download(name, revision, list(map(glob.escape, shards))) if shards else folder
+
+
+def _lists_gguf(name: str, revision: str | None) -> bool:
+    from huggingface_hub import list_repo_files
+
+    try:
+        return any(file.endswith(".gguf") for file in list_repo_files(name, revision=revision))
+    except Exception:  # the error for missing weights follows in any case
+        return False
+
+
+def _gguf(name: str) -> StartupError:
+    return StartupError(
+        f"{name} is in llama.cpp's GGUF format, which Briskgate does not read. Name the model's "
+        "original repository, which has safetensors, with --quantization 8bit or 4bit. Or serve "
+        "the file with llama.cpp or Ollama, and list that server under `upstreams`."
+    )
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from briskgate.errors import StartupError
 from briskgate.protocol import Load, Plan
@@ -22,6 +23,7 @@ class Gpu(msgspec.Struct, frozen=True):
     free_bytes: int
     has_bfloat16: bool
     problem: str | None = None  # why torch cannot use it
+    has_fp8: bool = False
 
 
 class Hardware(msgspec.Struct, frozen=True):
@@ -78,6 +80,9 @@ def _choose(load: Load, model: Survey, hardware: Hardware) -> Plan:
     if load.device == "auto" and gpus[0].name == "mps" and is_quantized and not model.kernels_lack:
         return _on_cpu(load, model, hardware, "quantized weights run on the CPU kernels, not MPS")
 
+    stored = model
+    if not all(gpu.has_fp8 for gpu in gpus):
+        model = _with_fp8_widened(model, "bfloat16")
     forms = list(_gpu_forms(load, model, gpus, hardware))
     for tokens in (KV_ROOM_TOKENS, 1):  # with a short context rather than not at all
         for form in forms:
@@ -89,7 +94,7 @@ def _choose(load: Load, model: Survey, hardware: Hardware) -> Plan:
         f"and {gpus[0].name} has {_gigabytes(gpus[0].free_bytes)} free"
     )
     if load.device == "auto":
-        return _on_cpu(load, model, hardware, shortage)
+        return _on_cpu(load, stored, hardware, shortage)
     fixes = "fewer --workers, " * (load.workers > 1) + "--quantization 4bit, " * (
         forms[-1].quantization != "4bit"
     )
@@ -151,7 +156,7 @@ def _on_gpus(
     share = min(gpu.free_bytes // devices.count(gpu.name) for gpu in gpus if gpu.name in devices)
 
     if model.quantized_as:
-        why = "the checkpoint is quantized already"
+        why = _why_quantized(model)
     elif tried:
         why = f"{' and '.join(map(str, tried))} would not fit in {_gigabytes(share)}"
     elif load.dtype != "auto" or load.quantization in BITSANDBYTES_BYTES:
@@ -198,7 +203,8 @@ def _on_cpu(load: Load, model: Survey, hardware: Hardware, why_cpu: str) -> Plan
     dtype = "float32" if load.dtype == "auto" else load.dtype
     lack = model.kernels_lack or (f"{dtype} arithmetic" if dtype != "float32" else None)
     if model.quantized_as:
-        return plan(Form(dtype, model.quantized_as), "the checkpoint is quantized already")
+        model = _with_fp8_widened(model, dtype)
+        return plan(Form(dtype, str(model.quantized_as)), _why_quantized(model))
     if load.quantization in KERNEL_BYTES:
         form = Form(dtype, load.quantization)
         if not lack:
@@ -216,6 +222,19 @@ def _on_cpu(load: Load, model: Survey, hardware: Hardware, why_cpu: str) -> Plan
         why += f"float32 would be faster, but not fit in {_gigabytes(hardware.free_ram)}"
         return plan(Form("bfloat16", "none"), why)
     return plan(full, why + "float32 reads prompts faster than half precision on most CPUs")
+
+
+def _with_fp8_widened(model: Survey, dtype: str) -> Survey:
+    """On a device with no FP8 arithmetic, transformers loads such weights as floats."""
+    if model.quantized_as != "fp8":
+        return model
+    return replace(model, quantized_as="none", file_bytes=model.parameters * FLOAT_BYTES[dtype])
+
+
+def _why_quantized(model: Survey) -> str:
+    if model.quantized_as == "none":
+        return "the checkpoint's FP8 is widened, since this device cannot compute with it"
+    return "the checkpoint is quantized already"
 
 
 def _torch_bytes(model: Survey, form: Form) -> int:

@@ -1,9 +1,13 @@
+import json
+import shutil
+
 import numpy as np
 import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 
 from briskgate.errors import StartupError, UnsupportedModelError
+from briskgate.model_files import read_json
 from briskgate.runners.checkpoint import Checkpoint
 from briskgate.runners.cpu import families, preparation
 from briskgate.runners.cpu.compiler import load_kernels
@@ -19,6 +23,8 @@ from tests.support.tiny_models import (
 
 WINDOWS = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}
 STRETCH = {"factor": 4.0, "original_max_position_embeddings": 64}
+MIXED = ["sliding_attention", "full_attention"]
+GEMMA = {"head_dim": 20, "query_pre_attn_scalar": 90, "sliding_window": 21, "layer_types": MIXED}
 
 
 def rope(kind, **parameters):
@@ -57,6 +63,35 @@ MODELS = {
     ),
     "mistral": ("mistral", {"sliding_window": None}),
     "mistral window": ("mistral", {"sliding_window": 21}),
+    "mistral by layer": (
+        "ministral",
+        {"sliding_window": 21, "head_dim": 12, "layer_types": MIXED},
+    ),
+    "gemma3": ("gemma3_text", GEMMA),
+    "phi3": ("phi3", {"sliding_window": 21}),
+    "phi4 mini": (
+        "phi3",
+        {"tie_word_embeddings": True, "original_max_position_embeddings": 128}
+        | rope(
+            "longrope",
+            partial_rotary_factor=0.5,
+            short_factor=[1.0, 1.5, 2.0],
+            long_factor=[9.0] * 3,
+        ),
+    ),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
+    "smollm3 windows": ("smollm3", {"no_rope_layer_interval": 2, **WINDOWS}),
+    "granite": (
+        "granite",
+        {
+            "tie_word_embeddings": True,
+            "attention_bias": True,
+            "embedding_multiplier": 3.0,
+            "attention_multiplier": 0.2,
+            "residual_multiplier": 0.25,
+            "logits_scaling": 8.0,
+        },
+    ),
     "qwen2": ("qwen2", {"tie_word_embeddings": True}),
     "qwen2 windows": ("qwen2", WINDOWS),
     "qwen3": ("qwen3", {"head_dim": 20}),
@@ -93,6 +128,46 @@ def test_configs_from_before_rope_parameters_and_layer_types(tmp_path, cache_dir
     assert_matches_transformers(tmp_path, cache_dir)
 
 
+def test_mistral_with_layer_types(tmp_path, cache_dir):
+    edit_config(write_model(tmp_path, "mistral", sliding_window=21, head_dim=12), layer_types=MIXED)
+    assert_matches_transformers(tmp_path, cache_dir)
+
+
+def test_gemma3_as_its_published_configs_have_it(tmp_path, cache_dir):
+    edit_config(
+        write_model(tmp_path / "text", "gemma3_text", **GEMMA),
+        ["rope_parameters", "layer_types"],
+        sliding_window_pattern=2,
+        rope_theta=900.0,
+        rope_local_base_freq=50.0,
+        rope_scaling={"rope_type": "linear", "factor": 8.0},
+    )
+    assert_matches_transformers(tmp_path / "text", cache_dir)
+
+    # From 4B up, the text model is one part of the checkpoint.
+    whole = shutil.copytree(tmp_path / "text", tmp_path / "whole")
+    config = {"model_type": "gemma3", "text_config": read_json(whole / "config.json")}
+    (whole / "config.json").write_text(json.dumps(config))
+    tensors = load_file(whole / "model.safetensors")
+    save_file({f"language_model.{k}": v for k, v in tensors.items()}, whole / "model.safetensors")
+    text, found = (
+        all_logits(load_runner(tmp_path / name, cache_dir, activations="int16"), random_tokens(40))
+        for name in ("text", "whole")
+    )
+    assert np.array_equal(text, found)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_a_stored_head_counts_though_the_config_says_tied(family, tmp_path, cache_dir):
+    edit_config(write_model(tmp_path, family, tie_word_embeddings=False), tie_word_embeddings=True)
+    assert_matches_transformers(tmp_path, cache_dir)
+
+    tensors = load_file(tmp_path / "model.safetensors")
+    (embedding,) = (v for k, v in tensors.items() if k.endswith(("wte.weight", "tokens.weight")))
+    save_file(tensors | {"lm_head.weight": embedding.copy()}, tmp_path / "model.safetensors")
+    assert families.describe(Checkpoint(tmp_path)).head is None
+
+
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_every_matrix_is_int8_and_nothing_else_is_large(family, tmp_path, cache_dir):
     runner = load_runner(write_model(tmp_path, family, tie_word_embeddings=True), cache_dir)
@@ -104,7 +179,16 @@ def test_every_matrix_is_int8_and_nothing_else_is_large(family, tmp_path, cache_
 
 
 @pytest.mark.parametrize(
-    "name", ["llama tied", "llama biased", "seven to a KV head", "qwen3", "gpt2", "gpt2 odd heads"]
+    "name",
+    [
+        "llama tied",
+        "llama biased",
+        "seven to a KV head",
+        "qwen3",
+        "gemma3",
+        "gpt2",
+        "gpt2 odd heads",
+    ],
 )
 @pytest.mark.parametrize(
     ("settings", "weight_type", "tolerance"),

@@ -1,5 +1,6 @@
 """Text to tokens, in such a way that what users write can never become a control token."""
 
+import json
 import re
 import secrets
 from pathlib import Path
@@ -50,7 +51,7 @@ class Tokenizer:
         self._add_configured_tokens()
         decoder = msgspec.json.decode(source, type=_TokenizerFile).decoder
         self.pieces = Pieces(self._inner, decoder.kinds() if decoder else set())
-        self.fingerprint = digest(source, named)
+        self.fingerprint = digest(source, json.dumps(named))  # its numbers can pass 64 bits
         added = self._inner.get_added_tokens_decoder()
         self.added_tokens: dict[str, int] = {token.content: id_ for id_, token in added.items()}
         markers = (re.escape(token) for token in self.added_tokens if token.strip())

@@ -1,6 +1,7 @@
 """A pre-norm transformer decoder: the one description that every model family fills in."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from briskgate.runners.checkpoint import Tensor
 from briskgate.runners.cpu.rope import Rope
@@ -29,11 +30,14 @@ class Layer:
     head_norms: tuple[Norm, Norm] | None = None  # over each query head, and each key head
     score_scale: float
     window: int | None = None
+    rope: Rope | Literal["shared", "none"] = "shared"  # or its own, in place of the decoder's
     output: Linear
+    output_norm: Norm | None = None  # an RMSNorm before the sum with the residual stream
     mlp_norm: Norm
     gate: Linear | None = None
     up: Linear
     down: Linear
+    down_norm: Norm | None = None  # likewise
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +52,7 @@ class Decoder:
     activation: str
     eps: float
     embedding: Tensor
+    embedding_scale: float = 1.0  # which a tied head does not take
     positions: Tensor | Rope  # learned or rotary
     layers: list[Layer]
     final_norm: Norm

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from briskgate.runners.cpu.decoder import Decoder
+from briskgate.runners.cpu.decoder import Decoder, Layer
 from briskgate.runners.cpu.kernels.activate import FUNCTIONS, Activate
 from briskgate.runners.cpu.kernels.activations import GROUP, Activations, buffer_bytes
 from briskgate.runners.cpu.kernels.attention import Attend, Merge, scratch_length, segment_length
@@ -15,6 +15,7 @@ from briskgate.runners.cpu.kernels.kv_cache import Remember
 from briskgate.runners.cpu.kernels.matmul import Matmul
 from briskgate.runners.cpu.kernels.memory import aligned_zeros
 from briskgate.runners.cpu.kernels.normalize import Normalize
+from briskgate.runners.cpu.kernels.residual import AddNormed
 from briskgate.runners.cpu.kernels.vector import LANES
 from briskgate.runners.cpu.padding import head_width, pad_heads, round_up
 from briskgate.runners.cpu.rope import Rope
@@ -48,6 +49,7 @@ class ForwardPass:
             return aligned_zeros((max_rows, length), np.float32)
 
         self._x = rows_of(hidden)
+        self._block_output = rows_of(hidden)
         self._qkv = rows_of((decoder.heads + 2 * decoder.kv_heads) * width)
         self._queries = rows_of(decoder.heads * width)
         self.segment = segment_length(decoder.context)
@@ -57,10 +59,7 @@ class ForwardPass:
         self._shared_input = None if keeps_inputs else self._input_buffer(widest)
         self.inputs: dict[str, Activations] = {}
         self._zeros = aligned_zeros((max(vocab, 3 * widest),), np.float32)  # for absent biases
-        self._rotations = self._zeros
-        if isinstance(decoder.positions, Rope):
-            table = pad_heads(decoder.positions.rotations(context).T, decoder.head_size).T
-            self._rotations = np.ascontiguousarray(table)
+        self._rotations: dict[Rope, np.ndarray] = {}
 
         self._logits = rows_of(vocab)
         self.scratch_length = max(widest, scratch_length(width, self.segment))
@@ -97,14 +96,32 @@ class ForwardPass:
                 yield self._matmul(f"{index}.v", normed, values)
             mixed = self._input(f"{index}.output", round_up(self._queries.shape[1], GROUP))
             yield from self._attention(index, mixed)
-            yield self._matmul(f"{index}.output", mixed, x, accumulate=True)
+            yield from self._add_to_stream(f"{index}.output", mixed)
 
             normed = self._input(f"{index}.up", hidden)
             yield self._normalize(f"{index}.mlp_norm", normed)
             yield self._matmul(f"{index}.up", normed, self._up)
             activated = self._input(f"{index}.down", mlp)
             yield Activate(self._up, mlp, function, layer.gate is not None, activated)
-            yield self._matmul(f"{index}.down", activated, x, accumulate=True)
+            yield from self._add_to_stream(f"{index}.down", activated)
+
+    def _add_to_stream(self, name: str, x: Activations) -> Iterator[Op]:
+        if (gain := self._weights.get(f"{name}_norm")) is None:
+            yield self._matmul(name, x, self._x, accumulate=True)
+            return
+        decoder = self._decoder
+        y = self._block_output
+        yield self._matmul(name, x, y)
+        yield AddNormed(y, y.shape[1], decoder.hidden_size, gain, float(decoder.eps), self._x)
+
+    def _rotations_of(self, layer: Layer) -> np.ndarray | None:
+        rope = self._decoder.positions if layer.rope == "shared" else layer.rope
+        if not isinstance(rope, Rope):
+            return None
+        if rope not in self._rotations:
+            table = pad_heads(rope.rotations(self._context).T, self._decoder.head_size).T
+            self._rotations[rope] = np.ascontiguousarray(table)
+        return self._rotations[rope]
 
     def _input(self, name: str, width: int) -> Activations:
         """In the form that the matrix of this name was packed for."""
@@ -125,6 +142,9 @@ class ForwardPass:
         plain = (self._zeros, np.ones(width, np.float32))
         means, spreads = self._weights.get(f"{name}.columns", plain)
         spreads = spreads * self._weights.get(f"{name}.factors", 1)
+        if name == "embedding":
+            means = means * self._decoder.embedding_scale
+            spreads = spreads * self._decoder.embedding_scale
         table = self._weights[name]
         return Embed(table, bits_of(table), width, means, spreads, name == "positions", self._x)
 
@@ -164,6 +184,7 @@ class ForwardPass:
             self._cache.shape[3],
             self._cache[0].size,
         )
+        rotations = self._rotations_of(layer)
         yield Remember(
             qkv=self._qkv,
             kv_heads=decoder.kv_heads,
@@ -173,8 +194,8 @@ class ForwardPass:
             normalized=layer.head_norms is not None,
             gains=self._weights.get(f"{index}.head_norms", self._zeros),
             eps=float(decoder.eps),
-            rotary=isinstance(decoder.positions, Rope),
-            rotations=self._rotations,
+            rotary=rotations is not None,
+            rotations=self._zeros if rotations is None else rotations,
             queries=self._queries,
             pages=pages,
             page_stride=page_stride,

@@ -93,6 +93,9 @@ class Packer:
             gains = [by_head(norm.gain()) for norm in layer.head_norms]
             yield f"{index}.head_norms", np.stack(gains).astype(np.float32)
         yield from _norm(f"{index}.mlp_norm", layer.mlp_norm)
+        for name, norm in (("output_norm", layer.output_norm), ("down_norm", layer.down_norm)):
+            if norm:
+                yield from _norm(f"{index}.{name}", norm)
         for name, linears, bits in (
             (f"{index}.output", [output], widths.others),
             (f"{index}.up", up, widths.others),

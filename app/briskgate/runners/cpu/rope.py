@@ -9,16 +9,19 @@ import numpy as np
 from briskgate.errors import UnsupportedModelError
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rope:
     frequencies: np.ndarray  # [head size / 2] radians per position
     context: int
-    magnitude: float = 1.0
+    magnitude: float = 1.0  # of the pairs that turn
 
     def rotations(self, positions: int) -> np.ndarray:
         """[positions, head size]: the cosines, then the sines."""
         angles = np.outer(np.arange(positions), self.frequencies)
-        return np.asarray(np.hstack([np.cos(angles), np.sin(angles)]) * self.magnitude, np.float32)
+        magnitudes = np.where(self.frequencies, self.magnitude, 1)
+        return np.hstack(
+            [np.cos(angles) * magnitudes, np.sin(angles) * magnitudes], dtype=np.float32
+        )
 
 
 def read_rope(config: dict[str, Any], head_size: int) -> Rope:

@@ -29,9 +29,12 @@ def find_gpus() -> list[dict[str, Any]]:
             with torch.cuda.device(index):
                 free = torch.cuda.mem_get_info()[0]
                 native = torch.cuda.is_bf16_supported(including_emulation=False)
+            has_fp8 = (card.major, card.minor) >= (8, 9)
         except RuntimeError:  # too full even for a context
-            free, native = 0, True
-        gpus.append({"name": name, "free_bytes": free, "has_bfloat16": native})
+            free = 0
+            native = True
+            has_fp8 = True
+        gpus.append({"name": name, "free_bytes": free, "has_bfloat16": native, "has_fp8": has_fp8})
     if torch.backends.mps.is_available():  # its memory is the system's
         free = min(torch.mps.recommended_max_memory(), available_memory())
         native = torch.backends.mps.is_macos_or_newer(14, 0)

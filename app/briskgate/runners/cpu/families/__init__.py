@@ -3,15 +3,31 @@
 from briskgate.errors import UnsupportedModelError
 from briskgate.runners.checkpoint import Checkpoint
 from briskgate.runners.cpu.decoder import Decoder
-from briskgate.runners.cpu.families import gpt2, llama, mistral, qwen2, qwen3
+from briskgate.runners.cpu.families import (
+    gemma3,
+    gpt2,
+    granite,
+    llama,
+    mistral,
+    phi3,
+    qwen2,
+    qwen3,
+    smollm3,
+)
 from briskgate.runners.cpu.kernels.activate import FUNCTIONS
 
 FAMILIES = {
+    "gemma3": gemma3.describe,
+    "gemma3_text": gemma3.describe,
     "gpt2": gpt2.describe,
+    "granite": granite.describe,
     "llama": llama.describe,
+    "ministral": mistral.describe,
     "mistral": mistral.describe,
+    "phi3": phi3.describe,
     "qwen2": qwen2.describe,
     "qwen3": qwen3.describe,
+    "smollm3": smollm3.describe,
 }
 
 

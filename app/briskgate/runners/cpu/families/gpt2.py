@@ -55,6 +55,6 @@ def describe(checkpoint: Checkpoint) -> Decoder:
         positions=checkpoint.tensor(f"{root}wpe.weight", context, hidden),
         layers=[layer(index) for index in range(config["n_layer"])],
         final_norm=norm(f"{root}ln_f"),
-        head=None if tied else checkpoint.tensor("lm_head.weight", vocab, hidden),
+        head=checkpoint.head(f"{root}wte.weight", vocab, hidden, is_tied=tied),
         standardize_head=True,
     )

@@ -1,4 +1,6 @@
-"""Mistral: Llama with one sliding window for all layers."""
+"""Mistral: Llama with a sliding window, in all layers or in those of `layer_types`."""
+
+from typing import Any
 
 from briskgate.runners.checkpoint import Checkpoint
 from briskgate.runners.cpu.decoder import Decoder
@@ -8,7 +10,11 @@ DEFAULTS = {"max_position_embeddings": 131_072, "num_key_value_heads": 8, "slidi
 
 
 def describe(checkpoint: Checkpoint) -> Decoder:
-    config = DEFAULTS | checkpoint.config
-    return llama.describe_variant(
-        checkpoint, config, biased=[], window=lambda _: config["sliding_window"]
-    )
+    config: dict[str, Any] = DEFAULTS | checkpoint.config
+
+    def window(layer: int) -> int | None:
+        kinds = config.get("layer_types")
+        slides = not kinds or kinds[layer] == "sliding_attention"
+        return config["sliding_window"] if slides else None
+
+    return llama.describe_variant(checkpoint, config, biased=[], window=window)

@@ -28,12 +28,13 @@ from briskgate.runners.cpu.kernels.memory import (
     yield_cpu,
 )
 from briskgate.runners.cpu.kernels.normalize import Normalize, normalize
+from briskgate.runners.cpu.kernels.residual import AddNormed, add_normed
 from briskgate.runners.cpu.kernels.stacks import STACK_PANELS
 from briskgate.runners.cpu.kernels.step import Step
 
-Op = Embed | Normalize | Matmul | Remember | Attend | Merge | Activate
-KINDS = (Embed, Normalize, Matmul, Remember, Attend, Merge, Activate)
-EMBED, NORMALIZE, MATMUL, REMEMBER, ATTEND, MERGE, ACTIVATE = range(len(KINDS))
+Op = Embed | Normalize | Matmul | Remember | Attend | Merge | Activate | AddNormed
+KINDS = (Embed, Normalize, Matmul, Remember, Attend, Merge, Activate, AddNormed)
+EMBED, NORMALIZE, MATMUL, REMEMBER, ATTEND, MERGE, ACTIVATE, ADD_NORMED = range(len(KINDS))
 
 # A stage is a row of slots: its kind, whether it covers only the output rows, then its op.
 KIND, OUTPUTS_ONLY, OP = range(3)
@@ -63,6 +64,8 @@ def run_job(stage: Longs, step: Step, job: int, jobs: int, scratch: Floats) -> N
                 normalize(from_slots(Normalize, op), source_row, row, scratch)
             elif kind == ACTIVATE:
                 activate(from_slots(Activate, op), row, scratch)
+            elif kind == ADD_NORMED:
+                add_normed(from_slots(AddNormed, op), row, scratch)
             elif kind == MERGE:
                 merge(from_slots(Merge, op), step, row, scratch)
             elif kind == REMEMBER:
