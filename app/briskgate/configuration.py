@@ -54,19 +54,20 @@ def configure(flags: dict[str, Any]) -> Configuration:
     owners = set(map(split_key, settings.api_key + settings.admin_key))
     if len({key for _, key in owners}) < len(owners):
         raise StartupError("Two tenants have the same key. Give each its own.")
-    for tenant in by_tenant(settings.requests_per_minute + settings.tokens_per_minute):
+    limits = settings.requests_per_minute + settings.tokens_per_minute + settings.history_quota_mb
+    for tenant in by_tenant(limits):
         if tenant and tenant not in settings.tenants:
-            raise StartupError(f"A rate limit names the tenant {tenant}, which has no key.")
+            raise StartupError(f"A limit names the tenant {tenant}, which has no key.")
     names = Counter(name for each in entries for name in {each.served_name, *each.aliases})
     if repeated := [name for name, count in names.items() if count > 1]:
         raise StartupError(f"Two models are called {repeated[0]}. Give each its own name.")
     for each in entries:
         if each.upstreams and any(
-            [each.adapter, each.model_kwargs, each.revision, each.draft_model]
+            [each.adapter, each.model_kwargs, each.revision, each.draft_model, each.chat_template]
         ):
             raise StartupError(
                 f"{each.served_name} runs on upstreams, so it takes no adapter, revision, "
-                "draft_model or model_kwargs."
+                "draft_model, chat_template or model_kwargs."
             )
         if each.fallback and each.fallback not in names.keys() - {each.served_name, *each.aliases}:
             raise StartupError(

@@ -104,6 +104,19 @@ class Grammar(msgspec.Struct, frozen=True):
     is_anchored: bool = False  # the trigger counts only if it opens the reply
 
 
+class Thinking(msgspec.Struct, frozen=True, kw_only=True):
+    """For a reply that may begin with a thought, to which its grammar does not apply."""
+
+    opening: str
+    closing: str
+    is_open: bool  # the prompt has opened it
+    opening_token: int | None  # None if the opening is several tokens
+    ending: list[int]  # the tokens that close it, when it has to be closed
+    gap: list[int]  # the white space between that and the answer
+    budget: int | None = None  # of tokens
+    due: float | None = None  # the reply's deadline, by perf_counter
+
+
 class Generate(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     id: int
     prompt: list[int]
@@ -117,6 +130,8 @@ class Generate(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     resumed: list[int] = []  # the reply so far, from a worker that died
     priority: int = 0  # lower goes first
     grammar: Grammar | None = None
+    thinking: Thinking | None = None
+    scores_prompt: bool = False  # the logprobs of its own tokens are wanted too
     start_by: float | None = None  # by perf_counter, which all processes share
     prediction: list[int] = []
     may_index: bool = False  # its reply may be kept, to guess the scope's later ones
@@ -185,6 +200,7 @@ class Planned(msgspec.Struct, frozen=True, tag=True):
     source: Source
     plan: Plan
     free_bytes: int | None = None  # on the fullest of the plan's devices, before it is loaded
+    context: int | None = None  # as the model's config states it
 
 
 class Loaded(msgspec.Struct, frozen=True, tag=True):
@@ -211,6 +227,15 @@ class Token(msgspec.Struct, frozen=True, array_like=True):
     last: bool
     is_closing: bool  # it completes the grammar
     is_predicted: bool = False  # the request's prediction had it in this place
+    is_hurried: bool = False  # the deadline has closed its sequence's thought
+
+
+class Scores(msgspec.Struct, frozen=True, array_like=True):
+    """The logprobs of a run of a prompt's tokens."""
+
+    id: int
+    start: int  # the position of the first
+    logprobs: list[Logprobs]
 
 
 FailureKind = Literal["fault", "grammar", "late"]
@@ -244,6 +269,7 @@ class Frame(msgspec.Struct, frozen=True, tag=True):
     batch_size: int = 0
     context_blocks: dict[str, int] = {}  # the context cache's, by event, since the last frame
     drafts: dict[DraftSource, tuple[int, int]] = {}  # tokens proposed in this step, and accepted
+    scores: list[Scores] = []  # they come before any token of their sequence
 
 
 ToWorker = Load | Generate | Sibling | Cancel | Forget | Ping | Profiling

@@ -2,6 +2,8 @@ import openai
 import pytest
 from openai.types.responses import Response
 
+from briskgate.api.openai.fields import GenerationBody
+from briskgate.api.openai.items import to_items
 from briskgate.api.openai.responses import ResponseBody
 from tests.support.server import named_events, user
 
@@ -132,15 +134,24 @@ def test_each_field_of_its_own_that_can_change_the_output_is_in_the_cache_key():
         "tools": [],
         "tool_choice": "required",
         "parallel_tool_calls": False,
+        "reasoning": {"effort": "low"},
+        "reasoning_effort": "low",
+        "chat_template_kwargs": {"a": 1},
+        "continue_final_message": True,
+        "add_generation_prompt": False,
     }
     history = {"conversation", "previous_response_id"}  # the messages that they bring are
-    inert = {"store", "metadata", "reasoning"}
-    assert ResponseBody.__annotations__.keys() - {"unsupported"} == changes.keys() | history | inert
-    base = {"input": "a", "tools": [{"name": "f"}]}
+    inert = {"store", "metadata"}
+    own = ResponseBody.model_fields.keys() - GenerationBody.model_fields.keys()
+    assert own == changes.keys() | history | inert
+
+    def request(**fields):
+        base = {"input": [{"role": "assistant", "content": "a"}], "tools": [{"name": "f"}]}
+        body = ResponseBody(**base | fields)
+        return body.translate(to_items(body.input, [])).request
+
     for name, value in changes.items():
-        assert (
-            ResponseBody(**base | {name: value}).to_request() != ResponseBody(**base).to_request()
-        )
+        assert request(**{name: value}) != request()
 
 
 @pytest.mark.parametrize(

@@ -6,17 +6,19 @@ import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletionChunk
 
+from briskgate.gateway.prompt.structure.fallback import AFTER_RESULTS
 from tests.support import scripted
-from tests.support.server import UNCACHED, events, named_events, text, user
-from tests.support.tool_templates import BARE, LISTED, TAGGED
+from tests.support.server import UNCACHED, bearer, events, named_events, text, user
+from tests.support.tool_templates import BARE, LISTED, MARKED_UP, PYTHONIC, TAGGED
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 FUNCTIONS = [{"name": "get", "parameters": CITY}, {"name": "get_time"}]
 TOOLS = [{"type": "function", "function": function} for function in FUNCTIONS]
 FLAT_TOOLS = [{"type": "function", **function} for function in FUNCTIONS]
 OSLO = '{"city": "Oslo }\\" 🦉"}'
-ONE = f'<tool_call>{{"name": "get", "arguments": {OSLO}}}</tool_call>'
-TWO = ONE + '<tool_call>{"name": "get_time", "arguments": {}}</tool_call>'
+ONE = f'<tool_call>[{{"name": "get", "arguments": {OSLO}}}]</tool_call>'
+TWO = ONE.replace("]</", ', {"name": "get_time", "arguments": {}}]</')
+NOW = f"\n\n{AFTER_RESULTS}"
 BOTH = [("get", OSLO), ("get_time", "{}")]
 
 
@@ -53,7 +55,7 @@ def test_auto_gives_text_or_calls_or_both(server):
     assert answer(server, f"Looking. {TWO}") == ("Looking. ", BOTH, "tool_calls")
     assert answer(server, TWO, parallel_tool_calls=False) == (None, BOTH[:1], "tool_calls")
     assert answer(server, ONE, tool_choice="none") == (ONE, [], "stop")
-    assert answer(server, ONE, max_tokens=45) == (None, [("get", '{"city')], "length")
+    assert answer(server, ONE, max_tokens=46) == (None, [("get", '{"city')], "length")
 
 
 def test_text_rules_do_not_reach_into_a_call(server):
@@ -70,12 +72,14 @@ def test_text_rules_do_not_reach_into_a_call(server):
     ],
 )
 def test_a_named_call_is_made_whatever_the_model_wants(server, choice):
-    assert answer(server, "No.", tool_choice=choice) == (None, BOTH[1:], "tool_calls")
+    once = {"parallel_tool_calls": False} if choice["type"] == "allowed_tools" else {}
+    assert answer(server, "No.", tool_choice=choice, **once) == (None, BOTH[1:], "tool_calls")
     assert answer(server, "No.", tool_choice=choice, max_tokens=3) == (None, [], "length")
 
 
 def test_a_call_that_the_model_begins_badly_is_still_well_formed(server):
-    assert answer(server, "<tool_call>nonsense", tools=TOOLS[1:]) == (None, BOTH[1:], "tool_calls")
+    only_one = {"tools": TOOLS[1:], "parallel_tool_calls": False}
+    assert answer(server, "<tool_call>nonsense", **only_one) == (None, BOTH[1:], "tool_calls")
 
 
 def test_with_a_format_too_the_reply_is_json_or_calls(server):
@@ -102,7 +106,7 @@ def test_calls_and_results_reach_the_model_alike_resent_or_stored(server):
     ]
     resent = server.chat("", messages=[*user(f"So {TWO}"), called, *results, *user("<recite>")])
     stored = server.chat("", messages=[*results, *user("<recite>")], conversation="c")
-    responses = "<tool_response>r0<|end|></tool_response>\n<tool_response>r1<|end|></tool_response>"
+    responses = f"The tool get returned: r0<|end|>\nThe tool get_time returned: r1<|end|>{NOW}"
     assert text(resent) == text(stored) == f"So {TWO}|So {TWO}|{responses}|"
     kinds = [item.type for item in server.sdk.conversations.items.list("c", order="asc")]
     assert kinds[1:6] == ["message", *["function_call"] * 2, *["function_call_output"] * 2]
@@ -139,7 +143,7 @@ def test_responses_stream_calls_and_take_their_results(server):
         more = server.sdk.responses.create(
             model="", input=[*history, result, *user("<recite>")], previous_response_id=previous
         )
-        assert more.output_text == f"So {TWO}|So {TWO}|<tool_response>cold</tool_response>|"
+        assert more.output_text == f"So {TWO}|So {TWO}|The tool get returned: cold{NOW}|"
 
     with server.sdk.responses.stream(model="", input=ONE, tools=FLAT_TOOLS) as stream:
         assert [item.type for item in stream.get_final_response().output] == ["function_call"]
@@ -151,6 +155,13 @@ def test_responses_stream_calls_and_take_their_results(server):
         (TAGGED, f'<recite>\n{{"name": "get", "arguments": {OSLO}}}\n</call>', BOTH[:1]),
         (BARE, f'{{"name": "get", "parameters": {OSLO}}}', BOTH[:1]),
         (LISTED, None, BOTH[1:]),
+        (
+            MARKED_UP,
+            '<recite>\n<function=get>\n<parameter=city>\nOslo }" 🦉\n</parameter>\n'
+            "</function>\n</call>",
+            BOTH[:1],
+        ),
+        (PYTHONIC, """<recite>[get(city='Oslo }" 🦉'), get_time()]</call>""", BOTH),
     ],
 )
 def test_a_templates_own_syntax_is_used(tmp_path, cache_dir, template, script, calls):
@@ -183,9 +194,97 @@ def test_refusals_name_the_field(server, fields, param):
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
 
 
-def test_a_keyword_that_cannot_be_enforced_is_refused_only_where_a_match_is_promised(server):
-    parameters = {"properties": {"ids": {"uniqueItems": True, "items": {"pattern": "(?!a)"}}}}
-    tools = [*TOOLS, {"type": "function", "function": {"name": "f", "parameters": parameters}}]
+def test_what_cannot_be_enforced_is_refused_only_in_a_strict_tool(server):
+    properties = {
+        "ids": {"uniqueItems": True, "items": {"pattern": "(?!a)"}},
+        "code": {"type": "string", "pattern": "^x$"},
+    }
+    function = {"name": "f", "parameters": {"properties": properties, "required": ["code"]}}
+    tools = [{"type": "function", "function": function}]
     assert text(server.chat("hi", tools=tools)) == "hi"
-    error = json.loads(server.chat("hi", tools=tools, tool_choice="required").text)["error"]
-    assert (error["param"], "uniqueItems" in error["message"]) == ("tools[2]", True)
+    script = '<tool_call>[{"name": "f", "arguments": {"code": "y"}}]</tool_call>'
+    required = answer(server, script, tools=tools, tool_choice="required")
+    assert required[1] == [("f", '{"code": "x"}')]
+    function["strict"] = True
+    error = server.chat("hi", tools=tools).json()["error"]
+    assert (error["param"], "uniqueItems" in error["message"]) == ("tools[0]", True)
+
+
+def test_history_may_have_empty_arguments_and_ids_of_any_form(tmp_path, cache_dir):
+    check = "{% for m in messages if m.tool_call_id and m.tool_call_id | length != 9 %}"
+    template = check + "{{ raise_exception('Nine letters or digits') }}{% endfor %}" + MARKED_UP
+    calls = [
+        {"id": f"toolu_{n}/long-id", "function": {"name": "get_time", "arguments": arguments}}
+        for n, arguments in enumerate(["", '{"cut": "sho'])
+    ]
+    results = [{"role": "tool", "tool_call_id": call["id"], "content": "r"} for call in calls]
+    messages = [*user("u"), {"role": "assistant", "tool_calls": calls}, *results, *user("<recite>")]
+    with scripted.serve(tmp_path, cache_dir, chat_template=template) as server:
+        recited = text(server.chat("", messages=messages))
+    assert "<function=get_time>\n</function>" in recited
+    assert '{"cut": "sho' in recited
+
+
+CLIENT_TOOLS = [
+    {"type": "web_search", "search_context_size": "low"},
+    {
+        "type": "custom",
+        "name": "patch",
+        "format": {"type": "grammar", "syntax": "lark", "definition": "start: /.*/"},
+    },
+    {"type": "namespace", "name": "crm", "description": "", "tools": FLAT_TOOLS[:1]},
+    {"type": "local_shell"},
+    {"type": "code_interpreter", "container": {"type": "auto"}},
+]
+
+
+def test_responses_offer_the_tools_that_the_client_runs_and_name_the_others(server):
+    calls = [
+        {"name": "patch", "arguments": {"input": '*** "a"\n'}},
+        {"name": "crm__get", "arguments": {"city": "Oslo"}},
+        {"name": "local_shell", "arguments": {"command": ["ls"]}},
+    ]
+    script = f"<tool_call>{json.dumps(calls)}</tool_call>"
+    body = {"input": script, "tools": CLIENT_TOOLS, "stream": True}
+    streamed = server.http.post("/v1/responses", json=body)
+    assert streamed.headers["x-ignored-tools"] == "web_search, code_interpreter"
+    found = named_events(streamed)
+    response = found[-1]["response"]
+    custom, function, shell = response["output"]
+    assert (custom["type"], custom["name"], custom["input"]) == (
+        "custom_tool_call",
+        "patch",
+        '*** "a"\n',
+    )
+    assert [e["delta"] for e in found if "input.delta" in e["type"]] == [custom["input"]]
+    assert (function["namespace"], function["name"]) == ("crm", "get")
+    assert (shell["type"], shell["action"]["command"]) == ("local_shell_call", ["ls"])
+    assert server.http.get(f"/v1/responses/{response['id']}").json() == response
+
+    result = {"type": "custom_tool_call_output", "call_id": custom["call_id"], "output": "done"}
+    referred = [{"type": "item_reference", "id": item["id"]} for item in response["output"]]
+    for history in (response["output"], referred):
+        more = server.sdk.responses.create(model="", input=[*history, result, *user("<recite>")])
+        recited = more.output_text.replace('"type": "exec", ', "").replace(', "env": {}', "")
+        assert recited == f"{script}|The tool patch returned: done{NOW}|"
+
+
+def test_a_hosted_tool_that_is_demanded_is_refused(server):
+    def ask(choice, tools=CLIENT_TOOLS):
+        body = {"input": "No.", "tools": tools, "tool_choice": choice, "max_output_tokens": 45}
+        return server.http.post("/v1/responses", json=body).json()
+
+    assert "only OpenAI" in ask({"type": "web_search"})["error"]["message"]
+    assert ask("required", CLIENT_TOOLS[:1])["error"]["param"] == "tool_choice"
+    assert ask({"type": "custom", "name": "patch"})["output"][0]["type"] == "custom_tool_call"
+
+
+def test_a_reference_is_only_to_the_tenants_own_items(replica):
+    server = replica("--api-key", "a:key-of-a", "--api-key", "b:key-of-b")
+
+    def ask(key, input_):
+        return server.http.post("/v1/responses", json={"input": input_}, headers=bearer(key))
+
+    input_ = [{"id": ask("key-of-a", "secret").json()["output"][0]["id"]}, *user("<recite>")]
+    assert ask("key-of-a", input_).json()["output"][0]["content"][0]["text"] == "secret|"
+    assert ask("key-of-b", input_).json()["error"]["code"] == "item_not_found"

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from briskgate.engine.blocks import BlockPool
-from briskgate.engine.scheduler import Scheduler
+from briskgate.engine.scheduler import SCORED_TOKENS, Scheduler
 from briskgate.engine.sequence import Draft, Sequence
 from tests.support.scripted import PagedTokens
 
@@ -231,3 +231,21 @@ def test_any_mix_of_arrivals_and_cancels_finishes_and_frees_every_block(
     pool = engine.scheduler.pool
     assert pool.used == 0
     assert sorted(pool.allocate() for _ in range(blocks)) == list(range(blocks))
+
+
+def test_a_scored_prompt_gets_each_positions_logits_once_and_few_at_a_time():
+    scheduler = Scheduler(BlockPool(200, 16, reuse=True), step_tokens=1024, max_batch=4)
+    tokens = list(range(700))
+    sequences = [Sequence(n, list(tokens), unscored=range(699 if n else 0)) for n in range(3)]
+    scored = {sequence: [] for sequence in sequences}
+    for sequence in sequences:
+        scheduler.add(sequence)
+    while not scheduler.is_idle:
+        batch = scheduler.schedule()
+        scheduler.commit()
+        assert sum(span.outputs for span in batch.spans) <= SCORED_TOKENS + len(sequences)
+        for sequence, positions in scheduler.scored.items():
+            scored[sequence] += positions
+        for sequence in scheduler.due:
+            scheduler.remove(sequence)
+    assert list(scored.values()) == [[], tokens[:-1], tokens[:-1]]

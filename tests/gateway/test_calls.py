@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 from briskgate.chat.messages import Chat, Message, Text, Tool, ToolCall
 from briskgate.gateway.events import CallPiece
 from briskgate.gateway.output.calls import CallParser
+from briskgate.gateway.prompt.model_text import read_text_files
 from briskgate.gateway.prompt.structure import fallback
-from briskgate.gateway.prompt.structure.syntax import CallSyntax
-from briskgate.gateway.prompt.template import ChatTemplate
-from briskgate.gateway.prompt.template_input import as_template_input
-from briskgate.gateway.prompt.tokenizer import Tokenizer
+from briskgate.gateway.prompt.structure.syntax import CallSyntax, KeywordSyntax
+from briskgate.gateway.prompt.template_input import TemplateInput
+from briskgate.protocol import Source
 from tests.support.tokenizers import TEMPLATE, write_byte_level
-from tests.support.tool_templates import BARE, LISTED, MARKED_UP, TAGGED
+from tests.support.tool_templates import BARE, GARBLED, KEYED, LISTED, MARKED_UP, PYTHONIC, TAGGED
 
 ID = ', "id": "call00000"}'
 SYNTAXES = {
@@ -25,7 +25,22 @@ SYNTAXES = {
     LISTED: CallSyntax(
         '<|system|> [{"name": "', '", "arguments": ', f"{ID}]", f'{ID}, {{"name": "'
     ),
-    MARKED_UP: fallback.SYNTAX,
+    MARKED_UP: CallSyntax(
+        "<call>\n<function=",
+        ">\n",
+        "</function>\n</call>",
+        "</function>\n</call>\n<call>\n<function=",
+        KeywordSyntax("<parameter=", ">\n", "\n</parameter>\n", "", ""),
+    ),
+    KEYED: CallSyntax(
+        "<call>",
+        "",
+        "</call>",
+        "</call><call>",
+        KeywordSyntax("<key>", "</key><value>", "</value>", "", ""),
+    ),
+    PYTHONIC: CallSyntax("<call>[", "(", ")]</call>", "), ", KeywordSyntax("", "=", "", ", ", "'")),
+    GARBLED: fallback.SYNTAX,
     TEMPLATE: fallback.SYNTAX,
 }
 CHAT = Chat(
@@ -40,8 +55,7 @@ CHAT = Chat(
 
 def load(folder, source):
     write_byte_level(folder, chat_template=source)
-    tokenizer = Tokenizer(folder)
-    return tokenizer, ChatTemplate(folder, tokenizer)
+    return read_text_files(Source(*[str(folder)] * 3))
 
 
 @pytest.mark.parametrize("source", SYNTAXES, ids=range(len(SYNTAXES)))
@@ -56,7 +70,7 @@ def test_the_syntax_is_learnt_and_no_tool_text_becomes_a_control_token(tmp_path,
 def test_a_template_gets_tools_as_transformers_gives_them(tmp_path):
     named = [{"name": "default", "template": TEMPLATE}, {"name": "tool_use", "template": TAGGED}]
     tokenizer, template = load(tmp_path, named)
-    messages, tools = as_template_input(CHAT, escape=str)
+    messages, tools = TemplateInput(str, template.thoughts).of(CHAT)
     expected = transformers.AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(
         messages, tools=tools, add_generation_prompt=True, tokenize=False
     )
@@ -66,7 +80,11 @@ def test_a_template_gets_tools_as_transformers_gives_them(tmp_path):
 
 def test_without_system_messages_the_tools_go_in_the_first_turn(tmp_path):
     refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}"
-    assert load(tmp_path, refusal + TEMPLATE)[1].render(CHAT).startswith("<|user|>You can call")
+    assert (
+        load(tmp_path, refusal + TEMPLATE)[1]
+        .render(CHAT)
+        .startswith(f"<|user|>{fallback.RESTRAINT}")
+    )
 
 
 VALUES = st.recursive(
@@ -86,25 +104,27 @@ VALUES = st.recursive(
 def test_any_split_gives_the_same_text_and_calls(syntax, text, calls, size):
     written = syntax.separator.join(name + syntax.middle + arguments for name, arguments in calls)
     reply = text + (syntax.opening + written + syntax.closing if calls else "")
-    parser = CallParser(syntax, ["f", "fg"], may_follow_text=True)
+    parser = CallParser(syntax, {"f": {"g": frozenset({"string"})}, "fg": {}}, may_follow_text=True)
     parts = [parser.feed(reply[at : at + size]) for at in range(0, len(reply), size)]
     assert "".join(part for part, _ in parts) + parser.finish() == text
     found = CallPiece.joined(piece for _, pieces in parts for piece in pieces)
     assert [(piece.name, piece.arguments) for piece in found] == calls
 
 
-@given(st.sampled_from([SYNTAXES[TAGGED], SYNTAXES[LISTED], fallback.SYNTAX]), st.data())
+@given(st.sampled_from([each for each in SYNTAXES.values() if each.separator]), st.data())
 def test_any_jumble_of_call_syntax_is_parsed_alike_however_it_is_split(syntax, data):
     def parse(pieces):
-        parser = CallParser(syntax, ["f", "fg"], may_follow_text=may_follow_text)
+        parser = CallParser(
+            syntax, {"f": {"g": frozenset({"string"})}, "fg": {}}, may_follow_text=may_follow_text
+        )
         parts = list(map(parser.feed, pieces))
         calls = CallPiece.joined(piece for _, pieces in parts for piece in pieces)
         return "".join(text for text, _ in parts) + parser.finish(), calls
 
-    fragments = [*syntax, f"{syntax.opening}f{syntax.middle}", *'fg{}"\\<[ ']
+    fragments = [*syntax.literals, f"{syntax.opening}f{syntax.middle}", *"fg{}\"'T\\<[ "]
     reply = "".join(data.draw(st.lists(st.sampled_from(fragments), max_size=20)))
     may_follow_text = data.draw(st.booleans())
     text, calls = parse([reply])
     assert (text, calls) == parse(reply)
     assert reply.startswith(text)
-    assert all(call.name in ("f", "fg") and call.arguments in reply for call in calls)
+    assert all(call.name in ("f", "fg") for call in calls)

@@ -15,9 +15,9 @@ from briskgate.telemetry.trace import Trace, active, current_trace
 
 # In place of llguidance: a rule is a line of Python.
 OBEDIENT = """
-import os, sys, time
+import json, os, sys, time
 for line in sys.stdin:
-    exec(line)
+    exec(json.loads(line).removeprefix("start: "))
     print('""', flush=True)
 """
 

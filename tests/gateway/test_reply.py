@@ -43,7 +43,7 @@ async def test_a_shared_generation_outlives_the_request_that_started_it(gateway,
             model.say("b", "end_token")
             assert await read(second) == "ab"
     assert (first.outcome, second.cache, len(model.jobs)) == ("cancelled", "shared", 1)
-    assert first.part_id("msg") != second.part_id("msg")
+    assert first.answer().items[0].id != second.answer().items[0].id
 
 
 async def test_a_failure_comes_after_the_text_before_it_and_is_not_cached(gateway, model):

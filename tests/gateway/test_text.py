@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from briskgate.chat.messages import Chat, Message
 from briskgate.errors import InvalidRequestError, StartupError
 from briskgate.gateway.output.detokenizer import Detokenizer
+from briskgate.gateway.prompt.jinja import find_sources
 from briskgate.gateway.prompt.template import ChatTemplate
 from briskgate.gateway.prompt.tokenizer import Tokenizer
 from briskgate.runners.download import find_model
@@ -38,7 +39,7 @@ TEXTS = st.lists(
 class Pair:
     def __init__(self, folder):
         self.ours = Tokenizer(folder)
-        self.template = ChatTemplate(folder, self.ours)
+        self.template = ChatTemplate(find_sources(folder), self.ours, folder)
         # AutoTokenizer would rebuild SmolLM2's as GPT-2's, and drop its rule for splitting digits.
         self.theirs = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
 
@@ -129,7 +130,7 @@ def test_a_huge_text_is_refused_early_but_a_sparse_one_is_read_whole(real):
 
 def template_of(folder, source):
     write_byte_level(folder, chat_template=source)
-    return ChatTemplate(folder, Tokenizer(folder))
+    return ChatTemplate(find_sources(folder), Tokenizer(folder), folder)
 
 
 def test_templates_are_found_by_name_or_in_their_own_file(tmp_path):

@@ -57,7 +57,7 @@ def test_each_answer_follows_the_prompt_that_serving_would_give(template, last, 
 def test_a_call_is_learnt_as_the_gateway_parses_it(template, tmp_path):
     call = Message("assistant", [ToolCall("1", "f", "{}")])
     ((_, scored),) = marked(encoder(tmp_path, template), Record(1, [Message.of("user", "a"), call]))
-    assert scored.strip().startswith('<tool_call>{"name": "f"')
+    assert scored.strip().startswith('<tool_call>[{"name": "f"')
 
 
 def test_a_record_that_is_too_long_is_left_out_by_its_line(tmp_path, capsys):

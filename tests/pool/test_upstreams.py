@@ -14,7 +14,7 @@ from tests.support.waiting import eventually
 
 KEY = "sk-upstream-secret"
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"properties": {"a": {}}}}}]
-CALL = '<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>'
+CALL = '<tool_call>[{"name": "f", "arguments": {"a": 1}}]</tool_call>'
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from briskgate.settings import ModelEntry, Settings, UpstreamEntry
 from tests.support.server import CHAT, COMPLETIONS, bearer, user
 
 TOOL = {"name": "f", "parameters": {"properties": {"a": {"type": "integer"}}}}
-CALL = '<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>'
+CALL = '<tool_call>[{"name": "f", "arguments": {"a": 1}}]</tool_call>'
 PUBLIC_NAMES = [
     "briskgate.cli:main",
     "briskgate.configuration:configure",

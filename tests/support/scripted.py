@@ -22,15 +22,23 @@ END, USER, REPLY = (CONTROLS.index(f"<|{name}|>") for name in ("end", "user", "r
 WORDS = ["red", " gre", "en", " blue", "<crash>", "<recite>", "<nan>", "<seven>", "<nine>"]
 VOCAB = len(CONTROLS) + 256 + len(WORDS)
 CRASH, RECITE, NAN, SEVEN, NINE = range(VOCAB - 5, VOCAB)
+# A model that thinks has these in place of its first words. No user can write the markers as
+# tokens, so it says them for the two that follow.
+THOUGHT_WORDS = ["<think>", "</think>", "<t>", "</t>"]
+THINK = VOCAB - len(WORDS)
 BAR = len(CONTROLS) + ord("|") - ord("!")
 CONTEXT, BLOCK = 1024, 16
 
 
-def write_model(folder, step_seconds=0.0, context=CONTEXT, runner="scripted", **tokenizer_config):
+def write_model(
+    folder, step_seconds=0.0, context=CONTEXT, runner="scripted", thinks=False, **tokenizer_config
+):
     """Workers guess tokens only if `runner` is "cpu"."""
-    write_byte_level(folder, WORDS, **tokenizer_config)
+    write_byte_level(folder, THOUGHT_WORDS + WORDS[4:] if thinks else WORDS, **tokenizer_config)
     (folder / "config.json").write_text(
-        json.dumps({"step_seconds": step_seconds, "context": context, "runner": runner})
+        json.dumps(
+            {"step_seconds": step_seconds, "context": context, "runner": runner, "thinks": thinks}
+        )
     )
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [SEVEN, NINE]}))
     return folder
@@ -73,6 +81,7 @@ class PagedTokens:
 class ScriptedRunner:
     def __init__(self, folder, load):
         self._pause = read_json(folder / "config.json")["step_seconds"]
+        self._thinks = read_json(folder / "config.json").get("thinks")
         self._kv = PagedTokens(1024, BLOCK)
         self.facts = ModelFacts(
             fingerprint=str(self._pause),
@@ -97,7 +106,7 @@ class ScriptedRunner:
         seen = zip(batch.spans, self._kv.write(batch), strict=True)
         return np.array(
             [
-                _logits(tokens[: len(tokens) - back])
+                _logits(tokens[: len(tokens) - back], self._thinks)
                 for span, tokens in seen
                 for back in reversed(range(span.outputs))
             ]
@@ -122,16 +131,18 @@ def _load(load, source, plan):
     return ScriptedRunner(Path(source.folder), load), plan
 
 
-def _logits(tokens):
+def _logits(tokens, thinks):
     token = END
     if USER in tokens and REPLY in tokens:
-        said = len(tokens) - 1 - tokens.index(REPLY)
+        said = len(tokens) - 1 - tokens.index(REPLY)  # with any that the template wrote for it
         asked = len(tokens) - tokens[::-1].index(USER)
         script = tokens[asked : tokens.index(REPLY)]
         if script[:1] == [RECITE]:
             before = [BAR if each == END else each for each in tokens[:asked]]
             script = [each for each in before if each >= len(CONTROLS)] + [END]
         token = script[min(said, len(script) - 1)]
+    if thinks and token in (THINK + 2, THINK + 3):
+        token -= 2
     if token == CRASH:
         os._exit(1)
     logits = np.zeros(VOCAB, np.float32)

@@ -28,8 +28,23 @@ LISTED = _template(
     f'<|system|> [{EACH}{{{{ ", " if not loop.first }}}}'
     f'{{"name": "{NAME}", "arguments": {ARGUMENTS}, "id": "{{{{ c.id }}}}"}}{END}]'
 )
-# As Qwen3-Coder: arguments that are not JSON.
+PAIRS = "{% for k, v in c.function.arguments.items() %}"
+BARE_VALUE = "{{ v | tojson if v is mapping or (v is sequence and v is not string) else v }}"
+# As Qwen3-Coder and Qwen3.5: a tag for each argument, in which a string is bare.
 MARKED_UP = _template(
-    f"{EACH}<function={NAME}>"
-    f"{{% for k, v in c.function.arguments.items() %}}<{{{{ k }}}}>{{{{ v }}}}{END}{END}"
+    f'{EACH}{{{{ "\\n" if not loop.first }}}}<call>\n<function={NAME}>\n'
+    f"{PAIRS}<parameter={{{{ k }}}}>\n{BARE_VALUE}\n</parameter>\n{END}</function>\n</call>{END}"
 )
+# As GLM-5: nothing marks the end of the name.
+KEYED = _template(
+    f"{EACH}<call>{NAME}{PAIRS}<key>{{{{ k }}}}</key><value>{BARE_VALUE}</value>{END}</call>{END}"
+)
+COMMA = '{{ ", " if not loop.first }}'
+# As LFM2: a list of calls in Python.
+PYTHONIC = _template(
+    f"<call>[{EACH}{COMMA}{NAME}({PAIRS}{COMMA}{{{{ k }}}}="
+    f"""{{{{ "'%s'" % v if v is string else v | tojson if v is mapping else v }}}}"""
+    f"{END}){END}]</call>"
+)
+# Nothing says where a value ends.
+GARBLED = _template(f"{EACH}<function={NAME}>{PAIRS}<{{{{ k }}}}>{{{{ v }}}}{END}{END}")

@@ -1,7 +1,7 @@
 """Sends a reply to its client, streamed or whole, and cancels it if the client leaves."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from fastapi import Response
@@ -40,8 +40,11 @@ class Delivery(Response):
         make_wire: Callable[[Reply], WireFormat],
         *,
         stream: bool,
+        headers: Mapping[str, str] | None = None,
     ) -> None:
+        """`headers` are for a reply, and not for an error."""
         super().__init__()
+        self._route_headers = dict(headers or {})
         self._gateway = gateway
         self._call = call
         self._make_wire = make_wire
@@ -54,26 +57,27 @@ class Delivery(Response):
         try:
             async with self._gateway.generate(self._call) as reply:
                 wire = self._make_wire(reply)
+                headers = _headers(reply) | self._route_headers
                 if self._stream:
-                    return await _send_events(wire, send)
-                response = await _collect(wire)
+                    return await _send_events(wire, headers, send)
+                response = await _collect(wire, headers)
         except RequestError as error:
             response = error_response(error)
         return await response(scope, receive, send)
 
 
-async def _collect(wire: WireFormat) -> Response:
+async def _collect(wire: WireFormat, headers: dict[str, str]) -> Response:
     reply = wire.reply
     async for _ in reply.stream():
         pass
     completion = await reply.completion()
     body = await _format(wire.whole, completion.choices)
-    return json_response(body, headers=_headers(reply))
+    return json_response(body, headers=headers)
 
 
-async def _send_events(wire: WireFormat, send: Send) -> None:
+async def _send_events(wire: WireFormat, headers: dict[str, str], send: Send) -> None:
     reply = wire.reply
-    own_headers = [(name.encode(), value.encode()) for name, value in _headers(reply).items()]
+    own_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
     await send(
         {"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS + own_headers}
     )

@@ -9,6 +9,7 @@ from briskgate.gateway.events import Delta
 from briskgate.gateway.reply import Reply
 
 Json = dict[str, Any]
+LINE_ENDS = {char.encode(): rb"\u%04x" % ord(char) for char in "\x85\u2028\u2029"}
 
 
 class WireFormat(ABC):
@@ -34,7 +35,16 @@ class WireFormat(ABC):
         """`error` is the body that an error reply would have had."""
 
     def events(self, chunks: list[Json]) -> bytes:
-        return b"".join(b"data: %b\n\n" % msgspec.json.encode(chunk) for chunk in chunks)
+        return b"".join(b"data: %b\n\n" % event_data(chunk) for chunk in chunks)
+
+
+def event_data(chunk: Json) -> bytes:
+    """On one line for any reader: some also end a line at these, which JSON leaves as they are."""
+    data = msgspec.json.encode(chunk)
+    if not data.isascii():
+        for char, escape in LINE_ENDS.items():
+            data = data.replace(char, escape)
+    return data
 
 
 def token_text(piece: bytes) -> str:

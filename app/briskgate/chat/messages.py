@@ -8,6 +8,8 @@ import msgspec
 from msgspec.structs import replace
 
 Role = Literal["system", "user", "assistant", "tool"]
+ToolKind = Literal["function", "custom_tool", "local_shell", "shell", "apply_patch"]
+NAMESPACE_MARK = "__"
 
 
 class Text(msgspec.Struct, frozen=True, tag=True, gc=False):
@@ -20,8 +22,14 @@ class ToolCall(msgspec.Struct, frozen=True, tag=True, gc=False):
     arguments: str  # JSON, unless the reply was cut short
 
 
+class Thought(msgspec.Struct, frozen=True, tag=True, gc=False):
+    """What a model reasoned before it answered."""
+
+    text: str
+
+
 # Each kind of part is tagged, so that no two kinds can have the same cache key.
-Part = Text | ToolCall
+Part = Text | ToolCall | Thought
 
 
 class Message(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -29,6 +37,7 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True):
     parts: list[Part]
     name: str | None = None
     call_id: str | None = None  # of the call that a tool's message answers
+    is_open: bool = False  # an assistant's that is to be continued
 
     @classmethod
     def of(cls, role: Role, text: str) -> Self:
@@ -40,26 +49,38 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True):
         return "\n".join([part.text for part in self.parts if isinstance(part, Text)])
 
     @property
+    def thought(self) -> str:
+        return "".join([part.text for part in self.parts if isinstance(part, Thought)])
+
+    @property
     def calls(self) -> list[ToolCall]:
         return [part for part in self.parts if isinstance(part, ToolCall)]
 
     @property
     def text(self) -> str:
-        """Its content and its calls: all that it adds to a prompt, less the template's framing."""
+        """Its content and its calls: what it adds to a prompt, less the template's framing.
+
+        Its thought is left out, as templates leave it out of all but the latest turn.
+        """
         return self.content + "".join([call.name + call.arguments for call in self.calls])
 
 
 class Tool(msgspec.Struct, frozen=True):
-    name: str
+    name: str  # as the model sees it
     description: str
     parameters: str  # a JSON Schema, as JSON
     is_strict: bool
+    # A model sees every tool as a function. These say what the client knows it as.
+    kind: ToolKind = "function"
+    namespace: str | None = None  # then the name starts with this, and NAMESPACE_MARK
 
 
 class Chat(msgspec.Struct, frozen=True):
     messages: list[Message]  # the turns
     system: list[Message] = []
     tools: list[Tool] = []
+    variables: str | None = None  # for its template, as a JSON object
+    opens_reply: bool = True  # the prompt ends with the heading of an assistant's turn
 
     @classmethod
     def of(cls, messages: list[Message], tools: Sequence[Tool] = ()) -> Self:
@@ -68,16 +89,29 @@ class Chat(msgspec.Struct, frozen=True):
         return cls(messages[len(system) :], system, list(tools))
 
 
-def join_calls(messages: Iterable[Message]) -> list[Message]:
-    """Adds each call that stands alone to the assistant's message before it.
+def join_pieces(messages: Iterable[Message]) -> list[Message]:
+    """Makes one message of all that the assistant said at once, as a chat template wants.
 
-    History and the Responses API keep each call as an item of its own, but a chat template wants
-    one message for all that the assistant said at once.
+    History and the Responses API keep a thought, each call, and the rest of an open message as
+    items of their own.
     """
     joined: list[Message] = []
     for message in messages:
-        if message.calls and joined and joined[-1].role == "assistant":
-            joined[-1].parts.extend(message.parts)
+        last = joined[-1] if joined else None
+        if last and last.role == message.role == "assistant" and _goes_on(last, message):
+            parts = message.parts
+            if last.is_open and last.parts and parts:
+                end = last.parts[-1]
+                if isinstance(end, Text) and isinstance(parts[0], Text):
+                    last.parts.pop()
+                    parts = [Text(end.text + parts[0].text), *parts[1:]]
+            last.parts.extend(parts)
+            joined[-1] = replace(last, is_open=message.is_open)
         else:
             joined.append(replace(message, parts=list(message.parts)))  # a copy, as it may grow
     return joined
+
+
+def _goes_on(last: Message, message: Message) -> bool:
+    ends_in_thought = bool(last.parts) and isinstance(last.parts[-1], Thought)
+    return last.is_open or ends_in_thought or bool(message.calls)

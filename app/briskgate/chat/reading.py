@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
-from briskgate.chat.messages import Message, Part, Text, Tool, ToolCall
+from briskgate.chat.messages import Message, Part, Text, Thought, Tool, ToolCall
 from briskgate.errors import InvalidRequestError
 from briskgate.validation import Schema
 
@@ -51,6 +51,8 @@ def _only_functions(kind: object) -> object:
 JsonSchema = Annotated[dict[str, Any], AfterValidator(_within_limit)]
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]  # needs no escape in JSON
 CallId = Annotated[str, Field(min_length=1, max_length=256)]
+Texts = Annotated[list[str], text_parts("input_text", "output_text", "text")]
+OnlyText = Annotated[str, BeforeValidator(lambda given: given if isinstance(given, str) else "")]
 FunctionType = Annotated[Literal["function"], BeforeValidator(_only_functions)]
 
 
@@ -103,6 +105,8 @@ class ChatMessage(Schema):
     name: str | None = Field(default=None, max_length=256)
     tool_calls: list[Call] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
     tool_call_id: CallId | None = None
+    reasoning_content: OnlyText = ""
+    reasoning: OnlyText = ""  # as vLLM and OpenRouter call it
 
     def to_message(self, index: int) -> Message:
         """`index` is its place in `messages`, for errors."""
@@ -116,6 +120,8 @@ class ChatMessage(Schema):
             if parts == [Text("")]:  # clients send "" or null beside calls, and mean the same
                 parts = []
             parts += self.tool_calls
+        if self.role == "assistant" and (thought := self.reasoning_content or self.reasoning):
+            parts.insert(0, Thought(thought))
         role = "system" if self.role == "developer" else self.role
         return Message(role, parts, self.name, self.tool_call_id if role == "tool" else None)
 

@@ -13,6 +13,8 @@ def message_json(message: Message) -> Json:
     written: Json = {"role": message.role, "content": message.content}
     if message.name:
         written["name"] = message.name
+    if thought := message.thought:
+        written["reasoning_content"] = thought
     if calls := message.calls:
         written["tool_calls"] = list(map(_call_json, calls))
     if message.call_id:
@@ -28,5 +30,5 @@ def tool_json(tool: Tool) -> Json:
 
 
 def _call_json(call: ToolCall) -> Json:
-    function = {"name": call.name, "arguments": call.arguments}
+    function = {"name": call.name, "arguments": call.arguments or "{}"}
     return {"id": call.id, "type": "function", "function": function}

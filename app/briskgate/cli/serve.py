@@ -9,6 +9,7 @@ import os
 import resource
 import shlex
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from briskgate.configuration import Configuration, configure, flag
@@ -24,6 +25,7 @@ def register(parser: argparse.ArgumentParser) -> None:
     for_each = parser.add_argument_group("for each model")
     for name, field in Settings.model_fields.items():
         default = ", ".join(field.default) if isinstance(field.default, list) else field.default
+        default = default if isinstance(default, str | int | float | Path) else None
         form: dict[str, Any] = {"metavar": name.rpartition("_")[2].upper()}
         if isinstance(field.default, list):
             form["action"] = "append"

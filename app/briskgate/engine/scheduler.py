@@ -4,7 +4,7 @@ import heapq
 import itertools
 import math
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from briskgate.engine.batch import Batch, Fork, Span
 from briskgate.engine.blocks import BlockPool
@@ -12,6 +12,7 @@ from briskgate.engine.sequence import Draft, Sequence
 
 LONG_PROMPTS = 4  # read at once
 LOOKAHEAD = 8  # waiting sequences to try, past those that wait for a shared prefix
+SCORED_TOKENS = 128  # in a step, since each has a row of logits
 SPARE_SHARE = 4  # spare work takes steps this much shorter, as a request may have to wait one out
 
 # Takes the longest chain that each stream has room for, and the rows that all drafts may have.
@@ -31,6 +32,9 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.spare: list[Sequence] = []  # holding no blocks; the last is the next
         self.due: list[Sequence] = []  # a token from the last batch, in the order of its outputs
+        self.scored: dict[
+            Sequence, range
+        ] = {}  # the positions whose outputs come first in its span
         self.preemptions = 0
         self._turns: dict[str, int] = {}  # when each scope last had a sequence admitted
         self._turn_numbers = itertools.count(1)
@@ -54,7 +58,7 @@ class Scheduler:
     def cached_blocks(self, sequence: Sequence) -> list[int]:
         """The full ones that it starts with, short of its last token."""
         blocks: list[int] = []
-        while len(blocks) < (len(sequence.tokens) - 1) // self._size:
+        while len(blocks) < sequence.reusable // self._size:
             block = self.pool.find(sequence.prefix_name(len(blocks) + 1, self._size))
             if block is None:
                 break
@@ -93,6 +97,7 @@ class Scheduler:
             prompts.append(admitted)
         grants |= _share_out(budget, prompts)
 
+        self.scored = _limit_scoring(grants)
         self._grants = grants
         self.due = [sequence for sequence, count in grants.items() if count == sequence.unread]
         drafts = {}
@@ -106,6 +111,18 @@ class Scheduler:
         """Record that the last batch was computed."""
         for sequence, count in self._grants.items():
             self._advance(sequence, count)
+        for sequence, positions in self.scored.items():
+            sequence.unscored = sequence.unscored[len(positions) :]
+
+    def outputs(self) -> Iterator[tuple[Sequence, slice, slice]]:
+        """Where the last batch's outputs for each sequence are: those that score its prompt, and
+        those from which its next tokens are chosen. Read it just after `commit`."""
+        row = 0
+        for sequence in self._grants:
+            middle = row + len(self.scored.get(sequence, ()))
+            end = middle + (0 if sequence.unread else 1 + sequence.draft.rows)
+            yield sequence, slice(row, middle), slice(middle, end)
+            row = end
 
     def accept(self, sequence: Sequence, depth: int) -> int | None:
         """The sequence has a new token, for this depth of its draft. If the draft guessed it, its
@@ -146,7 +163,7 @@ class Scheduler:
             sequence.blocks.append(self.pool.allocate())
         start = sequence.computed
         tokens = sequence.tokens[start : start + count] + chain
-        outputs = (count == sequence.unread) + len(chain)
+        outputs = len(self.scored.get(sequence, ())) + (count == sequence.unread) + len(chain)
         batch.spans.append(Span(tokens, start, sequence.blocks, outputs))
 
         # An alternative has the position of a token of the chain, and so needs a block of its own.
@@ -211,7 +228,7 @@ class Scheduler:
     def _find_prefix(self, sequence: Sequence) -> list[int] | None:
         """Its full blocks that are cached, or None if waiting for another prompt will give more."""
         shared = self.cached_blocks(sequence)
-        if (blocks := len(shared) + 1) * self._size >= len(sequence.tokens):
+        if (blocks := len(shared) + 1) * self._size > sequence.reusable:
             return shared
         name = sequence.prefix_name(blocks, self._size)
         return None if self._is_being_computed(name, blocks) else shared
@@ -240,8 +257,9 @@ class Scheduler:
 
     def _find_partial(self, sequence: Sequence, index: int) -> tuple[int, int] | None:
         """Among its own scope's blocks and, where the public prefix ends, the public ones."""
-        reusable = len(sequence.tokens) - 1  # the last token is always computed, for its logits
-        rest = sequence.tokens[index * self._size : min((index + 1) * self._size, reusable)]
+        rest = sequence.tokens[
+            index * self._size : min((index + 1) * self._size, sequence.reusable)
+        ]
         parents = {sequence.parent_name(index, self._size), sequence.prefix_name(index, self._size)}
         matches = filter(None, (self.pool.find_partial(parent, rest) for parent in parents))
         return max(matches, key=lambda match: match[1], default=None)
@@ -265,6 +283,24 @@ class Scheduler:
         start = index * self._size
         tokens = sequence.tokens[start : min(start + self._size, sequence.computed)]
         self.pool.publish(sequence.blocks[index], sequence.parent_name(index, self._size), tokens)
+
+
+def _limit_scoring(grants: dict[Sequence, int]) -> dict[Sequence, range]:
+    """Cuts the grants down to what can be scored in a step. Returns the positions that will be."""
+    scored = {}
+    room = SCORED_TOKENS
+    for sequence in [each for each in grants if each.unscored]:
+        wanted = sequence.unscored
+        stop = sequence.computed + grants[sequence]
+        if min(stop, wanted.stop) > wanted.start + room:
+            stop = wanted.start + room
+        if positions := range(wanted.start, min(stop, wanted.stop)):
+            scored[sequence] = positions
+            room -= len(positions)
+        grants[sequence] = stop - sequence.computed
+        if not grants[sequence]:
+            del grants[sequence]
+    return scored
 
 
 def _share_out(budget: int, prompts: list[Sequence]) -> dict[Sequence, int]:

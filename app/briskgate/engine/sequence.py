@@ -30,6 +30,7 @@ class Sequence:
     cached_tokens: int | None = None  # of the prompt, found when it was first admitted
     restored_tokens: int = 0  # fetched for it from the context cache
     limit: int = 0  # the most tokens that it will have
+    unscored: range = range(0)  # the positions whose logits are still wanted, to score its prompt
     draft: Draft = field(default_factory=Draft)  # of the latest step
     forks: dict[int, int] = field(default_factory=dict)  # the block of each of its alternatives
     _names: list[bytes] = field(default_factory=lambda: [ROOT])
@@ -37,6 +38,11 @@ class Sequence:
     @property
     def unread(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def reusable(self) -> int:
+        """How many tokens may come from a cache, which has no logits."""
+        return self.unscored.start if self.unscored else len(self.tokens) - 1
 
     def prefix_name(self, blocks: int, block_tokens: int) -> bytes:
         """The name of its first so many full blocks."""

@@ -14,7 +14,7 @@ _CUT_SHORT = get_args(CutShort)
 
 class Candidate(msgspec.Struct, frozen=True, array_like=True, gc=False):
     piece: bytes  # a token can be part of a character
-    logprob: float
+    logprob: float | None  # None for a prompt's first token
 
 
 class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -50,6 +50,7 @@ class Delta(msgspec.Struct, frozen=True, array_like=True):
     logprobs: list[TokenLogprobs] = []
     stop_reason: StopReason | None = None
     calls: list[CallPiece] = []  # they follow all of the text
+    reasoning: str = ""  # all of it comes before the text
 
     @property
     def is_cut_short(self) -> bool:
@@ -62,6 +63,7 @@ class Usage(msgspec.Struct):
     completion_tokens: int = 0
     accepted_prediction_tokens: int = 0
     rejected_prediction_tokens: int = 0
+    reasoning_tokens: int = 0  # of the completion's
 
 
 class Completion(msgspec.Struct, frozen=True):
@@ -82,6 +84,7 @@ def merge(deltas: Iterable[Delta]) -> list[Delta]:
             [entry for part in parts for entry in part.logprobs],
             parts[-1].stop_reason,
             CallPiece.joined(piece for part in parts for piece in part.calls),
+            "".join(part.reasoning for part in parts),
         )
         for index, parts in sorted(by_index.items())
     ]

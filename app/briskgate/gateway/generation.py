@@ -45,6 +45,7 @@ class Generation:
         self.started_at: float | None = None  # by its worker; known from its first token
         self.restored_tokens = 0  # of the cached ones, those that came from Redis
         self.has_expired = False  # its deadline came while it was running
+        self.is_hurried = False  # its deadline closed a thought
         self.outcome: Outcome | None = None
         self.error: RequestError | None = None
         self._followers: set[Follower] = set()
@@ -74,7 +75,10 @@ class Generation:
 
     def push(self, delta: Delta) -> None:
         """Takes one delta per token, even when its text is held back."""
-        if is_visible := bool(delta.text or delta.logprobs or delta.calls or delta.stop_reason):
+        is_visible = bool(
+            delta.text or delta.reasoning or delta.calls or delta.logprobs or delta.stop_reason
+        )
+        if is_visible:
             self.deltas.append(delta)
         for follower in self._followers:
             follower.on_token(delta.index, is_visible=is_visible)

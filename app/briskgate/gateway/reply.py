@@ -8,10 +8,11 @@ from collections.abc import AsyncIterator
 from msgspec.structs import replace
 
 from briskgate.gateway.cache.responses import Source
-from briskgate.gateway.events import Completion, Delta, merge
+from briskgate.gateway.events import CallPiece, Completion, Delta, merge
 from briskgate.gateway.generation import Outcome
 from briskgate.gateway.history.continuation import Answer
 from briskgate.gateway.history.records import Item, StoredCall
+from briskgate.gateway.history.references import item_id
 from briskgate.gateway.history.responses import response_id
 from briskgate.gateway.history.turn import Turn
 from briskgate.gateway.limits import Charge
@@ -49,9 +50,9 @@ class Reply:
     def response_id(self) -> str:
         return response_id(self._turn.history_id, self._nonce)
 
-    def part_id(self, kind: str, *place: int) -> str:
-        """The id of a message or a call. Replies that share a generation have different ids."""
-        return f"{kind}_{self._nonce}{bytes(place).hex()}"
+    def call_id(self, choice: int, piece: CallPiece) -> str:
+        """Replies that share a generation have different ids."""
+        return f"call_{self._nonce}{choice:02x}{piece.index:02x}"
 
     async def accepted(self) -> None:
         """Raises RequestError if a worker or upstream refuses it before its first token."""
@@ -126,14 +127,26 @@ class Reply:
             self._charge.settle(self._generation.prompt_tokens)
 
     def _items(self, choice: Delta) -> list[Item]:
-        """The message, unless there are only calls, and then an item for each call."""
+        """Any thought; the message, unless there are only calls; and an item for each call."""
         items = []
+        if choice.reasoning:
+            items.append(Item.of_thought(self._item_id("rs"), choice.reasoning))
         if choice.text or not choice.calls:
-            items.append(Item(id=self.part_id("msg"), role="assistant", parts=[choice.text]))
-        for piece in choice.calls:
-            call_id = self.part_id("call", 0, piece.index)
-            call = StoredCall(call_id, piece.name or "", piece.arguments)
-            item_id = self.part_id("fc", piece.index)
-            items.append(Item(id=item_id, role="assistant", parts=[], call=call))
+            items.append(Item(id=self._item_id("msg"), role="assistant", parts=[choice.text]))
+        items += map(self._call_item, choice.calls)
         items[-1] = replace(items[-1], is_cut_short=choice.is_cut_short)
         return items
+
+    def _call_item(self, piece: CallPiece) -> Item:
+        tool = next((each for each in self._turn.request.tools if each.name == piece.name), None)
+        namespace = tool.namespace if tool else None
+        return Item(
+            id=self._item_id("fc", piece.index),
+            role="assistant",
+            parts=[],
+            call=StoredCall(self.call_id(0, piece), piece.name or "", piece.arguments, namespace),
+            tool_kind=tool.kind if tool else "function",
+        )
+
+    def _item_id(self, prefix: str, *place: int) -> str:
+        return item_id(prefix, self._turn.history_id, self._nonce + bytes(place).hex())

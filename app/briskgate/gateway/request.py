@@ -1,7 +1,7 @@
 """The one request type that every API is translated to."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import msgspec
 from msgspec.structs import asdict, replace
@@ -11,6 +11,7 @@ from briskgate.protocol import Sampling
 from briskgate.settings.early_stop import EarlyStop
 
 Prompt = Chat | str | list[int]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class SamplingOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -42,6 +43,7 @@ class StopRules(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     regex: str | None = None
     repetition: bool | None = None
     deadline_ms: float | None = None
+    reasoning_tokens: int | None = None
 
     @classmethod
     def of(cls, early_stop: EarlyStop | None, sequences: Sequence[str] = ()) -> Self:
@@ -56,13 +58,19 @@ class StopRules(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         rules = {}
         for name in _RULES:
             own = getattr(self, name)
-            rules[name] = (getattr(defaults, name) if own is None else own) or None
+            value = getattr(defaults, name) if own is None else own
+            rules[name] = None if value is False else value
         return StopRules(sequences=self.sequences, **rules)
 
 
 _RULES = tuple(EarlyStop.model_fields)
 # Every rule that reads the text would break JSON or a tool call.
-PROSE_RULES = tuple(name for name in _RULES if name != "deadline_ms")
+PROSE_RULES = tuple(name for name in _RULES if name not in ("deadline_ms", "reasoning_tokens"))
+
+
+class GivenGrammar(msgspec.Struct, frozen=True):
+    kind: Literal["regex", "choice", "grammar"]
+    source: str  # the value of the request's field, as JSON
 
 
 class Output(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -70,15 +78,20 @@ class Output(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     schema: str | None = None  # a JSON Schema, as JSON
     is_strict: bool = False  # for upstreams; workers always are
-    schema_field: str = ""  # where the request had it, for errors
+    grammar: GivenGrammar | None = None  # in place of a schema
+    schema_field: str = ""  # where the request had either
     callable: list[str] = []  # the names of tools
     must_call: bool = False
     is_parallel: bool = True
 
     @property
+    def has_format(self) -> bool:
+        return bool(self.schema or self.grammar)
+
+    @property
     def is_constrained(self) -> bool:
-        """Whether the reply must be JSON or a tool call, and so cannot be free text."""
-        return bool(self.schema) or self.must_call
+        """Whether the reply must have a format or be a tool call, and so cannot be free text."""
+        return self.has_format or self.must_call
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True):
@@ -86,7 +99,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
 
     prompts: list[Prompt]
     n: int = 1  # choices per prompt
-    max_tokens: int | None = None
+    max_tokens: int | None = None  # 0 is for a prompt's own logprobs
+    reasoning_effort: Effort | None = None
     seed: int | None = None
     echo: bool = False
     truncate: bool = False  # a chat over its budget loses old turns, and is not refused
@@ -109,6 +123,10 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def choices(self) -> int:
         return len(self.prompts) * self.n
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.echo and self.sampling.logprobs is not None
 
     @property
     def has_token_ids(self) -> bool:

@@ -4,6 +4,8 @@ trained and judged on exactly the prompts that it will be served."""
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from briskgate.chat.messages import Chat
 from briskgate.corpus.record import Record
 from briskgate.engine.blocks import common_length
@@ -86,7 +88,8 @@ class Encoder:
 
     def _answer(self, prompt: str, chat: Chat) -> str:
         """What follows the prompt when the chat's last message is the reply."""
-        whole, reply = self.template.render(chat, open_reply=False), chat.messages[-1]
+        whole = self.template.render(replace(chat, opens_reply=False))
+        reply = chat.messages[-1]
         if whole.startswith(prompt):
             return whole.removeprefix(prompt)
         if reply.calls:

@@ -6,13 +6,16 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from briskgate.errors import RequestError
-from briskgate.protocol import Generate, Token
+from briskgate.protocol import Generate, Scores, Token
 
 
 class Listener(Protocol):
     """Hears a sequence's tokens up to the last, or one failure, unless it cancels first."""
 
     def on_token(self, token: Token) -> None: ...
+
+    def on_scores(self, scores: Scores) -> None:
+        """Some may come twice, if a worker has died."""
 
     def on_failure(self, error: RequestError) -> None: ...
 
@@ -38,7 +41,7 @@ class InFlight:
         """What a worker needs to go on from the last token."""
         if not self.tokens:
             return self.request
-        return replace(self.request, resumed=list(self.tokens), start_by=None)
+        return replace(self.request, resumed=list(self.tokens), start_by=None, scores_prompt=False)
 
     def on_token(self, token: Token) -> None:
         self.tokens.append(token.token)

@@ -23,6 +23,7 @@ from briskgate.protocol import (
     ModelFacts,
     Plan,
     Planned,
+    Scores,
     Token,
 )
 from briskgate.settings import ModelEntry
@@ -219,6 +220,9 @@ class _Waiter:
 
     def on_token(self, token: Token) -> None:
         self._outcome.put_nowait(token)
+
+    def on_scores(self, scores: Scores) -> None:
+        """It asks for none."""
 
     def on_failure(self, error: RequestError) -> None:
         self._outcome.put_nowait(error)

@@ -200,6 +200,9 @@ class WorkerProcess:
     def _deliver(self, frame: Frame) -> None:
         self.counters = frame.counters
         self.frames = self.frames + 1
+        for scores in frame.scores:
+            if sequence := self.in_flight.get(scores.id):
+                sequence.listener.on_scores(scores)
         for token in frame.tokens:
             if sequence := self.in_flight.get(token.id):
                 if token.last:

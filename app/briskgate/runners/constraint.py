@@ -86,8 +86,6 @@ class Constraint:
         self._seconds_left = FIRST_SECONDS
         self.is_active = not self._trigger
         self.is_closed = self.is_active and self._matcher.is_stopped()
-        for token in request.resumed:
-            self.take(token)
 
     @_contained()
     def copy(self) -> "Constraint":

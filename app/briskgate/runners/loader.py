@@ -25,12 +25,14 @@ def plan_model(load: Load) -> Planned:
     on_gpus = [gpu.free_bytes for gpu in machine.gpus if gpu.name in plan.devices]
     free_bytes = min(on_gpus, default=machine.free_ram)
     if not load.draft_model:
-        return Planned(source, plan, free_bytes)
+        return Planned(source, plan, free_bytes, model.context)
 
     from briskgate.runners.draft_plan import plan_draft
 
     draft = plan_draft(load.draft_model, load, source, plan)
-    return Planned(replace(source, draft=draft.source), replace(plan, draft=draft), free_bytes)
+    return Planned(
+        replace(source, draft=draft.source), replace(plan, draft=draft), free_bytes, model.context
+    )
 
 
 def load_runner(load: Load, source: Source, plan: Plan) -> tuple[Runner, Plan]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from briskgate.protocol import Generate, Logprobs, Sampling
 from briskgate.runners.constraint import Constraint
+from briskgate.runners.thinking import ThoughtGuard
 
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
@@ -52,15 +53,19 @@ class Sampler:
         self._seen.update(request.resumed)
         self._counts: Counter[int] = Counter(request.resumed)
         self.generated = len(request.resumed)
-        self.constraint: Constraint | None = None
+        self.constraint: Constraint | ThoughtGuard | None = None
+
+    def constrain(self, constraint: Constraint | ThoughtGuard) -> None:
+        for token in self._request.resumed:
+            constraint.take(token)
+        self.constraint = constraint
 
     def choose(self, logits: np.ndarray | Drawn) -> tuple[int, Logprobs | None]:
         """Logprobs are the model's own, before penalties, bias and temperature."""
         if isinstance(logits, Drawn):
             return self._confirm(logits)
         best = int(logits.argmax())  # or the first NaN
-        if not math.isfinite(logits[best]):
-            raise NonFiniteLogitsError
+        _require_finite(logits[best])
         scores = self.scores(logits)
         token = best if scores is logits and self.sampling.is_greedy else self._pick(scores)
         while self.constraint and not self.constraint.take(token):
@@ -145,6 +150,17 @@ class Sampler:
         if allowed is not None:
             np.putmask(scores, ~allowed, -np.inf)
         return scores
+
+
+def score(logits: np.ndarray, token: int, alternatives: int) -> Logprobs:
+    """Of a prompt's token, given the logits of the position before it."""
+    _require_finite(logits.max())
+    return _logprobs(logits, token, alternatives)
+
+
+def _require_finite(best: float) -> None:
+    if not math.isfinite(best):
+        raise NonFiniteLogitsError
 
 
 def uniform(seed: int, position: int) -> float:

@@ -10,7 +10,7 @@ import yaml
 
 from briskgate.errors import StartupError, first_line
 from briskgate.settings.schema import ModelEntry, Settings
-from briskgate.settings.types import split_draft
+from briskgate.settings.types import is_template_text, split_draft
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +61,9 @@ def read_config(path: Path) -> tuple[Section, list[Section]]:
         draft = section.get("draft_model")
         if isinstance(draft, str) and _is_beside(path, split_draft(draft)[0]):
             section["draft_model"] = str(path.parent.absolute() / draft)
+        template = section.get("chat_template")
+        if isinstance(template, str) and not is_template_text(template):
+            section["chat_template"] = str(path.parent / Path(template).expanduser())
     for key in top.keys() & {"data_dir", "cache_dir"}:
         top[key] = path.parent / Path(str(top[key])).expanduser()
     return top, models

@@ -40,6 +40,7 @@ class EarlyStop(BaseModel):
     regex: Annotated[str, Field(max_length=1024), AfterValidator(_check_regex)] | None = None
     repetition: bool | None = None
     deadline_ms: float | None = Field(default=None, gt=0, le=86_400_000)
+    reasoning_tokens: int | None = Field(default=None, ge=0, le=10**7)
 
     @model_validator(mode="before")
     @classmethod

@@ -17,6 +17,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from briskgate.settings.early_stop import EarlyStop
+from briskgate.settings.sampling import DefaultSampling
 from briskgate.settings.types import (
     DEFAULT_TENANT,
     BaseUrl,
@@ -28,7 +29,10 @@ from briskgate.settings.types import (
     Name,
     Origin,
     Rate,
+    SamplingSetting,
     Seconds,
+    TemplateText,
+    VariablesSetting,
     split_key,
 )
 
@@ -68,6 +72,12 @@ class ModelOptions(BaseModel):
     """A longer chat loses its oldest turns. By default the context less room for the reply."""
     system_prompt: str | None = None
     """For chats that bring none. It is computed at load."""
+    chat_template: TemplateText | None = None
+    """A Jinja file, or its text, in place of the model's own chat template."""
+    chat_template_kwargs: Annotated[VariablesSetting, NoDecode] = {}
+    """Default variables for the template, as JSON: {"enable_thinking": false}."""
+    sampling: Annotated[SamplingSetting, NoDecode] = DefaultSampling()
+    """Default sampling fields, as JSON: {"temperature": 0.3}."""
     early_stop: Annotated[DefaultRules, NoDecode] = None
     """Default rules, as JSON: {"sentences": 3, "repetition": true}."""
     cache_sampled: bool = False

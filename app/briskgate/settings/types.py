@@ -5,9 +5,10 @@ import re
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, SecretStr
 
 from briskgate.settings.early_stop import EarlyStop
+from briskgate.settings.sampling import DefaultSampling
 
 DEFAULT_TENANT = "default"
 TENANT_PATTERN = r"[A-Za-z0-9._-]{1,64}"  # safe in a store's keys and key patterns
@@ -30,6 +31,30 @@ def _device(device: str) -> str:
 
 def _from_json(value: object) -> object:
     return json.loads(value) if isinstance(value, str) else value
+
+
+def is_template_text(given: str) -> bool:
+    return "{{" in given or "{%" in given
+
+
+def _read_template(given: str) -> str:
+    if is_template_text(given):
+        return given
+    try:
+        text = Path(given).expanduser().read_text("utf-8-sig")
+    except OSError as error:
+        raise ValueError(f"it is neither Jinja text nor a file: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ValueError("the file is not in UTF-8") from None
+    if not is_template_text(text) or given.lower().endswith(".json"):
+        raise ValueError("the file should hold a Jinja template, and nothing else")
+    return text
+
+
+def _not_reserved(variables: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    for name in variables.keys() & {"messages", "tools", "add_generation_prompt"}:
+        raise ValueError(f"{name} is a field of the request itself")
+    return variables
 
 
 def _origin(origin: str) -> str:
@@ -91,3 +116,7 @@ Origin = Annotated[str, AfterValidator(_origin)]
 HttpUrl = Annotated[str, AfterValidator(_http_url)]
 BaseUrl = Annotated[HttpUrl, AfterValidator(_base_url)]
 DefaultRules = Annotated[EarlyStop | None, BeforeValidator(_from_json)]
+SamplingSetting = Annotated[DefaultSampling, BeforeValidator(_from_json)]
+TemplateText = Annotated[str, AfterValidator(_read_template)]
+TemplateVariables = Annotated[dict[str, JsonValue], AfterValidator(_not_reserved)]
+VariablesSetting = Annotated[TemplateVariables, BeforeValidator(_from_json)]

@@ -63,7 +63,7 @@ class ContextCache:
         """If true, the sequence will be added to the scheduler once Redis has given what it has."""
         if not (sequence.scope and self._breaker.is_healthy and self._pace.favours_fetching):
             return False
-        names = self._names(sequence, len(sequence.tokens) - 1)
+        names = self._names(sequence, sequence.reusable)
         local = self._scheduler.cached_blocks(sequence)
         if len(names) - len(local) < MIN_BLOCKS:
             return False

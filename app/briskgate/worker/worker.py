@@ -19,12 +19,14 @@ from briskgate.protocol import (
     Frame,
     Generate,
     Load,
+    Scores,
     Sibling,
     Token,
 )
 from briskgate.runners.constraint import Constraint, GrammarError, GrammarFaultError, Grammars
 from briskgate.runners.runner import DeviceRunner, Runner
-from briskgate.runners.sampling import Drawn, NonFiniteLogitsError, Sampler
+from briskgate.runners.sampling import Drawn, NonFiniteLogitsError, Sampler, score
+from briskgate.runners.thinking import ThoughtGuard
 from briskgate.worker.background import Background
 from briskgate.worker.compilations import Compilations, Compiled
 from briskgate.worker.drafts.drafter import Drafter
@@ -74,6 +76,7 @@ class Worker:
         self._last_started: ActiveRequest | None = None
         self._started_at: dict[int, float] = {}
         self._failures: list[Failure] = []
+        self._scores: list[Scores] = []
         self._steps = 0
         self._computed_tokens = 0
         self._drafted = 0
@@ -108,8 +111,8 @@ class Worker:
         self._started_at.pop(id_, None)
         if self._drafter:
             self._drafter.remove(active.sequence)
-        if active.request.grammar and not active.sampler.constraint:  # it is still being compiled
-            return
+        if (active.request.grammar or active.request.thinking) and not active.sampler.constraint:
+            return  # it has not got as far as the scheduler
         if self._context:
             if self._context.abandon(active.sequence):
                 return
@@ -135,8 +138,10 @@ class Worker:
             self._accepted += accepted
         failures = self._failures
         self._failures = []
+        scores = self._scores
+        self._scores = []
         events = self._context.take_events() if self._context else {}
-        return Frame(tokens, failures, self._counters(), batch_size, events, drafts)
+        return Frame(tokens, failures, self._counters(), batch_size, events, drafts, scores)
 
     def close(self) -> None:
         self._background.drain()
@@ -150,6 +155,7 @@ class Worker:
             request.is_spare,
             request.priority,
             limit=len(request.prompt) + request.max_tokens,
+            unscored=range(len(request.prompt) - 1 if request.scores_prompt else 0),
         )
         return ActiveRequest(request, sequence, Sampler(request))
 
@@ -160,17 +166,24 @@ class Worker:
             self._drafter.add(*active)
         if grammar := request.grammar:
             self._compilations.ask(request.scope, grammar.lark, partial(self._constrain, active))
+        elif request.thinking:
+            self._constrain(active, None)
         else:
             self._enqueue(active)
 
-    def _constrain(self, active: ActiveRequest, compiled: Compiled) -> None:
+    def _constrain(self, active: ActiveRequest, compiled: Compiled | None) -> None:
         request = active.request
         if request.id not in self._active:
             return
         try:
             if isinstance(compiled, GrammarError):
                 raise compiled
-            active.sampler.constraint = Constraint(request, compiled, self._grammars.tokenizer)
+            tokenizer = self._grammars.tokenizer
+            answer = Constraint(request, compiled, tokenizer) if compiled else None
+            if request.thinking:
+                active.sampler.constrain(ThoughtGuard(request, request.thinking, answer, tokenizer))
+            elif answer:
+                active.sampler.constrain(answer)
         except GrammarError as error:
             self._fail_grammar(request.id, error)
         else:
@@ -214,15 +227,25 @@ class Worker:
         self._steps += 1
         self._computed_tokens += rows - sum(sequence.draft.rows for sequence in due)
         tokens = list[Token]()
-        first = 0
-        for sequence in due:
-            last = first + 1 + sequence.draft.rows
-            tokens += self._follow_draft(self._active[sequence.id], outputs[first:last])
-            first = last
+        for sequence, to_score, to_choose in list(self._scheduler.outputs()):
+            if positions := self._scheduler.scored.get(sequence):
+                self._score(sequence, positions, cast(np.ndarray, outputs[to_score]))
+            if not sequence.unread and (active := self._active.get(sequence.id)):
+                tokens += self._follow_draft(active, outputs[to_choose])
         return tokens
 
+    def _score(self, sequence: Sequence, positions: range, logits: np.ndarray) -> None:
+        alternatives = self._active[sequence.id].request.sampling.logprobs or 0
+        following = sequence.tokens[positions.start + 1 : positions.stop + 1]
+        try:
+            found = [score(*each, alternatives) for each in zip(logits, following, strict=True)]
+        except NonFiniteLogitsError:
+            self._fail_non_finite(sequence.id)
+        else:
+            self._scores.append(Scores(sequence.id, positions.start + 1, found))
+
     def _forward(self, batch: Batch, due: list[Sequence]) -> Outputs:
-        if self._device_runner:
+        if self._device_runner and not self._scheduler.scored:
             return self._device_runner.sample(
                 batch, [self._active[each.id].sampler for each in due]
             )
@@ -243,9 +266,7 @@ class Worker:
         try:
             token, logprobs = sampler.choose(logits)
         except NonFiniteLogitsError:
-            is_half = self._runner.facts.dtype == "float16"
-            advice = " Serve it with a wider --dtype." if is_half else ""
-            self._fail(request.id, f"The model produced NaN or infinite logits.{advice}")
+            self._fail_non_finite(request.id)
             return None
         except GrammarError as error:
             self._fail_grammar(request.id, error)
@@ -271,11 +292,18 @@ class Worker:
             last,
             is_closing,
             is_predicted,
+            is_hurried=isinstance(sampler.constraint, ThoughtGuard)
+            and sampler.constraint.is_hurried,
         )
 
     def _fail(self, id_: int, reason: str, kind: FailureKind = "fault") -> None:
         self.stop(id_)
         self._failures.append(Failure(id_, reason, kind))
+
+    def _fail_non_finite(self, id_: int) -> None:
+        is_half = self._runner.facts.dtype == "float16"
+        advice = " Serve it with a wider --dtype." if is_half else ""
+        self._fail(id_, f"The model produced NaN or infinite logits.{advice}")
 
     def _fail_grammar(self, id_: int, error: GrammarError) -> None:
         self._fail(id_, str(error), "fault" if isinstance(error, GrammarFaultError) else "grammar")

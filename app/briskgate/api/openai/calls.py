@@ -5,19 +5,19 @@ import time
 from fastapi import Request
 
 from briskgate.api.access import caller_of
-from briskgate.api.openai.fields import GenerationBody
+from briskgate.api.openai.fields import GenerationBody, Translated
 from briskgate.gateway.call import Call
 from briskgate.gateway.request import CachePolicy
 
 
-def make_call(http: Request, body: GenerationBody) -> Call:
+def make_call(http: Request, body: GenerationBody, translated: Translated) -> Call:
     directives = ",".join(http.headers.getlist("cache-control")).lower().replace(" ", "").split(",")
     return Call(
         tenant=caller_of(http).tenant,
         model=body.model,
-        request=body.to_request(),
+        request=translated.request,
         arrived=time.perf_counter(),
         policy=CachePolicy(read="no-cache" not in directives, write="no-store" not in directives),
         priority=body.priority,
-        continuation=body.to_continuation(),
+        continuation=translated.continuation,
     )

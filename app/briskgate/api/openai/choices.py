@@ -60,9 +60,10 @@ class ChoicesFormat(WireFormat):
             "completion_tokens": usage.completion_tokens,
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         }
         if self._with_prediction:
-            counts["completion_tokens_details"] = {
+            counts["completion_tokens_details"] |= {
                 "accepted_prediction_tokens": usage.accepted_prediction_tokens,
                 "rejected_prediction_tokens": usage.rejected_prediction_tokens,
             }

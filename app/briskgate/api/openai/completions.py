@@ -5,11 +5,11 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field, PlainValidator
 
 from briskgate.api.openai.choices import ChoicesFormat
-from briskgate.api.openai.fields import MAX_CHOICES, MAX_TOP_LOGPROBS, GenerationBody
+from briskgate.api.openai.fields import MAX_CHOICES, MAX_TOP_LOGPROBS, GenerationBody, Translated
 from briskgate.api.wire import Json, token_text
 from briskgate.errors import InvalidRequestError
-from briskgate.gateway.events import Delta
-from briskgate.gateway.request import Prompt, Request
+from briskgate.gateway.events import Delta, TokenLogprobs
+from briskgate.gateway.request import Prompt
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's
 
@@ -36,7 +36,9 @@ class CompletionBody(GenerationBody):
         "suffix": [""],
         "conversation": [],
         "truncation": ["disabled"],
+        "guided_whitespace_pattern": [],
     }
+    may_ask_for_no_tokens: ClassVar[bool] = True
 
     prompt: Annotated[
         list[Any],
@@ -48,14 +50,13 @@ class CompletionBody(GenerationBody):
     echo: bool = False
     best_of: int = 1
 
-    def to_request(self) -> Request:
+    def translate(self) -> Translated:
         if self.best_of not in (1, self.n):
             raise InvalidRequestError(
                 "best_of is supported only when it equals n.", param="best_of"
             )
-        if self.echo and self.logprobs is not None:
-            raise InvalidRequestError("echo is not supported together with logprobs.", param="echo")
-        return self._request(self.prompt, self.logprobs, DEFAULT_MAX_TOKENS, echo=self.echo)
+        request = self._request(self.prompt, self.logprobs, DEFAULT_MAX_TOKENS, echo=self.echo)
+        return Translated(request)
 
 
 class CompletionFormat(ChoicesFormat):
@@ -73,9 +74,15 @@ class CompletionFormat(ChoicesFormat):
         return {
             "tokens": [token_text(entry.chosen.piece) for entry in entries],
             "token_logprobs": [entry.chosen.logprob for entry in entries],
-            "top_logprobs": [
-                {token_text(each.piece): each.logprob for each in (*entry.top, entry.chosen)}
-                for entry in entries
-            ],
+            "top_logprobs": list(map(_top_logprobs, entries)),
             "text_offset": [entry.offset for entry in entries],
         }
+
+
+def _top_logprobs(entry: TokenLogprobs) -> Json | None:
+    if entry.chosen.logprob is None:
+        return None
+    top: Json = {}
+    for each in (*entry.top, entry.chosen):  # of tokens with the same text, the likeliest stands
+        top.setdefault(token_text(each.piece), each.logprob)
+    return top

@@ -1,13 +1,13 @@
 """The request fields that several routes share."""
 
 import re
-from abc import abstractmethod
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import msgspec
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
 from briskgate.api.openai.formats import ResponseFormatOption, TextFormatOption
+from briskgate.api.openai.guided import GuidedFields
 from briskgate.errors import InvalidRequestError
 from briskgate.gateway.history.continuation import Continuation
 from briskgate.gateway.request import (
@@ -19,6 +19,7 @@ from briskgate.gateway.request import (
     StopRules,
 )
 from briskgate.settings.early_stop import EarlyStop
+from briskgate.settings.sampling import SamplingFields
 from briskgate.validation import Schema
 
 MAX_CHOICES = 128
@@ -53,8 +54,8 @@ def _fits_a_path(id_: str) -> str:
 
 TokenId = Annotated[str, AfterValidator(_token_id)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
-TokenCount = Annotated[int, Field(ge=1, lt=2**63)]
-Penalty = Annotated[float, Field(ge=-2, le=2)]
+UNLIMITED = -1
+TokenCount = Annotated[int, Field(ge=UNLIMITED, lt=2**63)]
 Stops = Annotated[
     list[Annotated[str, Field(max_length=256)]],
     Field(max_length=32, fail_fast=True),
@@ -79,16 +80,25 @@ Metadata = Annotated[
 ]
 
 
+class Translated(NamedTuple):
+    """A body, in the gateway's terms."""
+
+    request: Request
+    continuation: Continuation | None = None  # what it asks of stored history
+
+
 class StreamOptions(Schema):
     model_config = ConfigDict(frozen=True)  # so that the default is not copied for each request
 
     include_usage: bool = False
 
 
-class GenerationBody(Schema):
+class GenerationBody(GuidedFields, SamplingFields):
     """A field here with the name of one in SamplingOptions goes to the model by itself."""
 
-    model_config = ConfigDict(extra="allow")
+    model_config = ConfigDict(extra="allow", strict=True, allow_inf_nan=False)
+    limit_fields: ClassVar[tuple[str, ...]] = ("max_completion_tokens", "max_tokens")
+    may_ask_for_no_tokens: ClassVar[bool] = False
 
     model: str | None = None
     stream: bool = False
@@ -102,26 +112,21 @@ class GenerationBody(Schema):
     early_stop: EarlyStop | None = None
     response_format: ResponseFormatOption | None = None
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
-    temperature: float | None = Field(default=None, ge=0, le=2)
-    top_p: float | None = Field(default=None, ge=0, le=1)
-    top_k: int | None = Field(default=None, ge=-1, lt=2**63)
-    min_p: float | None = Field(default=None, ge=0, le=1)
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
-    repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
     logit_bias: dict[TokenId, Bias] = Field(
         default_factory=dict, max_length=MAX_LOGIT_BIASES, fail_fast=True
     )
 
-    @abstractmethod
-    def to_request(self) -> Request: ...
-
-    def to_continuation(self) -> Continuation | None:
-        """What it asks of stored history, if anything."""
-        return None
-
     def _token_limit(self) -> int | None:
-        return self.max_completion_tokens or self.max_tokens
+        """The first of the fields that is given. It may be UNLIMITED."""
+        for field in self.limit_fields:
+            limit: int | None = getattr(self, field)
+            if limit == 0 and not self.may_ask_for_no_tokens:
+                raise InvalidRequestError(
+                    f"{field} should be at least 1, or -1 for no limit.", param=field
+                )
+            if limit is not None:
+                return limit
+        return None
 
     def _format(self) -> ResponseFormatOption | TextFormatOption | None:
         return self.response_format
@@ -132,11 +137,11 @@ class GenerationBody(Schema):
     def _output(self) -> Output:
         output = self._tool_output()
         format_ = self._format()
-        output = format_.to_output(output) if format_ else output
+        output = self._with_guidance(format_.to_output(output) if format_ else output)
         rules = self.early_stop.rules if self.early_stop and output.is_constrained else {}
         for rule in (name for name in PROSE_RULES if rules.get(name)):
             raise InvalidRequestError(
-                f"early_stop.{rule} is for text, and would break JSON output or a required call.",
+                f"early_stop.{rule} is for text, and would break a format or a required call.",
                 param=f"early_stop.{rule}",
             )
         return output
@@ -151,13 +156,15 @@ class GenerationBody(Schema):
         truncate: bool = False,
     ) -> Request:
         max_tokens = self._token_limit()
-        if max_tokens and self.min_tokens > max_tokens:
+        if max_tokens is None and default_max_tokens:
+            max_tokens = max(default_max_tokens, self.min_tokens)
+        if max_tokens == UNLIMITED:
+            max_tokens = None
+        if max_tokens is not None and self.min_tokens > max_tokens:
             raise InvalidRequestError(
                 f"min_tokens is {self.min_tokens}, above the limit of {max_tokens} tokens.",
                 param="min_tokens",
             )
-        if not max_tokens and default_max_tokens:
-            max_tokens = max(default_max_tokens, self.min_tokens)
         if len(prompts) * self.n > MAX_CHOICES:
             raise InvalidRequestError(f"A call may have {MAX_CHOICES} choices in all.", param="n")
         return Request(

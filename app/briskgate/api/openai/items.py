@@ -4,18 +4,24 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, PlainValidator
 
+from briskgate.api.openai.call_items import (
+    CALL_TYPES,
+    RESULT_TYPES,
+    AnyCallItem,
+    call_json,
+    read_call_item,
+    result_json,
+)
 from briskgate.api.openai.fields import MAX_MESSAGES
 from briskgate.api.wire import Json
-from briskgate.chat.reading import CallId, ToolName, text_parts
+from briskgate.chat.reading import Texts, text_parts
 from briskgate.gateway.history.listing import Cursor, Page
-from briskgate.gateway.history.records import Item, StoredCall, new_id
+from briskgate.gateway.history.records import Item, new_id
 from briskgate.validation import Schema
-
-Texts = Annotated[list[str], text_parts("input_text", "output_text", "text")]
 
 
 class MessageItem(Schema):
-    type: Literal["message", "function_call", "function_call_output"] = "message"  # for its error
+    type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
     content: Texts
 
@@ -23,41 +29,50 @@ class MessageItem(Schema):
         return Item(role=self.role, parts=self.content)
 
 
-class CallItem(Schema):
-    type: Literal["function_call"]
-    call_id: CallId
-    name: ToolName
-    arguments: str
+class ReasoningItem(Schema):
+    """One with only `encrypted_content` is another server's, and has nothing to read."""
+
+    type: Literal["reasoning"]
+    content: Annotated[list[str], text_parts("reasoning_text", "text")] = Field(default=[])
+    summary: Annotated[list[str], text_parts("summary_text")] = Field(default=[])
 
     def to_item(self) -> Item:
-        call = StoredCall(self.call_id, self.name, self.arguments)
-        return Item(id=new_id("fc"), role="assistant", parts=[], call=call)
+        return Item.of_thought(new_id("rs"), "\n\n".join(self.content or self.summary))
 
 
-class ResultItem(Schema):
-    type: Literal["function_call_output"]
-    call_id: CallId
-    output: Texts
-
-    def to_item(self) -> Item:
-        return Item(id=new_id("fco"), role="tool", parts=self.output, call_id=self.call_id)
+class ItemReference(Schema):
+    type: Literal["item_reference"] = "item_reference"
+    id: str = Field(max_length=256)
 
 
-AnyItem = MessageItem | CallItem | ResultItem
+AnyItem = MessageItem | ReasoningItem | ItemReference | AnyCallItem
 
 
 def _read_item(given: object) -> AnyItem:
     """A union would put its own branch names into the paths of errors."""
-    kind = given.get("type") if isinstance(given, dict) else None
-    if kind == "function_call":
-        return CallItem.model_validate(given)
-    if kind == "function_call_output":
-        return ResultItem.model_validate(given)
+    fields = given if isinstance(given, dict) else {}
+    kind = fields.get("type")
+    if kind == "item_reference" or (kind is None and "id" in fields and "role" not in fields):
+        return ItemReference.model_validate(given)
+    if kind == "reasoning":
+        return ReasoningItem.model_validate(given)
+    if isinstance(kind, str) and (kind in CALL_TYPES or kind in RESULT_TYPES):
+        return read_call_item(fields)
     return MessageItem.model_validate(given)
 
 
 InputItem = Annotated[AnyItem, PlainValidator(_read_item, json_schema_input_type=AnyItem)]
 InputItems = Annotated[list[InputItem], Field(max_length=MAX_MESSAGES, fail_fast=True)]
+
+
+def referred_ids(given: list[AnyItem]) -> list[str]:
+    return [each.id for each in given if isinstance(each, ItemReference)]
+
+
+def to_items(given: list[AnyItem], referred: list[Item]) -> list[Item]:
+    """`referred` has the item for each of `referred_ids`."""
+    found = iter(referred)
+    return [next(found) if isinstance(each, ItemReference) else each.to_item() for each in given]
 
 
 class ListQuery(BaseModel):
@@ -73,14 +88,19 @@ def output_text(text: str) -> Json:
     return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
 
 
+def reasoning_text(text: str) -> Json:
+    return {"type": "reasoning_text", "text": text}
+
+
 def item_json(item: Item) -> Json:
-    common = {"id": item.id, "status": "incomplete" if item.is_cut_short else "completed"}
-    if call := item.call:
-        fields = {"call_id": call.id, "name": call.name, "arguments": call.arguments}
-        return {"type": "function_call", **common, **fields}
+    common: Json = {"id": item.id, "status": "incomplete" if item.is_cut_short else "completed"}
+    if item.call:
+        return common | call_json(item.call, item.tool_kind)
     if item.call_id:
-        fields = {"call_id": item.call_id, "output": item.message.content}
-        return {"type": "function_call_output", **common, **fields}
+        return common | result_json(item)
+    if item.thought is not None:
+        content = [reasoning_text(item.thought)]
+        return {"type": "reasoning", **common, "summary": [], "content": content}
     content = [
         output_text(text) if item.role == "assistant" else {"type": "input_text", "text": text}
         for text in item.parts

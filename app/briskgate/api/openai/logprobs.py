@@ -13,7 +13,7 @@ class _Top(msgspec.Struct, gc=False):
 
     token: str
     bytes: tuple[int, ...]
-    logprob: float
+    logprob: float | None
 
 
 class Logprob(_Top):
@@ -24,7 +24,7 @@ def spell_logprobs(delta: Delta) -> list[Logprob]:
     return [Logprob(*_spell(e.chosen), [_Top(*_spell(c)) for c in e.top]) for e in delta.logprobs]
 
 
-def _spell(candidate: Candidate) -> tuple[str, tuple[int, ...], float]:
+def _spell(candidate: Candidate) -> tuple[str, tuple[int, ...], float | None]:
     return *_spell_piece(candidate.piece), candidate.logprob
 
 

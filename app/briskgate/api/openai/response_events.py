@@ -2,14 +2,19 @@
 
 import itertools
 
-import msgspec
-
-from briskgate.api.openai.items import item_json, output_text
+from briskgate.api.openai.items import item_json, output_text, reasoning_text
 from briskgate.api.openai.logprobs import spell_logprobs
-from briskgate.api.wire import Json, WireFormat
+from briskgate.api.wire import Json, WireFormat, event_data
 from briskgate.gateway.events import Delta
 from briskgate.gateway.history.continuation import Answer
 from briskgate.gateway.reply import Reply
+
+BLANKS: dict[str, Json] = {  # an item as it is announced
+    "message": {"content": []},
+    "reasoning": {"content": []},
+    "function_call": {"arguments": ""},
+    "custom_tool_call": {"input": ""},
+}
 
 
 def describe_response(echo: Json, answer: Answer) -> Json:
@@ -24,7 +29,7 @@ def describe_response(echo: Json, answer: Answer) -> Json:
         "input_tokens": usage.prompt_tokens,
         "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
         "output_tokens": usage.completion_tokens,
-        "output_tokens_details": {"reasoning_tokens": 0},
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
     }
     return (
@@ -46,8 +51,9 @@ def _in_progress(echo: Json, reply: Reply | Answer) -> Json:
 
 def _output(answer: Answer) -> list[Json]:
     output = list(map(item_json, answer.items))
-    if output[0]["type"] == "message":
-        output[0]["content"][0]["logprobs"] = spell_logprobs(answer.choice)
+    for item in output:
+        if item["type"] == "message":
+            item["content"][0]["logprobs"] = spell_logprobs(answer.choice)
     return output
 
 
@@ -67,15 +73,17 @@ class ResponseFormat(WireFormat):
 
     def opening_chunks(self) -> list[Json]:
         response: Json = self._begun | {"output": []}
-        events = [
-            {"type": f"response.{k}", "response": response} for k in ("created", "in_progress")
-        ]
-        return events if self._begun["tools"] else events + self._next_item()
+        return [{"type": f"response.{k}", "response": response} for k in ("created", "in_progress")]
 
     def chunks(self, deltas: list[Delta]) -> list[Json]:
         (delta,) = deltas
         events = []
-        if delta.text and not self._item:
+        if delta.reasoning:
+            events += [] if self._item else self._next_item()
+            events.append(self._part_event("reasoning_text.delta", delta=delta.reasoning))
+        # Logprobs alone show that a message has begun, unless they may be a call's.
+        has_message = delta.text or (delta.logprobs and not self._begun["tools"])
+        if has_message and self._item.get("type") in (None, "reasoning"):
             events += self._next_item()
         if self._item.get("type") == "message" and (delta.text or delta.logprobs):
             logprobs = spell_logprobs(delta)
@@ -85,13 +93,15 @@ class ResponseFormat(WireFormat):
         for piece in delta.calls:
             if piece.name:
                 events += self._next_item()
-            if piece.arguments:
+            if piece.arguments and self._item["type"] == "function_call":
                 events.append(self._event("function_call_arguments.delta", delta=piece.arguments))
         return events
 
     def closing_chunks(self) -> list[Json]:
         response = self.whole([])
-        events = [] if self._item else self._next_item()
+        events = []
+        while self._index < len(response["output"]) - 1:
+            events += self._next_item()
         ending = {"type": f"response.{response['status']}", "response": response}
         return [*events, *self._end_item(response["output"]), ending]
 
@@ -108,7 +118,7 @@ class ResponseFormat(WireFormat):
     def events(self, chunks: list[Json]) -> bytes:
         events = []
         for chunk in chunks:
-            data = msgspec.json.encode(chunk | {"sequence_number": next(self._sequence)})
+            data = event_data(chunk | {"sequence_number": next(self._sequence)})
             events.append(b"event: %b\ndata: %b\n\n" % (chunk["type"].encode(), data))
         return b"".join(events)
 
@@ -116,22 +126,35 @@ class ResponseFormat(WireFormat):
         output = _output(self.reply.answer())  # which may be further than it has been sent
         events = self._end_item(output) if self._item else []
         self._index += 1
-        is_message = output[self._index]["type"] == "message"
-        blank: Json = {"content": []} if is_message else {"arguments": ""}
-        self._item = output[self._index] | blank | {"status": "in_progress"}
+        kind = output[self._index]["type"]
+        self._item = output[self._index] | BLANKS.get(kind, {}) | {"status": "in_progress"}
         events.append(self._item_event("added", self._item))
-        if is_message:
-            events.append(self._part_event("content_part.added", part=output_text("")))
+        if kind in ("message", "reasoning"):
+            part = output_text("") if kind == "message" else reasoning_text("")
+            events.append(self._part_event("content_part.added", part=part))
         return events
 
     def _end_item(self, output: list[Json]) -> list[Json]:
-        if (item := output[self._index])["type"] == "message":
+        item = output[self._index]
+        events = []
+        if item["type"] == "reasoning":
+            (part,) = item["content"]
+            events = [
+                self._part_event("reasoning_text.done", text=part["text"]),
+                self._part_event("content_part.done", part=part),
+            ]
+        elif item["type"] == "custom_tool_call":  # its text is within JSON until it is whole
+            events = [
+                self._event("custom_tool_call_input.delta", delta=item["input"]),
+                self._event("custom_tool_call_input.done", input=item["input"]),
+            ]
+        elif item["type"] == "message":
             (part,) = item["content"]
             events = [
                 self._part_event("output_text.done", text=part["text"], logprobs=part["logprobs"]),
                 self._part_event("content_part.done", part=part),
             ]
-        else:
+        elif item["type"] == "function_call":
             call = {"name": item["name"], "arguments": item["arguments"]}
             events = [self._event("function_call_arguments.done", **call)]
         return [*events, self._item_event("done", item)]

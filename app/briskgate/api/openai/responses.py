@@ -1,28 +1,31 @@
 """The body of a request to /v1/responses."""
 
-from functools import partial
+from functools import cached_property, partial
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
 
+from briskgate.api.openai.chat_fields import ChatFields
+from briskgate.api.openai.client_tools import OtherTool, ResponseTool
 from briskgate.api.openai.fields import (
     MAX_TOP_LOGPROBS,
-    ConversationId,
-    GenerationBody,
+    UNLIMITED,
     Metadata,
     TokenCount,
+    Translated,
     Truncation,
 )
 from briskgate.api.openai.formats import TextFormatOption
 from briskgate.api.openai.items import InputItems
 from briskgate.api.openai.response_events import describe_response
-from briskgate.api.openai.tools import ToolChoice, to_output
+from briskgate.api.openai.tools import to_output
 from briskgate.api.wire import Json
-from briskgate.chat.messages import Chat, Message, Tool, join_calls
-from briskgate.chat.reading import MAX_TOOLS, Function
+from briskgate.chat.messages import Message, Tool, join_pieces
+from briskgate.chat.reading import MAX_TOOLS
 from briskgate.errors import InvalidRequestError
 from briskgate.gateway.history.continuation import Continuation
-from briskgate.gateway.request import Output, Request
+from briskgate.gateway.history.records import Item
+from briskgate.gateway.request import Output
 from briskgate.validation import Schema
 
 
@@ -32,11 +35,7 @@ class TextOptions(Schema):
     format: TextFormatOption = TextFormatOption(type="text")
 
 
-class ReasoningOptions(Schema):
-    unsupported: ClassVar[dict[str, list[Any]]] = {"effort": ["none"], "summary": []}
-
-
-class ResponseBody(GenerationBody):
+class ResponseBody(ChatFields):
     unsupported: ClassVar[dict[str, list[Any]]] = {
         "n": [1],
         "background": [False],
@@ -44,7 +43,9 @@ class ResponseBody(GenerationBody):
         "moderation": [],
         "prompt": [],
         "response_format": [],
+        "guided_whitespace_pattern": [],
     }
+    limit_fields: ClassVar[tuple[str, ...]] = ("max_output_tokens", *ChatFields.limit_fields)
 
     input: Annotated[
         InputItems,
@@ -54,7 +55,6 @@ class ResponseBody(GenerationBody):
         ),
     ] = Field(default_factory=list)
     instructions: str | None = None
-    conversation: ConversationId | None = None
     previous_response_id: str | None = None
     store: bool = True
     truncation: Truncation = "disabled"
@@ -63,35 +63,37 @@ class ResponseBody(GenerationBody):
     top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
     metadata: Metadata = Field(default_factory=dict)
     text: TextOptions = TextOptions()
-    reasoning: ReasoningOptions = ReasoningOptions()
-    tools: list[Function] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
-    tool_choice: ToolChoice = "auto"
-    parallel_tool_calls: bool = True
+    tools: list[ResponseTool] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
 
-    def to_request(self) -> Request:
+    def translate(self, items: list[Item]) -> Translated:
+        """`items` are those of `input`."""
         if self.conversation and self.previous_response_id:
             raise InvalidRequestError(
                 "Give conversation or previous_response_id, not both.", param="conversation"
             )
-        if not (self.input or self.conversation or self.previous_response_id):
+        if not (items or self.conversation or self.previous_response_id):
             raise InvalidRequestError("input: Field required", param="input")
+        items = self._with_open_end(items)
         system = [Message.of("system", self.instructions)] if self.instructions else []
-        messages = system + join_calls(each.to_item().message for each in self.input)
-        chat = Chat.of(messages, () if self.tool_choice == "none" else self._tools())
+        messages = system + join_pieces(item.message for item in items)
         has_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         logprobs = self.top_logprobs if has_logprobs else None
-        return self._request([chat], logprobs, truncate=self.truncation == "auto")
-
-    def to_continuation(self) -> Continuation | None:
+        request = self._chat_request(messages, self._tools, logprobs)
         if not (self.store or self.conversation or self.previous_response_id):
-            return None
-        return Continuation(
-            [each.to_item() for each in self.input],
+            return Translated(request)
+        continuation = Continuation(
+            items,
             self.conversation,
             self.previous_response_id,
             self.instructions,
             describe=partial(describe_response, self.echo()) if self.store else None,
         )
+        return Translated(request, continuation)
+
+    def hosted_tools(self) -> list[str]:
+        """The types of those that are left out, since only OpenAI's own servers could run them."""
+        others = (each for each in self.tools if isinstance(each, OtherTool))
+        return list(dict.fromkeys(each.type for each in others if not each.to_tools()))
 
     def echo(self) -> Json:
         """What a response repeats of its request."""
@@ -101,19 +103,25 @@ class ResponseBody(GenerationBody):
         )
         return {name: getattr(self, name) for name in repeated} | {
             "conversation": {"id": self.conversation} if self.conversation else None,
-            "max_output_tokens": self._token_limit(),
+            "max_output_tokens": None if (limit := self._token_limit()) == UNLIMITED else limit,
+            "reasoning": {"effort": self.effort, "summary": None},
             "text": {"format": self.text.format.echo()},
-            "tools": [each.model_dump() for each in self.tools],
+            "tools": [each.model_dump(serialize_as_any=True) for each in self.tools],
         }
 
+    @cached_property
     def _tools(self) -> list[Tool]:
-        return [each.to_tool() for each in self.tools]
+        tools = [tool for each in self.tools for tool in each.to_tools()]
+        if len(tools) > MAX_TOOLS:
+            message = f"A call may have {MAX_TOOLS} tools, with those in namespaces."
+            raise InvalidRequestError(message, param="tools")
+        return tools
 
     def _tool_output(self) -> Output:
-        return to_output(self._tools(), self.tool_choice, is_parallel=self.parallel_tool_calls)
+        hosted = self.hosted_tools()
+        return to_output(
+            self._tools, self.tool_choice, hosted, is_parallel=self.parallel_tool_calls
+        )
 
     def _format(self) -> TextFormatOption:
         return self.text.format
-
-    def _token_limit(self) -> int | None:
-        return self.max_output_tokens or super()._token_limit()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from briskgate.chat.messages import Chat, Message, join_calls
+from briskgate.chat.messages import Chat, Message, join_pieces
 from briskgate.chat.turns import turn_starts
 from briskgate.errors import InvalidRequestError, NotFoundError
 from briskgate.gateway.history.continuation import Continuation
@@ -74,7 +74,8 @@ async def recall(
     if window.skipped_turns and not request.truncate:
         raise over_budget(budget)
 
-    chat = Chat(await offload(join_calls, window.messages + new_messages), system, request.tools)
+    messages = await offload(join_pieces, window.messages + new_messages)
+    chat = replace(request.chat or Chat([]), messages=messages, system=system)
     request = backend.with_system_prompt(replace(request, prompts=[chat]))
     birth = history.head.birth if history.head else None
     to_store = continuation._replace(items=new_items)

@@ -11,13 +11,13 @@ conversation with the responses made in it:
 
 import secrets
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import msgspec
 
-from briskgate.chat.messages import Message, Part, Text, ToolCall
+from briskgate.chat.messages import Message, Part, Text, Thought, ToolCall, ToolKind
 
-FORMAT = 1
+FORMAT = 2  # the newest. A history stays at 1 until it has an item that needs more
 OBJECT_BYTES = 64  # about what an item or a part costs in memory, or in a listing, when empty
 
 
@@ -25,10 +25,11 @@ def new_id(prefix: str) -> str:
     return f"{prefix}_{secrets.token_hex(16)}"
 
 
-class StoredCall(msgspec.Struct, frozen=True, gc=False):
+class StoredCall(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     id: str
-    name: str
+    name: str  # as the model sees it
     arguments: str
+    namespace: str | None = None
 
 
 class Item(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
@@ -41,6 +42,20 @@ class Item(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fal
     is_cut_short: bool = False
     is_system_prompt: bool = False  # now or formerly; either way it is not part of a turn
     cache_key: str | None = None  # where the response cache may have a copy
+    # These, and a call's namespace, came with format 2.
+    thought: str | None = None  # an assistant's, in place of parts
+    tool_kind: ToolKind = "function"  # of its call, or of the call that it answers
+    is_open: bool = False  # the next item continues it
+
+    @classmethod
+    def of_thought(cls, id_: str, thought: str) -> Self:
+        return cls(id=id_, role="assistant", parts=[], thought=thought)
+
+    @property
+    def format(self) -> int:
+        """The oldest that can hold it."""
+        is_plain_call = self.tool_kind == "function" and not (self.call and self.call.namespace)
+        return 1 if is_plain_call and self.thought is None and not self.is_open else 2
 
     @property
     def is_system(self) -> bool:
@@ -55,7 +70,7 @@ class Item(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fal
     @property
     def size(self) -> int:
         """In bytes, roughly. Limits on how much is read at once count this."""
-        labels = (self.name, self.call_id, self.call.id if self.call else None)
+        labels = (self.thought, self.name, self.call_id, self.call.id if self.call else None)
         objects = 1 + len(self.parts)
         return self.characters + sum(map(len, filter(None, labels))) + OBJECT_BYTES * objects
 
@@ -65,7 +80,9 @@ class Item(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fal
         parts: list[Part] = [Text(text) for text in self.parts]
         if call := self.call:
             parts.append(ToolCall(call.id, call.name, call.arguments))
-        return Message(role, parts, self.name, self.call_id)
+        if self.thought is not None:
+            parts.append(Thought(self.thought))
+        return Message(role, parts, self.name, self.call_id, self.is_open)
 
 
 class Path(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -105,7 +122,7 @@ class Response(msgspec.Struct, frozen=True):
 
 
 class Head(msgspec.Struct, frozen=True, kw_only=True):
-    format: int = FORMAT
+    format: int = 1
     birth: str = msgspec.field(default_factory=lambda: secrets.token_hex(8))  # ids can be reused
     revision: str = ""
     length: int = 0  # positions taken

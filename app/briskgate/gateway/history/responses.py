@@ -20,6 +20,10 @@ def response_id(history_id: str | None, nonce: str) -> str:
     return f"resp_{history_id or digest(nonce)}{nonce}"
 
 
+def history_id_of(response_id: str) -> str | None:
+    return match[1] if (match := ID.fullmatch(response_id)) else None
+
+
 class StoredResponse:
     def __init__(self, id_: str, history: History, record: Response) -> None:
         self.id = id_
@@ -67,9 +71,9 @@ async def delete_response(histories: HistoryStore, tenant: str, id_: str) -> Non
 
 
 async def _open_history(histories: HistoryStore, tenant: str, response_id: str) -> History:
-    if not (match := ID.fullmatch(response_id)):
+    if not (history_id := history_id_of(response_id)):
         raise _not_found(response_id)
-    return await histories.open(tenant, match[1])
+    return await histories.open(tenant, history_id)
 
 
 def _not_found(id_: str) -> NotFoundError:

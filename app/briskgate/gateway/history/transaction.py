@@ -40,7 +40,8 @@ class Transaction:
                 item, is_system_prompt=position < start + len(pinned)
             )
             self.fields[f"at:{item.id}"] = position
-        self.head = replace(head, length=stop)
+        needed = max((item.format for item in items), default=head.format)
+        self.head = replace(head, length=stop, format=max(head.format, needed))
 
         spans = list(path.spans)
         if items:

@@ -10,7 +10,7 @@ from typing_extensions import TypeVar
 
 from briskgate.chat.messages import Message
 from briskgate.gateway.generation import Generation
-from briskgate.gateway.request import PROSE_RULES, CachePolicy, Request, StopRules
+from briskgate.gateway.request import PROSE_RULES, CachePolicy, Request, SamplingOptions, StopRules
 from briskgate.pool.process import WorkerProcess
 from briskgate.settings import ModelEntry
 
@@ -53,6 +53,7 @@ class Backend(ABC, Generic[Encoded]):
         self.entry = entry
         self.name = entry.served_name
         self._default_rules = StopRules.of(entry.early_stop)
+        self._default_sampling = entry.sampling.model_dump(exclude_none=True)
 
     @abstractmethod
     async def start(self) -> None:
@@ -73,8 +74,16 @@ class Backend(ABC, Generic[Encoded]):
     def workers(self) -> Sequence[WorkerProcess]:
         return ()
 
+    @property
+    def stated_context(self) -> int | None:
+        """For clients, whether it is loaded or not. None if it is not known."""
+        return self.entry.max_context
+
     def with_defaults(self, request: Request) -> Request:
-        """Fills in the model's own stop rules."""
+        """Fills in the model's own stop rules and sampling."""
+        if self._default_sampling:
+            sampling = SamplingOptions(**self._default_sampling | request.sampling.given())
+            request = replace(request, sampling=sampling)
         rules = request.stop.over(self._default_rules)
         if request.output.is_constrained:
             rules = replace(rules, **dict.fromkeys(PROSE_RULES))

@@ -1,25 +1,28 @@
 """Splits a reply into its text and its tool calls, as it arrives."""
 
+from collections.abc import Mapping
+
 from briskgate.gateway.events import CallPiece
+from briskgate.gateway.output.arguments import ArgumentReader, JsonReader, KeywordReader
 from briskgate.gateway.output.stopping.sequences import unfinished_start
 from briskgate.gateway.prompt.structure.grammar import Structure
+from briskgate.gateway.prompt.structure.keyword_rules import BareTypes
 from briskgate.gateway.prompt.structure.syntax import CallSyntax
 
 
 class CallParser:
     """Once calls begin, a grammar keeps them well formed and ends the reply after the last."""
 
-    def __init__(self, syntax: CallSyntax, names: list[str], *, may_follow_text: bool) -> None:
+    def __init__(
+        self, syntax: CallSyntax, tools: Mapping[str, BareTypes], *, may_follow_text: bool
+    ) -> None:
         self._syntax = syntax
-        self._names = names
+        self._tools = tools
         self._marker = syntax.marker if may_follow_text else None
         self._headings = self._headings_after(syntax.opening)
         self._held = ""  # what may be the start of a heading: all that precedes the arguments
         self._is_text = False  # the reply can no longer turn out to be a call
-        self._depth = 0
-        self._is_in_string = False
-        self._is_escaped = False
-        self._is_in_arguments = False
+        self._reader: ArgumentReader | None = None  # set while arguments are being read
         self.calls = 0
 
     def feed(self, piece: str) -> tuple[str, list[CallPiece]]:
@@ -28,14 +31,12 @@ class CallParser:
         for char in piece:
             if self._is_text:
                 text += char
-            elif self._is_in_arguments:
-                pieces.append(CallPiece(self.calls - 1, None, char))
-                self._follow_json(char)
+            elif self._reader:
+                pieces += self._read_arguments(self._reader, char)
             else:
                 self._held += char
                 if name := self._headings.get(self._held.lstrip()):
-                    pieces.append(CallPiece(self.calls, name, ""))
-                    self._begin_call()
+                    pieces += self._begin_call(name, char)
                 elif not self.calls:
                     text += self._release_text()
         return text, CallPiece.joined(pieces)
@@ -46,13 +47,33 @@ class CallParser:
         return "" if has_begun else self._held
 
     def _headings_after(self, lead: str) -> dict[str, str]:
-        return {f"{lead}{name}{self._syntax.middle}".lstrip(): name for name in self._names}
+        """If nothing marks the end of a name, a heading takes in the next character."""
+        syntax = self._syntax
+        ends = [syntax.middle]
+        if syntax.keywords and not syntax.middle:
+            ends = [syntax.keywords.key_opening[:1], syntax.closing[:1]]
+        return {f"{lead}{name}{end}".lstrip(): name for name in self._tools for end in ends}
 
-    def _begin_call(self) -> None:
-        self._headings = self._headings_after(self._syntax.separator or "")
-        self.calls = self.calls + 1
+    def _begin_call(self, name: str, last_char: str) -> list[CallPiece]:
+        syntax = self._syntax
+        if not self.calls:
+            self._headings = self._headings_after(syntax.separator or "")
+        self.calls += 1
         self._held = ""
-        self._is_in_arguments = True
+        pieces = [CallPiece(self.calls - 1, name, "")]
+        self._reader = JsonReader()
+        if syntax.keywords:
+            self._reader = KeywordReader(syntax.keywords, syntax.closing, self._tools[name])
+            if not syntax.middle:
+                pieces += self._read_arguments(self._reader, last_char)
+        return pieces
+
+    def _read_arguments(self, reader: ArgumentReader, char: str) -> list[CallPiece]:
+        written = reader.feed(char)
+        if reader.rest is not None:
+            self._held = reader.rest
+            self._reader = None
+        return [CallPiece(self.calls - 1, None, written)] if written else []
 
     def _release_text(self) -> str:
         held = self._held
@@ -64,21 +85,10 @@ class CallParser:
         self._held = held[start:]
         return held[:start]
 
-    def _follow_json(self, char: str) -> None:
-        if self._is_escaped:
-            self._is_escaped = False
-        elif self._is_in_string:
-            self._is_escaped = char == "\\"
-            self._is_in_string = char != '"'
-        else:
-            self._is_in_string = char == '"'
-            self._depth += (char == "{") - (char == "}")
-            self._is_in_arguments = self._depth > 0
-
 
 def new_parser(structure: Structure) -> CallParser | None:
     """None if the reply cannot hold a call."""
-    if not structure.tool_names:
+    if not structure.tools:
         return None
     may_follow_text = bool(structure.grammar.trigger) and not structure.grammar.is_anchored
-    return CallParser(structure.syntax, structure.tool_names, may_follow_text=may_follow_text)
+    return CallParser(structure.syntax, structure.tools, may_follow_text=may_follow_text)

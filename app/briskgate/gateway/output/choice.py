@@ -1,8 +1,9 @@
-"""One choice of a reply: splits off its tool calls, applies its stop rules, and emits deltas."""
+"""One choice of a reply: splits off its thought and calls, applies stop rules, and emits deltas."""
 
 from briskgate.gateway.events import CallPiece, Delta, StopReason, TokenLogprobs
 from briskgate.gateway.generation import Generation
 from briskgate.gateway.output.calls import CallParser
+from briskgate.gateway.output.reasoning import ThoughtParser
 from briskgate.gateway.output.stopping.regex import TimeBudget
 from briskgate.gateway.output.stopping.rules import RequestStopChecker
 from briskgate.gateway.request import Request
@@ -21,6 +22,7 @@ class Choice:
         generation: Generation,
         regex_budget: TimeBudget,
         *,
+        thought_parser: ThoughtParser | None = None,
         parser: CallParser | None = None,
         echo: str = "",
     ) -> None:
@@ -29,6 +31,10 @@ class Choice:
         self.has_calls = False
         self._index = index
         self._generation = generation
+        self._thought_parser = thought_parser
+        self._undecided = 0  # pieces that may turn out to open a thought
+        self._unsent_logprobs: list[TokenLogprobs] = []  # of those pieces, or of the prompt
+        self._unsent_reasoning = ""
         self._parser = parser
         self._checker = RequestStopChecker(request, generation.due, regex_budget)
         self._min_tokens = request.sampling.min_tokens or 0
@@ -56,13 +62,24 @@ class Choice:
         logprobs: list[TokenLogprobs],
         calls: list[CallPiece],
         end: StopReason | None = None,
+        reasoning: str = "",
     ) -> None:
-        """`calls` are those that the source parsed itself. `end` says why this piece is last."""
+        """`calls` and `reasoning` are those that the source parsed itself. `end` says why this
+        piece is last."""
         if self.has_ended:
             return
         self.pieces += 1
         self.length += len(text)
         self._generation.usage.completion_tokens += 1
+        if reasoning:
+            self._generation.usage.reasoning_tokens += 1
+            self._unsent_reasoning = reasoning
+        if (thoughts := self._thought_parser) and not thoughts.is_answering:
+            text = self._split_thought(thoughts, text, logprobs, is_last=end is not None)
+            logprobs = []
+        if not text and (self._unsent_reasoning or (thoughts and not thoughts.is_answering)):
+            self._emit("", logprobs, calls, end)
+            return
 
         if self._parser:
             text, calls = self._parser.feed(text)
@@ -79,6 +96,10 @@ class Choice:
             text += self._checker.finish()
         self._emit(text, logprobs, calls, end)
 
+    def add_prompt_logprobs(self, logprobs: list[TokenLogprobs]) -> None:
+        """They go out with the echo."""
+        self._unsent_logprobs += logprobs
+
     def announce_end(self, reason: StopReason) -> None:
         """Notes why it ended, for `finish` to report. Until then the generation stays open."""
         self._announced_end = reason
@@ -93,7 +114,27 @@ class Choice:
         if self._announced_end:
             self.finish()
         elif not self.has_ended:
-            self._emit(self._checker.expire(), [], [], "deadline")
+            thought, text = self._thought_parser.finish() if self._thought_parser else ("", "")
+            self._unsent_reasoning = thought
+            self._emit(self._checker.expire() + text, [], [], "deadline")
+
+    def _split_thought(
+        self, parser: ThoughtParser, piece: str, logprobs: list[TokenLogprobs], *, is_last: bool
+    ) -> str:
+        """Returns the piece's share of the answer. Only the answer's tokens keep their logprobs."""
+        thought, text = parser.feed(piece)
+        if is_last:
+            held_thought, held_text = parser.finish()
+            thought += held_thought
+            text += held_text
+        self._unsent_reasoning = thought
+        self._unsent_logprobs += logprobs
+        self._undecided += 1
+        if not (parser.is_undecided or parser.is_answering):
+            self._generation.usage.reasoning_tokens += self._undecided
+            self._undecided = 0
+            self._unsent_logprobs = []
+        return text
 
     def _emit(
         self,
@@ -109,4 +150,10 @@ class Choice:
         if self._unsent_echo:
             text = self._unsent_echo + text
             self._unsent_echo = ""
-        self._generation.push(Delta(self._index, text, logprobs, reason, calls))
+        is_undecided = self._thought_parser and self._thought_parser.is_undecided
+        if self._unsent_logprobs and not is_undecided:
+            logprobs = self._unsent_logprobs + logprobs
+            self._unsent_logprobs = []
+        reasoning = self._unsent_reasoning
+        self._unsent_reasoning = ""
+        self._generation.push(Delta(self._index, text, logprobs, reason, calls, reasoning))

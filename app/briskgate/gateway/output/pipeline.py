@@ -9,9 +9,11 @@ from briskgate.errors import GenerationError, RequestError, TooLateError
 from briskgate.gateway.generation import Generation
 from briskgate.gateway.output.calls import new_parser
 from briskgate.gateway.output.choice import Choice
+from briskgate.gateway.output.reasoning import ThoughtParser
 from briskgate.gateway.output.stopping.deadline import too_late
 from briskgate.gateway.output.stopping.regex import TimeBudget
 from briskgate.gateway.prompt.structure.grammar import Structure
+from briskgate.gateway.prompt.thoughts import ThoughtStart, ThoughtSyntax
 from briskgate.gateway.request import Request
 
 log = logging.getLogger(__name__)
@@ -26,8 +28,12 @@ class Pipeline:
         generation: Generation,
         structure: Structure | None = None,
         echoes: Sequence[str] = (),
+        thought: tuple[ThoughtSyntax, ThoughtStart] | None = None,
     ) -> None:
-        """With a `structure`, calls are parsed out of the text. `echoes` has one per prompt."""
+        """With a `structure`, calls are parsed out of the text, and with a `thought` that is too.
+
+        `echoes` has one per prompt.
+        """
         self.generation = generation
         regex_budget = TimeBudget()  # shared, so that a higher `n` buys no more time
         self.choices = [
@@ -36,6 +42,7 @@ class Pipeline:
                 request,
                 generation,
                 regex_budget,
+                thought_parser=ThoughtParser(*thought) if thought else None,
                 parser=new_parser(structure) if structure else None,
                 echo=echoes[index // request.n] if echoes else "",
             )

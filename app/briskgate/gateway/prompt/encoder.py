@@ -1,5 +1,6 @@
 """Turns requests into what one loaded model takes: tokens, sampling and a grammar."""
 
+import json
 import logging
 from pathlib import Path
 from typing import NamedTuple
@@ -18,14 +19,16 @@ from briskgate.gateway.prompt.model_text import (
     read_text_files,
 )
 from briskgate.gateway.prompt.structure.grammar import Structure, build_structure
+from briskgate.gateway.prompt.thoughts import ThoughtStart
 from briskgate.gateway.prompt.tokenizer import CHARACTERS_PER_TOKEN
-from briskgate.gateway.request import Prompt, Request, guess_tokens
+from briskgate.gateway.request import Effort, Prompt, Request, guess_tokens
 from briskgate.hashing import digest, source_digest
-from briskgate.protocol import ModelFacts, Sampling, Source
+from briskgate.protocol import ModelFacts, Sampling, Source, Thinking
 from briskgate.settings import ModelEntry
 
 log = logging.getLogger(__name__)
 
+END_TOKENS = 16  # of a prompt: enough to hold a thought's marker
 INLINE_TOKENS = 1000  # more are tokenized on a thread, so that other streams keep flowing
 
 
@@ -34,15 +37,17 @@ class EncodedPrompt(NamedTuple):
     echo: str
     is_blank: bool  # it has only control tokens
     dropped_turns: int
+    thought: ThoughtStart | None  # where its reply starts
 
 
 class Encoder:
     def __init__(self, entry: ModelEntry, source: Source, facts: ModelFacts) -> None:
         folder = Path(source.folder)
         self.facts = facts
-        self.tokenizer, self.template = read_text_files(source)
+        self.tokenizer, self.template = read_text_files(source, entry.chat_template)
         self.end_tokens = list(filter(self._has_token, read_end_tokens(folder, self.tokenizer)))
         self._name = entry.served_name
+        self._variables = entry.chat_template_kwargs
         self._speculates = entry.speculation and facts.batch_invariant
         self._defaults = read_default_sampling(folder)
         self._fitter = Fitter(self._encode_chat, self._count, facts.context)
@@ -53,6 +58,7 @@ class Encoder:
             self.tokenizer.fingerprint,
             self.template.source,
             self.template.tool_source,
+            json.dumps(self._variables),
             self._defaults,
             self.end_tokens,
             source_digest(Path(briskgate.__file__).parent),  # sampling and stopping are code too
@@ -67,7 +73,8 @@ class Encoder:
     def structure(self, request: Request) -> Structure | None:
         if request.output.callable and not (self.template.has_tools or self._has_warned_of_tools):
             log.warning(
-                "The template of %s has no JSON tool calls, so tools use a plain format", self._name
+                "The template of %s has no known tool calls, so tools use a plain format",
+                self._name,
             )
             self._has_warned_of_tools = True
         syntax = self.template.call_syntax
@@ -77,6 +84,37 @@ class Encoder:
         sampling = request.sampling.over(self._defaults)
         self._check_tokens(list(sampling.logit_bias), "logit_bias")
         return sampling
+
+    def thinking(
+        self, request: Request, start: ThoughtStart | None, due: float | None
+    ) -> Thinking | None:
+        """None if there is no thought, or nothing for a worker to do about it."""
+        thoughts = self.template.thoughts
+        budgets = (request.stop.reasoning_tokens, thoughts.budget_for(request.reasoning_effort))
+        budget = min((each for each in budgets if each is not None), default=None)
+        has_grammar = request.output.has_format or request.output.callable
+        if not (
+            start and (syntax := thoughts.syntax) and (budget is not None or due or has_grammar)
+        ):
+            return None
+
+        def tokens(text: str) -> list[int]:
+            return self.tokenizer.encode(text, add_special_tokens=False, limit=len(text)) or []
+
+        # Behind the closing, the gap is tokenized as it would be in a reply.
+        ending = tokens(syntax.lead + syntax.closing)
+        whole = tokens(syntax.lead + syntax.closing + syntax.gap)
+        shared = common_length(ending, whole)
+        return Thinking(
+            opening=syntax.opening,
+            closing=syntax.closing,
+            is_open=start != "possible",
+            opening_token=self.tokenizer.added_tokens.get(syntax.opening),
+            ending=ending,
+            gap=whole[shared:] if shared == len(ending) else tokens(syntax.gap),
+            budget=budget,
+            due=due,
+        )
 
     def with_template_stops(self, request: Request) -> Request:
         """A model without a template of its own has no end token for a turn, so text ends it."""
@@ -89,11 +127,19 @@ class Encoder:
         """Each result leaves room in the context for at least one token of reply."""
 
         def encode_one(prompt: Prompt) -> EncodedPrompt:
+            if isinstance(prompt, Chat):
+                prompt = self._with_variables(prompt, request.reasoning_effort)
             ids, dropped = self._encode(prompt, budget, may_drop=request.truncate)
             echo = ""
             if request.echo:
                 echo = prompt if isinstance(prompt, str) else self.tokenizer.decode(ids)
-            return EncodedPrompt(ids, echo, not any(map(self.tokenizer.pieces.text, ids)), dropped)
+            thought = None
+            if isinstance(prompt, Chat) and self.template.thoughts.syntax:
+                thought = self.template.thought_start(
+                    prompt, self.tokenizer.decode(ids[-END_TOKENS:])
+                )
+            is_blank = not any(map(self.tokenizer.pieces.text, ids))
+            return EncodedPrompt(ids, echo, is_blank, dropped, thought)
 
         if is_large() or request.guess_prompt_tokens() > INLINE_TOKENS:
             return await on_thread(lambda: list(map(encode_one, request.prompts)))
@@ -113,6 +159,12 @@ class Encoder:
 
         is_long = is_large() or guess_tokens(text) > INLINE_TOKENS
         return await on_thread(encode) if is_long else encode()
+
+    def _with_variables(self, chat: Chat, effort: Effort | None = None) -> Chat:
+        """The request's own win over those for its effort, which win over the model's."""
+        if not (variables := self._variables | self.template.thoughts.variables_for(effort)):
+            return chat
+        return replace(chat, variables=json.dumps(variables | json.loads(chat.variables or "{}")))
 
     def _encode(self, prompt: Prompt, budget: int, *, may_drop: bool) -> tuple[list[int], int]:
         param = "messages" if isinstance(prompt, Chat) else "prompt"
@@ -152,7 +204,8 @@ class Encoder:
     def _encode_system_prompt(self, text: str) -> list[int]:
         """The tokens that every chat starts with, whatever its user says."""
         system = [Message.of("system", text)]
-        chats = [Chat([Message.of("user", question)], system) for question in ("a", "?")]
+        questions = (Message.of("user", question) for question in ("a", "?"))
+        chats = [self._with_variables(Chat([question], system)) for question in questions]
         try:
             one, other = (self._encode(c, self.facts.context, may_drop=False)[0] for c in chats)
         except InvalidRequestError as error:

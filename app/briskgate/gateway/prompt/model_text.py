@@ -5,6 +5,7 @@ from pathlib import Path
 import msgspec
 
 from briskgate.errors import StartupError
+from briskgate.gateway.prompt.jinja import find_sources
 from briskgate.gateway.prompt.template import ChatTemplate
 from briskgate.gateway.prompt.tokenizer import Tokenizer
 from briskgate.model_files import read_json
@@ -13,10 +14,15 @@ from briskgate.protocol import Sampling, Source
 SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
-def read_text_files(source: Source) -> tuple[Tokenizer, ChatTemplate]:
+def read_text_files(source: Source, template: str | None = None) -> tuple[Tokenizer, ChatTemplate]:
+    """`template` is the text of one to use in place of the model's."""
     folder = Path(source.tokenizer_folder)
-    tokenizer = Tokenizer(folder)
-    return tokenizer, ChatTemplate(folder, tokenizer, Path(source.base_folder))
+    if template:
+        sources = {"default": template}
+    else:
+        sources = find_sources(folder) or find_sources(Path(source.base_folder))
+    tokenizer = Tokenizer(folder, "".join(sources.values()))
+    return tokenizer, ChatTemplate(sources, tokenizer, "--chat-template" if template else folder)
 
 
 def read_end_tokens(folder: Path, tokenizer: Tokenizer) -> list[int]:

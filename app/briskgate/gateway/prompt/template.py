@@ -1,24 +1,20 @@
-"""Renders a chat with the model's own Jinja template, in the dialect that transformers defines."""
+"""Renders a chat with the model's own template."""
 
 import json
-from datetime import date
-from functools import partial
+import secrets
 from pathlib import Path
-from typing import Any, NoReturn
 
-import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from msgspec.structs import replace
 
-from briskgate.chat.messages import Chat
-from briskgate.errors import InvalidRequestError, StartupError
+from briskgate.chat.messages import Chat, Message
+from briskgate.errors import InvalidRequestError, first_line
+from briskgate.gateway.prompt.jinja import JinjaTemplate, Json, format_today
+from briskgate.gateway.prompt.roles import Roles
 from briskgate.gateway.prompt.structure import fallback
 from briskgate.gateway.prompt.structure.syntax import learn_syntax
-from briskgate.gateway.prompt.template_input import as_template_input
+from briskgate.gateway.prompt.template_input import TemplateInput
+from briskgate.gateway.prompt.thoughts import Thoughts, ThoughtStart
 from briskgate.gateway.prompt.tokenizer import Tokenizer
-from briskgate.model_files import read_json
 
 # For base models, which have no template. A reply ends where the model starts another turn.
 PLAIN = (
@@ -27,123 +23,93 @@ PLAIN = (
     "{{ 'Assistant:' if add_generation_prompt }}"
 )
 PLAIN_STOPS = ["\nUser:", "\nAssistant:", "\nSystem:"]
+CUT_HERE = f"{secrets.randbits(96):029}"  # digits pass through any template filter unchanged
 
 
 class ChatTemplate:
-    def __init__(self, folder: Path, tokenizer: Tokenizer, base: Path | None = None) -> None:
-        self._tokenizer = tokenizer
-        sources = _find_sources(folder) or (base and _find_sources(base)) or {"default": PLAIN}
-        self.source = sources["default"]
+    def __init__(self, sources: dict[str, str], tokenizer: Tokenizer, origin: Path | str) -> None:
+        """`sources` has a "default" and perhaps a "tool_use", or nothing for a base model."""
+        self.source = sources.get("default", PLAIN)
         self.tool_source = sources.get("tool_use")
         self.is_plain = self.source == PLAIN
         self.stops = PLAIN_STOPS if self.is_plain else []
         self._reads_date = any("strftime_now" in source for source in sources.values())
-        self._default = _compile(self.source, tokenizer, folder)
+        self._default = JinjaTemplate(self.source, tokenizer.named_tokens, f"in {origin}")
         self._for_tools = self._default
         if self.tool_source:
-            self._for_tools = _compile(self.tool_source, tokenizer, folder)
-        learnt = learn_syntax(partial(_render, self._for_tools, add_generation_prompt=False))
+            self._for_tools = JinjaTemplate(
+                self.tool_source, tokenizer.named_tokens, f"in {origin}"
+            )
+        learnt = learn_syntax(self._for_tools.render)
         self.has_tools = learnt is not None
         self.call_syntax = learnt or fallback.SYNTAX
-        self._has_system = _takes_system_messages(self._default)
+        self.thoughts = Thoughts(self._default, self.source, tokenizer.added_tokens)
+        self._roles = Roles.learn(self._default)
+        self._input = TemplateInput(tokenizer.escape, self.thoughts)
 
     @property
     def date(self) -> str | None:
         """Today's date if the template prints it, since the prompt then changes each day."""
-        return _format_today("%F") if self._reads_date else None
+        return format_today("%F") if self._reads_date else None
 
-    def render(self, chat: Chat, *, open_reply: bool = True) -> str:
+    def render(self, chat: Chat) -> str:
         """For Tokenizer.encode: the only control tokens left in it are the template's own."""
-        messages, tools = as_template_input(chat, self._tokenizer.escape)
+        last = chat.messages[-1] if chat.messages else None
+        if not (last and last.is_open):
+            return self._render(chat)
+        syntax = self.thoughts.syntax
+        if syntax and (thought := self._unfinished_thought(last)) is not None:
+            prompt = self._render(replace(chat, messages=chat.messages[:-1]))
+            opening = "" if syntax.start_after(prompt) == "open" else syntax.opening + syntax.lead
+            return prompt + opening + self._input.escape(thought)
+        text, found, _ = self._render(replace(chat, opens_reply=False), CUT_HERE).partition(
+            CUT_HERE
+        )
+        if not found:
+            raise InvalidRequestError(
+                "The model's chat template leaves the last message out, so it cannot be continued.",
+                param="continue_final_message",
+            )
+        return text
+
+    def thought_start(self, chat: Chat, prompt_end: str) -> ThoughtStart | None:
+        """Where the reply stands, given the end of its prompt. None if it can hold no thought."""
+        if not (syntax := self.thoughts.syntax):
+            return None
+        if chat.messages and (last := chat.messages[-1]).is_open:
+            if (thought := self._unfinished_thought(last)) is not None:
+                return "begun" if thought else "open"
+            if last.content.strip():
+                return None
+        return syntax.start_after(prompt_end)
+
+    def _unfinished_thought(self, message: Message) -> str | None:
+        content = message.content.lstrip()
+        syntax = self.thoughts.syntax
+        if syntax and content.startswith(syntax.opening) and syntax.closing not in content:
+            return content.removeprefix(syntax.opening).lstrip()
+        return None if content else message.thought or None
+
+    def _render(self, chat: Chat, suffix: str = "") -> str:
+        """`suffix` is added to the last message."""
+        messages, tools = self._input.of(chat)
+        if suffix:
+            messages[-1]["content"] += suffix
         template = self._default
         if tools or any(message.calls or message.call_id for message in chat.messages):
             if self.has_tools:
                 template = self._for_tools
             else:
-                messages = fallback.as_plain_messages(messages, tools, has_system=self._has_system)
+                messages = fallback.as_plain_messages(messages, tools)
                 tools = []
+        messages = self._roles.arrange(messages)
+        variables: Json = self._input.escaped(json.loads(chat.variables)) if chat.variables else {}
         try:
-            return _render(template, messages, tools, add_generation_prompt=open_reply)
-        except (jinja2.TemplateError, TypeError) as error:
+            return template.render(
+                messages, tools, opens_reply=chat.opens_reply, variables=variables
+            )
+        except Exception as error:  # a template is a program, and may refuse in any way
             raise InvalidRequestError(
-                f"The model's chat template refused these messages: {error}", param="messages"
+                f"The model's chat template refused these messages: {first_line(error)}",
+                param="messages",
             ) from None
-
-
-class _GenerationTag(Extension):
-    """{% generation %} marks replies for training, and renders as its body."""
-
-    tags = {"generation"}  # noqa: RUF012  (Jinja's declaration)
-
-    def parse(self, parser: Parser) -> list[Node]:
-        parser.stream.skip()
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _find_sources(folder: Path) -> dict[str, str]:
-    """By name. Empty unless one is the default."""
-    files = {
-        "default": "chat_template.jinja",
-        "tool_use": "additional_chat_templates/tool_use.jinja",
-    }
-    sources = {
-        k: (folder / f).read_text("utf-8-sig") for k, f in files.items() if (folder / f).exists()
-    }
-    if "default" not in sources:
-        given = read_json(folder / "tokenizer_config.json", optional=True).get("chat_template")
-        listed: list[Any] = (
-            given if isinstance(given, list) else [{"name": "default", "template": given}]
-        )
-        sources = {each["name"]: each["template"] for each in listed if each["template"]}
-    return sources if "default" in sources else {}
-
-
-def _compile(source: str, tokenizer: Tokenizer, folder: Path) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-    )
-    environment.filters["tojson"] = _to_json
-    helpers = {"raise_exception": _refuse, "strftime_now": _format_today}
-    try:
-        template = environment.from_string(source, helpers | tokenizer.named_tokens)
-    except jinja2.TemplateError as error:
-        raise StartupError(f"The chat template in {folder} is not valid: {error}") from None
-    template.globals = dict(template.globals)  # each render copies it, which is slow for a ChainMap
-    return template
-
-
-def _render(
-    template: jinja2.Template,
-    messages: list[dict[str, Any]],
-    tools: list[dict[str, Any]],
-    *,
-    add_generation_prompt: bool = True,
-) -> str:
-    return template.render(
-        messages=messages,
-        tools=tools or None,
-        documents=None,
-        add_generation_prompt=add_generation_prompt,
-    )
-
-
-def _takes_system_messages(template: jinja2.Template) -> bool:
-    messages = [{"role": role, "content": f"probe_{role}"} for role in ("system", "user")]
-    try:
-        return "probe_system" in _render(template, messages, [])
-    except (jinja2.TemplateError, TypeError):
-        return False
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes for HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _format_today(pattern: str) -> str:
-    """Without the time of day, which would keep any prompt from being cached."""
-    return date.today().strftime(pattern)

@@ -1,6 +1,7 @@
 """A chat in the shapes that transformers gives to templates, with all of its text escaped."""
 
 import contextlib
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -8,33 +9,47 @@ import pydantic_core
 
 from briskgate.chat.messages import Chat, Message
 from briskgate.chat.writing import Json, message_json, tool_json
+from briskgate.gateway.prompt.thoughts import Thoughts
 from briskgate.hashing import digest
 
 
-def as_template_input(chat: Chat, escape: Callable[[str], str]) -> tuple[list[Json], list[Json]]:
-    """Returns its messages and its tools."""
+class TemplateInput:
+    def __init__(self, escape: Callable[[str], str], thoughts: Thoughts) -> None:
+        self.escape = escape
+        self._thought_field = thoughts.field
+        markers = thoughts.syntax[:2] if thoughts.syntax else ()
+        self._thought_markers = re.compile(f"({'|'.join(map(re.escape, markers)) or '(?!)'})")
 
-    def escaped(value: Any) -> Any:
+    def of(self, chat: Chat) -> tuple[list[Json], list[Json]]:
+        """Returns its messages and its tools."""
+        tool_names = {call.id: call.name for message in chat.messages for call in message.calls}
+        messages = [self._write(message, tool_names) for message in chat.system + chat.messages]
+        return messages, self.escaped(list(map(tool_json, chat.tools)))
+
+    def escaped(self, value: Any) -> Any:
         if isinstance(value, dict):
-            return {escape(key): escaped(each) for key, each in value.items()}
+            return {self.escape(key): self.escaped(each) for key, each in value.items()}
         if isinstance(value, list):
-            return list(map(escaped, value))
-        return escape(value) if isinstance(value, str) else value
+            return list(map(self.escaped, value))
+        return self.escape(value) if isinstance(value, str) else value
 
-    def write(message: Message) -> Json:
+    def _write(self, message: Message, tool_names: dict[str, str]) -> Json:
         written = message_json(message)
-        written["content"] = escape(written["content"])
+        if message.role == "assistant":  # its template may look for a thought in the content
+            parts = self._thought_markers.split(written["content"])
+            parts[::2] = map(self.escape, parts[::2])
+            written["content"] = "".join(parts)
+        else:
+            written["content"] = self.escape(written["content"])
+        if thought := written.pop("reasoning_content", None):
+            written[self._thought_field] = self.escape(thought)
         if name := message.name or tool_names.get(message.call_id or ""):
-            written["name"] = escape(name)
+            written["name"] = self.escape(name)
         if calls := written.get("tool_calls"):
-            written["tool_calls"] = escaped(list(map(_for_template, calls)))
+            written["tool_calls"] = self.escaped(list(map(_for_template, calls)))
         if message.call_id:
             written["tool_call_id"] = _short_id(message.call_id)
         return written
-
-    tool_names = {call.id: call.name for message in chat.messages for call in message.calls}
-    tools = escaped(list(map(tool_json, chat.tools)))
-    return list(map(write, chat.system + chat.messages)), tools
 
 
 def _for_template(call: Json) -> Json:
@@ -42,7 +57,9 @@ def _for_template(call: Json) -> Json:
     arguments = call["function"]["arguments"]
     # This parser limits nesting, and refuses half a surrogate pair.
     with contextlib.suppress(ValueError):
-        arguments = pydantic_core.from_json(arguments or "{}", allow_inf_nan=False)
+        arguments = pydantic_core.from_json(arguments.strip() or "{}", allow_inf_nan=False)
+    if not isinstance(arguments, dict):  # as when its reply was cut short
+        arguments = {} if arguments is None else {"arguments": arguments}
     return call | {
         "id": _short_id(call["id"]),
         "function": call["function"] | {"arguments": arguments},

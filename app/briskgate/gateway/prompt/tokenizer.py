@@ -39,7 +39,8 @@ class Tokenizer:
     text is still encoded in one piece, so its tokens are exactly those that the model expects.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, template: str = "") -> None:
+        """The markers that `template` writes are control tokens too, special or not."""
         self.config = read_json(folder / "tokenizer_config.json", optional=True)
         named = read_json(folder / "special_tokens_map.json", optional=True) | self.config
         self.named_tokens: dict[str, str] = {
@@ -56,7 +57,7 @@ class Tokenizer:
         self.added_tokens: dict[str, int] = {token.content: id_ for id_, token in added.items()}
         markers = (re.escape(token) for token in self.added_tokens if token.strip())
         self._any_added = re.compile("|".join(markers) or "(?!)")
-        self._alias_control_tokens()
+        self._alias_control_tokens(template)
 
     def token_id(self, name: str) -> int | None:
         """The id of "bos_token", "eos_token" and the like."""
@@ -101,7 +102,11 @@ class Tokenizer:
         added = {token.content for token in self._inner.get_added_tokens_decoder().values()}
         self._inner.add_special_tokens([t for t in self.named_tokens.values() if t not in added])
 
-    def _alias_control_tokens(self) -> None:
+    def _alias_control_tokens(self, template: str) -> None:
+        for token in self._inner.get_added_tokens_decoder().values():
+            if not token.special and _is_marker(token.content, template):
+                token.special = True
+                self._inner.add_special_tokens([token])
         secret = f"{secrets.randbits(96):029}"  # digits pass through any template filter unchanged
         controls = {i: t for i, t in self._inner.get_added_tokens_decoder().items() if t.special}
         aliases = {id_: f"{secret}0{id_:07}" for id_ in controls}
@@ -119,6 +124,13 @@ class Tokenizer:
         any_control = "|".join(map(re.escape, sorted(self._escapes, key=len, reverse=True)))
         self._controls = re.compile(any_control or "(?!)")
         self._marks = re.compile(rf"{self._controls.pattern}|{secret}1\d{{7}}")
+
+
+def _is_marker(token: str, template: str) -> bool:
+    """Vocabularies also add HTML tags and runs of spaces, which are ordinary text. A template may
+    put a marker together from parts, but bars give those away."""
+    is_bracketed = re.fullmatch(r"<.+>|\[.+\]", token)
+    return bool(is_bracketed and (token in template or re.search(r"[|｜]", token)))
 
 
 def _open(path: Path) -> tuple[bytes, tokenizers.Tokenizer]:

@@ -10,11 +10,11 @@ from briskgate.api.body import documented, read_body
 from briskgate.api.json_response import json_response
 from briskgate.api.openai.fields import Metadata
 from briskgate.api.openai.items import InputItems, ListQuery, item_json
-from briskgate.api.openai.routes.history import count_call, page_response
+from briskgate.api.openai.routes.history import count_call, page_response, read_items
 from briskgate.api.state import gateway_of
 from briskgate.gateway.history.conversations import StoredConversation
 from briskgate.gateway.history.listing import Page
-from briskgate.gateway.history.records import Item, new_id
+from briskgate.gateway.history.records import new_id
 from briskgate.gateway.offload import offload
 from briskgate.validation import Schema
 
@@ -39,7 +39,7 @@ router = APIRouter(prefix="/v1/conversations", dependencies=[Depends(count_call)
 async def create_conversation(request: Request) -> Response:
     body = await read_body(request, ConversationBody)
     conversation = await _open(request, new_id("conv"))
-    await conversation.create(body.metadata, await offload(_to_items, body.items))
+    await conversation.create(body.metadata, await read_items(request, body.items))
     return _describe(conversation)
 
 
@@ -59,7 +59,7 @@ async def delete_item(request: Request, conversation_id: str, item_id: str) -> R
 @router.post("/{conversation_id:path}/items", openapi_extra=documented(ItemsBody))
 async def create_items(request: Request, conversation_id: str) -> Response:
     body = await read_body(request, ItemsBody)
-    items = await offload(_to_items, body.items)
+    items = await read_items(request, body.items, conversation_id)
     await (await _open(request, conversation_id)).add(items)
     return await page_response(Page(items, has_more=False))
 
@@ -93,10 +93,6 @@ async def delete_conversation(request: Request, conversation_id: str) -> Respons
 
 async def _open(http: Request, id_: str) -> StoredConversation:
     return await StoredConversation.open(gateway_of(http).histories, caller_of(http).tenant, id_)
-
-
-def _to_items(given: InputItems) -> list[Item]:
-    return [each.to_item() for each in given]
 
 
 def _describe(conversation: StoredConversation) -> Response:

@@ -13,7 +13,6 @@ from briskgate.api.openai.calls import make_call
 from briskgate.api.openai.chat import ChatBody, ChatFormat
 from briskgate.api.openai.choices import ChoicesFormat
 from briskgate.api.openai.completions import CompletionBody, CompletionFormat
-from briskgate.api.openai.fields import GenerationBody
 from briskgate.api.state import gateway_of
 from briskgate.gateway.offload import offload
 
@@ -34,7 +33,8 @@ async def completions(request: Request) -> Response:
 @router.post("/prefill", openapi_extra=documented(ChatBody))
 async def prefill(request: Request) -> Response:
     """Compute a chat's prompt at idle priority. Nothing is generated, and no turn is stored."""
-    call = await offload(make_call, request, await read_body(request, ChatBody))
+    body = await read_body(request, ChatBody)
+    call = make_call(request, body, await offload(body.translate))
     if not (done := await unless_abandoned(gateway_of(request).prefill(call), request.receive)):
         return Response(status_code=204)  # to nobody
     usage = {
@@ -49,9 +49,9 @@ async def prefill(request: Request) -> Response:
 
 
 async def _deliver(
-    http: Request, body: GenerationBody, wire_format: type[ChoicesFormat]
+    http: Request, body: ChatBody | CompletionBody, wire_format: type[ChoicesFormat]
 ) -> Response:
-    call = await offload(make_call, http, body)
+    call = make_call(http, body, await offload(body.translate))
     with_usage = body.stream_options.include_usage
     make_wire = partial(wire_format, request=call.request, with_usage=with_usage)
     return Delivery(gateway_of(http), call, make_wire, stream=body.stream)

@@ -4,9 +4,11 @@ from fastapi import Request, Response
 
 from briskgate.api.access import caller_of
 from briskgate.api.json_response import json_response
-from briskgate.api.openai.items import page_json
+from briskgate.api.openai.items import AnyItem, page_json, referred_ids, to_items
 from briskgate.api.state import gateway_of
 from briskgate.gateway.history.listing import Page
+from briskgate.gateway.history.records import Item
+from briskgate.gateway.history.references import find_items
 from briskgate.gateway.offload import offload
 
 
@@ -17,3 +19,19 @@ async def count_call(request: Request) -> None:
 
 async def page_response(page: Page) -> Response:
     return await offload(lambda: json_response(page_json(page)))
+
+
+async def read_items(
+    request: Request,
+    given: list[AnyItem],
+    conversation_id: str | None = None,
+    previous_response_id: str | None = None,
+) -> list[Item]:
+    """With the stored item in place of each reference."""
+    referred = []
+    if ids := referred_ids(given):
+        await count_call(request)
+        histories = gateway_of(request).histories
+        tenant = caller_of(request).tenant
+        referred = await find_items(histories, tenant, ids, conversation_id, previous_response_id)
+    return await offload(to_items, given, referred)

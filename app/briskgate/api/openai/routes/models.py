@@ -18,10 +18,14 @@ async def list_models(request: Request) -> Response:
 
 @router.get("/{name:path}")
 async def retrieve_model(request: Request, name: str) -> Response:
-    gateway_of(request).catalog.resolve(name)
     return json_response(_model(request, name))
 
 
 def _model(request: Request, name: str) -> Json:
-    created = request.app.state.started
-    return {"id": name, "object": "model", "created": created, "owned_by": "briskgate"}
+    return {
+        "id": name,
+        "object": "model",
+        "created": request.app.state.started,
+        "owned_by": "briskgate",
+        "max_model_len": gateway_of(request).catalog.resolve(name).stated_context,
+    }

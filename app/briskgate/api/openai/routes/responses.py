@@ -13,7 +13,7 @@ from briskgate.api.openai.calls import make_call
 from briskgate.api.openai.items import ListQuery, item_json
 from briskgate.api.openai.response_events import ResponseFormat
 from briskgate.api.openai.responses import ResponseBody
-from briskgate.api.openai.routes.history import count_call, page_response
+from briskgate.api.openai.routes.history import count_call, page_response, read_items
 from briskgate.api.state import gateway_of
 from briskgate.errors import InvalidRequestError
 from briskgate.gateway.history import responses
@@ -28,9 +28,12 @@ router = APIRouter(prefix="/v1/responses")
 @router.post("", openapi_extra=documented(ResponseBody))
 async def create_response(request: Request) -> Response:
     body = await read_body(request, ResponseBody)
-    call = await offload(make_call, request, body)
+    items = await read_items(request, body.input, body.conversation, body.previous_response_id)
+    translated = await offload(body.translate, items)
+    call = make_call(request, body, translated)
     make_wire = partial(ResponseFormat, echo=await offload(body.echo))
-    return Delivery(gateway_of(request), call, make_wire, stream=body.stream)
+    headers = {"x-ignored-tools": ", ".join(hosted)} if (hosted := body.hosted_tools()) else {}
+    return Delivery(gateway_of(request), call, make_wire, stream=body.stream, headers=headers)
 
 
 @router.get("/{response_id}", dependencies=COUNTED)

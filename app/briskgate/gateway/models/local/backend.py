@@ -15,7 +15,7 @@ from briskgate.gateway.models.local.memory import MemoryBudget
 from briskgate.gateway.models.local.sequences import prefill_sequence, reply_sequences
 from briskgate.gateway.models.local.slot import ModelSlot
 from briskgate.gateway.models.running import RunningGenerations
-from briskgate.gateway.offload import offload
+from briskgate.gateway.offload import offload, on_thread
 from briskgate.gateway.output.detokenizer import Detokenizer
 from briskgate.gateway.output.pipeline import Pipeline
 from briskgate.gateway.prompt.encoder import EncodedPrompt
@@ -71,6 +71,10 @@ class LocalBackend(Backend[EncodedRequest]):
     def workers(self) -> Sequence[WorkerProcess]:
         return self._pool.workers
 
+    @property
+    def stated_context(self) -> int | None:
+        return self._slot.context
+
     def status(self) -> Status:
         model = {
             "name": self.name,
@@ -112,8 +116,9 @@ class LocalBackend(Backend[EncodedRequest]):
         with Timed("tokenize"):
             prompts = await encoder.encode(request, self.prompt_budget(request))
             prediction = await encoder.encode_prediction(request)
-            if structure := await offload(encoder.structure, request):
-                await self._checker.check(current_trace().tenant, structure.schemas)
+            run = on_thread if request.output.grammar else offload  # GBNF is slow to convert
+            if structure := await run(encoder.structure, request):
+                await self._checker.check(current_trace().tenant, structure.to_check)
         grammar = structure.grammar if structure else None
         sequences = await offload(reply_sequences, encoder, job, prompts, grammar, prediction)
         return EncodedRequest(prompts, sequences, structure)
@@ -135,8 +140,14 @@ class LocalBackend(Backend[EncodedRequest]):
             may_be_refused=bool(job.due or structure),
         )
         echoes = [prompt.echo for prompt in prompts]
-        pipeline = Pipeline(encoder.with_template_stops(request), generation, structure, echoes)
         spelled = structure.spelled_tokens if structure else frozenset()
+        thought = None
+        if (syntax := encoder.template.thoughts.syntax) and (start := prompts[0].thought):
+            thought = (syntax, start)
+            added = encoder.tokenizer.added_tokens
+            spelled |= {added[each] for each in (syntax.opening, syntax.closing) if each in added}
+        with_stops = encoder.with_template_stops(request)
+        pipeline = Pipeline(with_stops, generation, structure, echoes, thought)
         for index, sequence in enumerate(sequences):
             at_start = prompts[index // request.n].is_blank
             detokenizer = Detokenizer(encoder.tokenizer.pieces, at_start=at_start, spelled=spelled)

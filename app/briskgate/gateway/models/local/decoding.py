@@ -1,13 +1,15 @@
 """Feeds one sequence's tokens to the pipeline, as text, and counts them."""
 
+import codecs
+
 from briskgate.errors import RequestError, TooLateError
 from briskgate.gateway.events import Candidate, StopReason, TokenLogprobs
 from briskgate.gateway.output.detokenizer import Detokenizer
 from briskgate.gateway.output.pipeline import Pipeline
 from briskgate.gateway.output.stopping.deadline import too_late
-from briskgate.gateway.request import Request
+from briskgate.gateway.request import Prompt, Request
 from briskgate.pool.dispatch import Dispatcher
-from briskgate.protocol import Generate, Logprobs, Token
+from briskgate.protocol import Generate, Logprobs, Scores, Token
 
 
 class TokenDecoder:
@@ -30,6 +32,12 @@ class TokenDecoder:
         self._counts_prompt = index % request.n == 0  # a prompt counts once for all its choices
         self._is_limit_asked_for = sequence.max_tokens == request.max_tokens
         self._unmatched = len(sequence.prediction)  # predicted tokens that have not appeared
+        self._wants_no_token = request.max_tokens == 0  # a worker always chooses one
+        self._scores_prompt = request.scores_prompt
+        self._scored = 0  # of the prompt's tokens
+        self._echo_length = 0  # the characters of those
+        if request.scores_prompt:
+            self._begin_echo(request.prompts[index // request.n])
 
     def on_token(self, token: Token) -> None:
         try:
@@ -41,6 +49,10 @@ class TokenDecoder:
         if self._choice.has_ended:  # free its place at once, since other choices may go on
             self._dispatcher.cancel(self._sequence.id)
 
+    def on_scores(self, scores: Scores) -> None:
+        new = scores.logprobs[self._scored - scores.start :]
+        self._choice.add_prompt_logprobs(list(map(self._describe_echoed, new)))
+
     def on_failure(self, error: RequestError) -> None:
         if isinstance(error, TooLateError):
             self._pipeline.expire([self._choice], too_late(str(error)))
@@ -48,10 +60,17 @@ class TokenDecoder:
             self._pipeline.fail(error)
 
     def _decode(self, token: Token) -> None:
-        if token.last and token.token in self._sequence.end_tokens:
-            self._choice.add("", [], [], "json" if token.is_closing else "end_token")
+        if self._wants_no_token:
+            self._choice.announce_end("max_tokens")
+            self._choice.finish()
             return
-        logprobs = [self._describe(token.token, token.logprobs)] if token.logprobs else []
+        offset = self._echo_length + self._choice.length
+        logprobs = [self._describe(token.token, token.logprobs, offset)] if token.logprobs else []
+        if token.last and token.token in self._sequence.end_tokens:
+            # Evaluation tools take the last entry after an echo for the reply's, and drop it.
+            kept = logprobs if self._scores_prompt else []
+            self._choice.add("", kept, [], "json" if token.is_closing else "end_token")
+            return
         text = self._detokenizer.add(token.token)
         self._choice.add(text, logprobs, [], self._end_reason(token) if token.last else None)
 
@@ -71,12 +90,31 @@ class TokenDecoder:
                 usage.prompt_tokens += len(self._sequence.prompt)
                 usage.cached_tokens += token.cached_tokens
                 generation.restored_tokens += token.restored_tokens
+        generation.is_hurried |= token.is_hurried
         if token.is_predicted and self._unmatched:
             self._unmatched -= 1
             usage.accepted_prediction_tokens += 1
             usage.rejected_prediction_tokens -= 1
 
-    def _describe(self, token: int, logprobs: Logprobs) -> TokenLogprobs:
+    def _begin_echo(self, prompt: Prompt) -> None:
+        """Nothing comes before the first token to give it a logprob."""
+        self._echo = codecs.getincrementaldecoder("utf-8")("replace")
+        label = self._detokenizer.pieces.label(self._sequence.prompt[0])
+        self._choice.add_prompt_logprobs([TokenLogprobs(Candidate(label, None), [], 0)])
+        self._scored = 1
+        # The tokenizer may have put a BOS or a space before the text.
+        for piece in (label, label.removeprefix(b" ")):
+            if not isinstance(prompt, str) or prompt[: len(piece)].encode().startswith(piece):
+                self._echo_length = len(self._echo.decode(piece))
+                break
+
+    def _describe_echoed(self, logprobs: Logprobs) -> TokenLogprobs:
+        entry = self._describe(self._sequence.prompt[self._scored], logprobs, self._echo_length)
+        self._scored += 1
+        self._echo_length += len(self._echo.decode(entry.chosen.piece))
+        return entry
+
+    def _describe(self, token: int, logprobs: Logprobs, offset: int) -> TokenLogprobs:
         label = self._detokenizer.pieces.label
         top = [Candidate(label(id_), logprob) for id_, logprob in logprobs.top]
-        return TokenLogprobs(Candidate(label(token), logprobs.chosen), top, self._choice.length)
+        return TokenLogprobs(Candidate(label(token), logprobs.chosen), top, offset)

@@ -26,18 +26,22 @@ def reply_sequences(
     request = job.request
     sampling = encoder.sampling(request)
     context = encoder.facts.context
+    most_tokens = context if request.max_tokens is None else max(request.max_tokens, 1)
+    thinking = encoder.thinking(request, prompts[0].thought, job.due)
     public = [common_length(prompt.ids, encoder.system_tokens) for prompt in prompts]
     sequences = [
         Generate(
             id=next(_ids),
             prompt=prompt,
-            max_tokens=min(request.max_tokens or context, context - len(prompt)),
+            max_tokens=min(most_tokens, context - len(prompt)),
             end_tokens=encoder.end_tokens,
             seed=_choice_seed(request.seed, choice),
             sampling=sampling,
             scope=job.scope,
             public_tokens=public_tokens,
             grammar=grammar,
+            thinking=thinking,
+            scores_prompt=request.scores_prompt,
             priority=job.priority,
             start_by=None if choice else job.due,  # the others wait for the first one's prompt
             prediction=prediction,
@@ -46,7 +50,8 @@ def reply_sequences(
         for (prompt, *_), public_tokens in zip(prompts, public, strict=True)
         for choice in range(request.n)
     ]
-    entries = sum(each.max_tokens for each in sequences) * (1 + (sampling.logprobs or 0))
+    tokens = sum(each.max_tokens + len(each.prompt) * each.scores_prompt for each in sequences)
+    entries = tokens * (1 + (sampling.logprobs or 0))
     if entries > MAX_REPLY_ENTRIES:
         raise InvalidRequestError(
             f"This reply could hold {entries:,} tokens and logprobs, and the limit is "

@@ -45,6 +45,7 @@ class ModelSlot:
         self._encoder: Encoder | None = None  # set exactly while the model is loaded
         self._users = 0  # requests and generations that wait for it or run on it
         self._has_loaded = False
+        self.context = entry.max_context  # None until it is known
         self._loading: asyncio.Task[None] | None = None
         self._unloading: asyncio.Task[None] | None = None
         self._idle_watch: asyncio.Task[None] | None = None
@@ -166,6 +167,7 @@ class ModelSlot:
             await self._stop_workers()
             raise
         self._encoder = encoder
+        self.context = encoder.facts.context
         self.last_used = time.monotonic()  # whoever asked for it may have left long ago
         self._metrics.model_loads.labels(self._name, "ok").inc()
         self._metrics.load_seconds.labels(self._name).set(time.monotonic() - started)
@@ -194,7 +196,8 @@ class ModelSlot:
         try:
             planned = await self._pool.make_plan()
             self._budget.require(planned.plan)
-            await asyncio.to_thread(read_text_files, planned.source)
+            self.context = self.context or planned.context
+            await asyncio.to_thread(read_text_files, planned.source, self.entry.chat_template)
         finally:
             await self._pool.stop()
         log.info("%s will load on first use", self._name)

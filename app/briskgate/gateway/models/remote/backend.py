@@ -1,6 +1,7 @@
 """A model that upstreams run."""
 
 import asyncio
+import json
 import math
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from msgspec.structs import replace
 
 import briskgate
 from briskgate.chat.turns import split_turns
-from briskgate.errors import queue_full, too_busy
+from briskgate.errors import InvalidRequestError, queue_full, too_busy
 from briskgate.gateway.generation import Generation
 from briskgate.gateway.models.backend import Backend, Job, Status
 from briskgate.gateway.models.remote.relay import Relay
@@ -72,6 +73,23 @@ class RemoteBackend(Backend[FittedRequest]):
             for upstream in self._upstreams.members
         ]
         return Status(upstreams=rows)
+
+    def with_defaults(self, request: Request) -> Request:
+        if type(request.stop.reasoning_tokens) is int:  # and not False
+            raise InvalidRequestError(
+                f"{self.name} runs on upstreams, whose thoughts cannot be closed from here. Use "
+                "reasoning_effort.",
+                param="early_stop.reasoning_tokens",
+            )
+        if (defaults := self.entry.chat_template_kwargs) and (chat := request.chat):
+            variables = json.dumps(defaults | json.loads(chat.variables or "{}"))
+            request = replace(request, prompts=[replace(chat, variables=variables)])
+        return super().with_defaults(request)
+
+    @property
+    def stated_context(self) -> int | None:
+        stated = (each.max_model_len for each in self._upstreams.members)
+        return self.entry.max_context or min(filter(None, stated), default=None)
 
     @property
     def fingerprint(self) -> str:

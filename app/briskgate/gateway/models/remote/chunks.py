@@ -24,6 +24,8 @@ class Call(msgspec.Struct):
 class Message(msgspec.Struct):
     content: str | None = None
     refusal: str | None = None
+    reasoning_content: Any = None
+    reasoning: Any = None
     tool_calls: list[Call] | None = None
 
 
@@ -35,7 +37,9 @@ class Entry(msgspec.Struct):
 
     def candidate(self) -> Candidate:
         piece = self.token.encode() if self.raw is None else bytes(each % 256 for each in self.raw)
-        return Candidate(piece, -9999.0 if self.logprob is None else self.logprob)
+        # Null is minus infinity, but for a prompt's first token, which has no alternatives.
+        is_impossible = self.logprob is None and self.top_logprobs != []
+        return Candidate(piece, -9999.0 if is_impossible else self.logprob)
 
 
 class Logprobs(msgspec.Struct):
@@ -68,6 +72,11 @@ class Choice(msgspec.Struct):
         return self.text or delta.content or delta.refusal or ""
 
     @property
+    def reasoning(self) -> str:
+        thought = self.delta and (self.delta.reasoning_content or self.delta.reasoning)
+        return thought if isinstance(thought, str) else ""
+
+    @property
     def calls(self) -> list[Call]:
         return (self.delta.tool_calls if self.delta else None) or []
 
@@ -95,12 +104,14 @@ class Choice(msgspec.Struct):
 
 class Details(msgspec.Struct):
     cached_tokens: Count = None
+    reasoning_tokens: Count = None
 
 
 class Counts(msgspec.Struct):
     prompt_tokens: Count = None
     completion_tokens: Count = None
     prompt_tokens_details: Details | None = None
+    completion_tokens_details: Details | None = None
 
 
 class Chunk(msgspec.Struct):

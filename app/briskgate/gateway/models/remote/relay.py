@@ -51,11 +51,14 @@ class Relay:
             text = ""  # a reply's text comes before its calls; this is some server's line break
         if reason := piece.reason:
             choice.announce_end(reason)
-        if text or calls or logprobs:
-            self._count_held(text, logprobs, calls)
+        reasoning = piece.reasoning
+        if choice.length or choice.has_calls:
+            reasoning = ""  # likewise, a thought comes before both
+        if text or calls or logprobs or reasoning:
+            self._count_held(reasoning + text, logprobs, calls)
             usage = self._generation.usage
             usage.prompt_tokens = usage.prompt_tokens or self._generation.prompt_tokens
-            choice.add(text, logprobs, calls)
+            choice.add(text, logprobs, calls, reasoning=reasoning)
 
     def _count_held(self, text: str, logprobs: list[TokenLogprobs], calls: list[CallPiece]) -> None:
         size = OBJECT_BYTES + len(text)
@@ -73,6 +76,8 @@ class Relay:
         usage.completion_tokens = counts.completion_tokens or usage.completion_tokens
         details = counts.prompt_tokens_details
         usage.cached_tokens = (details.cached_tokens if details else 0) or 0
+        if (details := counts.completion_tokens_details) and details.reasoning_tokens is not None:
+            usage.reasoning_tokens = details.reasoning_tokens
 
 
 class _CallNumbers:

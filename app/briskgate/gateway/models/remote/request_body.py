@@ -4,7 +4,7 @@ import json
 
 import msgspec
 
-from briskgate.chat.messages import Tool
+from briskgate.chat.messages import Chat, Tool
 from briskgate.chat.writing import Json, message_json, tool_json
 from briskgate.gateway.request import Output, Request
 
@@ -31,14 +31,17 @@ def request_body(request: Request) -> tuple[str, Json]:
         "max_tokens": request.max_tokens,
         "stop": request.stop.sequences or None,
         "seed": request.seed,
+        "reasoning_effort": request.reasoning_effort,
         "logit_bias": {str(token): bias for token, bias in biases.items()} or None,
         "response_format": _response_format(request.output),
     }
     body |= {name: value for name, value in optional.items() if value is not None}
+    body |= _grammar(request.output)
     body |= {"stream": True, "stream_options": {"include_usage": True}}
 
     if chat := request.chat:
         body["messages"] = list(map(message_json, chat.system + chat.messages))
+        body |= _template_fields(chat)
         if logprobs is not None:
             body |= {"logprobs": True, "top_logprobs": logprobs}
         return "chat/completions", body | _tools(chat.tools, request.output)
@@ -48,6 +51,22 @@ def request_body(request: Request) -> tuple[str, Json]:
     if request.echo:
         body["echo"] = True
     return "completions", body
+
+
+def _template_fields(chat: Chat) -> Json:
+    fields: Json = {"chat_template_kwargs": json.loads(chat.variables)} if chat.variables else {}
+    if chat.messages and chat.messages[-1].is_open:
+        return fields | {"continue_final_message": True, "add_generation_prompt": False}
+    return fields if chat.opens_reply else fields | {"add_generation_prompt": False}
+
+
+def _grammar(output: Output) -> Json:
+    """In the field that the client used, since servers differ."""
+    if not output.grammar:
+        return {}
+    field, _, inner = output.schema_field.partition(".")
+    value = json.loads(output.grammar.source)
+    return {field: {inner: value} if inner else value}
 
 
 def _response_format(output: Output) -> Json | None:

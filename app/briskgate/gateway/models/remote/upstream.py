@@ -7,10 +7,11 @@ import os
 import time
 from collections import Counter
 from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 from http.cookiejar import CookieJar, DefaultCookiePolicy
 
 import httpx
+import msgspec
 
 from briskgate.errors import StartupError
 from briskgate.settings import UpstreamEntry
@@ -29,10 +30,20 @@ FADING_SECONDS = 30
 STREAMS_PER_CLIENT = 16
 
 
+class _ListedModel(msgspec.Struct):
+    id: str
+    max_model_len: int | None = None
+
+
+class _ModelList(msgspec.Struct):
+    data: list[_ListedModel]
+
+
 class Upstream:
     def __init__(self, entry: UpstreamEntry, model: str) -> None:
         self.url = entry.url
         self.model = entry.model or model
+        self.max_model_len: int | None = None
         self._key = _read_key(entry)
         self._tls = httpx.create_ssl_context()  # slow to make, so the clients share it
         self._streams: Counter[httpx.AsyncClient] = Counter()
@@ -115,14 +126,19 @@ class Upstream:
         await asyncio.gather(*(client.aclose() for client in self._streams))
 
     async def _list_models(self) -> int:
-        """Returns the status. The list is read only so that its connection can be used again."""
+        """Returns the status, and notes the model's context length if the list has it."""
+        body = b""
         async with (
             self._client().stream("GET", "models") as response,
-            aclosing(response.aiter_raw()) as reads,  # type: ignore[type-var]
+            aclosing(response.aiter_bytes(MAX_CHECK_BYTES)) as reads,  # type: ignore[type-var]
         ):
-            async for _ in reads:
-                if response.num_bytes_downloaded > MAX_CHECK_BYTES:
+            async for body in reads:
+                if len(body) == MAX_CHECK_BYTES:
                     break
+        with suppress(ValueError, RecursionError):
+            for listed in msgspec.json.decode(body, type=_ModelList).data:
+                if listed.id == self.model:
+                    self.max_model_len = listed.max_model_len
         return response.status_code
 
     def _client(self) -> httpx.AsyncClient:

@@ -33,7 +33,7 @@ class CheckProcess:
                     *COMMAND, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, start_new_session=True
                 )
             )
-            await started.find_problem('""', START_SECONDS)
+            await started.find_problem('start: ""', START_SECONDS)
         except (OSError, CheckerDiedError) as error:  # a timeout is an OSError
             raise CheckerDiedError(f"it did not start ({error!r})") from None
         return started
@@ -42,12 +42,12 @@ class CheckProcess:
     def is_alive(self) -> bool:
         return self._process.returncode is None
 
-    async def find_problem(self, rule: str, seconds: float) -> str:
-        """It is "" for a sound rule. After TimeoutError or any other, the process has ended."""
+    async def find_problem(self, grammar: str, seconds: float) -> str:
+        """It is "" for a sound grammar. After TimeoutError or any other, the process has ended."""
         process = self._process
         try:
             async with asyncio.timeout(seconds):
-                if answer := await self._ask(rule):
+                if answer := await self._ask(grammar):
                     return msgspec.json.decode(answer, type=str)
                 status = await process.wait()
             raise CheckerDiedError(f"it ended with {status}", is_exhausted=status in EXHAUSTION)
@@ -60,10 +60,10 @@ class CheckProcess:
             self._process.kill()
         await self._process.wait()
 
-    async def _ask(self, rule: str) -> bytes:
+    async def _ask(self, grammar: str) -> bytes:
         """Empty if the process has died."""
         process = self._process
         if not (process.stdin and process.stdout) or process.stdin.is_closing():
             return b""
-        process.stdin.write(f"{rule}\n".encode())
+        process.stdin.write(msgspec.json.encode(grammar) + b"\n")
         return await process.stdout.readline()

@@ -55,10 +55,10 @@ class SchemaChecker:
             CHECK_SECONDS: FairSemaphore(SLOW_PROCESSES),
         }
 
-    async def check(self, tenant: str, rules: dict[str, str]) -> None:
+    async def check(self, tenant: str, grammars: dict[str, str]) -> None:
         """Raises InvalidRequestError for the first that llguidance cannot compile."""
-        for param, rule in rules.items():
-            if problem := await self._find_problem(tenant, await offload(digest, rule), rule):
+        for param, grammar in grammars.items():
+            if problem := await self._find_problem(tenant, await offload(digest, grammar), grammar):
                 message = f"{param}: the schema cannot be used: {problem}."
                 raise InvalidRequestError(message, param=param, code="invalid_json_schema")
 
@@ -70,37 +70,37 @@ class SchemaChecker:
         while self._idle:
             await self._idle.pop().end()
 
-    async def _find_problem(self, tenant: str, key: str, rule: str) -> str:
+    async def _find_problem(self, tenant: str, key: str, grammar: str) -> str:
         memory = self._memories[tenant]
         if (problem := memory.problems.get(key)) is not None:
             return problem
         if key not in memory.pending:
             if len(memory.pending) == MAX_PENDING:
                 raise OverloadedError("Too many new schemas at once.", code="queue_full")
-            memory.pending[key] = asyncio.create_task(self._settle(tenant, key, rule))
+            memory.pending[key] = asyncio.create_task(self._settle(tenant, key, grammar))
         return await asyncio.shield(memory.pending[key])
 
-    async def _settle(self, tenant: str, key: str, rule: str) -> str:
+    async def _settle(self, tenant: str, key: str, grammar: str) -> str:
         memory = self._memories[tenant]
         try:
             for seconds, lane in self._lanes.items():
                 async with lane.turn(tenant):
-                    if (problem := await self._try_twice(rule, seconds)) != TOO_SLOW:
+                    if (problem := await self._try_twice(grammar, seconds)) != TOO_SLOW:
                         break
         finally:
             del memory.pending[key]
         memory.problems[key] = problem
         return problem
 
-    async def _try_twice(self, rule: str, seconds: float) -> str:
+    async def _try_twice(self, grammar: str, seconds: float) -> str:
         """A death is blamed on the schema only if it exhausts a new process too."""
         self._idle = [each for each in self._idle if each.is_alive]
         try:
-            return await self._try_out(rule, seconds, self._idle.pop() if self._idle else None)
+            return await self._try_out(grammar, seconds, self._idle.pop() if self._idle else None)
         except CheckerDiedError as first:
             was_exhausted = first.is_exhausted
         try:
-            return await self._try_out(rule, seconds, None)
+            return await self._try_out(grammar, seconds, None)
         except CheckerDiedError as second:
             if was_exhausted and second.is_exhausted:
                 return TOO_LARGE
@@ -110,10 +110,10 @@ class SchemaChecker:
                 code="checker_failed",
             ) from None
 
-    async def _try_out(self, rule: str, seconds: float, idle: CheckProcess | None) -> str:
+    async def _try_out(self, grammar: str, seconds: float, idle: CheckProcess | None) -> str:
         process = idle or await CheckProcess.start()
         try:
-            problem = await process.find_problem(rule, seconds)
+            problem = await process.find_problem(grammar, seconds)
         except TimeoutError:
             return TOO_SLOW
         self._idle.append(process)

@@ -1,4 +1,7 @@
-"""Tools for a template that has none: all of it becomes plain text in ordinary messages."""
+"""Tools for a template that has none: all of it becomes plain text in ordinary messages.
+
+The wording and its place were chosen on SmolLM2-1.7B, with other questions than the benchmark's.
+"""
 
 import json
 from itertools import groupby
@@ -9,48 +12,60 @@ from briskgate.gateway.prompt.structure.syntax import CallSyntax
 Json = dict[str, Any]
 
 SYNTAX = CallSyntax(
-    opening='<tool_call>{"name": "',
+    opening='<tool_call>[{"name": "',
     middle='", "arguments": ',
-    closing="}</tool_call>",
-    # With a newline here, a small model that only wants a new line would be made to call again.
-    separator='}</tool_call><tool_call>{"name": "',
+    closing="}]</tool_call>",
+    separator='}, {"name": "',
 )
-INSTRUCTIONS = """You can call these tools:
-{tools}
+INSTRUCTIONS = """You have access to the following tools:
+<tools>{tools}</tools>
 
-To call one, write <tool_call>{{"name": "tool_name", "arguments": {{...}}}}</tool_call>
-Its result comes back in <tool_response>. When you need no tool, answer in plain text."""
+To use a tool, reply with only:
+<tool_call>[{{"name": "tool_name", "arguments": {{"argument": "value"}}}}]</tool_call>
+If no tool is needed, answer in plain text. Answer questions of general knowledge yourself."""
+# A model is keener on tools at the start of a chat than once it has answered in prose.
+RESTRAINT = "Answer from your own knowledge when you can."
+# Without this, a small model makes the same call again.
+AFTER_RESULTS = "Now answer me in plain text, unless you need a different tool."
 
 
-def as_plain_messages(messages: list[Json], tools: list[Json], *, has_system: bool) -> list[Json]:
-    """`has_system` says whether the template takes a system message."""
+def as_plain_messages(messages: list[Json], tools: list[Json]) -> list[Json]:
+    """The tools go just before the last question. Further back, a small model forgets them."""
+    asked = max((at for at, each in enumerate(messages) if each["role"] == "user"), default=0)
+    before = _spelled(messages[:asked])
+    after = _spelled(messages[asked:])
+    if not tools:
+        return before + after
+
+    paragraphs = [INSTRUCTIONS.format(tools=json.dumps(tools, ensure_ascii=False))]
+    if not any(each["role"] == "assistant" for each in before):
+        paragraphs.insert(0, RESTRAINT)
+    if before and before[-1]["role"] == "system":
+        paragraphs.insert(0, before.pop()["content"])
+    return [*before, {"role": "system", "content": "\n\n".join(paragraphs)}, *after]
+
+
+def _spelled(messages: list[Json]) -> list[Json]:
     plain: list[Json] = []
     for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
-        if are_results:  # they become one message, since some templates insist that roles alternate
-            results = (f"<tool_response>{each['content']}</tool_response>" for each in run)
-            plain.append({"role": "user", "content": "\n".join(results)})
-        else:
-            plain += map(_with_calls_spelled, run)
-    if not tools:
-        return plain
+        alike = list(run)
+        plain += [_results(alike)] if are_results else map(_with_calls_spelled, alike)
+    return plain
 
-    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    text = INSTRUCTIONS.format(tools=listed)
-    (first, *rest) = plain
-    if first["role"] == "system":
-        return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
-    if has_system:
-        return [{"role": "system", "content": text}, *plain]
-    return [first | {"content": f"{text}\n\n{first['content']}"}, *rest]
+
+def _results(messages: list[Json]) -> Json:
+    lines = (
+        f"The tool {each['name']} returned: {each['content']}"
+        if "name" in each
+        else f"The tool returned: {each['content']}"
+        for each in messages
+    )
+    return {"role": "user", "content": "\n".join([*lines, "", AFTER_RESULTS])}
 
 
 def _with_calls_spelled(message: Json) -> Json:
     if not (calls := message.get("tool_calls")):
         return message
-    content = message["content"] + "".join(_spell(call["function"]) for call in calls)
-    return {"role": "assistant", "content": content}
-
-
-def _spell(function: Json) -> str:
-    arguments = json.dumps(function["arguments"], ensure_ascii=False)
-    return f"{SYNTAX.opening}{function['name']}{SYNTAX.middle}{arguments}{SYNTAX.closing}"
+    spelled = json.dumps([call["function"] for call in calls], ensure_ascii=False)
+    others = {key: value for key, value in message.items() if key != "tool_calls"}
+    return others | {"content": f"{message['content']}<tool_call>{spelled}</tool_call>"}

@@ -1,12 +1,15 @@
 """The grammar that holds a reply to its JSON format and its tools."""
 
-import json
-import re
 from typing import NamedTuple
 
 from briskgate.chat.messages import Tool
-from briskgate.gateway.prompt.structure.schemas import as_rule
-from briskgate.gateway.prompt.structure.syntax import CallSyntax
+from briskgate.errors import InvalidRequestError
+from briskgate.gateway.prompt.structure.given_grammar import as_lark
+from briskgate.gateway.prompt.structure.json_rules import EntangledSchemaError, JsonRules, Schema
+from briskgate.gateway.prompt.structure.keyword_rules import BareTypes, KeywordRules
+from briskgate.gateway.prompt.structure.lark import Lark
+from briskgate.gateway.prompt.structure.schemas import Patterns, as_rule, prepare
+from briskgate.gateway.prompt.structure.syntax import CallSyntax, KeywordSyntax
 from briskgate.gateway.prompt.tokenizer import Tokenizer
 from briskgate.gateway.request import Output
 from briskgate.protocol import Grammar
@@ -17,10 +20,16 @@ FORCED_CHARACTERS = 20_000
 
 class Structure(NamedTuple):
     grammar: Grammar
-    schemas: dict[str, str]  # each as a rule, by the field that it came from
+    to_check: dict[str, str]  # each schema as a grammar of its own, by the field that it came from
     syntax: CallSyntax
-    tool_names: list[str]
+    tools: dict[str, BareTypes]  # those that it may call
     spelled_tokens: frozenset[int]  # control tokens that are part of the syntax
+
+
+class _Arguments(NamedTuple):
+    rule: str
+    to_check: str
+    bare_types: BareTypes
 
 
 def build_structure(
@@ -28,54 +37,82 @@ def build_structure(
 ) -> Structure | None:
     """None if the reply is free text."""
     callable_ = {at: tool for at, tool in enumerate(tools) if tool.name in output.callable}
-    if not (callable_ or output.schema):
+    if not (callable_ or output.has_format):
         return None
-    schemas = {}
-    rules = []
+    spelled = "\0".join(syntax.literals) if callable_ else ""
+    markers = {t: id_ for t, id_ in tokenizer.added_tokens.items() if t.strip() and t in spelled}
+    lark = Lark(markers)
+    to_check = {}
     starts = []
+    if output.has_format and not output.must_call:
+        body = _format_rule(output)
+        to_check[output.schema_field] = f"start: {body}"
+        starts.append(lark.rule(body))
+
     trigger = ""
-    # A marker that is a token of its own must be written as that token.
-    markers = {
-        t: id_
-        for t, id_ in tokenizer.added_tokens.items()
-        if t.strip() and t in "".join(filter(None, syntax))
-    }
-
-    def literal(text: str) -> str:
-        any_marker = "|".join(map(re.escape, sorted(markers, key=len, reverse=True)))
-        parts = filter(None, re.split(f"({any_marker or '(?!)'})", text))
-        return " ".join(
-            f"<[{markers[p]}]>" if p in markers else json.dumps(p, ensure_ascii=False)
-            for p in parts
-        )
-
-    if output.schema and not output.must_call:
-        schemas[output.schema_field] = as_rule(output.schema)
-        rules.append(f"value: {schemas[output.schema_field]}")
-        starts.append("value")
+    bare_types = {}
     if callable_:
-        if not (output.must_call or output.schema):
+        if not output.is_constrained:
             trigger = syntax.marker or syntax.opening
+        calls = []
         for at, tool in callable_.items():
-            is_lenient = not (tool.is_strict or output.must_call)
-            rule = as_rule(tool.parameters, is_arguments=True, is_lenient=is_lenient)
-            schemas[f"tools[{at}]"] = rule
-            rules.append(f"arguments{at}: {rule}")
-        calls = (f"{literal(t.name + syntax.middle)} arguments{at}" for at, t in callable_.items())
-        rules.append(f"call: {' | '.join(calls)}")
+            arguments = _arguments(lark, tool, syntax, f"tools[{at}]", must_call=output.must_call)
+            calls.append(f"{lark.literal(tool.name + syntax.middle)} {arguments.rule}")
+            to_check[f"tools[{at}]"] = arguments.to_check
+            bare_types[tool.name] = arguments.bare_types
+        call = lark.rule(" | ".join(calls))
         more = ""
         if output.is_parallel and syntax.separator is not None:
-            more = f"({literal(syntax.separator)} call){{0,{MAX_CALLS - 1}}}"
-        opening = literal(syntax.opening.removeprefix(trigger))
-        starts.append(f"{opening} call {more} {literal(syntax.closing)}")
+            more = f"({lark.literal(syntax.separator)} {call}){{0,{MAX_CALLS - 1}}}"
+        opening = lark.literal(syntax.opening.removeprefix(trigger))
+        starts.append(f"{opening} {call} {more} {lark.literal(syntax.closing)}")
 
+    lines = [f"start: {' | '.join(starts)}", *lark.lines]
     sources = [output.schema or "", *(tool.parameters for tool in callable_.values())]
-    if not all(_can_be_forced(source, tokenizer) for source in sources):
-        rules.append('%llguidance {"no_forcing": true}')
-    lark = "\n".join([f"start: {' | '.join(starts)}", *rules])
-    grammar = Grammar(lark, trigger, is_anchored=syntax.marker is None)
-    names = [tool.name for tool in callable_.values()]
-    return Structure(grammar, schemas, syntax, names, frozenset(markers.values() if names else ()))
+    if output.grammar or not all(_can_be_forced(source, tokenizer) for source in sources):
+        lines.append('%llguidance {"no_forcing": true}')
+    grammar = Grammar("\n".join(lines), trigger, is_anchored=syntax.marker is None)
+    return Structure(grammar, to_check, syntax, bare_types, frozenset(markers.values()))
+
+
+def _format_rule(output: Output) -> str:
+    if output.grammar:
+        return f"%lark {{\n{as_lark(output.grammar, output.schema_field)}\n}}"
+    return as_rule(prepare(output.schema or "{}"))
+
+
+def _arguments(
+    lark: Lark, tool: Tool, syntax: CallSyntax, param: str, *, must_call: bool
+) -> _Arguments:
+    """A tool that is not strict is never refused for what cannot be enforced."""
+    patterns: Patterns = "all" if tool.is_strict else "possible" if must_call else "none"
+    schema = prepare(tool.parameters, is_arguments=True, patterns=patterns)
+    whole = as_rule(schema, is_lenient=not tool.is_strict)
+    try:
+        with lark.all_or_none():
+            rule, bare_types = _any_order(lark, schema, syntax.keywords, tool, must_call=must_call)
+    except (EntangledSchemaError, RecursionError):
+        if not syntax.keywords:
+            return _Arguments(lark.rule(whole), f"start: {whole}", {})
+        if tool.is_strict:
+            raise InvalidRequestError(
+                f"{param}: this model writes each argument by itself, so the schema of a strict "
+                "tool must be a plain object of at most 64 properties.",
+                param=param,
+                code="invalid_json_schema",
+            ) from None
+        rule, bare_types = _any_order(lark, {}, syntax.keywords, tool, must_call=False)
+    return _Arguments(rule, f"start: {whole}", bare_types)
+
+
+def _any_order(
+    lark: Lark, schema: Schema, keywords: KeywordSyntax | None, tool: Tool, *, must_call: bool
+) -> tuple[str, BareTypes]:
+    values = JsonRules(lark, schema, is_lenient=not tool.is_strict)
+    if not keywords:
+        return values.value(schema), {}
+    rules = KeywordRules(lark, values, keywords, must_match=tool.is_strict or must_call)
+    return rules.arguments(schema), rules.bare_types
 
 
 def _can_be_forced(schema: str, tokenizer: Tokenizer) -> bool:

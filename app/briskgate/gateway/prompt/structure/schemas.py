@@ -1,27 +1,39 @@
 """Prepares a JSON Schema for llguidance."""
 
 import json
+import re
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, Literal
 
 # One way to write each value: a model that may choose white space can choose it for ever.
 STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 OPEN_BY_CHOICE = {"additionalProperties", "patternProperties", "minProperties"}
 LARGEST = 10**15
+BEYOND_RUST = re.compile(r"\(\?(<?[=!]|>)|\\[1-9bBkZ]")  # look-around, references and boundaries
+
+Patterns = Literal["all", "possible", "none"]
 
 
-def as_rule(schema_json: str, *, is_arguments: bool = False, is_lenient: bool = False) -> str:
-    """The body of a Lark rule. If lenient, keywords that llguidance lacks are ignored."""
-    schema = json.loads(schema_json, object_hook=partial(_ease, is_lenient=is_lenient))
+def prepare(
+    schema_json: str, *, is_arguments: bool = False, patterns: Patterns = "all"
+) -> dict[str, Any]:
+    """`patterns` says which of them to keep."""
+    schema: dict[str, Any] = json.loads(schema_json, object_hook=partial(_ease, patterns=patterns))
     if '"allOf"' not in schema_json and '"oneOf"' not in schema_json:
         _close_objects(schema, is_arguments=is_arguments)
+    return schema
+
+
+def as_rule(schema: dict[str, Any], *, is_lenient: bool = False) -> str:
+    """The body of a Lark rule. If lenient, keywords that llguidance lacks are ignored."""
     return "%json " + json.dumps(schema | {"x-guidance": STYLE | {"lenient": is_lenient}})
 
 
-def _ease(schema: dict[str, Any], *, is_lenient: bool) -> dict[str, Any]:
+def _ease(schema: dict[str, Any], *, patterns: Patterns) -> dict[str, Any]:
     """Narrow the bounds that llguidance refuses or gets wrong, which admits no invalid value."""
-    if is_lenient and isinstance(schema.get("pattern"), str):  # it may be beyond Rust's regex
+    pattern = schema.get("pattern") if patterns != "all" else None
+    if isinstance(pattern, str) and (patterns == "none" or BEYOND_RUST.search(pattern)):
         del schema["pattern"]
     numbers = {key: value for key, value in schema.items() if type(value) in (int, float)}
     for low, high in product(("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):

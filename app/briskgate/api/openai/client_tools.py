@@ -1,0 +1,138 @@
+"""The tools of the Responses API. A model is offered each that the client runs, as a function."""
+
+from typing import Annotated, Any, Literal, NamedTuple
+
+from msgspec.structs import replace
+from pydantic import ConfigDict, Field, PlainValidator
+
+from briskgate.api.wire import Json
+from briskgate.chat.messages import NAMESPACE_MARK, Tool, ToolKind
+from briskgate.chat.reading import MAX_TOOLS, Function, ToolName, schema_text
+from briskgate.validation import Schema
+
+STRING = {"type": "string"}
+STRINGS = {"type": "array", "items": STRING}
+
+
+class BuiltIn(NamedTuple):
+    """A tool whose arguments OpenAI defines. Its name is its type."""
+
+    description: str
+    properties: Json
+    required: list[str]
+    field: str  # of a call's item, which holds the arguments
+    defaults: Json  # for that field
+
+
+BUILT_IN: dict[ToolKind, BuiltIn] = {
+    "local_shell": BuiltIn(
+        "Run a program. `command` is its name and then its arguments.",
+        {"command": STRINGS, "working_directory": STRING},
+        ["command"],
+        "action",
+        {"type": "exec", "command": [], "env": {}},
+    ),
+    "shell": BuiltIn(
+        "Run shell commands, one after another.",
+        {"commands": STRINGS},
+        ["commands"],
+        "action",
+        {"commands": []},
+    ),
+    "apply_patch": BuiltIn(
+        "Create, update or delete a file. In `diff`, each hunk opens with a line of @@, and each "
+        "other line with +, - or a space.",
+        {
+            "type": {"enum": ["create_file", "update_file", "delete_file"]},
+            "path": STRING,
+            "diff": STRING,
+        },
+        ["type", "path", "diff"],
+        "operation",
+        {"type": "update_file", "path": "", "diff": ""},
+    ),
+}
+
+
+class FunctionTool(Function):
+    def to_tools(self) -> list[Tool]:
+        return [self.to_tool()]
+
+
+class CustomTool(Schema):
+    """It takes one text, in place of arguments."""
+
+    type: Literal["custom"]
+    name: ToolName
+    description: str = ""
+    format: dict[str, str] | None = None
+
+    def to_tools(self) -> list[Tool]:
+        description = self.description
+        if grammar := (self.format or {}).get("definition"):
+            description += f"\n\n`input` must follow this grammar:\n{grammar}"
+        parameters = _parameters({"input": STRING}, ["input"])
+        return [Tool(self.name, description, parameters, is_strict=False, kind="custom_tool")]
+
+
+class OtherTool(Schema):
+    """One of BUILT_IN, or one that OpenAI itself would run."""
+
+    model_config = ConfigDict(extra="allow")
+
+    type: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")]  # it may go into a header
+
+    def to_tools(self) -> list[Tool]:
+        is_in_container = "container" in str((self.model_extra or {}).get("environment"))
+        return [
+            Tool(kind, each.description, _parameters(each.properties, each.required), False, kind)
+            for kind, each in BUILT_IN.items()
+            if kind == self.type and not is_in_container
+        ]
+
+
+def _read_member(given: object) -> FunctionTool | CustomTool:
+    is_custom = isinstance(given, dict) and given.get("type") == "custom"
+    return CustomTool.model_validate(given) if is_custom else FunctionTool.model_validate(given)
+
+
+class Namespace(Schema):
+    type: Literal["namespace"]
+    name: ToolName
+    description: str = ""
+    tools: list[
+        Annotated[
+            Any, PlainValidator(_read_member, json_schema_input_type=FunctionTool | CustomTool)
+        ]
+    ] = Field(max_length=MAX_TOOLS, fail_fast=True)
+
+    def to_tools(self) -> list[Tool]:
+        return [
+            replace(tool, name=qualified(self.name, tool.name), namespace=self.name)
+            for member in self.tools
+            for tool in member.to_tools()
+        ]
+
+
+AnyTool = FunctionTool | CustomTool | Namespace | OtherTool
+
+
+def _read_tool(given: object) -> AnyTool:
+    """A union would put its own branch names into the paths of errors."""
+    kind = given.get("type") if isinstance(given, dict) else None
+    if kind in (None, "function", "custom"):
+        return _read_member(given)
+    return (
+        Namespace.model_validate(given) if kind == "namespace" else OtherTool.model_validate(given)
+    )
+
+
+ResponseTool = Annotated[AnyTool, PlainValidator(_read_tool, json_schema_input_type=AnyTool)]
+
+
+def qualified(namespace: str | None, name: str) -> str:
+    return f"{namespace}{NAMESPACE_MARK}{name}" if namespace else name
+
+
+def _parameters(properties: Json, required: list[str]) -> str:
+    return schema_text({"type": "object", "properties": properties, "required": required})

@@ -1,0 +1,104 @@
+"""Merges messages into an order of roles that the template takes without losing any text."""
+
+from itertools import groupby
+from typing import NamedTuple, Self
+
+from briskgate.gateway.prompt.jinja import JinjaTemplate, Json
+
+FILLER = "..."  # for a turn that a template demands and the chat lacks
+
+
+class Roles(NamedTuple):
+    """Which orders a template takes: it neither refuses them nor leaves a message out."""
+
+    system_first: bool
+    system_twice: bool
+    system_later: bool
+    system_alone: bool
+    system_without_question: bool  # some write it only into a last message that is the user's
+    repeats: bool
+    assistant_first: bool
+    user_after_result: bool
+
+    @classmethod
+    def learn(cls, template: JinjaTemplate) -> Self:
+        def takes(roles: str) -> bool:
+            messages = [_probe(role, f"probe_{at}") for at, role in enumerate(roles.split())]
+            text = template.try_out(messages)
+            return all(message["content"] in text for message in messages)
+
+        return cls(
+            system_first=takes("system user"),
+            system_twice=takes("system system user"),
+            system_later=takes("system user assistant system user") and takes("user system user"),
+            system_alone=takes("system"),
+            system_without_question=takes("system user assistant"),
+            repeats=takes("user user assistant assistant user"),
+            assistant_first=takes("assistant user") and takes("system assistant user"),
+            user_after_result=takes("user call tool user") or not takes("user call tool"),
+        )
+
+    def arrange(self, messages: list[Json]) -> list[Json]:
+        if all(self):
+            return messages
+        count = next((at for at, m in enumerate(messages) if m["role"] != "system"), len(messages))
+        system = messages[:count]
+        turns = messages[count:]
+        if system and not self.system_twice:
+            system = [_merged(system)]
+        if not self.system_later:
+            turns = [_as_user(m) if m["role"] == "system" else m for m in turns]
+        if system and not self._takes_system_before(turns):
+            first = [_as_user(_merged(system))]
+            if turns and turns[0]["role"] == "user":
+                first = [_merged([*first, turns.pop(0)])]
+            system = []
+            turns = first + turns
+        if turns and turns[0]["role"] == "assistant" and not self.assistant_first:
+            turns.insert(0, {"role": "user", "content": FILLER})
+        if not self.repeats:
+            turns = _without_repeats(turns)
+        return system + (turns if self.user_after_result else _with_results_answered(turns))
+
+    def _takes_system_before(self, turns: list[Json]) -> bool:
+        if not any(turn["role"] == "user" for turn in turns):
+            return self.system_alone
+        return self.system_first and (turns[-1]["role"] == "user" or self.system_without_question)
+
+
+def _probe(role: str, content: str) -> Json:
+    if role == "call":
+        call = {"id": "call00000", "type": "function", "function": {"name": "f", "arguments": {}}}
+        return {"role": "assistant", "content": "", "tool_calls": [call]}
+    return {"role": role, "content": content, "tool_call_id": "call00000", "name": "f"}
+
+
+def _as_user(message: Json) -> Json:
+    return message | {"role": "user"}
+
+
+def _merged(messages: list[Json]) -> Json:
+    merged: Json = {}
+    for message in messages:
+        merged |= message
+    merged["content"] = "\n\n".join(filter(None, (each["content"] for each in messages)))
+    if calls := [call for each in messages for call in each.get("tool_calls", ())]:
+        merged["tool_calls"] = calls
+    return merged
+
+
+def _without_repeats(messages: list[Json]) -> list[Json]:
+    kept: list[Json] = []
+    for role, run in groupby(messages, lambda message: message["role"]):
+        alike = list(run)
+        kept += alike if role == "tool" else [_merged(alike)]
+    return kept
+
+
+def _with_results_answered(messages: list[Json]) -> list[Json]:
+    answered: list[Json] = []
+    for message in messages:
+        if message["role"] == "user" and answered and answered[-1]["role"] == "tool":
+            answered.append({"role": "assistant", "content": FILLER})
+        answered.append(message)
+    return answered

@@ -1,0 +1,26 @@
+"""A regex, a list of choices or a grammar that a request brings, as Lark."""
+
+import json
+
+from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
+
+from briskgate.errors import InvalidRequestError, first_line
+from briskgate.gateway.prompt.structure.lark import text
+from briskgate.gateway.request import GivenGrammar
+
+
+def as_lark(grammar: GivenGrammar, param: str) -> str:
+    source = json.loads(grammar.source)
+    if grammar.kind == "regex":
+        return f"start: /{regex_to_lark(source)}/"
+    if grammar.kind == "choice":
+        return f"start: {' | '.join(map(text, source))}"
+    if "::=" not in source:
+        return str(source)
+    try:
+        return gbnf_to_lark(source)
+    except Exception as error:  # the converter raises plain exceptions
+        raise InvalidRequestError(
+            f"{param}: the grammar is not valid GBNF: {first_line(error)}", param=param
+        ) from None

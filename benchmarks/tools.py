@@ -1,0 +1,95 @@
+"""Whether a model calls the right tool under `auto`, leaves tools alone when none is needed, and
+uses a result. The questions and their labels are model-written.
+
+`python -m benchmarks.tools [SERVE FLAGS]`
+"""
+
+import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks.servers import Replica, serve
+
+Json = dict[str, Any]
+
+SYSTEM = {"role": "system", "content": "You are the support assistant of an online shop."}
+GREETING = [
+    {"role": "user", "content": "Hello, I have a question."},
+    {"role": "assistant", "content": "Of course. What would you like to know?"},
+]
+STRING = {"type": "string"}
+
+
+def _tool(name: str, description: str, **properties: Json) -> Json:
+    parameters = {"type": "object", "properties": properties, "required": list(properties)[:1]}
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+TOOLS = [
+    _tool("track_order", "Get the delivery status of an order.", order_id=STRING),
+    _tool("cancel_order", "Cancel an order.", order_id=STRING, reason=STRING),
+    _tool("check_stock", "See how many of a product are in stock.", product=STRING),
+    _tool("get_weather", "Get the current weather in a city.", city=STRING),
+]
+
+
+class Verdict(NamedTuple):
+    needs_tool: bool
+    is_right: bool
+    uses_result: bool | None  # None if there was no right call to answer
+    transcript: str
+
+
+def main() -> None:
+    cases = list(map(json.loads, Path(__file__).with_suffix(".jsonl").read_text().splitlines()))
+    with serve(*sys.argv[1:]) as server, ThreadPoolExecutor(8) as pool:
+        for title, history in (("As the first question", []), ("After a greeting", GREETING)):
+            verdicts = list(pool.map(partial(judge, server, history), cases))
+            for verdict in verdicts:
+                mark = "ok" if verdict.is_right and verdict.uses_result is not False else "WRONG"
+                print(f"{mark:5} {verdict.transcript}")
+            calls = [each.is_right for each in verdicts if each.needs_tool]
+            texts = [each.is_right for each in verdicts if not each.needs_tool]
+            uses = [each.uses_result for each in verdicts if each.uses_result is not None]
+            print(
+                f"{title}: {sum(calls + texts)} of {len(cases)} right. {sum(calls)} of {len(calls)} "
+                f"calls, {sum(texts)} of {len(texts)} without one, and {sum(uses)} of {len(uses)} "
+                "answers use their result.",
+                flush=True,
+            )
+
+
+def judge(server: Replica, history: list[Json], case: Json) -> Verdict:
+    """A call is right if it is the only one, to the right tool, and has the right argument."""
+    messages = [SYSTEM, *history, {"role": "user", "content": case["question"]}]
+    reply = _ask(server, messages)
+    calls = reply.get("tool_calls", [])
+    transcript = f"{case['question']} -> {_summary(reply)}"
+    if "tool" not in case:
+        return Verdict(False, not calls and bool(reply["content"]), None, transcript)
+    function = calls[0]["function"] if len(calls) == 1 else {"name": None}
+    if function["name"] != case["tool"] or case["argument"] not in function["arguments"].lower():
+        return Verdict(True, False, None, transcript)
+    result = {"role": "tool", "tool_call_id": calls[0]["id"], "content": case["result"]}
+    answer = _ask(server, [*messages, reply, result])
+    uses_result = case["answer_has"] in (answer["content"] or "").lower()
+    return Verdict(True, True, uses_result, f"{transcript} -> {_summary(answer)}")
+
+
+def _ask(server: Replica, messages: list[Json]) -> Json:
+    body = {"messages": messages, "tools": TOOLS, "temperature": 0, "max_tokens": 60}
+    reply: Json = server.http.post("chat/completions", json=body).raise_for_status().json()
+    return dict(reply["choices"][0]["message"])
+
+
+def _summary(message: Json) -> str:
+    calls = [each["function"] for each in message.get("tool_calls", [])]
+    return " ".join(c["name"] + c["arguments"] for c in calls) or repr(message["content"])[:110]
+
+
+if __name__ == "__main__":
+    main()
