@@ -56,9 +56,9 @@ def main() -> None:
             texts = [each.is_right for each in verdicts if not each.needs_tool]
             uses = [each.uses_result for each in verdicts if each.uses_result is not None]
             print(
-                f"{title}: {sum(calls + texts)} of {len(cases)} right. {sum(calls)} of {len(calls)} "
-                f"calls, {sum(texts)} of {len(texts)} without one, and {sum(uses)} of {len(uses)} "
-                "answers use their result.",
+                f"{title}: {sum(calls + texts)} of {len(cases)} right.",
+                f"{sum(calls)} of {len(calls)} calls, {sum(texts)} of {len(texts)} without one,",
+                f"and {sum(uses)} of {len(uses)} answers use their result.",
                 flush=True,
             )
 
@@ -71,7 +71,7 @@ def judge(server: Replica, history: list[Json], case: Json) -> Verdict:
     transcript = f"{case['question']} -> {_summary(reply)}"
     if "tool" not in case:
         return Verdict(False, not calls and bool(reply["content"]), None, transcript)
-    function = calls[0]["function"] if len(calls) == 1 else {"name": None}
+    function: Json = calls[0]["function"] if len(calls) == 1 else {"name": None}
     if function["name"] != case["tool"] or case["argument"] not in function["arguments"].lower():
         return Verdict(True, False, None, transcript)
     result = {"role": "tool", "tool_call_id": calls[0]["id"], "content": case["result"]}
