@@ -8,7 +8,7 @@ from openai.types.chat import ChatCompletionChunk
 
 from briskgate.gateway.prompt.structure.fallback import AFTER_RESULTS
 from tests.support import scripted
-from tests.support.server import UNCACHED, bearer, events, named_events, text, user
+from tests.support.server import UNCACHED, Server, bearer, events, named_events, text, user
 from tests.support.tool_templates import BARE, LISTED, MARKED_UP, PYTHONIC, TAGGED
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -24,8 +24,10 @@ BOTH = [("get", OSLO), ("get_time", "{}")]
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, cache_dir):
-    with scripted.serve(tmp_path_factory.mktemp("tools"), cache_dir, context=4096) as server:
-        yield server
+    folder = tmp_path_factory.mktemp("tools")
+    flags = ("--model", scripted.write_model(folder, context=4096), "--no-tool-triage")
+    with Server(folder / "server", cache_dir, *flags, scripted=True) as server:
+        yield server.wait_until_ready()
 
 
 def summary(choice):
@@ -56,6 +58,22 @@ def test_auto_gives_text_or_calls_or_both(server):
     assert answer(server, TWO, parallel_tool_calls=False) == (None, BOTH[:1], "tool_calls")
     assert answer(server, ONE, tool_choice="none") == (ONE, [], "stop")
     assert answer(server, ONE, max_tokens=46) == (None, [("get", '{"city')], "length")
+
+
+def test_triage_makes_the_reply_calls_or_prose_from_a_prompt_with_no_tools(serve, tmp_path):
+    server = serve("--model", scripted.write_model(tmp_path, context=4096), scripted=True)
+    assert answer(server, TWO) == (None, BOTH, "tool_calls")
+    unwilling = "Sorry, I cannot call: get. No."  # where a call would have its name, it has a tool's
+    assert answer(server, unwilling, max_tokens=45)[1][0][0] == "get"
+    assert answer(server, "Hello. <tool_call>") == ("Hello. <tool_call>", [], "stop")
+
+    recited = server.chat("", messages=[*user("one"), *user("<recite>")], tools=TOOLS)
+    assert text(recited) == "one|"
+    assert recited.json()["usage"]["prompt_tokens"] > 500
+    own = [{"type": "function", "function": {"name": "chat"}}]
+    called = '<tool_call>[{"name": "chat", "arguments": {}}]</tool_call>'
+    assert answer(server, called, tools=own)[1] == [("chat", "{}")]
+    assert server.is_idle()
 
 
 def test_text_rules_do_not_reach_into_a_call(server):

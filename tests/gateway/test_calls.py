@@ -80,11 +80,7 @@ def test_a_template_gets_tools_as_transformers_gives_them(tmp_path):
 
 def test_without_system_messages_the_tools_go_in_the_first_turn(tmp_path):
     refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}"
-    assert (
-        load(tmp_path, refusal + TEMPLATE)[1]
-        .render(CHAT)
-        .startswith(f"<|user|>{fallback.RESTRAINT}")
-    )
+    assert load(tmp_path, refusal + TEMPLATE)[1].render(CHAT).startswith("<|user|>You have access")
 
 
 VALUES = st.recursive(

@@ -82,6 +82,7 @@ class Output(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     schema_field: str = ""  # where the request had either
     callable: list[str] = []  # the names of tools
     must_call: bool = False
+    is_call_chosen: bool = False  # under `auto`, the model has already chosen to call
     is_parallel: bool = True
 
     @property
@@ -91,7 +92,7 @@ class Output(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def is_constrained(self) -> bool:
         """Whether the reply must have a format or be a tool call, and so cannot be free text."""
-        return self.has_format or self.must_call
+        return self.has_format or self.must_call or self.is_call_chosen
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True):

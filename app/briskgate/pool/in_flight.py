@@ -1,5 +1,6 @@
 """One sequence, from its admission to its last token, on however many workers that takes."""
 
+import asyncio
 import time
 from typing import Protocol
 
@@ -18,6 +19,27 @@ class Listener(Protocol):
         """Some may come twice, if a worker has died."""
 
     def on_failure(self, error: RequestError) -> None: ...
+
+
+class TokenQueue:
+    """A listener for a caller that awaits tokens one by one."""
+
+    def __init__(self) -> None:
+        self._outcomes: asyncio.Queue[Token | RequestError] = asyncio.Queue()
+
+    def on_token(self, token: Token) -> None:
+        self._outcomes.put_nowait(token)
+
+    def on_scores(self, scores: Scores) -> None:
+        """It asks for none."""
+
+    def on_failure(self, error: RequestError) -> None:
+        self._outcomes.put_nowait(error)
+
+    async def next(self) -> Token:
+        if isinstance(outcome := await self._outcomes.get(), RequestError):
+            raise outcome
+        return outcome
 
 
 class InFlight:

@@ -7,9 +7,9 @@ from typing import get_args
 
 from msgspec.structs import replace
 
-from briskgate.errors import RequestError, StartupError, UnavailableError, shutting_down
+from briskgate.errors import StartupError, UnavailableError, shutting_down
 from briskgate.pool.dispatch import Dispatcher
-from briskgate.pool.in_flight import InFlight
+from briskgate.pool.in_flight import InFlight, TokenQueue
 from briskgate.pool.process import WorkerProcess
 from briskgate.pool.routing import Router
 from briskgate.pool.shares import is_owed_a_share
@@ -23,7 +23,6 @@ from briskgate.protocol import (
     ModelFacts,
     Plan,
     Planned,
-    Scores,
     Token,
 )
 from briskgate.settings import ModelEntry
@@ -113,10 +112,10 @@ class Pool:
             return None
         dispatcher = self.dispatcher
         self._spare.append(request.scope)
-        waiter = _Waiter()
+        waiter = TokenQueue()
         dispatcher.submit(request, waiter)
         try:
-            return await waiter.token()
+            return await waiter.next()
         finally:
             self._spare.remove(request.scope)
             dispatcher.cancel(request.id)
@@ -125,7 +124,7 @@ class Pool:
         """Computes a prompt on every worker now, and on each replacement before anything else."""
         self._warming = request
         for waiter in [self._warm(worker, request) for worker in self.workers]:
-            await waiter.token()
+            await waiter.next()
 
     async def stop(self) -> None:
         """Fails the sequences that are left, and ends the workers. It may be called again."""
@@ -177,8 +176,8 @@ class Pool:
             await asyncio.sleep(1)
             self.dispatcher.resume()
 
-    def _warm(self, worker: WorkerProcess, request: Generate) -> "_Waiter":
-        worker.submit(request, InFlight(request, waiter := _Waiter()))
+    def _warm(self, worker: WorkerProcess, request: Generate) -> TokenQueue:
+        worker.submit(request, InFlight(request, waiter := TokenQueue()))
         return waiter
 
     def _on_frame(self, frame: Frame, before: Counters) -> None:
@@ -210,24 +209,3 @@ class Pool:
     def _kv_usage(self) -> float:
         blocks = sum(worker.facts.kv_blocks for worker in self.workers if worker.facts)
         return self._total("kv_blocks_used") / blocks if blocks else 0.0
-
-
-class _Waiter:
-    """Listens for one token."""
-
-    def __init__(self) -> None:
-        self._outcome: asyncio.Queue[Token | RequestError] = asyncio.Queue()
-
-    def on_token(self, token: Token) -> None:
-        self._outcome.put_nowait(token)
-
-    def on_scores(self, scores: Scores) -> None:
-        """It asks for none."""
-
-    def on_failure(self, error: RequestError) -> None:
-        self._outcome.put_nowait(error)
-
-    async def token(self) -> Token:
-        if isinstance(outcome := await self._outcome.get(), RequestError):
-            raise outcome
-        return outcome

@@ -76,6 +76,8 @@ class ModelOptions(BaseModel):
     """A Jinja file, or its text, in place of the model's own chat template."""
     chat_template_kwargs: Annotated[VariablesSetting, NoDecode] = {}
     """Default variables for the template, as JSON: {"enable_thinking": false}."""
+    tool_triage: bool = True
+    """If the template has no tools, first ask the model whether a question needs one."""
     sampling: Annotated[SamplingSetting, NoDecode] = DefaultSampling()
     """Default sampling fields, as JSON: {"temperature": 0.3}."""
     early_stop: Annotated[DefaultRules, NoDecode] = None

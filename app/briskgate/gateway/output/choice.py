@@ -38,7 +38,7 @@ class Choice:
         self._parser = parser
         self._checker = RequestStopChecker(request, generation.due, regex_budget)
         self._min_tokens = request.sampling.min_tokens or 0
-        self._must_call = request.output.must_call
+        self._must_call = request.output.must_call or request.output.is_call_chosen
         self._unsent_echo = echo
         self._announced_end: StopReason | None = None
         self._has_ended = False

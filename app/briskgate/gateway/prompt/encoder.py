@@ -59,6 +59,7 @@ class Encoder:
             self.template.source,
             self.template.tool_source,
             json.dumps(self._variables),
+            entry.tool_triage,
             self._defaults,
             self.end_tokens,
             source_digest(Path(briskgate.__file__).parent),  # sampling and stopping are code too
@@ -98,12 +99,9 @@ class Encoder:
         ):
             return None
 
-        def tokens(text: str) -> list[int]:
-            return self.tokenizer.encode(text, add_special_tokens=False, limit=len(text)) or []
-
         # Behind the closing, the gap is tokenized as it would be in a reply.
-        ending = tokens(syntax.lead + syntax.closing)
-        whole = tokens(syntax.lead + syntax.closing + syntax.gap)
+        ending = self.tokens_of(syntax.lead + syntax.closing)
+        whole = self.tokens_of(syntax.lead + syntax.closing + syntax.gap)
         shared = common_length(ending, whole)
         return Thinking(
             opening=syntax.opening,
@@ -111,10 +109,14 @@ class Encoder:
             is_open=start != "possible",
             opening_token=self.tokenizer.added_tokens.get(syntax.opening),
             ending=ending,
-            gap=whole[shared:] if shared == len(ending) else tokens(syntax.gap),
+            gap=whole[shared:] if shared == len(ending) else self.tokens_of(syntax.gap),
             budget=budget,
             due=due,
         )
+
+    def tokens_of(self, syntax: str) -> list[int]:
+        """For our own text, in which a control token is one."""
+        return self.tokenizer.encode(syntax, add_special_tokens=False, limit=len(syntax)) or []
 
     def with_template_stops(self, request: Request) -> Request:
         """A model without a template of its own has no end token for a turn, so text ends it."""

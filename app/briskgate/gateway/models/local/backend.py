@@ -14,6 +14,7 @@ from briskgate.gateway.models.local.decoding import TokenDecoder
 from briskgate.gateway.models.local.memory import MemoryBudget
 from briskgate.gateway.models.local.sequences import prefill_sequence, reply_sequences
 from briskgate.gateway.models.local.slot import ModelSlot
+from briskgate.gateway.models.local.triage import Verdict, needs_triage, triage, with_prose_tool
 from briskgate.gateway.models.running import RunningGenerations
 from briskgate.gateway.offload import offload, on_thread
 from briskgate.gateway.output.detokenizer import Detokenizer
@@ -34,6 +35,7 @@ PREFILL_SECONDS = 30  # by then its user has long stopped typing
 
 
 class EncodedRequest(NamedTuple):
+    verdict: Verdict  # it has the request as it is to run
     prompts: list[EncodedPrompt]
     sequences: list[Generate]  # one for each choice
     structure: Structure | None
@@ -113,21 +115,27 @@ class LocalBackend(Backend[EncodedRequest]):
         request = job.request
         # A full queue refuses before the work of tokenizing is done, and again after it.
         self._pool.dispatcher.check_room(job.scope, request.choices, may_wait=job.may_wait)
+        budget = self.prompt_budget(request)
+        structure = await self._checked_structure(request)
+        verdict = Verdict(request)
+        if self.entry.tool_triage and needs_triage(encoder, request):
+            with Timed("prefill"):
+                verdict = await triage(encoder, self._pool.dispatcher, job, budget)
+            request = verdict.request
+            job = job._replace(request=request)
+            structure = await self._checked_structure(request)
         with Timed("tokenize"):
-            prompts = await encoder.encode(request, self.prompt_budget(request))
+            prompts = await encoder.encode(request, budget)
             prediction = await encoder.encode_prediction(request)
-            run = on_thread if request.output.grammar else offload  # GBNF is slow to convert
-            if structure := await run(encoder.structure, request):
-                await self._checker.check(current_trace().tenant, structure.to_check)
         grammar = structure.grammar if structure else None
         sequences = await offload(reply_sequences, encoder, job, prompts, grammar, prediction)
-        return EncodedRequest(prompts, sequences, structure)
+        return EncodedRequest(verdict, prompts, sequences, structure)
 
     def submit(self, job: Job, encoded: EncodedRequest) -> Generation:
         encoder = self._slot.encoder
         dispatcher = self._pool.dispatcher
-        request = job.request
-        prompts, sequences, structure = encoded
+        verdict, prompts, sequences, structure = encoded
+        request = verdict.request
         dispatcher.check_room(job.scope, request.choices, may_wait=job.may_wait)
         if target_ms := self.entry.latency_target_ms:
             dispatcher.check_latency(sequences[0], target_ms / 1000)
@@ -139,6 +147,8 @@ class LocalBackend(Backend[EncodedRequest]):
             due=job.due,
             may_be_refused=bool(job.due or structure),
         )
+        generation.usage.prompt_tokens = verdict.prompt_tokens
+        generation.usage.cached_tokens = verdict.cached_tokens
         echoes = [prompt.echo for prompt in prompts]
         spelled = structure.spelled_tokens if structure else frozenset()
         thought = None
@@ -160,6 +170,8 @@ class LocalBackend(Backend[EncodedRequest]):
     async def prefill(self, request: Request, scope: str) -> Prefill:
         """The worker computes the prompt while it has nothing else to do."""
         encoder = self._slot.encoder
+        if self.entry.tool_triage and needs_triage(encoder, request):
+            request = with_prose_tool(request)
         (prompt,) = await encoder.encode(request, self.prompt_budget(request))
         token = None
         if encoder.facts.batching:
@@ -168,6 +180,13 @@ class LocalBackend(Backend[EncodedRequest]):
                 token = await asyncio.wait_for(self._pool.prefill(sequence), PREFILL_SECONDS)
         cached = token.cached_tokens if token else 0
         return Prefill(self.name, token is not None, len(prompt.ids), cached, prompt.dropped_turns)
+
+    async def _checked_structure(self, request: Request) -> Structure | None:
+        with Timed("tokenize"):
+            run = on_thread if request.output.grammar else offload  # GBNF is slow to convert
+            if structure := await run(self._slot.encoder.structure, request):
+                await self._checker.check(current_trace().tenant, structure.to_check)
+        return structure
 
     async def _run(
         self, pipeline: Pipeline, sequences: list[Generate], dispatcher: Dispatcher

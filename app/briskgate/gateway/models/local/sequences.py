@@ -3,6 +3,8 @@
 import itertools
 import secrets
 
+from msgspec.structs import replace
+
 from briskgate.engine.blocks import common_length
 from briskgate.errors import InvalidRequestError
 from briskgate.gateway.models.backend import Job
@@ -72,6 +74,19 @@ def prefill_sequence(encoder: Encoder, scope: str, prompt: list[int]) -> Generat
         scope=scope,
         public_tokens=common_length(prompt, encoder.system_tokens),
         is_spare=bool(scope),
+    )
+
+
+def probe_sequence(
+    encoder: Encoder, job: Job, prompt: list[int], grammar: Grammar, max_tokens: int
+) -> Generate:
+    """A greedy choice that the gateway asks for itself, on the way to a job's reply."""
+    return replace(
+        prefill_sequence(encoder, job.scope, prompt),
+        is_spare=False,
+        max_tokens=max_tokens,
+        grammar=grammar,
+        priority=job.priority,
     )
 
 

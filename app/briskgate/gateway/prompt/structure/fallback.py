@@ -23,8 +23,6 @@ INSTRUCTIONS = """You have access to the following tools:
 To use a tool, reply with only:
 <tool_call>[{{"name": "tool_name", "arguments": {{"argument": "value"}}}}]</tool_call>
 If no tool is needed, answer in plain text. Answer questions of general knowledge yourself."""
-# A model is keener on tools at the start of a chat than once it has answered in prose.
-RESTRAINT = "Answer from your own knowledge when you can."
 # Without this, a small model makes the same call again.
 AFTER_RESULTS = "Now answer me in plain text, unless you need a different tool."
 
@@ -38,8 +36,6 @@ def as_plain_messages(messages: list[Json], tools: list[Json]) -> list[Json]:
         return before + after
 
     paragraphs = [INSTRUCTIONS.format(tools=json.dumps(tools, ensure_ascii=False))]
-    if not any(each["role"] == "assistant" for each in before):
-        paragraphs.insert(0, RESTRAINT)
     if before and before[-1]["role"] == "system":
         paragraphs.insert(0, before.pop()["content"])
     return [*before, {"role": "system", "content": "\n\n".join(paragraphs)}, *after]

@@ -1,0 +1,95 @@
+"""Decides whether a question needs a tool, for a model whose template has no tools.
+
+Left to choose between a call and prose, such a model is often wrong both ways. It is far better at
+choosing among tools. So it is made to begin a call, with one more tool on offer that stands for
+prose. The request then runs as one that must call, or as one with no tools.
+"""
+
+import json
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from briskgate.chat.messages import Tool
+from briskgate.gateway.models.backend import Job
+from briskgate.gateway.models.local.sequences import probe_sequence
+from briskgate.gateway.prompt.encoder import Encoder
+from briskgate.gateway.prompt.structure.lark import text
+from briskgate.gateway.request import Output, Request
+from briskgate.pool.dispatch import Dispatcher
+from briskgate.pool.in_flight import TokenQueue
+from briskgate.protocol import Grammar
+
+PROSE_NAME = "chat"
+PROSE_DESCRIPTION = (
+    "Reply to the user directly. Use this for greetings, general knowledge, advice, maths and "
+    "writing, and whenever no other tool fits."
+)
+PROSE_PARAMETERS = {
+    "type": "object",
+    "properties": {"reply": {"type": "string", "description": "Your reply"}},
+    "required": ["reply"],
+}
+
+
+class Verdict(NamedTuple):
+    request: Request
+    # Of a prompt that the request will not read again, and so would not count.
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+
+
+def needs_triage(encoder: Encoder, request: Request) -> bool:
+    """A model that thinks decides for itself, and so does any model that has just had a result."""
+    template = encoder.template
+    chat = request.chat
+    return bool(
+        request.output.callable
+        and not (request.output.is_constrained or template.has_tools or template.thoughts.syntax)
+        and chat
+        and chat.opens_reply
+        and chat.messages
+        and chat.messages[-1].role == "user"
+    )
+
+
+def with_prose_tool(request: Request) -> Request:
+    """It comes first, since a model in doubt takes the first."""
+    if not (chat := request.chat):
+        return request
+    name = PROSE_NAME
+    while any(tool.name == name for tool in chat.tools):
+        name += "_"
+    prose = Tool(name, PROSE_DESCRIPTION, json.dumps(PROSE_PARAMETERS), is_strict=False)
+    return replace(request, prompts=[replace(chat, tools=[prose, *chat.tools])])
+
+
+async def triage(encoder: Encoder, dispatcher: Dispatcher, job: Job, budget: int) -> Verdict:
+    offered = with_prose_tool(job.request)
+    (prompt,) = await encoder.encode(offered, budget)
+    opening = encoder.template.call_syntax.opening
+    tokens = prompt.ids + encoder.tokens_of(opening)
+    prose = f'{offered.tools[0].name}"'
+    if len(tokens) + len(prose) >= encoder.facts.context:  # no call could be finished either
+        return Verdict(job.request)
+
+    names = [prose, *(f'{name}"' for name in offered.output.callable)]
+    grammar = Grammar(f"start: {' | '.join(map(text, names))}")
+    sequence = probe_sequence(encoder, job, tokens, grammar, max_tokens=len(prose))
+    listener = TokenQueue()
+    dispatcher.check_room(job.scope, 1, may_wait=job.may_wait)
+    dispatcher.submit(sequence, listener)
+    try:
+        name = b""
+        while True:
+            token = await listener.next()
+            name += encoder.tokenizer.pieces.text(token.token)
+            if sum(each.encode().startswith(name) for each in names) < 2 or token.last:
+                break
+    finally:
+        dispatcher.cancel(sequence.id)
+
+    if not (prose.encode().startswith(name) and (chat := job.request.chat)):
+        return Verdict(replace(offered, output=replace(offered.output, is_call_chosen=True)))
+    plain = replace(job.request, prompts=[replace(chat, tools=[])], output=Output())
+    return Verdict(plain, len(tokens), token.cached_tokens)
