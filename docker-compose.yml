@@ -66,7 +66,7 @@ services:
     ports: ["127.0.0.1:${PROMETHEUS_PORT:-9090}:9090"]
     volumes: [./deploy/prometheus:/etc/prometheus:ro, prometheus:/prometheus]
     healthcheck:
-      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:9090/-/ready"]
+      test: [CMD, wget, -q, -Y, "off", -O, /dev/null, "http://127.0.0.1:9090/-/ready"]
       interval: 5s
       start_period: 1m
 
@@ -87,7 +87,7 @@ services:
     depends_on:
       prometheus: {condition: service_healthy}
     healthcheck:
-      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:3000/api/health"]
+      test: [CMD, wget, -q, -Y, "off", -O, /dev/null, "http://127.0.0.1:3000/api/health"]
       interval: 5s
       start_period: 2m
 

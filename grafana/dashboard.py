@@ -266,17 +266,23 @@ def errors() -> Row:
                     f"avg by (upstream) ({series('upstream_up')})"
                 )
             },
-        ).span(12),
+        ).span(8),
         graph(
             "Attempts on upstreams",
             "reqps",
-            "refused was a sound refusal, such as a 429. failed counts against the upstream.",
+            "refused was a sound refusal, such as a 429. lost was outrun by a hedge.",
             {
                 "{{upstream}} {{outcome}}": or_zero(
                     rate("upstream_requests_total", by="upstream, outcome")
                 )
             },
-        ).span(12),
+        ).span(8),
+        graph(
+            "Hedges",
+            "reqps",
+            "Requests that also went to a second upstream, and those that it answered first.",
+            {"sent": rate("hedges_sent_total"), "won": rate("hedges_won_total")},
+        ).span(8),
     ]
 
 

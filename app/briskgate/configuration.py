@@ -69,6 +69,8 @@ def configure(flags: dict[str, Any]) -> Configuration:
                 f"{each.served_name} runs on upstreams, so it takes no adapter, revision, "
                 "draft_model, chat_template or model_kwargs."
             )
+        if each.hedge_after_ms and len(each.upstreams) < 2:
+            raise StartupError(f"{each.served_name} has hedge_after_ms, which needs two upstreams.")
         if each.fallback and each.fallback not in names.keys() - {each.served_name, *each.aliases}:
             raise StartupError(
                 f"The fallback of {each.served_name}, {each.fallback}, is not another served model."

@@ -81,6 +81,22 @@ class GenerationError(RequestError):
     """An accepted request could not be finished."""
 
 
+class UpstreamError(RequestError):
+    """An upstream failed the request, in these words. The fault may be the request's own."""
+
+    def __init__(
+        self,
+        message: str,
+        status: int,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        forbid_retry: bool = False,
+    ) -> None:
+        super().__init__(message, param=param, code=code, forbid_retry=forbid_retry)
+        self.status = status
+
+
 def shutting_down() -> UnavailableError:
     return UnavailableError("The server is shutting down.", code="shutting_down")
 

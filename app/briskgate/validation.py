@@ -21,12 +21,15 @@ class Schema(BaseModel):
     def _screen(cls, given: object) -> object:
         if not isinstance(given, dict):
             return given
-        for name, harmless in cls.unsupported.items():
-            if given.get(name) is not None and given[name] not in harmless:
-                raise InvalidRequestError(
-                    f"{name} is not supported.", param=name, code="unsupported_parameter"
-                )
+        refuse_unsupported(given, cls.unsupported)
         return {name: value for name, value in given.items() if value is not None}
+
+
+def refuse_unsupported(given: dict[str, Any], unsupported: dict[str, list[Any]]) -> None:
+    for name, harmless in unsupported.items():
+        if given.get(name) is not None and given[name] not in harmless:
+            message = f"{name} is not supported."
+            raise InvalidRequestError(message, param=name, code="unsupported_parameter")
 
 
 def field_path(location: Sequence[int | str]) -> str:

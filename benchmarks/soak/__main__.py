@@ -4,9 +4,15 @@ import sys
 import uvloop
 
 from benchmarks import soak
-from benchmarks.soak import chaos, overload, relay, rolling
+from benchmarks.soak import chaos, overload, relay, rolling, stalls
 
-SOAKS = {"chaos": chaos.run, "overload": overload.run, "relay": relay.run, "rolling": rolling.run}
+SOAKS = {
+    "chaos": chaos.run,
+    "overload": overload.run,
+    "relay": relay.run,
+    "rolling": rolling.run,
+    "stalls": stalls.run,
+}
 
 parser = argparse.ArgumentParser(description=soak.__doc__)
 parser.add_argument("soak", choices=SOAKS)

@@ -64,7 +64,8 @@ def test_a_prediction_is_counted_in_the_usage_however_the_reply_is_delivered(ser
     assert counts(twice.json()["usage"]) == (2 * accepted, 2 * rejected)
     stopped = server.chat(SAYING, stop="jump", prediction=prediction(SAYING))
     assert (text(stopped), counts(stopped.json()["usage"])[0]) == ("Quick wolves ", 17)
-    assert "completion_tokens_details" not in server.chat(SAYING).json()["usage"]
+    details = server.chat(SAYING).json()["usage"]["completion_tokens_details"]
+    assert details == {"reasoning_tokens": 0}
 
     for odd in ("", "<|end|>", "x" * 3_000_000):
         assert text(server.chat(SAYING, prediction=prediction(odd))) == SAYING

@@ -36,7 +36,7 @@ def refusal(response, status=400):
         ({"temperature": -1}, "temperature", "greater than or equal to 0"),
         ({"temperature": "hot"}, "temperature", "number"),
         ({"top_p": 1.5}, "top_p", "less than or equal to 1"),
-        ({"max_tokens": 0}, "max_tokens", "greater than or equal to 1"),
+        ({"max_tokens": 0}, "max_tokens", "at least 1"),
         ({"max_tokens": 10**30}, "max_tokens", "less than"),
         ({"seed": 10**30}, "seed", "less than"),
         ({"n": 129}, "n", "128"),
@@ -68,9 +68,7 @@ def test_bad_prompts(scripted_server, prompt):
     assert refusal(scripted_server.complete(prompt))["param"] == "prompt"
 
 
-@pytest.mark.parametrize(
-    "fields", [{"suffix": "end"}, {"best_of": 3}, {"echo": True, "logprobs": 1}]
-)
+@pytest.mark.parametrize("fields", [{"suffix": "end"}, {"best_of": 3}])
 def test_completion_fields_that_cannot_be_honoured(scripted_server, fields):
     assert refusal(scripted_server.complete("hi", **fields))["param"] == next(iter(fields))
 

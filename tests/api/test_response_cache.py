@@ -12,6 +12,7 @@ from tests.support.tokenizers import TEMPLATE, write_byte_level
 from tests.support.waiting import eventually
 
 TOOLS = [{"type": "function", "function": {"name": name}} for name in "ab"]
+SAID = {"role": "assistant", "content": ""}
 CHANGES = {
     "messages": user("other"),
     "prompt": "other",
@@ -39,6 +40,18 @@ CHANGES = {
     "parallel_tool_calls": False,
     "prediction": {"type": "content", "content": "a"},
     "truncation": "disabled",
+    "reasoning": {"effort": "low"},
+    "reasoning_effort": "high",
+    "chat_template_kwargs": {"a": 1},
+    "continue_final_message": True,
+    "add_generation_prompt": False,
+    "structured_outputs": {"regex": "a"},
+    "guided_json": {"const": 2},
+    "guided_regex": "b",
+    "guided_choice": ["c"],
+    "guided_grammar": 'root ::= "d"',
+    "json_schema": {"const": 3},
+    "grammar": 'start: "::="',
 }
 NOT_IN_THE_KEY = {
     "model",
@@ -100,7 +113,11 @@ def test_a_hit_equals_its_miss_in_either_form_and_computes_nothing(serve_scripte
 @pytest.mark.parametrize(
     ("path", "schema", "base"),
     [
-        (CHAT, ChatBody, {"messages": user("each field"), "logprobs": True, "tools": TOOLS}),
+        (
+            CHAT,
+            ChatBody,
+            {"messages": [*user("each field"), SAID], "logprobs": True, "tools": TOOLS},
+        ),
         (COMPLETIONS, CompletionBody, {"prompt": scripted.prompt("each field")}),
     ],
 )

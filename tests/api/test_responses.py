@@ -159,12 +159,9 @@ def test_each_field_of_its_own_that_can_change_the_output_is_in_the_cache_key():
     [
         ({"input": None}, "input"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content"),
-        ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type"),
         ({"conversation": "a", "previous_response_id": "b"}, "conversation"),
         ({"previous_response_id": "b"}, "previous_response_id"),
         ({"background": True}, "background"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
-        ({"reasoning": {"effort": "high"}}, "effort"),
         ({"n": 2}, "n"),
     ],
 )

@@ -63,7 +63,9 @@ def test_auto_gives_text_or_calls_or_both(server):
 def test_triage_makes_the_reply_calls_or_prose_from_a_prompt_with_no_tools(serve, tmp_path):
     server = serve("--model", scripted.write_model(tmp_path, context=4096), scripted=True)
     assert answer(server, TWO) == (None, BOTH, "tool_calls")
-    unwilling = "Sorry, I cannot call: get. No."  # where a call would have its name, it has a tool's
+    unwilling = (
+        "Sorry, I cannot call: get. No."  # where a call would have its name, it has a tool's
+    )
     assert answer(server, unwilling, max_tokens=45)[1][0][0] == "get"
     assert answer(server, "Hello. <tool_call>") == ("Hello. <tool_call>", [], "stop")
 
@@ -124,8 +126,10 @@ def test_calls_and_results_reach_the_model_alike_resent_or_stored(server):
     ]
     resent = server.chat("", messages=[*user(f"So {TWO}"), called, *results, *user("<recite>")])
     stored = server.chat("", messages=[*results, *user("<recite>")], conversation="c")
-    responses = f"The tool get returned: r0<|end|>\nThe tool get_time returned: r1<|end|>{NOW}"
-    assert text(resent) == text(stored) == f"So {TWO}|So {TWO}|{responses}|"
+    arguments = called["tool_calls"][0]["function"]["arguments"]
+    first = f"The tool get, given {arguments}, returned: r0<|end|>"
+    second = "The tool get_time, given {}, returned: r1<|end|>"
+    assert text(resent) == text(stored) == f"So {TWO}|So |{first}\n{second}{NOW}|"
     kinds = [item.type for item in server.sdk.conversations.items.list("c", order="asc")]
     assert kinds[1:6] == ["message", *["function_call"] * 2, *["function_call_output"] * 2]
 

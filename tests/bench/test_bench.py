@@ -160,3 +160,18 @@ def test_the_figures_of_known_times():
     assert {name: found[name] for name in expected} == pytest.approx(expected)
     ours, theirs = ([{"x": x} for x in each] for each in ([2, 30, 8], [1, 10, 80]))
     assert figures.ratios(ours, theirs) == {"x": 2}
+
+
+def test_it_says_when_a_fallback_answered(briskgate, serve, fakes, tmp_path):
+    models = [
+        {"model": "large", "upstreams": [fakes[0].url], "fallback": "small"},
+        {"model": "small", "upstreams": [fakes[1].url]},
+    ]
+    fakes[0].rule = lambda _: (503, {}, {"error": {"message": "down"}})
+    (tmp_path / "two.yaml").write_text(json.dumps({"models": models}))
+    server = serve("--config", tmp_path / "two.yaml")
+    out, _ = briskgate("bench", server.url, "--model", "large", "--users", 1, "--chats", 1)
+    (found,) = report()["servers"]
+    count = found["figures"]["requests"]
+    assert found["answered_by_others"] == {"small": count}
+    assert f"{count} were answered by small." in out

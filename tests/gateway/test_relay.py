@@ -5,8 +5,9 @@ import os
 
 import pytest
 
-from briskgate.errors import GenerationError
 from briskgate.gateway.generation import Generation
+from briskgate.gateway.models.remote.chunks import read_chunk
+from briskgate.gateway.models.remote.refusals import RefusalError
 from briskgate.gateway.models.remote.relay import Relay
 from briskgate.gateway.output.pipeline import Pipeline
 from briskgate.gateway.request import Request, StopRules
@@ -17,7 +18,7 @@ CALL = {"index": 0, "id": "c", "function": {"name": "f", "arguments": "{}"}}
 USAGE = {"prompt_tokens": 3, "completion_tokens": 2, "prompt_tokens_details": {"cached_tokens": 1}}
 CHAT = {
     "index": 0,
-    "delta": {"content": "Hi. ", "tool_calls": [CALL]},
+    "delta": {"content": "Hi. ", "tool_calls": [CALL], "details": [{"index": 0, "text": "a"}]},
     "logprobs": {"content": [ENTRY | {"top_logprobs": [ENTRY]}]},
     "finish_reason": "tool_calls",
     "stop_reason": 7,
@@ -35,12 +36,13 @@ def relayed(event):
     request = Request(prompts=["hi"], stop=StopRules(sentences=3, repetition=True))
     relay = Relay(Pipeline(request, generation))
     try:
-        relay.on_event(event)
-        relay.on_event(event)
-    except GenerationError as error:
-        return error.code
+        relay.on_chunk(read_chunk(event))
+        relay.on_chunk(read_chunk(event))
+    except RefusalError:
+        return "upstream_failed"
     if relay.is_whole:
         relay.finish()
+    generation.completion()
     return generation.outcome
 
 

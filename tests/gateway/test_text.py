@@ -19,7 +19,7 @@ from tests.support.tokenizers import write_byte_level, write_sentencepiece
 
 BRACKETS = """{{ bos_token }}
 {%- for message in messages %}
-    {% if message.role == 'system' %}{% continue %}{% endif %}
+    {% if message.role == 'tool' %}{% continue %}{% endif %}
     {% if message.role == 'user' %}
 [in] {{ message.content | trim }} {{ {'<é>': loop.index} | tojson }}
     {% else %}

@@ -8,25 +8,12 @@ import pytest
 
 from benchmarks.programs import free_port
 from tests.support import scripted
-from tests.support.fake_upstream import FakeUpstream, chunk
+from tests.support.fake_upstream import KEY, chunk
 from tests.support.server import CHAT, COMPLETIONS, UNCACHED, bearer, events, text, user
 from tests.support.waiting import eventually
 
-KEY = "sk-upstream-secret"
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"properties": {"a": {}}}}}]
 CALL = '<tool_call>[{"name": "f", "arguments": {"a": 1}}]</tool_call>'
-
-
-@pytest.fixture
-def front(serve, tmp_path):
-    def start(*urls, flags=(), more=(), **own):
-        upstreams = [{"url": url, "api_key_env": "UPSTREAM_KEY"} for url in urls]
-        models = [{"model": "remote", "upstreams": upstreams, **own}, *more]
-        (tmp_path / "front.yaml").write_text(json.dumps({"models": models}))
-        config = ("--config", tmp_path / "front.yaml", *flags)
-        return serve(*config, env={"UPSTREAM_KEY": KEY}, scripted=True)
-
-    return start
 
 
 @pytest.fixture
@@ -41,14 +28,6 @@ def pair(front, serve_scripted):
     return start
 
 
-@pytest.fixture
-def fake():
-    fakes = []
-    yield lambda *arguments: fakes.append(FakeUpstream(*arguments)) or fakes[-1]
-    for each in fakes:
-        each.close()
-
-
 def test_replies_through_a_gateway_equal_the_upstreams_own(pair):
     server, back = pair()
     assert server.children() == server.workers() == []
@@ -58,7 +37,7 @@ def test_replies_through_a_gateway_equal_the_upstreams_own(pair):
         (CHAT, {"messages": user("red green blue"), "stop": "een", "seed": 1, "temperature": 0.5}),
         (CHAT, {"messages": user("abcdef"), "max_tokens": 3}),
         (CHAT, {"messages": user('{"a": 1} b'), "response_format": {"type": "json_object"}}),
-        (CHAT, {"messages": user(f"So {CALL}{CALL}"), "tools": TOOLS}),
+        (CHAT, {"messages": user(CALL), "tools": TOOLS}),
         (COMPLETIONS, {"prompt": prompts, "logprobs": 1}),
         (COMPLETIONS, {"prompt": prompts[0], "echo": True}),
     ]:
@@ -105,7 +84,7 @@ def test_a_stop_a_deadline_or_a_client_that_leaves_closes_the_upstreams_stream(p
     assert server.http.get("/status").json()["upstreams"][0]["streams"] == 0
 
 
-async def test_more_streams_at_once_than_httpx_allows_by_default(pair):
+async def test_more_streams_at_once_than_a_client_library_allows_by_default(pair):
     server, back = pair(step_seconds=0.05)
     clients = [server.async_http() for _ in range(3)]
     calls = (clients[n % 3].post(CHAT, json={"messages": user(f"{n:03}" * 20)}) for n in range(150))
@@ -120,9 +99,11 @@ def test_the_nearest_wins_until_it_fails_and_again_when_it_is_back(front, fake):
     far, near = fake("far", 0.3), fake("near")
     server = front(far.url, f"http://127.0.0.1:{free_port()}", near.url)
     assert [text(server.chat("hi")) for _ in range(4)] == ["near"] * 4
-    near.cues = [(500, {}, {})] * 3
+    near.rule = lambda _: (502, {}, {})
     assert [text(server.chat("hi")) for _ in range(4)] == ["far"] * 4
-    assert len(near.requests) == 4 + 3  # and then its breaker was open
+    assert len(near.requests) == 4 + 3 + 1  # the last was a trial, and then it was out of use
+    assert f"fails over from {near.url} to {far.url}: status 502" in server.log
+    near.rule = lambda _: None
     assert server.metric("upstream_up") == 1
     eventually(lambda: text(server.chat("hi")) == "near")
 
@@ -176,14 +157,18 @@ def test_one_that_answers_200_and_then_fails_is_put_out_of_use(front, fake):
         front(bad.url, good.url),
         [(200, {}, "<html>"), *[(200, {}, [chunk("a")])] * 9],
     )
-    assert [server.chat("hi").status_code for _ in range(4)] == [200, 500, 500, 200]
+    bad.cues[3] = (200, {}, "<html>")  # for the trial
+    assert [server.chat("hi").status_code for _ in range(3)] == [200, 500, 500]
+    eventually(lambda: server.metric("upstream_up") == 1)
+    assert text(server.chat("hi")) == "good"
 
 
 def test_a_request_that_an_upstream_cannot_serve_is_not_held_against_it(front, fake):
     server = front((upstream := fake()).url)
-    upstream.cues = [(404, {}, {})] * 8 + [(500, {"x-should-retry": "false"}, {})]
+    upstream.rule = lambda body: (404, {}, {}) if "prompt" in body else None
     for _ in range(4):
         assert "status 404" in server.complete("hi").json()["error"]["message"]
+    upstream.cues = [(500, {"x-should-retry": "false"}, {})]
     assert server.chat("poison").headers["x-should-retry"] == "false"
     assert text(server.chat("hi")) == "fake"
 
@@ -205,14 +190,12 @@ def test_other_servers_dialects(front, fake):
 def test_each_key_stays_on_its_own_side(front, fake):
     server = front((upstream := fake()).url, flags=("--api-key", "sk-client"))
     server.http.headers.update(bearer("sk-client"))
-    upstream.cues = [
-        (status, {}, {"error": {"message": f"key {KEY}"}}) for status in (400, 401, 401)
-    ]
+    upstream.cues = [(status, {}, {"error": {"message": f"key {KEY}"}}) for status in (400, 401)]
     replies = [server.chat("hi", user="someone") for _ in range(2)]
     assert [reply.status_code for reply in replies] == [400, 503]
     _, headers, body = upstream.requests[0]
     assert headers["Authorization"] == f"Bearer {KEY}"
-    assert body.keys() == {"model", "messages", "stream", "stream_options"}
+    assert body.keys() == {"model", "messages", "stream", "stream_options", "user"}
     assert "sk-client" not in str(upstream.requests)
     shown = [*replies, *(server.http.get(path) for path in ("/status", "/metrics"))]
     assert KEY not in server.log + "".join(each.text for each in shown)
@@ -227,6 +210,10 @@ def test_a_local_model_stands_in_for_an_upstream_that_is_down(front, fake, scrip
     upstream.close()
     for stream in (False, True):
         assert '"model":"local"' in server.chat("hi", model="remote", stream=stream).text
+    assert "remote falls back on local. No upstream" in server.log
+    image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+    assert server.chat("", model="remote", messages=image).json()["error"]["code"] == "no_upstream"
+    assert server.metric("fallbacks_total") == 2
 
 
 def test_without_its_upstream_a_gateway_starts_but_is_not_ready(front):

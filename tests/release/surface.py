@@ -29,6 +29,9 @@ PUBLIC_NAMES = [
     "briskgate.errors:RequestError",
 ]
 
+# A release without this setting has no triage to turn off.
+SCRIPT_DECIDES = {"tool_triage": False} if "tool_triage" in ModelEntry.model_fields else {}
+
 
 def start_server(serve, folder, model, upstream, redis_url):
     """With every feature on that adds a header, a metric or a part of /status."""
@@ -38,7 +41,7 @@ def start_server(serve, folder, model, upstream, redis_url):
         "tokens_per_minute": 10**6,
         "redis_url": redis_url,
         "models": [
-            {"model": str(model), "name": "local"},
+            {"model": str(model), "name": "local", **SCRIPT_DECIDES},
             {"model": "remote", "upstreams": [upstream.url]},
         ],
     }
@@ -111,7 +114,7 @@ def _request_lines(openapi):
     def paths(schema, prefix):
         if reference := schema.get("$ref"):
             schema = openapi["components"]["schemas"][reference.rpartition("/")[2]]
-        for value in schema.get("enum", []):
+        for value in [schema["const"]] if "const" in schema else schema.get("enum", []):
             yield f"{prefix} = {value}"
         for option in schema.get("anyOf", []):
             yield from paths(option, prefix)

@@ -65,8 +65,8 @@ def test_history_reads_back_whole_and_goes_on(release, store, replica, request):
     assert recite("right") == "root|root|right|right|"
     # How a model without a tool template is shown calls is not part of the promise.
     recital = text(server.chat("<recite>", conversation="tools"))
-    assert re.search(r'\|So .*"a": 1.*\|.*sunny.*thanks\|thanks\|inside\|inside\|$', recital, re.S)
-    assert re.search(r'\|.*"f".*"a": 1.*\|.*rain', recite("call", result), re.S)
+    assert re.search(r'\|So .*"a": 1.*sunny.*thanks\|thanks\|inside\|inside\|$', recital, re.S)
+    assert re.search(r'\|.*\bf\b.*"a": 1.*rain', recite("call", result), re.S)
 
 
 def test_history_of_a_later_release_is_refused_and_not_overwritten(release, replica):

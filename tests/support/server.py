@@ -46,6 +46,7 @@ def events(response):
     assert response.headers["content-type"].startswith("text/event-stream")
     *blocks, rest = response.text.split("\n\n")
     assert rest == ""
+    blocks = [block for block in blocks if not block.startswith(":")]  # comments
     assert all(block.startswith("data: ") for block in blocks)
     done = blocks[-1] == "data: [DONE]"
     return [json.loads(block[6:]) for block in blocks[: -1 if done else None]], done

@@ -1,7 +1,7 @@
 """Sends a reply to its client, streamed or whole, and cancels it if the client leaves."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import TypeVar
 
 from fastapi import Response
@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 INLINE_LOGPROBS = 200  # more are formatted on a thread, so that other streams keep flowing
+KEEP_ALIVE = b": keep-alive\n\n"
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -54,14 +55,16 @@ class Delivery(Response):
         await unless_abandoned(self._deliver(scope, receive, send), receive)
 
     async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> None:
+        stream = _EventStream(send, self._make_wire, self._route_headers) if self._stream else None
+        keep_alive = stream.keep_alive if stream else None
         try:
-            async with self._gateway.generate(self._call) as reply:
-                wire = self._make_wire(reply)
-                headers = _headers(reply) | self._route_headers
-                if self._stream:
-                    return await _send_events(wire, headers, send)
-                response = await _collect(wire, headers)
+            async with self._gateway.generate(self._call, keep_alive) as reply:
+                if stream:
+                    return await stream.send(reply)
+                response = await _collect(self._make_wire(reply), self._route_headers)
         except RequestError as error:
+            if stream and stream.has_begun:
+                return await stream.fail(error)
             response = error_response(error)
         return await response(scope, receive, send)
 
@@ -72,33 +75,62 @@ async def _collect(wire: WireFormat, headers: dict[str, str]) -> Response:
         pass
     completion = await reply.completion()
     body = await _format(wire.whole, completion.choices)
-    return json_response(body, headers=headers)
+    return json_response(body, headers=_headers(reply) | headers)
 
 
-async def _send_events(wire: WireFormat, headers: dict[str, str], send: Send) -> None:
-    reply = wire.reply
-    own_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
-    await send(
-        {"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS + own_headers}
-    )
-    unsent = wire.events(wire.opening_chunks())
-    try:
-        async for deltas in reply.stream():
-            unsent += wire.events(await _format(wire.chunks, deltas))
-            if unsent and not reply.outcome:  # else the end follows at once, in the same packet
-                await send({"type": "http.response.body", "body": unsent, "more_body": True})
-                unsent = b""
-        unsent += wire.events(wire.closing_chunks()) + wire.terminator
-    except Exception as error:  # clients take a stream that merely ends for a success
-        if not isinstance(error, RequestError):
-            log.exception("A stream failed")
-        unsent += wire.events(wire.failure_chunks(report(error)[1]))
-    await send({"type": "http.response.body", "body": unsent})
+class _EventStream:
+    def __init__(
+        self, send: Send, make_wire: Callable[[Reply], WireFormat], headers: dict[str, str]
+    ) -> None:
+        self.has_begun = False
+        self._send = send
+        self._make_wire = make_wire
+        self._route_headers = headers
+
+    async def keep_alive(self, reply: Reply) -> None:
+        """Before a reply's first token. A fallback's reply may yet take its place."""
+        await self._begin(reply)
+        await self._send_more(KEEP_ALIVE)
+
+    async def send(self, reply: Reply) -> None:
+        await self._begin(reply)
+        wire = self._wire
+        unsent = wire.events(wire.opening_chunks())
+        try:
+            async for deltas in reply.stream():
+                unsent += wire.events(await _format(wire.chunks, deltas)) if deltas else KEEP_ALIVE
+                if unsent and not reply.outcome:  # else the end follows at once, in the same packet
+                    await self._send_more(unsent)
+                    unsent = b""
+            unsent += wire.events(wire.closing_chunks()) + wire.terminator
+        except Exception as error:
+            if not isinstance(error, RequestError):
+                log.exception("A stream failed")
+            return await self.fail(error, unsent)
+        return await self._send({"type": "http.response.body", "body": unsent})
+
+    async def fail(self, error: Exception, unsent: bytes = b"") -> None:
+        """With an event, since clients take a stream that merely ends for a success."""
+        events = self._wire.events(self._wire.failure_chunks(report(error)[1]))
+        await self._send({"type": "http.response.body", "body": unsent + events})
+
+    async def _begin(self, reply: Reply) -> None:
+        self._wire = self._make_wire(reply)
+        if not self.has_begun:
+            self.has_begun = True
+            own = _headers(reply) | self._route_headers
+            headers = STREAM_HEADERS + [(k.encode(), v.encode()) for k, v in own.items()]
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+
+    def _send_more(self, body: bytes) -> Awaitable[None]:
+        return self._send({"type": "http.response.body", "body": body, "more_body": True})
 
 
 def _headers(reply: Reply) -> dict[str, str]:
     cache = "hit" if reply.cache == "shared" else reply.cache
     own = {"x-cache": cache.upper(), "x-dropped-turns": str(reply.dropped_turns)}
+    if reply.dropped_fields:
+        own["x-dropped-fields"] = ", ".join(reply.dropped_fields)
     return own | rate_headers(reply.allowances)
 
 

@@ -38,13 +38,13 @@ def report(error: Exception) -> tuple[int, dict[str, Any]]:
     code = None
     if isinstance(error, errors.RequestError):
         message = str(error)
-        status = STATUSES[type(error)]
+        status = error.status if isinstance(error, errors.UpstreamError) else STATUSES[type(error)]
         param = error.param
         code = error.code
     elif isinstance(error, HTTPException):
         message = error.detail
         status = error.status_code
-    current_trace().fault = Fault(status, code, message)
+    current_trace().fault = Fault(status, code, message, isinstance(error, errors.UpstreamError))
     kind = "invalid_request_error" if status < 500 else "server_error"
     kind = "rate_limit_error" if status == 429 else kind
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}

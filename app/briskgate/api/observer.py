@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from briskgate.telemetry.spans import Spans
 
 CLIENTS_ID = re.compile(rb"[\w.:=+/-]{1,128}")  # any other is replaced
+TRACE_PARENT = re.compile(rb"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
+TRACE_STATE = re.compile(rb"[ -~]{1,512}")
 
 
 class Observer:
@@ -38,6 +40,10 @@ class Observer:
         given = CLIENTS_ID.fullmatch(headers.get(b"x-request-id", b""))
         trace = Trace(given[0].decode() if given else f"req_{random.getrandbits(96):024x}")
         trace.onward_headers["x-request-id"] = trace.id
+        if TRACE_PARENT.fullmatch(parent := headers.get(b"traceparent", b"")):
+            trace.onward_headers["traceparent"] = parent.decode()  # a span of ours replaces it
+            if TRACE_STATE.fullmatch(state := headers.get(b"tracestate", b"")):
+                trace.onward_headers["tracestate"] = state.decode()
         trace.texts = {} if self._logs_text else None
         is_routine = path in OPEN_PATHS
         span = None

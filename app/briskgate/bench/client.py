@@ -32,6 +32,7 @@ class Turn:
     arrivals: list[float] = field(default_factory=list)  # of each chunk with text, in seconds
     seconds: float = 0.0
     failure: str | None = None
+    other_model: str | None = None  # that answered in place of the one asked for
 
     @property
     def first_token(self) -> float:
@@ -60,6 +61,7 @@ class _Usage(msgspec.Struct):
 
 
 class _Chunk(msgspec.Struct):
+    model: Any = None
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     error: Any = None
@@ -108,6 +110,8 @@ class Client:
                 if response.is_success:
                     self.is_briskgate = "x-dropped-turns" in response.headers
                     turn.failure = await _follow(response, turn, start)
+                    if not self.is_briskgate or turn.other_model == self._model:
+                        turn.other_model = None  # other servers add a date or a path to the name
                 else:
                     await response.aread()
                     turn.failure = _refusal(response)
@@ -127,6 +131,7 @@ async def _follow(response: httpx.Response, turn: Turn, start: float) -> str | N
             chunk = _CHUNKS.decode(event) if event != sse.DONE else _Chunk()
             if chunk.error:
                 return f"an error event: {_message(chunk.error)}"
+            turn.other_model = turn.other_model or (chunk.model and _message(chunk.model))
             if usage := chunk.usage:
                 turn.tokens, turn.prompt_tokens = usage.completion_tokens, usage.prompt_tokens or 0
             for choice in chunk.choices or ():

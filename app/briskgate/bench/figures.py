@@ -81,5 +81,10 @@ def failures(runs: Sequence[Run]) -> dict[str, int]:
     return dict(causes.most_common())
 
 
+def other_models(runs: Sequence[Run]) -> dict[str, int]:
+    names = (turn.other_model for run in runs for turn in run.turns)
+    return dict(Counter(filter(None, names)).most_common())
+
+
 def _median(values: list[float]) -> float | None:
     return statistics.median(values) if values else None

@@ -43,6 +43,8 @@ class Report:
         for target, runs in zip(self._targets, self._runs, strict=True):
             causes = list(figures.failures(runs).items())[:5]
             notes += [f"{target.name}: {count} failed with {cause}" for cause, count in causes]
+            others = figures.other_models(runs).items()
+            notes += [f"{target.name}: {count} were answered by {name}." for name, count in others]
             if any(t.tokens is None and not t.failure for run in runs for t in run.turns):
                 notes.append(f"{target.name} reports no usage, so its chunks count as tokens.")
         return "\n\n".join([table(rows), *notes])
@@ -64,6 +66,7 @@ class Report:
                 "figures": medians,
                 "rounds": rounds,
                 "failures": figures.failures(runs),
+                "answered_by_others": figures.other_models(runs),
             }
             for target, runs, rounds, medians in zip(
                 self._targets, self._runs, self._rounds, self._medians, strict=True

@@ -1,6 +1,7 @@
 """Messages, their parts, and the tools that a chat offers."""
 
-from collections.abc import Iterable, Sequence
+import json
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import takewhile
 from typing import Literal, Self
 
@@ -20,6 +21,7 @@ class ToolCall(msgspec.Struct, frozen=True, tag=True, gc=False):
     id: str
     name: str
     arguments: str  # JSON, unless the reply was cut short
+    written: str | None = None  # as for a Message
 
 
 class Thought(msgspec.Struct, frozen=True, tag=True, gc=False):
@@ -28,8 +30,14 @@ class Thought(msgspec.Struct, frozen=True, tag=True, gc=False):
     text: str
 
 
+class Media(msgspec.Struct, frozen=True, tag=True, gc=False):
+    """An image, or anything else that only an upstream can read. It is in `Message.written`."""
+
+    kind: str
+
+
 # Each kind of part is tagged, so that no two kinds can have the same cache key.
-Part = Text | ToolCall | Thought
+Part = Text | ToolCall | Thought | Media
 
 
 class Message(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -38,6 +46,9 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str | None = None
     call_id: str | None = None  # of the call that a tool's message answers
     is_open: bool = False  # an assistant's that is to be continued
+    # For upstreams: a JSON object of the fields in which the client's message differs from what
+    # chat/writing.py makes of the above.
+    written: str | None = None
 
     @classmethod
     def of(cls, role: Role, text: str) -> Self:
@@ -51,6 +62,10 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def thought(self) -> str:
         return "".join([part.text for part in self.parts if isinstance(part, Thought)])
+
+    @property
+    def media(self) -> list[str]:
+        return [part.kind for part in self.parts if isinstance(part, Media)]
 
     @property
     def calls(self) -> list[ToolCall]:
@@ -106,10 +121,21 @@ def join_pieces(messages: Iterable[Message]) -> list[Message]:
                     last.parts.pop()
                     parts = [Text(end.text + parts[0].text), *parts[1:]]
             last.parts.extend(parts)
-            joined[-1] = replace(last, is_open=message.is_open)
+            joined[-1] = replace(last, is_open=message.is_open, written=_both(last, message))
         else:
             joined.append(replace(message, parts=list(message.parts)))  # a copy, as it may grow
     return joined
+
+
+def _both(first: Message, second: Message) -> str | None:
+    if not (first.written and second.written):
+        return first.written or second.written
+    return to_json(json.loads(first.written) | json.loads(second.written))
+
+
+def to_json(fields: Mapping[str, object]) -> str | None:
+    """In the form of `written`."""
+    return msgspec.json.encode(fields).decode() if fields else None
 
 
 def _goes_on(last: Message, message: Message) -> bool:

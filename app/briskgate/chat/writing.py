@@ -22,11 +22,40 @@ def message_json(message: Message) -> Json:
     return written
 
 
+def as_written(message: Message) -> Json:
+    """With all that its client sent, for an upstream."""
+    written = message_json(message)
+    for call, fields in zip(message.calls, written.get("tool_calls", ()), strict=True):
+        if call.written:
+            lay_over(fields, pydantic_core.from_json(call.written))
+            if fields["type"] != "function":
+                del fields["function"]
+    if message.written:
+        written |= pydantic_core.from_json(message.written)
+        if written.get("reasoning_content", "") is None:
+            del written["reasoning_content"]
+    return written
+
+
+def lay_over(fields: Json, more: Json) -> None:
+    """An object in both keeps its own members too."""
+    for name, value in more.items():
+        are_objects = isinstance(value, dict) and isinstance(fields.get(name), dict)
+        fields[name] = fields[name] | value if are_objects else value
+
+
 def tool_json(tool: Tool) -> Json:
     """Without `strict`, which a model is not to read in its prompt."""
     parameters = pydantic_core.from_json(tool.parameters)
     function = {"name": tool.name, "description": tool.description, "parameters": parameters}
     return {"type": "function", "function": function}
+
+
+def strict_tool_json(tool: Tool) -> Json:
+    written = tool_json(tool)
+    if tool.is_strict:
+        written["function"]["strict"] = True
+    return written
 
 
 def _call_json(call: ToolCall) -> Json:

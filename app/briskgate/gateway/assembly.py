@@ -63,7 +63,7 @@ def _local_backends(
 def _remote_backends(entries: list[ModelEntry], metrics: Metrics) -> list[Backend]:
     if not entries:
         return []
-    from briskgate.gateway.models.remote.backend import RemoteBackend  # httpx slows the start
+    from briskgate.gateway.models.remote.backend import RemoteBackend  # aiohttp slows the start
 
     return [RemoteBackend(entry, metrics) for entry in entries]
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from briskgate.errors import InvalidRequestError
 from briskgate.gateway.history.continuation import Continuation
 from briskgate.gateway.request import CachePolicy, Request
 
@@ -16,3 +17,4 @@ class Call(NamedTuple):
     policy: CachePolicy = CachePolicy()
     priority: int = 0
     continuation: Continuation | None = None  # if set, its items stand for the chat's messages
+    local_refusal: InvalidRequestError | None = None  # if only an upstream can honour it

@@ -5,9 +5,11 @@ from typing import Literal, get_args
 
 import msgspec
 
+from briskgate.gateway.extras import Extras, Json, join_extras, joined
+
 Whole = Literal["end_token", "json", "tool_calls"]
 LongEnough = Literal["stop_sequence", "sentences", "regex", "repetition"]
-CutShort = Literal["max_tokens", "context_length", "deadline", "content_filter"]
+CutShort = Literal["max_tokens", "context_length", "deadline", "content_filter", "interrupted"]
 StopReason = Literal[Whole, LongEnough, CutShort]
 _CUT_SHORT = get_args(CutShort)
 
@@ -23,12 +25,14 @@ class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True, gc=False):
     offset: int  # characters of the choice's text before this token
 
 
-class CallPiece(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class CallPiece(msgspec.Struct, frozen=True, array_like=True):
     """More of one tool call. Its first piece has its name."""
 
     index: int
     name: str | None
     arguments: str
+    id: str | None = None  # an upstream's own, in the first piece
+    extra: Json | None = None  # such as a signature, which the upstream will want back
 
     @staticmethod
     def joined(pieces: Iterable["CallPiece"]) -> list["CallPiece"]:
@@ -37,7 +41,13 @@ class CallPiece(msgspec.Struct, frozen=True, array_like=True, gc=False):
         for piece in pieces:
             groups.setdefault(piece.index, []).append(piece)
         return [
-            CallPiece(index, group[0].name, "".join(each.arguments for each in group))
+            CallPiece(
+                index,
+                group[0].name,
+                "".join(each.arguments for each in group),
+                group[0].id,
+                joined([each.extra for each in group if each.extra]) or None,
+            )
             for index, group in groups.items()
         ]
 
@@ -50,7 +60,8 @@ class Delta(msgspec.Struct, frozen=True, array_like=True):
     logprobs: list[TokenLogprobs] = []
     stop_reason: StopReason | None = None
     calls: list[CallPiece] = []  # they follow all of the text
-    reasoning: str = ""  # all of it comes before the text
+    reasoning: str = ""
+    extras: Extras | None = None
 
     @property
     def is_cut_short(self) -> bool:
@@ -64,6 +75,7 @@ class Usage(msgspec.Struct):
     accepted_prediction_tokens: int = 0
     rejected_prediction_tokens: int = 0
     reasoning_tokens: int = 0  # of the completion's
+    extra: Json = {}  # an upstream's other counts
 
 
 class Completion(msgspec.Struct, frozen=True):
@@ -72,8 +84,10 @@ class Completion(msgspec.Struct, frozen=True):
     dropped_turns: int
 
 
-def merge(deltas: Iterable[Delta]) -> list[Delta]:
+def merge(deltas: list[Delta]) -> list[Delta]:
     """One delta per choice, in order of index."""
+    if len(deltas) == 1 and not deltas[0].calls:
+        return deltas[:]
     by_index: dict[int, list[Delta]] = {}
     for delta in deltas:
         by_index.setdefault(delta.index, []).append(delta)
@@ -85,6 +99,7 @@ def merge(deltas: Iterable[Delta]) -> list[Delta]:
             parts[-1].stop_reason,
             CallPiece.joined(piece for part in parts for piece in part.calls),
             "".join(part.reasoning for part in parts),
+            join_extras([part.extras for part in parts if part.extras]),
         )
         for index, parts in sorted(by_index.items())
     ]

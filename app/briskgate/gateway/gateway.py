@@ -1,9 +1,10 @@
 """A request's life: limits, model, history, cache, generation."""
 
+import logging
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, closing
 
-from briskgate.errors import RequestError, UnavailableError
+from briskgate.errors import InvalidRequestError, OverloadedError, UnavailableError
 from briskgate.gateway.cache import keys
 from briskgate.gateway.cache.reply_indexes import ReplyIndexes
 from briskgate.gateway.cache.responses import ResponseCache
@@ -15,11 +16,13 @@ from briskgate.gateway.meter import Meter
 from briskgate.gateway.models.backend import Backend, Job, Prefill
 from briskgate.gateway.models.catalog import Catalog
 from briskgate.gateway.output.stopping.deadline import starting_in_time
-from briskgate.gateway.reply import Reply
+from briskgate.gateway.reply import OnWait, Reply
 from briskgate.store.contracts import StoreError
 from briskgate.store.stores import Stores
 from briskgate.telemetry.metrics import Metrics
 from briskgate.telemetry.trace import current_trace
+
+log = logging.getLogger(__name__)
 
 REASONS_TO_FALL_BACK = {
     *("no_worker", "load_failed", "model_loading", "no_upstream"),
@@ -47,34 +50,56 @@ class Gateway:
         self.limiter = limiter
 
     @asynccontextmanager
-    async def generate(self, call: Call) -> AsyncIterator[Reply]:
+    async def generate(self, call: Call, on_wait: OnWait | None = None) -> AsyncIterator[Reply]:
         """Yields the reply once a model has accepted the request, or raises RequestError.
 
-        Leaving the block, or being cancelled at any stage before it, cancels the reply.
+        Leaving the block, or being cancelled at any stage before it, cancels the reply. `on_wait`
+        is called every few seconds before that, while an upstream is thinking.
         """
-        backend = self.catalog.resolve(call.model)
+        backend = self._resolve(call)
         current_trace().model = backend.name
         async with self.limiter.charge(call.tenant, call.request) as charge:
-            with closing(await self._start_or_fall_back(backend, call, charge)) as reply:
+            with closing(await self._start_or_fall_back(backend, call, charge, on_wait)) as reply:
                 yield reply
 
-    async def _start_or_fall_back(self, backend: Backend, call: Call, charge: Charge) -> Reply:
+    def _resolve(self, call: Call) -> Backend:
+        backend = self.catalog.resolve(call.model)
+        if call.local_refusal and not backend.entry.upstreams:
+            raise call.local_refusal
+        return backend
+
+    async def _start_or_fall_back(
+        self, backend: Backend, call: Call, charge: Charge, on_wait: OnWait | None
+    ) -> Reply:
         fallback = self.catalog.fallback_of(backend)
-        if not fallback or call.request.has_token_ids:
-            return await self._start(backend, call, charge)
+        if not (fallback and _can_stand_in(fallback, call)):
+            return await self._start(backend, call, charge, on_wait)
         try:
-            return await self._start(backend, call, charge, may_wait=False)
-        except RequestError as error:
+            return await self._start(backend, call, charge, on_wait, may_wait=False)
+        except (OverloadedError, UnavailableError) as error:
             if error.code not in REASONS_TO_FALL_BACK:
                 raise
+            cause = error
+        log.warning("%s falls back on %s. %s", backend.name, fallback.name, cause)
         self.metrics.fallbacks.labels(backend.name).inc()
         trace = current_trace()
         trace.model = fallback.name
-        trace.facts["fallback_from"] = backend.name
-        return await self._start(fallback, call, charge)
+        trace.facts |= {"fallback_from": backend.name, "fallback_cause": str(cause.code)}
+        try:
+            return await self._start(fallback, call, charge, on_wait)
+        except InvalidRequestError as error:
+            if error.code == "unsupported_parameter":  # an image in its stored history
+                raise cause from None
+            raise
 
     async def _start(
-        self, backend: Backend, call: Call, charge: Charge, *, may_wait: bool = True
+        self,
+        backend: Backend,
+        call: Call,
+        charge: Charge,
+        on_wait: OnWait | None,
+        *,
+        may_wait: bool = True,
     ) -> Reply:
         request = backend.with_defaults(call.request)
         async with (
@@ -88,7 +113,7 @@ class Gateway:
         meter = Meter(backend.name, job.request, source, call.arrived, self.metrics)
         reply = Reply(backend.name, source, turn, charge, meter)
         try:
-            await reply.accepted()
+            await reply.accepted(on_wait)
         except BaseException:
             reply.close()
             raise
@@ -96,7 +121,7 @@ class Gateway:
 
     async def prefill(self, call: Call) -> Prefill:
         """Computes the prompt ahead of its request. Nothing is generated or stored."""
-        backend = self.catalog.resolve(call.model)
+        backend = self._resolve(call)
         request = backend.with_defaults(call.request)
         async with backend.use():
             turn = await recall(self.histories, call.tenant, call.continuation, request, backend)
@@ -131,3 +156,8 @@ class Gateway:
         await self.limiter.close()
         await self.cache.close()
         await self.stores.close()
+
+
+def _can_stand_in(fallback: Backend, call: Call) -> bool:
+    can_read_it = fallback.entry.upstreams or not call.local_refusal
+    return bool(can_read_it) and not call.request.has_token_ids

@@ -45,6 +45,8 @@ class Generation:
         self.started_at: float | None = None  # by its worker; known from its first token
         self.restored_tokens = 0  # of the cached ones, those that came from Redis
         self.has_expired = False  # its deadline came while it was running
+        self.is_admitted = False  # an upstream has taken it, though it may not have spoken yet
+        self.dropped_fields: list[str] = []  # of the request, since the upstream refused them
         self.is_hurried = False  # its deadline closed a thought
         self.outcome: Outcome | None = None
         self.error: RequestError | None = None
@@ -75,9 +77,8 @@ class Generation:
 
     def push(self, delta: Delta) -> None:
         """Takes one delta per token, even when its text is held back."""
-        is_visible = bool(
-            delta.text or delta.reasoning or delta.calls or delta.logprobs or delta.stop_reason
-        )
+        has_text = delta.text or delta.reasoning or delta.calls
+        is_visible = bool(has_text or delta.logprobs or delta.stop_reason or delta.extras)
         if is_visible:
             self.deltas.append(delta)
         for follower in self._followers:

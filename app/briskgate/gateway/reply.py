@@ -3,20 +3,25 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 from msgspec.structs import replace
 
+from briskgate.chat.messages import to_json
 from briskgate.gateway.cache.responses import Source
 from briskgate.gateway.events import CallPiece, Completion, Delta, merge
 from briskgate.gateway.generation import Outcome
 from briskgate.gateway.history.continuation import Answer
-from briskgate.gateway.history.records import Item, StoredCall
+from briskgate.gateway.history.records import Item, StoredCall, with_written
 from briskgate.gateway.history.references import item_id
 from briskgate.gateway.history.responses import response_id
 from briskgate.gateway.history.turn import Turn
 from briskgate.gateway.limits import Charge
 from briskgate.gateway.meter import Meter
+
+FIRST_TICK_SECONDS = 1
+TICK_SECONDS = 5
+UNTAKEN_SECONDS = 10
 
 
 class Reply:
@@ -44,26 +49,38 @@ class Reply:
         self._has_token = False
         self._ended_at: int | None = None
         self._changed = asyncio.Event()
+        self._ticker: asyncio.TimerHandle | None = None
         generation.follow(self)
+        if generation.is_relayed and not self.outcome:
+            self._ticker = asyncio.get_running_loop().call_later(FIRST_TICK_SECONDS, self._tick, 1)
+
+    @property
+    def dropped_fields(self) -> list[str]:
+        return self._generation.dropped_fields
 
     @property
     def response_id(self) -> str:
         return response_id(self._turn.history_id, self._nonce)
 
     def call_id(self, choice: int, piece: CallPiece) -> str:
-        """Replies that share a generation have different ids."""
-        return f"call_{self._nonce}{choice:02x}{piece.index:02x}"
+        """An upstream's own stands. Else replies that share a generation have different ids."""
+        return piece.id or f"call_{self._nonce}{choice:02x}{piece.index:02x}"
 
-    async def accepted(self) -> None:
+    async def accepted(self, on_wait: "OnWait | None" = None) -> None:
         """Raises RequestError if a worker or upstream refuses it before its first token."""
         while self._generation.may_be_refused and not (self._has_token or self.outcome):
             await self._changed.wait()
+            if not (self._has_token or self.outcome):  # then it was a tick
+                self._changed.clear()
+                if on_wait and not self._generation.due:
+                    await on_wait(self)
         if self._generation.error and not self._has_token:
             raise self._generation.error
 
     async def stream(self) -> AsyncIterator[list[Delta]]:
         """Yields one delta for each choice that has grown. Raises RequestError if the reply fails.
 
+        It yields none every few seconds, while an upstream is silent.
         The turn is stored before the last deltas, so a client that has them can rely on it.
         """
         deltas = self._generation.deltas
@@ -75,8 +92,9 @@ class Reply:
             has_ended = self.outcome is not None
             if self.outcome == "completed" and self._turn.is_stored:
                 await self._turn.store(self.answer())
-            if unread := deltas[read:]:
-                read += len(unread)
+            unread = deltas[read:]
+            read += len(unread)
+            if unread or (self._ticker and not has_ended):
                 yield merge(unread)
         if self._generation.error:
             raise self._generation.error
@@ -120,20 +138,33 @@ class Reply:
         self.outcome = outcome
         self._ended_at = int(time.time())
         self._changed.set()
+        if self._ticker:
+            self._ticker.cancel()
         self._meter.end(outcome)
         if used := self.usage.prompt_tokens + self.usage.completion_tokens:
             self._charge.settle(used)
         elif outcome == "cancelled" or self._generation.has_expired:
             self._charge.settle(self._generation.prompt_tokens)
 
+    def _tick(self, count: int) -> None:
+        """Wakes the reader, to show its client a sign of life. The first sign gives up the chance
+        of an error status, so it waits longer if no upstream has taken the request."""
+        is_due = self._generation.is_admitted or count * FIRST_TICK_SECONDS >= UNTAKEN_SECONDS
+        if is_due:
+            self._changed.set()
+        seconds = TICK_SECONDS if is_due else FIRST_TICK_SECONDS
+        self._ticker = asyncio.get_running_loop().call_later(seconds, self._tick, count + 1)
+
     def _items(self, choice: Delta) -> list[Item]:
         """Any thought; the message, unless there are only calls; and an item for each call."""
         items = []
         if choice.reasoning:
             items.append(Item.of_thought(self._item_id("rs"), choice.reasoning))
-        if choice.text or not choice.calls:
+        written = choice.extras.message if choice.extras else {}
+        if choice.text or written.get("refusal") or not choice.calls:
             items.append(Item(id=self._item_id("msg"), role="assistant", parts=[choice.text]))
         items += map(self._call_item, choice.calls)
+        items = with_written(items, written)
         items[-1] = replace(items[-1], is_cut_short=choice.is_cut_short)
         return items
 
@@ -144,9 +175,18 @@ class Reply:
             id=self._item_id("fc", piece.index),
             role="assistant",
             parts=[],
-            call=StoredCall(self.call_id(0, piece), piece.name or "", piece.arguments, namespace),
+            call=StoredCall(
+                self.call_id(0, piece),
+                piece.name or "",
+                piece.arguments,
+                namespace,
+                to_json(piece.extra or {}),
+            ),
             tool_kind=tool.kind if tool else "function",
         )
 
     def _item_id(self, prefix: str, *place: int) -> str:
         return item_id(prefix, self._turn.history_id, self._nonce + bytes(place).hex())
+
+
+OnWait = Callable[[Reply], Awaitable[None]]

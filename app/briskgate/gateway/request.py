@@ -6,11 +6,12 @@ from typing import Any, Literal, Self
 import msgspec
 from msgspec.structs import asdict, replace
 
-from briskgate.chat.messages import Chat, Tool
+from briskgate.chat.messages import Chat, Message, Tool
 from briskgate.protocol import Sampling
 from briskgate.settings.early_stop import EarlyStop
 
 Prompt = Chat | str | list[int]
+MEDIA_TOKENS = 500  # a guess, for an image or a file
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
@@ -95,6 +96,13 @@ class Output(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.has_format or self.must_call or self.is_call_chosen
 
 
+class Written(msgspec.Struct, frozen=True):
+    """For upstreams: the client's own fields, less its messages and those that are Briskgate's."""
+
+    fields: str  # a JSON object, in key order
+    is_whole: bool  # else they came in another dialect, and only add to the request's translation
+
+
 class Request(msgspec.Struct, frozen=True, kw_only=True):
     """All that decides a reply, and nothing else: the whole of it is the response cache's key."""
 
@@ -109,7 +117,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     stop: StopRules = StopRules()
     sampling: SamplingOptions = SamplingOptions()
     prediction: str | None = None  # of the reply. It decides only the counts in the usage
-    extra: str | None = None  # the fields that Briskgate does not interpret, as JSON in key order
+    written: Written | None = None
 
     @property
     def chat(self) -> Chat | None:
@@ -147,5 +155,10 @@ def guess_tokens(prompt: Prompt) -> int:
     """Without a tokenizer: four bytes each, which is near for English and low for code."""
     if isinstance(prompt, Chat):
         tools = sum(guess_tokens(tool.description + tool.parameters) for tool in prompt.tools)
-        return tools + sum(guess_tokens(each.text) + 5 for each in prompt.system + prompt.messages)
+        return tools + sum(map(_guess_message_tokens, prompt.system + prompt.messages))
     return -(-len(prompt.encode()) // 4) if isinstance(prompt, str) else len(prompt)
+
+
+def _guess_message_tokens(message: Message) -> int:
+    media = len(message.media) if message.written else 0
+    return guess_tokens(message.text) + 5 + MEDIA_TOKENS * media

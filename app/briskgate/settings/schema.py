@@ -24,6 +24,7 @@ from briskgate.settings.types import (
     DefaultRules,
     Device,
     Folder,
+    HeaderName,
     HttpUrl,
     Key,
     Name,
@@ -31,6 +32,7 @@ from briskgate.settings.types import (
     Rate,
     SamplingSetting,
     Seconds,
+    SecretText,
     TemplateText,
     VariablesSetting,
     split_key,
@@ -39,6 +41,13 @@ from briskgate.settings.types import (
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SECRETS = ("api_key", "admin_key", "redis_url", "cache_redis_url", "upstreams", "otlp_endpoint")
 MEGABYTE = 2**20
+# With these, a client could make OpenRouter, LiteLLM or SGLang use another model, address or key.
+REDIRECTING_FIELDS = (
+    *("models", "route", "provider", "preset", "lora_path", "deployment_id", "model_id"),
+    *("fallbacks", "context_window_fallbacks", "content_policy_fallbacks", "model_list"),
+    *("custom_llm_provider", "user_config", "api_base", "base_url", "api_version"),
+    *("api_key", "headers", "extra_headers"),
+)
 
 
 class ModelOptions(BaseModel):
@@ -132,6 +141,9 @@ class UpstreamEntry(BaseModel):
     url: BaseUrl
     model: Name | None = None
     api_key_env: str | None = Field(default=None, pattern=r"^[A-Z_][A-Z0-9_]*$")
+    headers: dict[HeaderName, SecretText] = {}
+    query: dict[str, SecretText] = {}
+    drop: list[Name] = list(REDIRECTING_FIELDS)
 
     @model_validator(mode="before")
     @classmethod
@@ -148,6 +160,7 @@ class ModelEntry(ModelOptions):
     revision: Name | None = None
     fallback: Name | None = None
     upstreams: list[UpstreamEntry] = []
+    hedge_after_ms: Annotated[float, Field(gt=0, strict=True)] | Literal["auto"] | None = None
     max_streams: int = Field(default=2048, ge=1)
     adapter: Name | None = None
     model_kwargs: dict[str, JsonValue] = {}

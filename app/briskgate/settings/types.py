@@ -95,6 +95,26 @@ def _base_url(url: str) -> str:
     return url if url.count("/") > 2 else f"{url}/v1"
 
 
+def _header_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_-]+", name):
+        raise ValueError("a header's name is letters, digits and dashes")
+    if name.lower() in ("content-length", "content-type", "transfer-encoding", "accept-encoding"):
+        raise ValueError("Briskgate sets this header itself")
+    return name
+
+
+def _printable(given: object) -> str:
+    """YAML reads an API version such as 2024-10-21 as a date."""
+    text = str(given).strip()
+    if (
+        given is None
+        or isinstance(given, dict | list)
+        or not (text.isascii() and text.isprintable())
+    ):
+        raise ValueError("a value is one line of ASCII text")
+    return text.lower() if isinstance(given, bool) else text
+
+
 def _rate(given: str) -> str:
     if not re.fullmatch(rf"(?:{TENANT_PATTERN}:)?[1-9][0-9]{{0,14}}", given.strip()):
         raise ValueError("a limit is a whole number, or TENANT:number")
@@ -107,6 +127,8 @@ def by_tenant(rates: list[str]) -> dict[str, int]:
 
 
 Rate = Annotated[str, AfterValidator(_rate)]
+HeaderName = Annotated[str, AfterValidator(_header_name)]
+SecretText = Annotated[SecretStr, BeforeValidator(_printable)]
 Key = Annotated[SecretStr, AfterValidator(_key)]
 Seconds = Annotated[float, Field(le=100 * 365 * 86400)]
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]

@@ -98,6 +98,10 @@ class Metrics:
         self.upstream_requests = counter(
             "upstream_requests", "Attempts on an upstream.", "model", "upstream", "outcome"
         )
+        self.hedges_sent = counter(
+            "hedges_sent", "Requests also sent to a second upstream.", "model"
+        )
+        self.hedges_won = counter("hedges_won", "Hedges that spoke first.", "model")
         self.upstream_up = gauge("upstream_up", "1 while it is in use.", "model", "upstream")
         self.redis_up = gauge("redis_up", "1 if it answered its last ping.", "role")
         self.store_errors = counter("store_errors", "Failed store calls.", "operation")
@@ -123,7 +127,8 @@ class Metrics:
         self._sheds.declare(model, SHED_REASONS)
         self.stop_reasons.declare(model, stop_reasons)
         self.prompt_tokens.declare(model, ("computed", "worker", "redis", "upstream", "response"))
-        for single in (self.fallbacks, self.generation_tokens, self.running, self.waiting):
+        counters = (self.fallbacks, self.generation_tokens, self.hedges_sent, self.hedges_won)
+        for single in (*counters, self.running, self.waiting):
             single.labels(name)
 
     def count_request(self, trace: Trace, *, is_api: bool) -> None:

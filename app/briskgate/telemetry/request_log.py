@@ -33,7 +33,7 @@ def _record(trace: Trace, method: str, path: str, level: int, ended: float) -> l
         fields[f"{stage}_ms"] = round(seconds * 1e3, 2)
     if fault := trace.fault:
         fields |= {"error_status": fault.status, "error_code": fault.code}
-        may_quote = fault.status < 500 or fault.code == "upstream_failed"
+        may_quote = fault.status < 500 or fault.is_upstreams or fault.code == "upstream_failed"
         if trace.texts is not None or not may_quote:
             fields["error"] = fault.message[:MAX_TEXT]
     record = logging.LogRecord(log.name, level, "", 0, "Request", None, None)

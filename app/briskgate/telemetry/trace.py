@@ -18,6 +18,7 @@ class Fault(NamedTuple):
     status: int  # that it would have had, if it came after a stream's 200
     code: str | None
     message: str
+    is_upstreams: bool = False  # then its message may quote the request
 
 
 @dataclass(slots=True)

@@ -90,7 +90,8 @@ def test_batched_with_prefix_reuse(family, tmp_path, cache_dir, caplog):
 
 @pytest.mark.parametrize("family", ONE_AT_A_TIME)
 def test_one_at_a_time_with_a_warning(family, tmp_path, cache_dir, caplog):
-    runner = load_runner(write_model(tmp_path, family, **ONE_AT_A_TIME[family]), cache_dir)
+    folder = write_model(tmp_path, family, **ONE_AT_A_TIME[family])
+    runner = load_runner(folder, cache_dir, quantization="none")
     assert not runner.facts.batching
     assert "one sequence at a time" in caplog.text
     assert "recomputed for every token" not in caplog.text

@@ -2,15 +2,16 @@
 
 import contextlib
 import json
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 import pydantic_core
 from pydantic import ConfigDict
 
 from briskgate.api.openai.client_tools import BUILT_IN, qualified
+from briskgate.api.openai.content import Content, InputContent, content_json
 from briskgate.api.wire import Json
-from briskgate.chat.messages import ToolKind
-from briskgate.chat.reading import CallId, Texts, ToolName
+from briskgate.chat.messages import ToolKind, to_json
+from briskgate.chat.reading import CallId, ToolName
 from briskgate.gateway.history.records import Item, StoredCall, new_id
 from briskgate.validation import Schema
 
@@ -20,18 +21,25 @@ STRUCTURED_RESULTS = ("shell", "apply_patch")  # their fields are given to the m
 
 
 class FunctionCallItem(Schema):
-    type: str
+    model_config = ConfigDict(extra="allow")  # some upstreams sign a call, and need that back
+
+    id: Any = None
+    status: Any = None
+    type: Literal["function_call"]
     call_id: CallId
     name: ToolName
     namespace: ToolName | None = None
     arguments: str
 
     def to_item(self) -> Item:
-        return _call_item(self.type, self.call_id, self.name, self.arguments, self.namespace)
+        written = to_json(self.model_extra or {})
+        return _call_item(
+            self.type, self.call_id, self.name, self.arguments, self.namespace, written
+        )
 
 
 class CustomCallItem(Schema):
-    type: str
+    type: Literal["custom_tool_call"]
     call_id: CallId
     name: ToolName
     namespace: ToolName | None = None
@@ -45,7 +53,7 @@ class CustomCallItem(Schema):
 class BuiltInCallItem(Schema):
     model_config = ConfigDict(extra="allow")
 
-    type: str
+    type: Literal["local_shell_call", "shell_call", "apply_patch_call"]
     call_id: CallId
 
     def to_item(self) -> Item:
@@ -55,23 +63,23 @@ class BuiltInCallItem(Schema):
 
 
 class ResultItem(Schema):
-    type: str
+    type: Literal["function_call_output", "custom_tool_call_output", "local_shell_call_output"]
     call_id: CallId
-    output: Texts
+    output: InputContent
 
     def to_item(self) -> Item:
         return _result_item(self.type, self.call_id, self.output)
 
 
 class StructuredResultItem(Schema):
-    type: str
+    type: Literal["shell_call_output", "apply_patch_call_output"]
     call_id: CallId
     status: str | None = None
     output: Any = None
 
     def to_item(self) -> Item:
         fields = self.model_dump(include={"status", "output"}, exclude_none=True)
-        return _result_item(self.type, self.call_id, [_dump(fields)])
+        return _result_item(self.type, self.call_id, Content([_dump(fields)], [], None))
 
 
 AnyCallItem = (
@@ -104,23 +112,32 @@ def call_json(call: StoredCall, kind: ToolKind) -> Json:
         fields["namespace"] = call.namespace
     if kind == "custom_tool":
         return fields | {"input": str(_load(call.arguments).get("input", ""))}
-    return fields | {"arguments": call.arguments}
+    return _load(call.written or "{}") | fields | {"arguments": call.arguments}
 
 
 def result_json(item: Item) -> Json:
     text = item.message.content
     fields = _load(text) if item.tool_kind in STRUCTURED_RESULTS else {"output": text}
+    if item.media:
+        fields = {"output": content_json(item)}
     return {"type": f"{item.tool_kind}_call_output", "call_id": item.call_id, **fields}
 
 
-def _call_item(type_: str, id_: str, name: str, arguments: str, namespace: str | None) -> Item:
-    call = StoredCall(id_, qualified(namespace, name), arguments, namespace)
+def _call_item(
+    type_: str,
+    id_: str,
+    name: str,
+    arguments: str,
+    namespace: str | None,
+    written: str | None = None,
+) -> Item:
+    call = StoredCall(id_, qualified(namespace, name), arguments, namespace, written)
     return Item(id=new_id("fc"), role="assistant", parts=[], call=call, tool_kind=CALL_TYPES[type_])
 
 
-def _result_item(type_: str, call_id: str, parts: list[str]) -> Item:
+def _result_item(type_: str, call_id: str, content: Content) -> Item:
     kind = RESULT_TYPES[type_]
-    return Item(id=new_id("fco"), role="tool", parts=parts, call_id=call_id, tool_kind=kind)
+    return content.to_item(id=new_id("fco"), role="tool", call_id=call_id, tool_kind=kind)
 
 
 def _dump(value: object) -> str:

@@ -20,4 +20,5 @@ def make_call(http: Request, body: GenerationBody, translated: Translated) -> Ca
         policy=CachePolicy(read="no-cache" not in directives, write="no-store" not in directives),
         priority=body.priority,
         continuation=translated.continuation,
+        local_refusal=translated.local_refusal,
     )

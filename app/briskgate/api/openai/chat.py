@@ -1,9 +1,10 @@
 """/v1/chat/completions on the wire."""
 
+import json
 from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec.structs import replace
-from pydantic import Field
+from pydantic import Field, PlainValidator
 
 from briskgate.api.openai.chat_fields import ChatFields
 from briskgate.api.openai.choices import ChoicesFormat
@@ -17,10 +18,11 @@ from briskgate.api.openai.tools import to_output
 from briskgate.api.wire import Json
 from briskgate.chat.messages import Message, Tool
 from briskgate.chat.reading import MAX_TOOLS, ChatMessage, ChatTool, text_parts
+from briskgate.chat.writing import lay_over
 from briskgate.errors import InvalidRequestError
 from briskgate.gateway.events import CallPiece, Delta
 from briskgate.gateway.history.continuation import Continuation
-from briskgate.gateway.history.records import Item, StoredCall, new_id
+from briskgate.gateway.history.records import Item, StoredCall, new_id, with_written
 from briskgate.gateway.request import Output
 from briskgate.validation import Schema
 
@@ -30,8 +32,17 @@ class Prediction(Schema):
     content: Annotated[list[str], text_parts("text")]
 
 
+def _read_tool(given: object) -> ChatTool | None:
+    """None for one that is not a function, which only an upstream can offer."""
+    kind = given.get("type") if isinstance(given, dict) else None
+    return None if isinstance(kind, str) and kind != "function" else ChatTool.model_validate(given)
+
+
+AnyTool = Annotated[ChatTool | None, PlainValidator(_read_tool, json_schema_input_type=ChatTool)]
+
+
 class ChatBody(ChatFields):
-    unsupported: ClassVar[dict[str, list[Any]]] = {
+    only_for_upstreams: ClassVar[dict[str, list[Any]]] = {
         "functions": [[]],
         "function_call": ["none", "auto"],
         "modalities": [["text"]],
@@ -44,7 +55,7 @@ class ChatBody(ChatFields):
     }
 
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    tools: list[ChatTool] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
+    tools: list[AnyTool] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
     prediction: Prediction | None = None
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
@@ -54,35 +65,61 @@ class ChatBody(ChatFields):
             raise InvalidRequestError("top_logprobs needs logprobs: true.", param="top_logprobs")
         if self.conversation and self.n > 1:
             raise InvalidRequestError("A conversation takes one answer, so n must be 1.", param="n")
-        messages = [each.to_message(index) for index, each in enumerate(self.messages)]
+        given = self._given["messages"]
+        messages = [
+            each.to_message(index, given[index]) for index, each in enumerate(self.messages)
+        ]
         logprobs = self.top_logprobs if self.logprobs else None
         request = self._chat_request(self._with_open_end(messages), self._tools(), logprobs)
         if self.prediction:
             request = replace(request, prediction="".join(self.prediction.content))
-        return Translated(request, self._continuation(messages) if self.conversation else None)
+        continuation = self._continuation(messages) if self.conversation else None
+        return Translated(
+            request, continuation, self._local_refusal(messages) or self._tool_refusal()
+        )
 
     def _continuation(self, messages: list[Message]) -> Continuation:
-        items = []
-        for each, message in zip(self.messages, messages, strict=True):
-            content = message.content
-            if thought := message.thought:
-                items.append(Item.of_thought(new_id("rs"), thought))
-            if content or not message.calls:
-                items.append(
-                    Item(
-                        role=each.role, parts=[content], name=message.name, call_id=message.call_id
-                    )
-                )
-            for call in message.calls:
-                stored = StoredCall(call.id, call.name, call.arguments)
-                items.append(Item(id=new_id("fc"), role="assistant", parts=[], call=stored))
+        pairs = zip(self.messages, messages, strict=True)
+        items = [item for given, message in pairs for item in _to_items(message, given.role)]
         return Continuation(self._with_open_end(items), self.conversation, is_chat=True)
 
     def _tools(self) -> list[Tool]:
-        return [each.function.to_tool() for each in self.tools]
+        return [each.function.to_tool() for each in self.tools if each]
+
+    def _tool_refusal(self) -> InvalidRequestError | None:
+        if all(self.tools):
+            return None
+        param = f"tools[{self.tools.index(None)}].type"
+        return InvalidRequestError(f"{param}: only function tools are supported", param=param)
 
     def _tool_output(self) -> Output:
+        if not all(self.tools):  # the choice is then the upstream's to read
+            return Output()
         return to_output(self._tools(), self.tool_choice, is_parallel=self.parallel_tool_calls)
+
+
+def _to_items(message: Message, given_role: str) -> list[Item]:
+    items = [Item.of_thought(new_id("rs"), message.thought)] if message.thought else []
+    if message.content or message.media or not message.calls:
+        items.append(
+            Item(
+                role="developer" if given_role == "developer" else message.role,
+                parts=[message.content],
+                name=message.name,
+                call_id=message.call_id,
+                media=message.media,
+            )
+        )
+    for call in message.calls:
+        stored = StoredCall(call.id, call.name, call.arguments, written=call.written)
+        items.append(Item(id=new_id("fc"), role="assistant", parts=[], call=stored))
+
+    written = json.loads(message.written or "{}")
+    if all(part.keys() == {"type", "text"} for part in written.get("content") or ()):
+        written.pop("content", None)  # the item has all of it
+    if written == {"role": "developer"}:
+        written = {}
+    return with_written(items, written)
 
 
 class ChatFormat(ChoicesFormat):
@@ -101,6 +138,10 @@ class ChatFormat(ChoicesFormat):
         if delta.calls:
             calls = [self._call(delta, piece) for piece in delta.calls]
             message |= {"content": delta.text or None, "tool_calls": calls}
+        if delta.extras:
+            message |= delta.extras.message
+            if message["refusal"]:
+                message["content"] = delta.text or None
         return {"message": message}
 
     def _chunk_text(self, delta: Delta) -> Json:
@@ -109,16 +150,18 @@ class ChatFormat(ChoicesFormat):
             chunk["reasoning_content"] = delta.reasoning
         if delta.calls:
             chunk["tool_calls"] = [{"index": p.index} | self._call(delta, p) for p in delta.calls]
-        return {"delta": chunk}
+        return {"delta": chunk | delta.extras.message if delta.extras else chunk}
 
     def _call(self, delta: Delta, piece: CallPiece) -> Json:
-        if not piece.name:
-            return {"function": {"arguments": piece.arguments}}
-        return {
-            "id": self.reply.call_id(delta.index, piece),
-            "type": "function",
-            "function": {"name": piece.name, "arguments": piece.arguments},
-        }
+        call: Json = {"function": {"arguments": piece.arguments}}
+        if piece.name:
+            call["function"]["name"] = piece.name
+            call = {"id": self.reply.call_id(delta.index, piece), "type": "function", **call}
+        if piece.extra:
+            lay_over(call, piece.extra)
+            if "custom" in call:
+                del call["function"]
+        return call
 
     def _logprobs(self, delta: Delta) -> Json:
         return {"content": spell_logprobs(delta), "refusal": None}

@@ -5,7 +5,9 @@ from abc import abstractmethod
 from typing import ClassVar
 
 from briskgate.api.wire import Json, WireFormat
+from briskgate.chat.writing import lay_over
 from briskgate.gateway.events import Delta
+from briskgate.gateway.extras import join_extras
 from briskgate.gateway.reply import Reply
 from briskgate.gateway.request import Request
 
@@ -27,13 +29,18 @@ class ChoicesFormat(WireFormat):
     def whole(self, deltas: list[Delta]) -> Json:
         choices = [self._choice(d, self._whole_text(d)) for d in deltas]
         body = {"object": self.whole_object, "choices": choices, "usage": self._usage()}
-        return self._head | body
+        extras = join_extras([delta.extras for delta in deltas if delta.extras])
+        return (extras.chunk if extras else {}) | self._head | body
 
     def opening_chunks(self) -> list[Json]:
         return []
 
     def chunks(self, deltas: list[Delta]) -> list[Json]:
-        return [self._chunk([self._choice(d, self._chunk_text(d))]) for d in deltas]
+        chunks = []
+        for delta in deltas:
+            chunk = self._chunk([self._choice(delta, self._chunk_text(delta))])
+            chunks.append(delta.extras.chunk | chunk if delta.extras else chunk)
+        return chunks
 
     def closing_chunks(self) -> list[Json]:
         return [self._chunk([]) | {"usage": self._usage()}] if self._with_usage else []
@@ -45,13 +52,14 @@ class ChoicesFormat(WireFormat):
         return self._head | {"object": self.chunk_object, "choices": choices}
 
     def _choice(self, delta: Delta, text: Json) -> Json:
-        return {
+        choice = {
             "index": delta.index,
             **text,
             "logprobs": self._logprobs(delta) if self._with_logprobs else None,
             "finish_reason": _finish_reason(delta),
             "stop_reason": delta.stop_reason,
         }
+        return choice | delta.extras.choice if delta.extras else choice
 
     def _usage(self) -> Json:
         usage = self.reply.usage
@@ -67,6 +75,7 @@ class ChoicesFormat(WireFormat):
                 "accepted_prediction_tokens": usage.accepted_prediction_tokens,
                 "rejected_prediction_tokens": usage.rejected_prediction_tokens,
             }
+        lay_over(counts, usage.extra)
         return counts
 
     @abstractmethod

@@ -47,7 +47,7 @@ BUILT_IN: dict[ToolKind, BuiltIn] = {
             "path": STRING,
             "diff": STRING,
         },
-        ["type", "path", "diff"],
+        ["type", "path"],
         "operation",
         {"type": "update_file", "path": "", "diff": ""},
     ),

@@ -33,9 +33,11 @@ def _list_prompts(value: object) -> list[Prompt]:
 
 class CompletionBody(GenerationBody):
     unsupported: ClassVar[dict[str, list[Any]]] = {
-        "suffix": [""],
         "conversation": [],
         "truncation": ["disabled"],
+    }
+    only_for_upstreams: ClassVar[dict[str, list[Any]]] = {
+        "suffix": [""],
         "guided_whitespace_pattern": [],
     }
     may_ask_for_no_tokens: ClassVar[bool] = True
@@ -56,7 +58,7 @@ class CompletionBody(GenerationBody):
                 "best_of is supported only when it equals n.", param="best_of"
             )
         request = self._request(self.prompt, self.logprobs, DEFAULT_MAX_TOKENS, echo=self.echo)
-        return Translated(request)
+        return Translated(request, local_refusal=self._local_refusal())
 
 
 class CompletionFormat(ChoicesFormat):

@@ -1,13 +1,24 @@
 """The request fields that several routes share."""
 
 import re
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import msgspec
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ModelWrapValidatorHandler,
+    PrivateAttr,
+    model_validator,
+)
 
 from briskgate.api.openai.formats import ResponseFormatOption, TextFormatOption
 from briskgate.api.openai.guided import GuidedFields
+from briskgate.chat.messages import Message
+from briskgate.chat.reading import require_text
 from briskgate.errors import InvalidRequestError
 from briskgate.gateway.history.continuation import Continuation
 from briskgate.gateway.request import (
@@ -17,24 +28,21 @@ from briskgate.gateway.request import (
     Request,
     SamplingOptions,
     StopRules,
+    Written,
 )
 from briskgate.settings.early_stop import EarlyStop
 from briskgate.settings.sampling import SamplingFields
-from briskgate.validation import Schema
+from briskgate.validation import Schema, refuse_unsupported
 
 MAX_CHOICES = 128
 MAX_LOGIT_BIASES = 4096
 MAX_MESSAGES = 8192
 MAX_TOP_LOGPROBS = 20
-# Fields that describe a request and do not change its reply, so they stay out of the cache key.
-LABELS = frozenset(
+# These are not for an upstream, or go to it in a form that the gateway decides.
+OWN_FIELDS = frozenset(
     {
-        "user",
-        "metadata",
-        "safety_identifier",
-        "service_tier",
-        "prompt_cache_key",
-        "prompt_cache_retention",
+        *("model", "messages", "stream", "stream_options", "max_tokens", "max_completion_tokens"),
+        *("conversation", "truncation", "early_stop", "priority"),
     }
 )
 
@@ -85,6 +93,7 @@ class Translated(NamedTuple):
 
     request: Request
     continuation: Continuation | None = None  # what it asks of stored history
+    local_refusal: InvalidRequestError | None = None
 
 
 class StreamOptions(Schema):
@@ -99,6 +108,8 @@ class GenerationBody(GuidedFields, SamplingFields):
     model_config = ConfigDict(extra="allow", strict=True, allow_inf_nan=False)
     limit_fields: ClassVar[tuple[str, ...]] = ("max_completion_tokens", "max_tokens")
     may_ask_for_no_tokens: ClassVar[bool] = False
+    only_for_upstreams: ClassVar[dict[str, list[Any]]] = {}  # in the form of `unsupported`
+    _given: dict[str, Any] = PrivateAttr()
 
     model: str | None = None
     stream: bool = False
@@ -115,6 +126,13 @@ class GenerationBody(GuidedFields, SamplingFields):
     logit_bias: dict[TokenId, Bias] = Field(
         default_factory=dict, max_length=MAX_LOGIT_BIASES, fail_fast=True
     )
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_given(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        body = validate(given)
+        body._given = given
+        return body
 
     def _token_limit(self) -> int | None:
         """The first of the fields that is given. It may be UNLIMITED."""
@@ -177,7 +195,7 @@ class GenerationBody(GuidedFields, SamplingFields):
             output=self._output(),
             stop=StopRules.of(self.early_stop, [stop for stop in self.stop if stop]),
             sampling=self._sampling(logprobs),
-            extra=self._extra(),
+            written=self._written(),
         )
 
     def _sampling(self, logprobs: int | None) -> SamplingOptions:
@@ -191,10 +209,18 @@ class GenerationBody(GuidedFields, SamplingFields):
         names = (name for name in SamplingOptions.__struct_fields__ if name not in translated)
         return SamplingOptions(**translated, **{name: getattr(self, name) for name in names})
 
-    def _extra(self) -> str | None:
-        extra = {
-            name: value
-            for name, value in sorted((self.model_extra or {}).items())
-            if name not in LABELS and name not in self.unsupported
-        }
-        return msgspec.json.encode(extra).decode() if extra else None
+    def _written(self) -> Written:
+        fields = {k: v for k, v in self._given.items() if k not in OWN_FIELDS and v is not None}
+        return Written(encode_in_order(fields), is_whole=True)
+
+    def _local_refusal(self, messages: Sequence[Message] = ()) -> InvalidRequestError | None:
+        try:
+            refuse_unsupported(self._given, self.only_for_upstreams)
+            require_text(messages, by_index=True)
+        except InvalidRequestError as error:
+            return error
+        return None
+
+
+def encode_in_order(fields: dict[str, Any]) -> str:
+    return msgspec.json.encode(dict(sorted(fields.items()))).decode()

@@ -12,9 +12,10 @@ from briskgate.api.openai.call_items import (
     read_call_item,
     result_json,
 )
+from briskgate.api.openai.content import InputContent, content_json
 from briskgate.api.openai.fields import MAX_MESSAGES
 from briskgate.api.wire import Json
-from briskgate.chat.reading import Texts, text_parts
+from briskgate.chat.reading import text_parts
 from briskgate.gateway.history.listing import Cursor, Page
 from briskgate.gateway.history.records import Item, new_id
 from briskgate.validation import Schema
@@ -23,10 +24,10 @@ from briskgate.validation import Schema
 class MessageItem(Schema):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: Texts
+    content: InputContent
 
     def to_item(self) -> Item:
-        return Item(role=self.role, parts=self.content)
+        return self.content.to_item(role=self.role)
 
 
 class ReasoningItem(Schema):
@@ -84,10 +85,6 @@ class ListQuery(BaseModel):
         return Cursor(self.after, self.limit, newest_first=self.order == "desc")
 
 
-def output_text(text: str) -> Json:
-    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
-
-
 def reasoning_text(text: str) -> Json:
     return {"type": "reasoning_text", "text": text}
 
@@ -101,11 +98,7 @@ def item_json(item: Item) -> Json:
     if item.thought is not None:
         content = [reasoning_text(item.thought)]
         return {"type": "reasoning", **common, "summary": [], "content": content}
-    content = [
-        output_text(text) if item.role == "assistant" else {"type": "input_text", "text": text}
-        for text in item.parts
-    ]
-    return {"type": "message", **common, "role": item.role, "content": content}
+    return {"type": "message", **common, "role": item.role, "content": content_json(item)}
 
 
 def page_json(page: Page) -> Json:

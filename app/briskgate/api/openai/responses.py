@@ -5,27 +5,31 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
 
+from briskgate.api.body import invalid_field
 from briskgate.api.openai.chat_fields import ChatFields
 from briskgate.api.openai.client_tools import OtherTool, ResponseTool
 from briskgate.api.openai.fields import (
     MAX_TOP_LOGPROBS,
+    OWN_FIELDS,
     UNLIMITED,
     Metadata,
     TokenCount,
     Translated,
     Truncation,
+    encode_in_order,
 )
 from briskgate.api.openai.formats import TextFormatOption
+from briskgate.api.openai.guided import GuidedFields
 from briskgate.api.openai.items import InputItems
 from briskgate.api.openai.response_events import describe_response
-from briskgate.api.openai.tools import to_output
+from briskgate.api.openai.tools import as_chat_fields, to_output
 from briskgate.api.wire import Json
 from briskgate.chat.messages import Message, Tool, join_pieces
 from briskgate.chat.reading import MAX_TOOLS
 from briskgate.errors import InvalidRequestError
 from briskgate.gateway.history.continuation import Continuation
 from briskgate.gateway.history.records import Item
-from briskgate.gateway.request import Output
+from briskgate.gateway.request import Output, Written
 from briskgate.validation import Schema
 
 
@@ -79,8 +83,13 @@ class ResponseBody(ChatFields):
         has_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         logprobs = self.top_logprobs if has_logprobs else None
         request = self._chat_request(messages, self._tools, logprobs)
+        refusal = self._local_refusal(messages)
+        if refusal and refusal.param and refusal.param.startswith("messages"):
+            problem = str(refusal).partition(": ")[2]
+            at = next(at for at, item in enumerate(items) if item.media)
+            refusal = invalid_field(["input", at, "content"], problem)
         if not (self.store or self.conversation or self.previous_response_id):
-            return Translated(request)
+            return Translated(request, local_refusal=refusal)
         continuation = Continuation(
             items,
             self.conversation,
@@ -88,7 +97,7 @@ class ResponseBody(ChatFields):
             self.instructions,
             describe=partial(describe_response, self.echo()) if self.store else None,
         )
-        return Translated(request, continuation)
+        return Translated(request, continuation, refusal)
 
     def hosted_tools(self) -> list[str]:
         """The types of those that are left out, since only OpenAI's own servers could run them."""
@@ -122,6 +131,19 @@ class ResponseBody(ChatFields):
         return to_output(
             self._tools, self.tool_choice, hosted, is_parallel=self.parallel_tool_calls
         )
+
+    def _written(self) -> Written:
+        """What the translation to chat would lose."""
+        shared = (*(self.model_extra or {}), *GuidedFields.__pydantic_fields__, "prediction")
+        fields = {k: self._given[k] for k in shared if self._given.get(k) is not None}
+        fields = {k: v for k, v in fields.items() if k not in (*OWN_FIELDS, *self.unsupported)}
+        if self.text.format.type == "json_schema":
+            named = {k: v for k, v in self._given["text"]["format"].items() if k != "type"}
+            named = {"name": self.text.format.name} | named
+            fields["response_format"] = {"type": "json_schema", "json_schema": named}
+        if self._tools:
+            fields |= as_chat_fields(self._tools, self._tool_output())
+        return Written(encode_in_order(fields), is_whole=False)
 
     def _format(self) -> TextFormatOption:
         return self.text.format

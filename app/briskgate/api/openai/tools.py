@@ -9,6 +9,7 @@ from pydantic import WithJsonSchema
 from briskgate.api.openai.client_tools import qualified
 from briskgate.chat.messages import Tool
 from briskgate.chat.reading import MAX_TOOLS
+from briskgate.chat.writing import strict_tool_json
 from briskgate.errors import InvalidRequestError
 from briskgate.gateway.request import Output
 
@@ -39,6 +40,18 @@ def to_output(
     if mode == "none" or not chosen:
         return Output()
     return Output(callable=chosen, must_call=must_call, is_parallel=is_parallel and mode != "named")
+
+
+def as_chat_fields(tools: list[Tool], output: Output) -> dict[str, Any]:
+    """All the tools, even if only some may be called, since they are part of the prompt."""
+    mode = "required" if output.must_call else "auto"
+    named = [{"type": "function", "function": {"name": name}} for name in output.callable]
+    choice: object = {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": named}}
+    if len(named) == 1 and output.must_call:
+        choice = named[0]
+    elif len(named) in (0, len(tools)):
+        choice = mode if named else "none"
+    return {"tools": list(map(strict_tool_json, tools)), "tool_choice": choice}
 
 
 def _read_choice(choice: Any) -> tuple[object, list[Any]]:

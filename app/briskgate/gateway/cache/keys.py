@@ -21,7 +21,7 @@ def pattern(tenant: str | None, model_name: str | None) -> str:
 
 def reply_key(job: Job, backend: Backend) -> str | None:
     """None if the reply is a random draw, which is not cached unless the model asks for that."""
-    request = job.request
+    request = backend.deciding_part(job.request)
     entry = backend.entry
     if not (backend.is_greedy(request) or request.seed is not None or entry.cache_sampled):
         return None
@@ -45,6 +45,8 @@ def _fold_prompt(prompt: Prompt) -> Prompt:
 
 
 def _fold_message(message: Message) -> Message:
+    if message.written:
+        return message
     others = [part for part in message.parts if not isinstance(part, Text)]
     return replace(message, parts=[Text(_fold(message.content)), *others])
 

@@ -112,5 +112,5 @@ class ResponseCache:
 
 def _is_reusable(generation: Generation) -> bool:
     """Where a deadline cuts a reply depends on the load at the time, and not on the request."""
-    is_cut = generation.is_hurried or "deadline" in generation.stop_reasons
+    is_cut = generation.is_hurried or {"deadline", "interrupted"} & set(generation.stop_reasons)
     return generation.outcome == "completed" and not is_cut

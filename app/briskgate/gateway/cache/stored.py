@@ -53,7 +53,10 @@ class StoredReplies:
     async def put(self, key: str, completion: Completion) -> None:
         if not self.is_healthy:
             return
-        encoded = msgspec.msgpack.encode(completion)
+        try:
+            encoded = msgspec.msgpack.encode(completion)
+        except OverflowError:  # an upstream's JSON can hold any number
+            return
         if len(encoded) > MAX_ENTRY_BYTES:
             return
         value = msgspec.msgpack.encode(_Entry(_checksum(key, encoded), msgspec.Raw(encoded)))

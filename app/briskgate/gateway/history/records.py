@@ -14,8 +14,9 @@ from collections.abc import Iterator
 from typing import Any, Literal, Self
 
 import msgspec
+from msgspec.structs import replace
 
-from briskgate.chat.messages import Message, Part, Text, Thought, ToolCall, ToolKind
+from briskgate.chat.messages import Media, Message, Part, Text, Thought, ToolCall, ToolKind, to_json
 
 FORMAT = 2  # the newest. A history stays at 1 until it has an item that needs more
 OBJECT_BYTES = 64  # about what an item or a part costs in memory, or in a listing, when empty
@@ -30,6 +31,7 @@ class StoredCall(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     name: str  # as the model sees it
     arguments: str
     namespace: str | None = None
+    written: str | None = None  # as a ToolCall has it
 
 
 class Item(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
@@ -42,10 +44,12 @@ class Item(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fal
     is_cut_short: bool = False
     is_system_prompt: bool = False  # now or formerly; either way it is not part of a turn
     cache_key: str | None = None  # where the response cache may have a copy
-    # These, and a call's namespace, came with format 2.
+    # These, and a call's last two, came with format 2.
     thought: str | None = None  # an assistant's, in place of parts
     tool_kind: ToolKind = "function"  # of its call, or of the call that it answers
     is_open: bool = False  # the next item continues it
+    written: str | None = None  # as a Message has it
+    media: list[str] = []  # the kinds of those in `written`
 
     @classmethod
     def of_thought(cls, id_: str, thought: str) -> Self:
@@ -54,8 +58,8 @@ class Item(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fal
     @property
     def format(self) -> int:
         """The oldest that can hold it."""
-        is_plain_call = self.tool_kind == "function" and not (self.call and self.call.namespace)
-        return 1 if is_plain_call and self.thought is None and not self.is_open else 2
+        newer = (self.thought is not None, self.tool_kind != "function", self.is_open, self.written)
+        return 2 if any(newer) or (self.call and (self.call.namespace or self.call.written)) else 1
 
     @property
     def is_system(self) -> bool:
@@ -70,7 +74,8 @@ class Item(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fal
     @property
     def size(self) -> int:
         """In bytes, roughly. Limits on how much is read at once count this."""
-        labels = (self.thought, self.name, self.call_id, self.call.id if self.call else None)
+        of_call = (self.call.id, self.call.written) if self.call else ()
+        labels = (self.thought, self.written, self.name, self.call_id, *of_call)
         objects = 1 + len(self.parts)
         return self.characters + sum(map(len, filter(None, labels))) + OBJECT_BYTES * objects
 
@@ -79,10 +84,26 @@ class Item(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fal
         role = "system" if self.role == "developer" else self.role
         parts: list[Part] = [Text(text) for text in self.parts]
         if call := self.call:
-            parts.append(ToolCall(call.id, call.name, call.arguments))
+            parts.append(ToolCall(call.id, call.name, call.arguments, call.written))
         if self.thought is not None:
             parts.append(Thought(self.thought))
-        return Message(role, parts, self.name, self.call_id, self.is_open)
+        parts += map(Media, self.media)
+        written = self.written
+        if self.role == "developer" and not written:
+            written = to_json({"role": self.role})
+        return Message(role, parts, self.name, self.call_id, self.is_open, written)
+
+
+def with_written(items: list[Item], written: dict[str, Any]) -> list[Item]:
+    """Shares out a message's own fields among its items, so that each goes with the right one."""
+    if not written:
+        return items
+    first, *rest = items
+    if first.thought is None or not rest:
+        return [replace(first, written=to_json(written)), *rest]
+    of_thought = {name: value for name, value in written.items() if name.startswith("reasoning")}
+    others = {name: value for name, value in written.items() if name not in of_thought}
+    return [replace(first, written=to_json(of_thought)), *with_written(rest, others)]
 
 
 class Path(msgspec.Struct, frozen=True, omit_defaults=True):

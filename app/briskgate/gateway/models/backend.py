@@ -89,6 +89,10 @@ class Backend(ABC, Generic[Encoded]):
             rules = replace(rules, **dict.fromkeys(PROSE_RULES))
         return replace(request, stop=rules)
 
+    def deciding_part(self, request: Request) -> Request:
+        """The request, less what cannot change this model's reply."""
+        return request
+
     def with_system_prompt(self, request: Request) -> Request:
         """Gives the model's own system prompt to a chat that has none."""
         text = self.entry.system_prompt

@@ -1,6 +1,7 @@
 """One choice of a reply: splits off its thought and calls, applies stop rules, and emits deltas."""
 
 from briskgate.gateway.events import CallPiece, Delta, StopReason, TokenLogprobs
+from briskgate.gateway.extras import Extras, join_extras
 from briskgate.gateway.generation import Generation
 from briskgate.gateway.output.calls import CallParser
 from briskgate.gateway.output.reasoning import ThoughtParser
@@ -35,6 +36,7 @@ class Choice:
         self._undecided = 0  # pieces that may turn out to open a thought
         self._unsent_logprobs: list[TokenLogprobs] = []  # of those pieces, or of the prompt
         self._unsent_reasoning = ""
+        self._unsent_extras: list[Extras] = []
         self._parser = parser
         self._checker = RequestStopChecker(request, generation.due, regex_budget)
         self._min_tokens = request.sampling.min_tokens or 0
@@ -100,6 +102,10 @@ class Choice:
         """They go out with the echo."""
         self._unsent_logprobs += logprobs
 
+    def add_extras(self, extras: Extras) -> None:
+        """They go out with its next delta."""
+        self._unsent_extras.append(extras)
+
     def announce_end(self, reason: StopReason) -> None:
         """Notes why it ended, for `finish` to report. Until then the generation stays open."""
         self._announced_end = reason
@@ -156,4 +162,6 @@ class Choice:
             self._unsent_logprobs = []
         reasoning = self._unsent_reasoning
         self._unsent_reasoning = ""
-        self._generation.push(Delta(self._index, text, logprobs, reason, calls, reasoning))
+        extras = join_extras(self._unsent_extras)
+        self._unsent_extras = []
+        self._generation.push(Delta(self._index, text, logprobs, reason, calls, reasoning, extras))

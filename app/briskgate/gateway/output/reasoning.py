@@ -5,6 +5,8 @@ from typing import Literal
 from briskgate.gateway.output.stopping.sequences import unfinished_start
 from briskgate.gateway.prompt.thoughts import ThoughtStart, ThoughtSyntax
 
+MAX_INDENT = 256
+
 
 class ThoughtParser:
     """A thought counts only if it opens the reply. White space around its markers is left out."""
@@ -34,7 +36,7 @@ class ThoughtParser:
             self._state = "begun"
         if self._state == "begun":
             thought, text = self._read_thought(text)
-        if self._state == "closed" and (text := text.lstrip()):
+        if self._state == "closed" and (text := self._after_gap(text)):
             self._state = "answering"
         return thought, text
 
@@ -45,7 +47,18 @@ class ThoughtParser:
         if self._state == "possible":
             self._state = "answering"
             return "", held
-        return "".join([*self._spaces, held]) if held else "", ""
+        if self._state == "closed" or not held:
+            return "", ""
+        return "".join([*self._spaces, held]), ""
+
+    def _after_gap(self, text: str) -> str:
+        """An answer that starts on a line of its own keeps its indent."""
+        answer = text.lstrip()
+        _, newline, indent = text.removesuffix(answer).rpartition("\n")
+        if not answer:
+            self._held = newline + indent[-MAX_INDENT:]
+            return ""
+        return indent + answer if newline else answer
 
     def _decide(self, text: str) -> str:
         opening = self._syntax.opening

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 import briskgate
 from briskgate.chat.messages import Chat, Message
+from briskgate.chat.reading import require_text
 from briskgate.engine.blocks import common_length
 from briskgate.errors import InvalidRequestError, StartupError
 from briskgate.gateway.offload import is_large, on_thread
@@ -78,6 +79,16 @@ class Encoder:
                 self._name,
             )
             self._has_warned_of_tools = True
+        if (
+            request.output.has_format
+            and request.chat
+            and self.template.continues_answer(request.chat)
+        ):
+            raise InvalidRequestError(
+                "continue_final_message: a format holds a reply from its start, so it cannot "
+                "continue an answer that has begun.",
+                param="continue_final_message",
+            )
         syntax = self.template.call_syntax
         return build_structure(request.output, request.tools, syntax, self.tokenizer)
 
@@ -130,6 +141,7 @@ class Encoder:
 
         def encode_one(prompt: Prompt) -> EncodedPrompt:
             if isinstance(prompt, Chat):
+                require_text(each for each in prompt.system + prompt.messages if each.written)
                 prompt = self._with_variables(prompt, request.reasoning_effort)
             ids, dropped = self._encode(prompt, budget, may_drop=request.truncate)
             echo = ""

@@ -83,6 +83,12 @@ class ChatTemplate:
                 return None
         return syntax.start_after(prompt_end)
 
+    def continues_answer(self, chat: Chat) -> bool:
+        last = chat.messages[-1] if chat.messages else None
+        if not (last and last.is_open and last.content.strip()):
+            return False
+        return self._unfinished_thought(last) is None
+
     def _unfinished_thought(self, message: Message) -> str | None:
         content = message.content.lstrip()
         syntax = self.thoughts.syntax

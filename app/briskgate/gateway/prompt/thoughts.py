@@ -51,9 +51,7 @@ class Thoughts:
         self._switches = [name for name in SWITCHES if name in template.variables]
         self._levels: list[Effort] = []
         if "reasoning_effort" in template.variables:
-            self._levels = [
-                e for e in EFFORTS if template.try_out([QUESTION], {"reasoning_effort": e})
-            ]
+            self._levels = _offered_levels(template)
 
     def variables_for(self, effort: Effort | None) -> Json:
         """A level that the template refuses becomes the nearest that it takes, the higher first."""
@@ -69,3 +67,14 @@ class Thoughts:
 
     def budget_for(self, effort: Effort | None) -> int | None:
         return BUDGETS.get(effort) if effort == "none" or (effort and not self._levels) else None
+
+
+def _offered_levels(template: JinjaTemplate) -> list[Effort]:
+    """Some templates turn any level that they do not know into their highest."""
+    for_unknown = template.try_out([QUESTION], {"reasoning_effort": "probe_level"})
+    levels = []
+    for effort in EFFORTS:
+        prompt = template.try_out([QUESTION], {"reasoning_effort": effort})
+        if prompt and (prompt != for_unknown or re.search(rf"\b{effort}\b", prompt, re.I)):
+            levels.append(effort)
+    return levels

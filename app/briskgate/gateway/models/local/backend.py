@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import asdict, replace
 
+from briskgate.chat.messages import Message
 from briskgate.gateway.generation import Generation
 from briskgate.gateway.models.backend import Backend, Job, Prefill, Status
 from briskgate.gateway.models.local.decoding import TokenDecoder
@@ -88,9 +89,16 @@ class LocalBackend(Backend[EncodedRequest]):
         }
         return Status(models=[model], workers=list(map(self._worker_status, self.workers)))
 
-    def with_defaults(self, request: Request) -> Request:
-        """No worker reads the extra fields, so they must not keep equal replies apart."""
-        return replace(super().with_defaults(request), extra=None)
+    def deciding_part(self, request: Request) -> Request:
+        """No worker reads how the client wrote it."""
+
+        def plain(messages: list[Message]) -> list[Message]:
+            return [replace(each, written=None) if each.written else each for each in messages]
+
+        prompts = request.prompts
+        if chat := request.chat:
+            prompts = [replace(chat, system=plain(chat.system), messages=plain(chat.messages))]
+        return replace(request, prompts=prompts, written=None)
 
     def use(self) -> AbstractAsyncContextManager[None]:
         return self._slot.use()

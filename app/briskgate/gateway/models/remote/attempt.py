@@ -1,21 +1,20 @@
 """One streamed call to one upstream."""
 
 import asyncio
-import contextlib
 import time
-from email.utils import parsedate_to_datetime
-from typing import Literal, Protocol
+from collections.abc import Callable, Mapping
+from typing import Protocol
 
-import httpx
-import msgspec
+import aiohttp
 
 from briskgate import sse
-from briskgate.errors import GenerationError, InvalidRequestError, UnavailableError
-from briskgate.gateway.models.remote.upstream import Upstream
+from briskgate.gateway.models.remote.chunks import Chunk, read_chunk
+from briskgate.gateway.models.remote.connection import Connection
+from briskgate.gateway.models.remote.refusals import RefusalError, read_status
 
-REQUEST_FAULTS = (400, 413, 422)
-LONGEST_REST_SECONDS = 600
 MAX_STREAM_BYTES = 2**30  # with its framing, and whatever in it is not kept
+MAX_PREAMBLE_BYTES = 2**20  # of chunks before the first that speaks
+MAX_ERROR_BYTES = 2**16
 DRAIN_SECONDS = 0.1  # after [DONE], for the body's end, which lets the connection be used again
 
 
@@ -23,121 +22,94 @@ class Reader(Protocol):
     @property
     def is_whole(self) -> bool: ...
 
-    def on_event(self, data: bytes) -> None: ...
+    def on_chunk(self, chunk: Chunk) -> None: ...
 
 
 class Attempt:
-    def __init__(self, upstream: Upstream, reader: Reader, silence_seconds: float) -> None:
-        self._upstream = upstream
+    """Its reader hears nothing until it speaks, so until then another attempt can replace it."""
+
+    def __init__(
+        self,
+        reader: Reader,
+        silence_seconds: float,
+        on_taken: Callable[[], None] = lambda: None,
+        on_speaking: Callable[["Attempt"], None] = lambda _: None,
+    ) -> None:
+        self.started = time.monotonic()
+        self.has_spoken = False
+        self.is_done = False  # the upstream has said that its stream is complete
         self._reader = reader
         self._silence_seconds = silence_seconds
-        self.outcome: Literal["ok", "refused", "failed"] = "ok"  # only the last is its fault
-        self.cause = ""
-        self.has_answered = False
-        self._is_done = False
+        self._on_taken = on_taken
+        self._on_speaking = on_speaking
+        self._preamble: list[Chunk] = []
+        self._preamble_bytes = 0
+        self._postponed_at = self.started
 
-    async def run(self, path: str, content: bytes, headers: dict[str, str]) -> bool:
-        """False if it is worth asking again."""
-        started = time.monotonic()
+    async def run(
+        self, connection: Connection, path: str, body: bytes, headers: Mapping[str, str]
+    ) -> None:
+        """Raises RefusalError unless the reader has a whole reply."""
+        cause = "no whole reply"
         try:
             async with (
                 asyncio.timeout(self._silence_seconds) as silence,
-                self._upstream.post(path, content, headers) as response,
+                connection.post(path, body, headers) as response,
             ):
-                if not response.is_success:
-                    await self._heed_refusal(response)
-                    return False
-                await self._read(response, silence, started)
-        except (httpx.HTTPError, TimeoutError) as error:
-            self.cause = type(error).__name__
-        except GenerationError as error:
-            self.outcome = "failed"
-            self.cause = "a stream that is not valid"
-            message = self._upstream.without_key(str(error))[:1000]
-            raise GenerationError(message, code=error.code) from None
-        if self._reader.is_whole:
-            return True
-        self.outcome = "failed"
-        self.cause = self.cause or "no whole reply"
-        if self.has_answered:
-            raise upstream_failure(f"its stream ended early ({self.cause})")
-        return False
+                if not 200 <= response.status < 300:
+                    text = await read_up_to(response, MAX_ERROR_BYTES)
+                    raise read_status(response.status, response.headers, text)
+                self._on_taken()
+                await self._read(response, silence)
+        except (aiohttp.ClientError, OSError) as error:  # whose text can quote the address
+            cause = type(error).__name__
+        except sse.EventTooLargeError as error:
+            raise RefusalError(str(error)) from None
+        if not (self.has_spoken and self._reader.is_whole):
+            raise RefusalError(f"its stream ended early ({cause})" if self.has_spoken else cause)
 
-    async def _read(
-        self, response: httpx.Response, silence: asyncio.Timeout, started: float
-    ) -> None:
+    async def _read(self, response: aiohttp.ClientResponse, silence: asyncio.Timeout) -> None:
         events = sse.EventReader()
         size = 0
-        async with contextlib.aclosing(response.aiter_bytes()) as reads:  # type: ignore[type-var]
-            async for data in reads:
-                size += len(data)
-                if size > MAX_STREAM_BYTES:
-                    raise upstream_failure(f"its stream is over {MAX_STREAM_BYTES // 2**30} GB")
-                try:
-                    complete = events.feed(data)  # a comment is no event, nor a sign of progress
-                except sse.EventTooLargeError as error:
-                    raise upstream_failure(str(error)) from None
-                for event in complete:
-                    self._take(event, silence, started)
+        while data := await response.content.readany():
+            size += len(data)
+            if size > MAX_STREAM_BYTES:
+                raise RefusalError(f"its stream is over {MAX_STREAM_BYTES // 2**30} GB")
+            for event in events.feed(data):  # a comment is no event, nor a sign of progress
+                if event == sse.DONE:
+                    self.is_done = True
+                elif not self.is_done:
+                    self._take(read_chunk(event))
+                    self._postpone(silence)
+            if self.is_done and not response.content.is_eof():
+                drained_by = asyncio.get_running_loop().time() + DRAIN_SECONDS
+                silence.reschedule(min(drained_by, silence.when() or drained_by))
 
-    def _take(self, event: bytes, silence: asyncio.Timeout, started: float) -> None:
-        if self._is_done:
+    def _take(self, chunk: Chunk) -> None:
+        if self.has_spoken:
+            self._reader.on_chunk(chunk)
             return
-        if event == sse.DONE:
-            self._is_done = True
-            silence.reschedule(asyncio.get_running_loop().time() + DRAIN_SECONDS)
-            return
-        if not self.has_answered:
-            self._upstream.note_first_byte(time.monotonic() - started)
-            self.has_answered = True
-        _postpone(silence, self._silence_seconds)
-        self._reader.on_event(event)
+        self._preamble.append(chunk)
+        if chunk.speaks:
+            self.has_spoken = True
+            self._on_speaking(self)
+            for each in self._preamble:
+                self._reader.on_chunk(each)
+            self._preamble = []
+        else:
+            self._preamble_bytes += chunk.size
+            if self._preamble_bytes > MAX_PREAMBLE_BYTES:
+                raise RefusalError("it sent only empty chunks")
 
-    async def _heed_refusal(self, response: httpx.Response) -> None:
-        """Raises if no other attempt would do better. Most bodies are not passed on, as one may
-        quote the key."""
-        status = response.status_code
-        rest = _retry_after(response)
-        is_final = response.headers.get("x-should-retry") == "false"
-        is_sound = is_final or status in (*REQUEST_FAULTS, 404, 405, 429)
-        self.outcome = "refused" if is_sound else "failed"
-        self.cause = f"status {status}"
-        if status in REQUEST_FAULTS:
-            message, code = _describe(await anext(response.aiter_bytes(2**16), b""))
-            message = self._upstream.without_key(message)[:1000]
-            raise InvalidRequestError(f"The upstream refused the request: {message}", code=code)
-        if is_final:
-            raise UnavailableError(
-                f"The upstream answered {status}.", code="upstream_failed", forbid_retry=True
-            )
-        if status == 429 or rest is not None:
-            rest = min(1 if rest is None else rest, LONGEST_REST_SECONDS)
-            self._upstream.rests_until = time.monotonic() + rest
+    def _postpone(self, silence: asyncio.Timeout) -> None:
+        """At most once a second, since a timer for each chunk is much of the cost of one."""
+        if (now := time.monotonic()) > self._postponed_at + 1:
+            self._postponed_at = now
+            silence.reschedule(asyncio.get_running_loop().time() + self._silence_seconds + 1)
 
 
-def upstream_failure(cause: str) -> GenerationError:
-    return GenerationError(f"The upstream failed: {cause}.", code="upstream_failed")
-
-
-def _postpone(timeout: asyncio.Timeout, seconds: float) -> None:
-    """At most once a second. httpx's own read timeout sets a timer for every chunk, which is a
-    large part of the cost of relaying one."""
-    if (when := asyncio.get_running_loop().time() + seconds) > (timeout.when() or 0):
-        timeout.reschedule(when + 1)
-
-
-def _retry_after(response: httpx.Response) -> float | None:
-    value = response.headers.get("retry-after", "")
-    with contextlib.suppress(ValueError):
-        return max(0.0, float(value))
-    with contextlib.suppress(ValueError):
-        return max(0.0, parsedate_to_datetime(value).timestamp() - time.time())
-    return None
-
-
-def _describe(body: bytes) -> tuple[str, str | None]:
-    """The message, and the one code that clients act on."""
-    text = body.decode(errors="replace")
-    with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
-        text = str(msgspec.json.decode(body)["error"]["message"])
-    return text, "context_length_exceeded" if b"context_length_exceeded" in body else None
+async def read_up_to(response: aiohttp.ClientResponse, size: int) -> bytes:
+    try:
+        return await response.content.readexactly(size)
+    except asyncio.IncompleteReadError as shorter:
+        return shorter.partial

@@ -9,12 +9,13 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 import briskgate
+from briskgate.chat.messages import Chat
 from briskgate.chat.turns import split_turns
 from briskgate.errors import InvalidRequestError, queue_full, too_busy
 from briskgate.gateway.generation import Generation
 from briskgate.gateway.models.backend import Backend, Job, Status
+from briskgate.gateway.models.remote.exchange import Exchange, Outgoing
 from briskgate.gateway.models.remote.relay import Relay
-from briskgate.gateway.models.remote.request_body import EncodedBody, request_body
 from briskgate.gateway.models.remote.upstreams import Upstreams
 from briskgate.gateway.models.running import RunningGenerations
 from briskgate.gateway.offload import offload
@@ -28,11 +29,12 @@ from briskgate.telemetry.metrics import Metrics
 from briskgate.telemetry.trace import current_trace
 
 DEFAULT_CONTEXT = 2**17
+AFFINITY_LENGTH = 256  # of a text prompt
 
 
 class FittedRequest(NamedTuple):
-    path: str
-    body: EncodedBody
+    request: Request
+    affinity: str
     prompt_tokens: int  # a guess
     dropped_turns: int
 
@@ -43,7 +45,7 @@ class RemoteBackend(Backend[FittedRequest]):
     def __init__(self, entry: ModelEntry, metrics: Metrics) -> None:
         super().__init__(entry)
         self._upstreams = Upstreams(entry, metrics)
-        models = sorted({upstream.model for upstream in self._upstreams.members})
+        models = sorted({(each.model, *sorted(each.drop)) for each in self._upstreams.members})
         code = source_digest(Path(briskgate.__file__).parent)
         self._fingerprint = digest(models, entry.max_context, code)
         self._fitter = Fitter(lambda chat, _: [0] * guess_tokens(chat), guess_tokens, self.context)
@@ -66,7 +68,7 @@ class RemoteBackend(Backend[FittedRequest]):
             {
                 "model": self.name,
                 "url": upstream.url,
-                "healthy": upstream.is_healthy,
+                "healthy": upstream.health.is_up,
                 "latency_ms": round(upstream.latency * 1e3, 1),
                 "streams": upstream.streams,
             }
@@ -88,7 +90,7 @@ class RemoteBackend(Backend[FittedRequest]):
 
     @property
     def stated_context(self) -> int | None:
-        stated = (each.max_model_len for each in self._upstreams.members)
+        stated = (each.health.max_model_len for each in self._upstreams.members)
         return self.entry.max_context or min(filter(None, stated), default=None)
 
     @property
@@ -118,20 +120,25 @@ class RemoteBackend(Backend[FittedRequest]):
         )
         own_rules = replace(request.stop, sequences=[])  # the upstream applies those
         pipeline = Pipeline(replace(request, stop=own_rules), generation)
-        relaying = asyncio.create_task(self._relay(encoded, job.policy, pipeline))
+        outgoing = Outgoing(
+            encoded.request, job.scope, encoded.affinity, _onward_headers(job.policy)
+        )
+        relaying = asyncio.create_task(self._relay(outgoing, pipeline))
         self._running.add(job.scope, generation, self._run(pipeline, relaying))
         return generation
 
     def _fit(self, request: Request) -> FittedRequest:
         dropped = 0
-        if request.truncate and (chat := request.chat):
+        tokens = request.guess_prompt_tokens()
+        if request.truncate and (chat := request.chat) and tokens > self.prompt_budget(request):
             _, dropped = self._fitter.fit(chat, self.prompt_budget(request), may_drop=True)
             if dropped:
                 turns = split_turns(chat.messages)[dropped:]
                 kept = [message for turn in turns for message in turn]
                 request = replace(request, prompts=[replace(chat, messages=kept)])
-        path, body = request_body(request)
-        return FittedRequest(path, EncodedBody(body), request.guess_prompt_tokens(), dropped)
+                tokens = request.guess_prompt_tokens()
+        affinity = _affinity(request) if self._upstreams.members[1:] else ""
+        return FittedRequest(request, affinity, tokens, dropped)
 
     def _check_room(self, scope: str) -> None:
         capacity = self.entry.max_streams
@@ -150,13 +157,22 @@ class RemoteBackend(Backend[FittedRequest]):
             if relaying.cancel():  # which closes the upstream's stream, if it is still open
                 await asyncio.wait([relaying])
 
-    async def _relay(self, request: FittedRequest, policy: CachePolicy, pipeline: Pipeline) -> None:
+    async def _relay(self, outgoing: Outgoing, pipeline: Pipeline) -> None:
         try:
             relay = Relay(pipeline)
-            await self._upstreams.stream(request.path, request.body, _onward_headers(policy), relay)
+            await Exchange(self._upstreams, outgoing, relay).run()
             relay.finish()
         except Exception as error:
             pipeline.fail(error)
+
+
+def _affinity(request: Request) -> str:
+    """What every turn of a conversation starts with, and so finds in an upstream's prefix cache."""
+    prompt = request.prompts[0]
+    if not isinstance(prompt, Chat):
+        return digest(prompt[:AFFINITY_LENGTH])
+    question = next((each for each in prompt.messages if each.role == "user"), None)
+    return digest([each.content for each in prompt.system], question and question.content)
 
 
 def _onward_headers(policy: CachePolicy) -> dict[str, str]:

@@ -1,134 +1,185 @@
-"""The chunks that an upstream streams, for chat and for text."""
+"""Reads the chunks that an upstream streams, for chat and for text, and loses none of their fields.
 
-from typing import Annotated, Any, get_args
+Each level's known fields are taken out of its object, and what is left over is passed on.
+"""
+
+from typing import Any, NamedTuple, TypeVar, get_args
 
 import msgspec
+import pydantic_core
 
-from briskgate.gateway.events import Candidate, StopReason, TokenLogprobs
-from briskgate.gateway.models.remote.attempt import upstream_failure
+from briskgate.gateway.events import StopReason
+from briskgate.gateway.extras import Extras, Json
+from briskgate.gateway.models.remote.logprobs import Logprobs
+from briskgate.gateway.models.remote.refusals import RefusalError, read_error_event
 
-Count = Annotated[int, msgspec.Meta(ge=0, le=2**40)] | None
+Value = TypeVar("Value")
 
-
-class Function(msgspec.Struct):
-    name: str | None = None
-    arguments: str | None = None
-
-
-class Call(msgspec.Struct):
-    index: int | None = None
-    id: str | None = None
-    function: Function | None = None
-
-
-class Message(msgspec.Struct):
-    content: str | None = None
-    refusal: str | None = None
-    reasoning_content: Any = None
-    reasoning: Any = None
-    tool_calls: list[Call] | None = None
+# The gateway writes these itself. `obfuscation` is padding, which is new in each chunk.
+ENVELOPE = ("id", "object", "created", "model", "obfuscation")
+REASONS: dict[str, StopReason] = {
+    **{reason: reason for reason in get_args(StopReason)},
+    **dict.fromkeys(("stop", "eos", "eos_token", "end_turn"), "end_token"),
+    "length": "max_tokens",
+    "model_length": "context_length",
+    "function_call": "tool_calls",
+}
 
 
-class Entry(msgspec.Struct):
-    token: str
-    logprob: float | None = None
-    raw: list[int] | None = msgspec.field(default=None, name="bytes")
-    top_logprobs: list["Entry"] | None = None
-
-    def candidate(self) -> Candidate:
-        piece = self.token.encode() if self.raw is None else bytes(each % 256 for each in self.raw)
-        # Null is minus infinity, but for a prompt's first token, which has no alternatives.
-        is_impossible = self.logprob is None and self.top_logprobs != []
-        return Candidate(piece, -9999.0 if is_impossible else self.logprob)
+class Call(NamedTuple):
+    number: int | None  # the upstream's index
+    id: str | None
+    name: str | None
+    arguments: str
+    extra: Json
 
 
-class Logprobs(msgspec.Struct):
-    content: list[Entry] | None = None
-    tokens: list[str] | None = None
-    token_logprobs: list[float | None] | None = None
-    top_logprobs: list[dict[str, float] | None] | None = None
+class Piece(NamedTuple):
+    """More of one choice."""
 
-    def entries(self) -> list[Entry]:
-        tokens = self.tokens or []
-        logprobs = self.token_logprobs or []
-        tops = self.top_logprobs or [None] * len(tokens)
-        return self.content or [
-            Entry(token, logprob, None, [Entry(*each) for each in (top or {}).items()])
-            for token, logprob, top in zip(tokens, logprobs, tops, strict=False)
-        ]
-
-
-class Choice(msgspec.Struct):
-    index: int = 0
-    delta: Message | None = None
-    text: str | None = None
-    logprobs: Logprobs | None = None
-    finish_reason: str | None = None
-    stop_reason: Any = None  # Briskgate's own, or vLLM's: the stop sequence or token
+    choice: int
+    text: str
+    reasoning: str
+    calls: list[Call]
+    logprobs: Logprobs | None
+    reason: StopReason | None
+    extras: Extras | None
 
     @property
-    def content(self) -> str:
-        delta = self.delta or Message()
-        return self.text or delta.content or delta.refusal or ""
+    def has_output(self) -> bool:
+        has_more = self.extras and self.extras.message
+        return bool(self.text or self.reasoning or self.calls or self.logprobs or has_more)
+
+
+class Chunk(NamedTuple):
+    pieces: list[Piece]
+    usage: Json | None
+    extra: Json
+    size: int  # in bytes
 
     @property
-    def reasoning(self) -> str:
-        thought = self.delta and (self.delta.reasoning_content or self.delta.reasoning)
-        return thought if isinstance(thought, str) else ""
-
-    @property
-    def calls(self) -> list[Call]:
-        return (self.delta.tool_calls if self.delta else None) or []
-
-    @property
-    def reason(self) -> StopReason | None:
-        reasons: tuple[StopReason, ...] = get_args(StopReason)
-        if not self.finish_reason:
-            return None
-        if self.finish_reason in ("abort", "error"):
-            raise upstream_failure(f"it ended the reply with {self.finish_reason}")
-        if known := [each for each in reasons if each in (self.stop_reason, self.finish_reason)]:
-            return known[0]
-        if self.finish_reason == "length":
-            return "max_tokens"
-        return "stop_sequence" if isinstance(self.stop_reason, str) else "end_token"
-
-    def token_logprobs(self, offset: int) -> list[TokenLogprobs]:
-        found = []
-        for entry in self.logprobs.entries() if self.logprobs else ():
-            top = [each.candidate() for each in entry.top_logprobs or ()]
-            found.append(TokenLogprobs(entry.candidate(), top, offset))
-            offset += len(entry.token)
-        return found
-
-
-class Details(msgspec.Struct):
-    cached_tokens: Count = None
-    reasoning_tokens: Count = None
-
-
-class Counts(msgspec.Struct):
-    prompt_tokens: Count = None
-    completion_tokens: Count = None
-    prompt_tokens_details: Details | None = None
-    completion_tokens_details: Details | None = None
-
-
-class Chunk(msgspec.Struct):
-    choices: list[Choice] | None = None
-    usage: Counts | None = None
-    error: Any = None
-
-
-_decoder = msgspec.json.Decoder(Chunk)
+    def speaks(self) -> bool:
+        """Until a chunk does, another upstream can still take over."""
+        return any(piece.has_output or piece.reason for piece in self.pieces)
 
 
 def read_chunk(data: bytes) -> Chunk:
+    """Raises RefusalError, also for a chunk that reports an error."""
     try:
-        chunk = _decoder.decode(data)
-    except (ValueError, RecursionError) as error:
-        raise upstream_failure(f"it sent a chunk that cannot be read ({error})") from None
-    if error_ := chunk.error:
-        message = error_.get("message") if isinstance(error_, dict) else error_
-        raise upstream_failure(str(message).rstrip("."))
-    return chunk
+        fields = pydantic_core.from_json(data, allow_inf_nan=False)  # which limits nesting
+    except ValueError:
+        raise RefusalError("it sent a chunk that is not JSON") from None
+    fields = _as(dict, fields, "a chunk") or {}
+    if fields.get("error") or fields.get("object") == "error":
+        raise read_error_event(fields)
+    choices = _take(list, fields, "choices") or ()
+    usage = _take(dict, fields, "usage")
+    for name in ENVELOPE:
+        fields.pop(name, None)
+    extra = _left_over(fields)
+    return Chunk([_read_choice(each, extra) for each in choices], usage, extra, len(data))
+
+
+def _read_choice(given: object, of_chunk: Json) -> Piece:
+    fields = _as(dict, given, "a choice") or {}
+    if fields.get("error"):
+        raise read_error_event(fields)
+    index = _take(int, fields, "index") or 0
+    message = _take(dict, fields, "delta") or {}
+    text = _take(str, fields, "text") or ""
+    logprobs = _read_logprobs(fields.pop("logprobs", None))
+    reason = _read_reason(fields)
+
+    message.pop("role", None)
+    reasoning = _take(str, message, "reasoning_content") or ""
+    if isinstance(other := message.get("reasoning"), str):  # which is passed on as well
+        reasoning = reasoning or other
+    if isinstance(content := message.pop("content", None), list):
+        content, thought = _read_parts(content, message)
+        reasoning += thought
+    text = text or _as(str, content, "content") or ""
+    calls = list(map(_read_call, _take(list, message, "tool_calls") or ()))
+
+    of_choice = _left_over(fields)
+    of_message = {name: value for name, value in message.items() if value not in (None, "", [])}
+    extras = (
+        Extras(of_chunk, of_choice, of_message) if of_chunk or of_choice or of_message else None
+    )
+    return Piece(index, text, reasoning, calls, logprobs, reason, extras)
+
+
+def _read_reason(choice: Json) -> StopReason | None:
+    """One that has no name of ours is left in the choice, for the client to see."""
+    own = choice.pop("stop_reason", None)  # Briskgate's, or vLLM's: the stop sequence or token
+    if not (given := _take(str, choice, "finish_reason")):
+        return None
+    if given in ("abort", "error"):
+        raise RefusalError(f"it ended the reply with {given}")
+    reason = REASONS.get(given.lower(), "interrupted")
+    if reason == "interrupted" or given == "function_call":
+        choice["finish_reason"] = given
+    elif isinstance(own, str) and own in get_args(StopReason):
+        return REASONS[own]
+    return "stop_sequence" if reason == "end_token" and isinstance(own, str) else reason
+
+
+def _read_parts(parts: list[Any], message: Json) -> tuple[str, str]:
+    """Returns their text and their thought. Other kinds are left in the message, as `parts`."""
+    texts = []
+    thoughts = []
+    for given in parts:
+        part = {"type": "text", "text": given} if isinstance(given, str) else given
+        part = _as(dict, part, "a part") or {}
+        if part.get("type") in ("text", "output_text"):
+            texts.append(_take(str, part, "text") or "")
+        elif part.get("type") == "thinking":  # Mistral's holds parts in turn
+            thinking = part.get("thinking")
+            thoughts.append(
+                _read_parts(thinking if isinstance(thinking, list) else [thinking], {})[0]
+            )
+        elif part.get("type") == "refusal":
+            message["refusal"] = part.get("refusal")
+        elif part:
+            message["parts"] = [*(_as(list, message.get("parts"), "parts") or ()), part]
+    return "".join(texts), "".join(thoughts)
+
+
+def _read_call(given: object) -> Call:
+    fields = _as(dict, given, "a tool call") or {}
+    number = _take(int, fields, "index")
+    id_ = _take(str, fields, "id")
+    function = _take(dict, fields, "function") or {}
+    name = _take(str, function, "name")
+    arguments = function.pop("arguments", None)
+    if isinstance(arguments, dict):
+        arguments = msgspec.json.encode(arguments).decode()
+    if fields.get("type") == "function":
+        del fields["type"]
+    if custom := _as(dict, fields.get("custom"), "custom"):
+        name = _as(str, custom.get("name"), "name")
+    extra = _left_over(fields | {"function": _left_over(function) or None})
+    return Call(number, id_, name, _as(str, arguments, "arguments") or "", extra)
+
+
+def _read_logprobs(given: object) -> Logprobs | None:
+    try:
+        logprobs = msgspec.convert(given, Logprobs) if given else None
+    except (ValueError, OverflowError):
+        raise RefusalError("it sent logprobs that cannot be read") from None
+    return logprobs if logprobs and (logprobs.content or logprobs.tokens) else None
+
+
+def _take(kind: type[Value], fields: Json, name: str) -> Value | None:
+    return _as(kind, fields.pop(name, None), name)
+
+
+def _as(kind: type[Value], value: object, what: str) -> Value | None:
+    if value is None or isinstance(value, kind):
+        return value
+    raise RefusalError(f"it sent {what} of the wrong type")
+
+
+def _left_over(fields: Json) -> Json:
+    return (
+        {name: value for name, value in fields.items() if value is not None} if fields else fields
+    )

@@ -1,12 +1,17 @@
 """Feeds an upstream's chunks to the pipeline."""
 
+from msgspec.structs import replace
+
 from briskgate.gateway.events import CallPiece, TokenLogprobs
-from briskgate.gateway.models.remote import chunks
-from briskgate.gateway.models.remote.attempt import upstream_failure
+from briskgate.gateway.extras import Extras, Json
+from briskgate.gateway.models.remote.chunks import Call, Chunk, Piece
+from briskgate.gateway.models.remote.refusals import RefusalError
 from briskgate.gateway.output.choice import Choice
 from briskgate.gateway.output.pipeline import Pipeline
 
 MAX_CALLS = 128
+MAX_ID_CHARACTERS = 8192  # some hold a signature
+MAX_COUNT = 2**40
 MAX_REPLY_BYTES = 64 * 2**20  # a reply is held whole, for the cache and for history
 OBJECT_BYTES = 64  # counted for each chunk, piece of a call and logprob, beside its text
 
@@ -18,66 +23,87 @@ class Relay:
     """
 
     def __init__(self, pipeline: Pipeline) -> None:
-        self._generation = pipeline.generation
+        self.generation = pipeline.generation
         self._choices = pipeline.choices
-        self._call_numbers = [_CallNumbers() for _ in pipeline.choices]
+        self._call_numbers: dict[int, _CallNumbers] = {}
+        self._last_extras: Extras | None = None
         self._held_bytes = 0
 
     @property
     def is_whole(self) -> bool:
         return all(choice.is_whole for choice in self._choices)
 
-    def on_event(self, data: bytes) -> None:
-        if self._generation.outcome:
+    @property
+    def has_only_one_choice(self) -> bool:
+        """As from an upstream that ignores `n`."""
+        first, *others = self._choices
+        return first.is_whole and not any(choice.has_begun for choice in others)
+
+    def on_chunk(self, chunk: Chunk) -> None:
+        if self.generation.outcome:
             return
-        chunk = chunks.read_chunk(data)
-        for piece in chunk.choices or ():
-            if not 0 <= piece.index < len(self._choices):
-                raise upstream_failure(f"it sent choice {piece.index}, which was not asked for")
-            if not (choice := self._choices[piece.index]).has_ended:
+        for piece in chunk.pieces:
+            if not 0 <= piece.choice < len(self._choices):
+                raise RefusalError(f"it sent choice {piece.choice}, which was not asked for")
+            if not (choice := self._choices[piece.choice]).has_ended:
+                if piece.extras:
+                    self._add_extras(choice, piece.extras, chunk.size)
                 self._advance(choice, piece)
-        if chunk.usage and not self._generation.outcome:
+        if chunk.extra and not chunk.pieces:
+            self._add_extras(self._choices[0], Extras(chunk.extra), chunk.size)
+        if chunk.usage and not self.generation.outcome:
             self._note_usage(chunk.usage)
 
     def finish(self) -> None:
         for choice in self._choices:
             choice.finish()
 
-    def _advance(self, choice: Choice, piece: chunks.Choice) -> None:
-        calls = list(map(self._call_numbers[piece.index].read, piece.calls))
-        text = piece.content
-        logprobs = piece.token_logprobs(choice.length)
-        if choice.has_calls and not choice.length and not calls:
-            text = ""  # a reply's text comes before its calls; this is some server's line break
-        if reason := piece.reason:
-            choice.announce_end(reason)
-        reasoning = piece.reasoning
-        if choice.length or choice.has_calls:
-            reasoning = ""  # likewise, a thought comes before both
-        if text or calls or logprobs or reasoning:
-            self._count_held(reasoning + text, logprobs, calls)
-            usage = self._generation.usage
-            usage.prompt_tokens = usage.prompt_tokens or self._generation.prompt_tokens
-            choice.add(text, logprobs, calls, reasoning=reasoning)
+    def _add_extras(self, choice: Choice, extras: Extras, size: int) -> None:
+        """Most repeat those of the chunk before, and then take no more memory."""
+        last = self._last_extras
+        if last and extras == last:
+            extras = last
+        elif last and extras.chunk == last.chunk:
+            extras = replace(extras, chunk=last.chunk)
+        self._hold(OBJECT_BYTES if extras is last else size)
+        self._last_extras = extras
+        choice.add_extras(extras)
 
-    def _count_held(self, text: str, logprobs: list[TokenLogprobs], calls: list[CallPiece]) -> None:
-        size = OBJECT_BYTES + len(text)
-        for call in calls:
-            size += OBJECT_BYTES + len(call.name or "") + len(call.arguments)
-        for entry in logprobs:
-            size += sum(OBJECT_BYTES + len(each.piece) for each in (entry.chosen, *entry.top))
+    def _advance(self, choice: Choice, piece: Piece) -> None:
+        if piece.reason:
+            choice.announce_end(piece.reason)
+        if not piece.has_output:
+            return
+        text = piece.text
+        if choice.has_calls and not choice.length and text.isspace():
+            text = ""  # some servers put a line break between calls
+        calls = []
+        size = OBJECT_BYTES + len(text) + len(piece.reasoning)
+        if piece.calls:
+            numbers = self._call_numbers.setdefault(piece.choice, _CallNumbers())
+            calls = list(map(numbers.read, piece.calls))
+            size += sum(OBJECT_BYTES + len(f"{each.arguments}{each.extra}") for each in calls)
+        logprobs = piece.logprobs.of_tokens(choice.length) if piece.logprobs else []
+        self._hold(size + sum(map(_size, logprobs)))
+        usage = self.generation.usage
+        usage.prompt_tokens = usage.prompt_tokens or self.generation.prompt_tokens
+        choice.add(text, logprobs, calls, reasoning=piece.reasoning)
+
+    def _hold(self, size: int) -> None:
         self._held_bytes += size
         if self._held_bytes > MAX_REPLY_BYTES:
-            raise upstream_failure(f"its reply is over {MAX_REPLY_BYTES // 2**20} MB")
+            raise RefusalError(f"its reply is over {MAX_REPLY_BYTES // 2**20} MB")
 
-    def _note_usage(self, counts: chunks.Counts) -> None:
-        usage = self._generation.usage
-        usage.prompt_tokens = counts.prompt_tokens or usage.prompt_tokens
-        usage.completion_tokens = counts.completion_tokens or usage.completion_tokens
-        details = counts.prompt_tokens_details
-        usage.cached_tokens = (details.cached_tokens if details else 0) or 0
-        if (details := counts.completion_tokens_details) and details.reasoning_tokens is not None:
-            usage.reasoning_tokens = details.reasoning_tokens
+    def _note_usage(self, given: Json) -> None:
+        usage = self.generation.usage
+        usage.prompt_tokens = _count(given, "prompt_tokens") or usage.prompt_tokens
+        usage.completion_tokens = _count(given, "completion_tokens") or usage.completion_tokens
+        cached = _count(given.get("prompt_tokens_details"), "cached_tokens")
+        usage.cached_tokens = cached or _count(given, "prompt_cache_hit_tokens") or 0  # DeepSeek's
+        reasoning = _count(given.get("completion_tokens_details"), "reasoning_tokens")
+        usage.reasoning_tokens = usage.reasoning_tokens if reasoning is None else reasoning
+        own = ("prompt_tokens", "completion_tokens")
+        usage.extra = {k: _without_nulls(v) for k, v in given.items() if v and k not in own}
 
 
 class _CallNumbers:
@@ -87,14 +113,27 @@ class _CallNumbers:
         self._ids: list[str | None] = []
         self._numbers: dict[int | None, int] = {}  # by the upstream's index
 
-    def read(self, call: chunks.Call) -> CallPiece:
+    def read(self, call: Call) -> CallPiece:
         """Some servers give every call the same index, so a new id starts a call too."""
-        function = call.function or chunks.Function()
-        has_new_id = call.id and function.name and call.id not in self._ids
-        if is_new := call.index not in self._numbers or has_new_id:
-            if not function.name or len(self._ids) == MAX_CALLS:
-                raise upstream_failure("it sent a tool call without a name, or too many")
-            self._numbers[call.index] = len(self._ids)
-            self._ids.append(call.id)
-        name = function.name if is_new else None
-        return CallPiece(self._numbers[call.index], name, function.arguments or "")
+        has_new_id = call.id and call.id not in self._ids
+        if call.number in self._numbers and not (has_new_id and call.name):
+            return CallPiece(self._numbers[call.number], None, call.arguments, None, call.extra)
+        if not call.name or len(self._ids) == MAX_CALLS:
+            raise RefusalError("it sent a tool call without a name, or too many")
+        self._numbers[call.number] = len(self._ids)
+        self._ids.append(call.id)
+        id_ = call.id if has_new_id and len(call.id or "") <= MAX_ID_CHARACTERS else None
+        return CallPiece(len(self._ids) - 1, call.name, call.arguments, id_, call.extra)
+
+
+def _size(entry: TokenLogprobs) -> int:
+    return sum(OBJECT_BYTES + len(each.piece) for each in (entry.chosen, *entry.top))
+
+
+def _count(fields: object, name: str) -> int | None:
+    value = fields.get(name) if isinstance(fields, dict) else None
+    return value if type(value) is int and 0 <= value <= MAX_COUNT else None
+
+
+def _without_nulls(value: object) -> object:
+    return {k: v for k, v in value.items() if v is not None} if isinstance(value, dict) else value

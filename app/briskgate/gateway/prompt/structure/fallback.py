@@ -4,6 +4,7 @@ The wording and its place were chosen on SmolLM2-1.7B, with other questions than
 """
 
 import json
+from collections import Counter
 from itertools import groupby
 from typing import Any
 
@@ -23,6 +24,7 @@ INSTRUCTIONS = """You have access to the following tools:
 To use a tool, reply with only:
 <tool_call>[{{"name": "tool_name", "arguments": {{"argument": "value"}}}}]</tool_call>
 If no tool is needed, answer in plain text. Answer questions of general knowledge yourself."""
+BEFORE_RESULTS = "Let me check."  # for a turn that held nothing but calls
 # Without this, a small model makes the same call again.
 AFTER_RESULTS = "Now answer me in plain text, unless you need a different tool."
 
@@ -42,20 +44,34 @@ def as_plain_messages(messages: list[Json], tools: list[Json]) -> list[Json]:
 
 
 def _spelled(messages: list[Json]) -> list[Json]:
+    """Calls that all have their results are named beside those, and not in the model's own turn.
+    The smallest models would only write that turn again."""
     plain: list[Json] = []
+    caller: Json = {}
     for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
         alike = list(run)
-        plain += [_results(alike)] if are_results else map(_with_calls_spelled, alike)
+        if not are_results:
+            plain += map(_with_calls_spelled, alike)
+            caller = alike[-1]
+            continue
+        calls = caller.get("tool_calls", [])
+        answered = [result.get("tool_call_id") for result in alike]
+        if calls and Counter(answered) == Counter({call["id"] for call in calls}):
+            plain[-1]["content"] = caller["content"] or BEFORE_RESULTS
+            plain.append(_results(alike, calls))
+        else:
+            plain.append(_results(alike, []))
     return plain
 
 
-def _results(messages: list[Json]) -> Json:
-    lines = (
-        f"The tool {each['name']} returned: {each['content']}"
-        if "name" in each
-        else f"The tool returned: {each['content']}"
-        for each in messages
-    )
+def _results(messages: list[Json], calls: list[Json]) -> Json:
+    functions = {call["id"]: call["function"] for call in calls}
+    lines = []
+    for message in messages:
+        tool = f"The tool {message['name']}" if "name" in message else "The tool"
+        if function := functions.get(message.get("tool_call_id")):
+            tool += f", given {json.dumps(function['arguments'], ensure_ascii=False)},"
+        lines.append(f"{tool} returned: {message['content']}")
     return {"role": "user", "content": "\n".join([*lines, "", AFTER_RESULTS])}
 
 

@@ -1,6 +1,7 @@
 """A regex, a list of choices or a grammar that a request brings, as Lark."""
 
 import json
+import re
 
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
@@ -9,6 +10,8 @@ from briskgate.errors import InvalidRequestError, first_line
 from briskgate.gateway.prompt.structure.lark import text
 from briskgate.gateway.request import GivenGrammar
 
+GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
+
 
 def as_lark(grammar: GivenGrammar, param: str) -> str:
     source = json.loads(grammar.source)
@@ -16,7 +19,7 @@ def as_lark(grammar: GivenGrammar, param: str) -> str:
         return f"start: /{regex_to_lark(source)}/"
     if grammar.kind == "choice":
         return f"start: {' | '.join(map(text, source))}"
-    if "::=" not in source:
+    if not GBNF_RULE.search(source):
         return str(source)
     try:
         return gbnf_to_lark(source)

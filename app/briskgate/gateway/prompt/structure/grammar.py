@@ -5,7 +5,12 @@ from typing import NamedTuple
 from briskgate.chat.messages import Tool
 from briskgate.errors import InvalidRequestError
 from briskgate.gateway.prompt.structure.given_grammar import as_lark
-from briskgate.gateway.prompt.structure.json_rules import EntangledSchemaError, JsonRules, Schema
+from briskgate.gateway.prompt.structure.json_rules import (
+    DEFINITIONS,
+    EntangledSchemaError,
+    JsonRules,
+    Schema,
+)
 from briskgate.gateway.prompt.structure.keyword_rules import BareTypes, KeywordRules
 from briskgate.gateway.prompt.structure.lark import Lark
 from briskgate.gateway.prompt.structure.schemas import Patterns, as_rule, prepare
@@ -88,6 +93,8 @@ def _arguments(
     patterns: Patterns = "all" if tool.is_strict else "possible" if must_call else "none"
     schema = prepare(tool.parameters, is_arguments=True, patterns=patterns)
     whole = as_rule(schema, is_lenient=not tool.is_strict)
+    if '"$ref"' not in tool.parameters:  # an id bears only on references
+        schema.pop("$id", None)
     try:
         with lark.all_or_none():
             rule, bare_types = _any_order(lark, schema, syntax.keywords, tool, must_call=must_call)
@@ -101,8 +108,20 @@ def _arguments(
                 param=param,
                 code="invalid_json_schema",
             ) from None
-        rule, bare_types = _any_order(lark, {}, syntax.keywords, tool, must_call=False)
+        rule, bare_types = _loosely(lark, schema, syntax.keywords, tool)
     return _Arguments(rule, f"start: {whole}", bare_types)
+
+
+def _loosely(
+    lark: Lark, schema: Schema, keywords: KeywordSyntax, tool: Tool
+) -> tuple[str, BareTypes]:
+    """Only its list of properties is enforced, or if that is too much, only the syntax."""
+    listing = {k: v for k, v in schema.items() if k in ("properties", "required", *DEFINITIONS)}
+    try:
+        with lark.all_or_none():
+            return _any_order(lark, listing, keywords, tool, must_call=False)
+    except (EntangledSchemaError, RecursionError):
+        return _any_order(lark, {}, keywords, tool, must_call=False)
 
 
 def _any_order(

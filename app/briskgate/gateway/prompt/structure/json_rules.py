@@ -16,9 +16,21 @@ Schema = dict[str, Any]
 MAX_MEMBERS = 64  # a rule's parameter has a bit for each
 MAX_COUNTED_ITEMS = 1000
 DEFINITIONS = ("$defs", "definitions")
-ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment"}
 OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 ARRAY_KEYWORDS = {"type", "items", "minItems", "maxItems"}
+# Any other keyword, such as `title` or a vendor's `x-order`, admits every value.
+CONSTRAINTS = {
+    *OBJECT_KEYWORDS,
+    *ARRAY_KEYWORDS,
+    *("$ref", "$dynamicRef", "$recursiveRef", "const", "enum"),
+    *("allOf", "anyOf", "oneOf", "not", "if", "then", "else"),
+    *("pattern", "format", "minLength", "maxLength"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    *("prefixItems", "additionalItems", "unevaluatedItems", "uniqueItems"),
+    *("contains", "minContains", "maxContains"),
+    *("patternProperties", "unevaluatedProperties", "propertyNames"),
+    *("minProperties", "maxProperties", "dependencies", "dependentRequired", "dependentSchemas"),
+}
 REFERENCE = re.compile(r'"\$ref": "(.*?)"')
 JSON_KEY = r'/"([^"\\\x00-\x1f]|\\["\\nt])*"/'
 
@@ -143,7 +155,7 @@ def essentials(schema: object) -> Schema:
         return {}
     if not isinstance(schema, dict) or "$id" in schema:
         raise EntangledSchemaError
-    return {k: v for k, v in schema.items() if k not in ANNOTATIONS and k not in DEFINITIONS}
+    return {keyword: value for keyword, value in schema.items() if keyword in CONSTRAINTS}
 
 
 def is_plain_object(schema: Schema) -> bool:

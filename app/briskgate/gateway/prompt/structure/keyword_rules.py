@@ -8,7 +8,6 @@ from briskgate.gateway.prompt.structure.json_rules import (
     JsonRules,
     Member,
     Schema,
-    essentials,
     is_plain_object,
 )
 from briskgate.gateway.prompt.structure.lark import Lark, text
@@ -49,7 +48,7 @@ class KeywordRules:
 
     def arguments(self, root: Schema) -> str:
         """Raises EntangledSchemaError for a schema that is more than a list of properties."""
-        schema: Schema = {"properties": {}} | essentials(root)
+        schema: Schema = {"properties": {}} | self._values.resolved(root)
         if not is_plain_object(schema):
             raise EntangledSchemaError
         opening = self._lark.literal(self._syntax.key_opening)

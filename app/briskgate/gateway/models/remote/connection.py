@@ -1,0 +1,128 @@
+"""The HTTP client for one upstream: its address, its secrets, and any proxy on the way."""
+
+import ipaddress
+import os
+import ssl
+import urllib.request
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager, suppress
+from functools import cached_property
+
+import aiohttp
+from yarl import URL
+
+from briskgate.errors import StartupError
+from briskgate.settings import UpstreamEntry
+
+CONNECT_SECONDS = 5
+IDLE_SECONDS = 30
+SHORTEST_SECRET = 8
+PATHS = ("chat/completions", "completions", "models")
+Request = AbstractAsyncContextManager[aiohttp.ClientResponse]
+
+
+class Connection:
+    def __init__(self, entry: UpstreamEntry) -> None:
+        key = _read_key(entry)
+        headers = {name.lower(): value.get_secret_value() for name, value in entry.headers.items()}
+        query = {name: value.get_secret_value() for name, value in entry.query.items()}
+        self._urls = {path: URL(f"{entry.url}/{path}").with_query(query) for path in PATHS}
+        self._proxy = find_proxy(URL(entry.url))
+        is_secure = "https" in (URL(entry.url).scheme, self._proxy and self._proxy.scheme)
+        self._tls = _tls() if is_secure else None
+        self._headers = {
+            "content-type": "application/json",
+            "accept-encoding": "identity",  # one compressed read can expand a thousandfold
+            **({"authorization": f"Bearer {key}"} if key else {}),
+            **headers,
+        }
+        given = (
+            key,
+            *(word for each in (*headers.values(), *query.values()) for word in each.split()),
+        )
+        self._secrets = [each for each in given if each == key or len(each) >= SHORTEST_SECRET]
+
+    def post(self, path: str, body: bytes, headers: Mapping[str, str]) -> Request:
+        return self._request("POST", path, body, {**headers, **self._headers})
+
+    def get(self, path: str) -> Request:
+        return self._request("GET", path, None, self._headers)
+
+    def without_secrets(self, text: str) -> str:
+        for secret in filter(None, self._secrets):
+            text = text.replace(secret, "[key]")
+        return text
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    def _request(
+        self, method: str, path: str, body: bytes | None, headers: Mapping[str, str]
+    ) -> Request:
+        """Headers go with each request: aiohttp would show a session's own to the proxy too."""
+        return self._session.request(
+            method,
+            self._urls[path],
+            data=body,
+            headers=headers,
+            proxy=self._proxy,
+            allow_redirects=False,  # or the secrets would follow
+        )
+
+    @cached_property
+    def _session(self) -> aiohttp.ClientSession:
+        """It needs the running loop."""
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(
+                limit=0, keepalive_timeout=IDLE_SECONDS, ssl=self._tls or True
+            ),
+            timeout=aiohttp.ClientTimeout(connect=CONNECT_SECONDS),  # callers time the rest
+            cookie_jar=aiohttp.DummyCookieJar(),  # tenants would share them
+        )
+
+
+def find_proxy(url: URL) -> URL | None:
+    """From the usual variables. aiohttp would read them again for each request, on a thread."""
+    proxies = urllib.request.getproxies_environment()
+    scheme = url.scheme if url.scheme in proxies else "all"
+    if scheme not in proxies or _is_exempt(url, proxies.get("no", "")):
+        return None
+    given = proxies[scheme].strip()
+    with suppress(ValueError):
+        proxy = URL(given if "://" in given else f"http://{given}")
+        if proxy.scheme in ("http", "https") and proxy.host:
+            return proxy
+    raise StartupError(
+        f"{scheme.upper()}_PROXY should be an http:// or https:// address, as no other kind of "
+        f"proxy is supported. Change it, or add {url.host} to NO_PROXY."
+    )
+
+
+def _is_exempt(url: URL, no_proxy: str) -> bool:
+    host = (url.host or "").lower()
+    for entry in no_proxy.lower().replace(",", " ").split():
+        name = entry.rpartition("://")[2].lstrip("*.").removesuffix(f":{url.port}").strip("[]")
+        if entry == "*" or host == name or host.endswith(f".{name}"):
+            return True
+        with suppress(ValueError):
+            if ipaddress.ip_address(host) in ipaddress.ip_network(name, strict=False):
+                return True
+    return False
+
+
+def _tls() -> ssl.SSLContext:
+    import httpx  # which knows certifi's authorities, and SSL_CERT_FILE and SSL_CERT_DIR
+
+    try:
+        return httpx.create_ssl_context()
+    except OSError as error:
+        raise StartupError(f"Cannot read the certificates of SSL_CERT_FILE: {error}") from None
+
+
+def _read_key(entry: UpstreamEntry) -> str:
+    if not entry.api_key_env:
+        return ""
+    key = os.environ.get(entry.api_key_env, "").strip()
+    if not (key and key.isascii() and key.isprintable()):
+        raise StartupError(f"The variable {entry.api_key_env} should hold the key for {entry.url}.")
+    return key

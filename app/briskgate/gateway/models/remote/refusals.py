@@ -1,0 +1,103 @@
+"""Reads an upstream's error, whichever of the usual shapes it has."""
+
+import contextlib
+import time
+from collections.abc import Mapping
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+import pydantic_core
+
+LONGEST_REST_SECONDS = 600
+REQUEST_FAULTS = (400, 413, 422)
+UPSTREAM_FAULTS = (401, 402, 407, 408, 502, 503, 504, 529)
+
+
+class RefusalError(Exception):
+    """One attempt's failure. It is not for a client, since it may quote the upstream's key."""
+
+    def __init__(
+        self,
+        cause: str,
+        *,
+        status: int | None = None,
+        message: str = "",
+        code: str | None = None,
+        param: str | None = None,
+    ) -> None:
+        """`cause` is safe to log. `status` is None if the upstream did not answer in words."""
+        super().__init__(cause)
+        self.status = status
+        self.message = message
+        self.code = code
+        self.param = param
+        self.is_final = False  # the upstream said that asking again is no use
+        self.rest_seconds: float | None = None
+
+    @property
+    def is_requests_fault(self) -> bool:
+        """OpenAI answers 429 to a request that is larger than the whole limit."""
+        is_too_large = self.status == 429 and self.message.startswith("Request too large")
+        return self.status in REQUEST_FAULTS or is_too_large
+
+    @property
+    def may_be_requests_fault(self) -> bool:
+        """As a 500 from a chat template is, or a 403 from moderation."""
+        return (
+            self.status is not None
+            and self.status >= 400
+            and self.status not in (429, *UPSTREAM_FAULTS)
+        )
+
+
+def read_status(status: int, headers: Mapping[str, str], body: bytes) -> RefusalError:
+    try:
+        error = pydantic_core.from_json(body)
+    except ValueError:
+        error = body.decode(errors="replace")
+    refusal = _read(error, status, f"status {status}")
+    refusal.is_final = headers.get("x-should-retry") == "false"
+    if status in (429, 503) and not refusal.is_requests_fault:
+        seconds = _retry_after(headers.get("retry-after", ""))
+        if seconds is not None or status == 429:
+            refusal.rest_seconds = min(1 if seconds is None else seconds, LONGEST_REST_SECONDS)
+    return refusal
+
+
+def read_error_event(event: dict[str, Any]) -> RefusalError:
+    """vLLM, SGLang, llama.cpp and OpenRouter give the status as its code."""
+    error = event["error"] if isinstance(event.get("error"), dict) else event
+    numbers = (error.get(name) for name in ("code", "status", "status_code"))
+    stated = (int(each) for each in map(str, numbers) if len(each) == 3 and each.isdecimal())
+    usual = 400 if error.get("type") in ("invalid_request_error", "BadRequestError") else 500
+    status = next((each for each in stated if 400 <= each < 600), usual)
+    refusal = _read(event, status, f"an error event of status {status}")
+    refusal.rest_seconds = 1 if status == 429 and not refusal.is_requests_fault else None
+    return refusal
+
+
+def _read(body: Any, status: int, cause: str) -> RefusalError:
+    body = body[0] if isinstance(body, list) and body else body  # as Gemini has it
+    error = body.get("error") or body if isinstance(body, dict) else body
+    fields = error if isinstance(error, dict) else {"message": error}
+    message = str(fields.get("message") or fields.get("detail") or "")
+    labels = (fields.get("code"), fields.get("type"), fields.get("status"))
+    code = next((each for each in labels if isinstance(each, str) and not each.isdecimal()), None)
+    if code == "exceed_context_size_error" or "maximum context length" in message:
+        code = "context_length_exceeded"  # the one code that clients act on
+    param = fields.get("param")
+    return RefusalError(
+        cause,
+        status=status,
+        message=message,
+        code=code and code[:100],
+        param=param[:200] if isinstance(param, str) else None,
+    )
+
+
+def _retry_after(value: str) -> float | None:
+    with contextlib.suppress(ValueError):
+        return max(0.0, float(value))
+    with contextlib.suppress(ValueError):
+        return max(0.0, parsedate_to_datetime(value).timestamp() - time.time())
+    return None
