@@ -59,7 +59,7 @@ async def _measure(hedge_after_ms: int | str | None) -> bool:
     return len(first_tokens) == REQUESTS
 
 
-def _through_gateway(model: dict[str, object]) -> list[float]:
+def _through_gateway(model: object) -> list[float]:
     with tempfile.TemporaryDirectory() as folder:
         config = Path(folder, "stalls.yaml")
         config.write_text(json.dumps({"models": [model]}))

@@ -94,6 +94,8 @@ def test_a_last_message_is_continued_and_stored_as_one(serve, tmp_path):
     )
     assert response.output_text == "two"
     assert text(server.chat("", messages=messages, add_generation_prompt=False)) == "two"
+    held = server.chat("", messages=messages, continue_final_message=True, guided_regex="a")
+    assert (held.status_code, held.json()["error"]["param"]) == (400, "continue_final_message")
 
 
 def test_a_models_defaults_lie_under_the_requests(serve_scripted):

@@ -49,6 +49,7 @@ def test_a_thought_is_split_from_the_answer_and_counted(server):
     assert answer(server, SCRIPT) == ("Hm. So", "Yes. No.")
     assert answer(server, SCRIPT, **OPENS) == ("Hm. So", "Yes. No.")
     assert answer(server, " <think>a </thin b</think>c") == ("a </thin b", "c")  # spelled out
+    assert answer(server, "<t>a</t>\n\n  pass") == ("a", "  pass")
     assert answer(server, "<thin air <think>") == ("", "<thin air <think>")
     assert answer(server, SCRIPT, max_tokens=4) == ("Hm", "")
     reply = server.chat(SCRIPT, logprobs=True).json()

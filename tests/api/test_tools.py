@@ -127,8 +127,8 @@ def test_calls_and_results_reach_the_model_alike_resent_or_stored(server):
     resent = server.chat("", messages=[*user(f"So {TWO}"), called, *results, *user("<recite>")])
     stored = server.chat("", messages=[*results, *user("<recite>")], conversation="c")
     arguments = called["tool_calls"][0]["function"]["arguments"]
-    first = f"The tool get, given {arguments}, returned: r0<|end|>"
-    second = "The tool get_time, given {}, returned: r1<|end|>"
+    first = f"Your call get({arguments}) returned: r0<|end|>"
+    second = "Your call get_time({}) returned: r1<|end|>"
     assert text(resent) == text(stored) == f"So {TWO}|So |{first}\n{second}{NOW}|"
     kinds = [item.type for item in server.sdk.conversations.items.list("c", order="asc")]
     assert kinds[1:6] == ["message", *["function_call"] * 2, *["function_call_output"] * 2]

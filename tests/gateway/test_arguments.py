@@ -158,3 +158,20 @@ def test_whatever_the_grammar_allows_is_read_as_valid_arguments(tmp_path, templa
     for arguments in found:
         jsonschema.validate(arguments, MIXED)
     assert len({tuple(arguments) for arguments in found}) > 10
+
+
+@pytest.mark.parametrize("extra", [{"nullable": True}, {"x-order": 1}, {"$id": "urn:weather"}])
+def test_a_keyword_that_limits_nothing_changes_nothing(tmp_path, extra):
+    model = Model(tmp_path, TAGGED, WEATHER | extra)
+    assert model.read('{"days": 3, "unit": "C", "city": "Oslo"}')
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [{"$ref": "#/$defs/w", "$defs": {"w": WEATHER}}, WEATHER | {"minProperties": 1}],
+    ids=["reference", "more than a list"],
+)
+def test_keyword_arguments_keep_their_types_and_what_is_required(tmp_path, schema):
+    model = Model(tmp_path, PYTHONIC, schema)
+    assert model.read('days=3, city="Oslo"') == {"days": 3, "city": "Oslo"}
+    assert model.read("days=3") is None

@@ -1,12 +1,16 @@
 """Chats of every shape, through templates that are fussy in the ways that published ones are."""
 
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from briskgate.chat.messages import Chat, Message, Text, Thought
 from briskgate.gateway.output.reasoning import ThoughtParser
+from briskgate.gateway.prompt.jinja import JinjaTemplate
 from briskgate.gateway.prompt.model_text import read_text_files
+from briskgate.gateway.prompt.roles import Roles
 from briskgate.gateway.prompt.thoughts import ThoughtSyntax
 from briskgate.protocol import Source
 from tests.support.tokenizers import TEMPLATE, write_byte_level
@@ -100,6 +104,28 @@ def test_effort_becomes_the_nearest_level_that_the_template_takes(tmp_path):
     assert [thoughts.budget_for(effort) for effort in ("none", "low")] == [0, None]
 
 
+def test_a_level_that_a_template_would_take_for_its_highest_is_not_sent(tmp_path):
+    source = f"<think>{{{{ 'High' if reasoning_effort == 'high' else 'Max' }}}}{TEMPLATE}"
+    thoughts = load(tmp_path, source)[1].thoughts
+    sent = [thoughts.variables_for(effort)["reasoning_effort"] for effort in ("low", "max")]
+    assert sent == ["high", "max"]
+
+
+def test_a_template_that_takes_one_bare_call_at_a_time_loses_nothing():
+    source = (
+        "{% for m in messages %}{% if m.tool_calls %}"
+        f"{{% if m.tool_calls | length > 1 %}}{REFUSE}{{% endif %}}{{{{ m.tool_calls[0].id }}}}"
+        "{% else %}{{ m.content }}{% endif %}|{% endfor %}"
+    )
+    template = JinjaTemplate(source, {}, "a test")
+    messages = [
+        {"role": "user", "content": "Q"},
+        {"role": "assistant", "content": "So", "tool_calls": [{"id": "a"}, {"id": "b"}]},
+        *({"role": "tool", "content": id_.upper(), "tool_call_id": id_} for id_ in "ab"),
+    ]
+    assert template.try_out(Roles.learn(template).arrange(messages)) == "Q|So|a|A|b|B|"
+
+
 @given(
     st.lists(st.sampled_from(["<think>", "</think>", "<", "</th", " ", "\n", "a"]), max_size=12),
     st.sampled_from(["possible", "open"]),
@@ -115,5 +141,5 @@ def test_a_thought_is_split_alike_however_it_arrives(fragments, start):
     if start == "open" or reply.lstrip().startswith("<think>"):
         rest = reply if start == "open" else reply.lstrip().removeprefix("<think>")
         thought, _, text = rest.partition("</think>")
-        expected = (thought.strip(), text.lstrip())
+        expected = (thought.strip(), re.sub(r"^(\s*\n| *)", "", text) if text.strip() else "")
     assert parse([reply]) == parse(reply) == expected

@@ -24,6 +24,7 @@ class BuiltIn(NamedTuple):
     defaults: Json  # for that field
 
 
+MAX_NAMESPACE_TEXT = 2000  # characters, since each member repeats it
 BUILT_IN: dict[ToolKind, BuiltIn] = {
     "local_shell": BuiltIn(
         "Run a program. `command` is its name and then its arguments.",
@@ -108,7 +109,12 @@ class Namespace(Schema):
 
     def to_tools(self) -> list[Tool]:
         return [
-            replace(tool, name=qualified(self.name, tool.name), namespace=self.name)
+            replace(
+                tool,
+                name=qualified(self.name, tool.name),
+                namespace=self.name,
+                description=f"{self.description[:MAX_NAMESPACE_TEXT]}\n\n{tool.description}".strip(),
+            )
             for member in self.tools
             for tool in member.to_tools()
         ]

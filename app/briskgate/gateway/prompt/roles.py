@@ -19,6 +19,8 @@ class Roles(NamedTuple):
     repeats: bool
     assistant_first: bool
     user_after_result: bool
+    text_with_call: bool
+    calls_together: bool
 
     @classmethod
     def learn(cls, template: JinjaTemplate) -> Self:
@@ -27,6 +29,11 @@ class Roles(NamedTuple):
             text = template.try_out(messages)
             return all(message["content"] in text for message in messages)
 
+        call = _probe("call", "")
+        asked = _probe("user", "probe_question")
+        with_text = template.try_out([asked, call | {"content": "probe_text"}])
+        with_two = template.try_out([asked, call | {"tool_calls": call["tool_calls"] * 2}])
+        takes_calls = takes("user call tool")
         return cls(
             system_first=takes("system user"),
             system_twice=takes("system system user"),
@@ -35,7 +42,9 @@ class Roles(NamedTuple):
             system_without_question=takes("system user assistant"),
             repeats=takes("user user assistant assistant user"),
             assistant_first=takes("assistant user") and takes("system assistant user"),
-            user_after_result=takes("user call tool user") or not takes("user call tool"),
+            user_after_result=takes("user call tool user") or not takes_calls,
+            text_with_call="probe_text" in with_text or not takes_calls,
+            calls_together=bool(with_two) or not takes_calls,
         )
 
     def arrange(self, messages: list[Json]) -> list[Json]:
@@ -58,6 +67,10 @@ class Roles(NamedTuple):
             turns.insert(0, {"role": "user", "content": FILLER})
         if not self.repeats:
             turns = _without_repeats(turns)
+        if not self.calls_together:
+            turns = _with_one_call_each(turns)
+        if self.repeats and not self.text_with_call:
+            turns = [part for turn in turns for part in _text_then_calls(turn)]
         return system + (turns if self.user_after_result else _with_results_answered(turns))
 
     def _takes_system_before(self, turns: list[Json]) -> bool:
@@ -102,3 +115,28 @@ def _with_results_answered(messages: list[Json]) -> list[Json]:
             answered.append({"role": "assistant", "content": FILLER})
         answered.append(message)
     return answered
+
+
+def _with_one_call_each(messages: list[Json]) -> list[Json]:
+    """Each call gets a turn of its own, just before its result."""
+    spread: list[Json] = []
+    waiting: dict[str, Json] = {}  # turns by the id of their call
+    for message in messages:
+        if message["role"] != "tool":
+            spread += waiting.values()
+            waiting = {}
+        elif turn := waiting.pop(message.get("tool_call_id", ""), None):
+            spread.append(turn)
+        if len(calls := message.get("tool_calls", [])) > 1:
+            bare = {"role": "assistant", "content": ""}
+            for at, call in enumerate(calls):
+                waiting[call["id"]] = (bare if at else message) | {"tool_calls": [call]}
+        else:
+            spread.append(message)
+    return spread + list(waiting.values())
+
+
+def _text_then_calls(message: Json) -> list[Json]:
+    if not (message["content"] and message.get("tool_calls")):
+        return [message]
+    return [{"role": "assistant", "content": message["content"]}, message | {"content": ""}]

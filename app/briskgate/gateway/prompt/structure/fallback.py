@@ -26,7 +26,7 @@ To use a tool, reply with only:
 If no tool is needed, answer in plain text. Answer questions of general knowledge yourself."""
 BEFORE_RESULTS = "Let me check."  # for a turn that held nothing but calls
 # Without this, a small model makes the same call again.
-AFTER_RESULTS = "Now answer me in plain text, unless you need a different tool."
+AFTER_RESULTS = "Use that result to answer me in plain text, unless you need a different tool."
 
 
 def as_plain_messages(messages: list[Json], tools: list[Json]) -> list[Json]:
@@ -70,7 +70,8 @@ def _results(messages: list[Json], calls: list[Json]) -> Json:
     for message in messages:
         tool = f"The tool {message['name']}" if "name" in message else "The tool"
         if function := functions.get(message.get("tool_call_id")):
-            tool += f", given {json.dumps(function['arguments'], ensure_ascii=False)},"
+            arguments = json.dumps(function["arguments"], ensure_ascii=False)
+            tool = f"Your call {function['name']}({arguments})"
         lines.append(f"{tool} returned: {message['content']}")
     return {"role": "user", "content": "\n".join([*lines, "", AFTER_RESULTS])}
 

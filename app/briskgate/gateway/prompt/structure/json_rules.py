@@ -73,7 +73,11 @@ class JsonRules:
     def resolved(self, given: object) -> Schema:
         """What a schema that is only a reference stands for."""
         schema = essentials(given)
-        return essentials(self._target(schema["$ref"])) if schema.keys() == {"$ref"} else schema
+        is_reference = "$ref" in schema and schema.keys() <= {"$ref", "type"}
+        if not is_reference:
+            return schema
+        target = self._target(schema.pop("$ref"))
+        return essentials(target) | schema
 
     def in_any_order(self, members: list[Member], joiner: str, other: str = "") -> str:
         """`other` is a member that may come any number of times."""
