@@ -25,7 +25,7 @@ class _Reader:
         for event in events:
             if event == b"data: [DONE]":
                 self.is_whole = True
-            else:
+            elif event.startswith(b"data: "):
                 for choice in msgspec.json.decode(event[6:]).get("choices", ()):
                     self.text += choice["delta"].get("content") or ""
 

@@ -5,6 +5,7 @@ import json
 import random
 import re
 import tempfile
+from contextlib import closing, suppress
 from pathlib import Path
 
 from benchmarks.servers import serve
@@ -25,6 +26,11 @@ class StallingUpstreams:
         self._random = random.Random(0)
 
     async def answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        # A hedge that loses may be closed before it has sent its request.
+        with closing(writer), suppress(asyncio.IncompleteReadError, ConnectionError):
+            await self._answer(reader, writer)
+
+    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         head = await reader.readuntil(b"\r\n\r\n")
         writer.write(b"HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n")
         if length := re.search(rb"(?i)content-length: (\d+)", head):
@@ -34,7 +40,6 @@ class StallingUpstreams:
             await asyncio.sleep(stall + self._random.uniform(*USUAL_SECONDS))
             if not writer.is_closing():
                 writer.write(f"data: {json.dumps(REPLY)}\n\ndata: [DONE]\n\n".encode())
-        writer.close()
 
 
 async def run() -> bool:

@@ -1,11 +1,13 @@
 """The page, in headless Chromium."""
 
 import re
+from contextlib import closing
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from benchmarks.programs import nginx
+from tests.support.fake_upstream import FakeUpstream, after
 from tests.support.programs import require_program
 from tests.support.scripted import write_model
 from tests.support.server import bearer
@@ -67,6 +69,15 @@ def test_a_chat_with_its_figures(visit, replica):
     assert ask(page, "<recite>")[0] == "S|Hello there|Hello there|"
     page.get_by_role("button", name="New chat").click()
     assert ask(page, "Hello there")[1]["cache"] == "HIT"
+
+
+def test_it_waits_while_an_upstream_thinks(visit, serve, tmp_path):
+    with closing(FakeUpstream()) as upstream:
+        config = tmp_path / "slow.yaml"
+        config.write_text(f"models: [{{model: slow, upstreams: ['{upstream.url}']}}]")
+        page = visit(serve("--config", config))
+        upstream.cues = [(200, {}, after(1.5))]
+        assert ask(page, "Hello")[0] == "late"
 
 
 def test_text_is_never_html(visit, scripted_server):

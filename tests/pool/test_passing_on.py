@@ -1,6 +1,7 @@
 """A request reaches its upstream as it was written, and the reply comes back whole."""
 
 import json
+import time
 
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
@@ -218,6 +219,17 @@ def test_a_client_gets_headers_and_comments_while_the_upstream_thinks(server, up
         ) as reply:
             first, *rest = filter(None, reply.iter_lines())
         assert (reply.status_code, first, ending in rest[-1]) == (200, ": keep-alive", True)
+
+
+def test_a_stream_that_flows_gets_no_comments(server, upstream):
+    def flowing():
+        for _ in range(8):
+            yield event(chunk("a"))
+            time.sleep(0.2)
+        yield event(chunk("", "stop"))
+
+    upstream.cues = [(200, {}, flowing())]
+    assert "keep-alive" not in server.chat("hi", stream=True).text.partition('"a"')[2]
 
 
 UNKNOWN = [

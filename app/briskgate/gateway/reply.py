@@ -47,6 +47,7 @@ class Reply:
         self._meter = meter
         self._nonce = secrets.token_hex(12)
         self._has_token = False
+        self._has_spoken_since_tick = False
         self._ended_at: int | None = None
         self._changed = asyncio.Event()
         self._ticker: asyncio.TimerHandle | None = None
@@ -128,6 +129,7 @@ class Reply:
         if is_visible or not self._has_token:
             self._changed.set()
         self._has_token = True
+        self._has_spoken_since_tick |= is_visible
 
     def on_end(self, outcome: Outcome) -> None:
         """It is measured and charged now and not when it is closed, since a client may read slowly.
@@ -150,8 +152,9 @@ class Reply:
         """Wakes the reader, to show its client a sign of life. The first sign gives up the chance
         of an error status, so it waits longer if no upstream has taken the request."""
         is_due = self._generation.is_admitted or count * FIRST_TICK_SECONDS >= UNTAKEN_SECONDS
-        if is_due:
+        if is_due and not self._has_spoken_since_tick:
             self._changed.set()
+        self._has_spoken_since_tick = False
         seconds = TICK_SECONDS if is_due else FIRST_TICK_SECONDS
         self._ticker = asyncio.get_running_loop().call_later(seconds, self._tick, count + 1)
 

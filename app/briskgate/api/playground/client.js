@@ -18,6 +18,7 @@ export async function* chunks(response) {
     const events = (unfinished + read.value).split("\n\n");
     unfinished = events.pop();
     for (const event of events) {
+      if (event.startsWith(":")) continue; // a comment, which keeps the connection alive
       const data = event.slice("data: ".length);
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
