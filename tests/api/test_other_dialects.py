@@ -23,6 +23,7 @@ SCHEMA = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]
         ({"structured_outputs": {"choice": ["yes", "none"]}}, "none"),
         ({"grammar": 'root ::= "n" vowel\nvowel ::= [ao]'}, "no"),
         ({"guided_grammar": 'start: "n" VOWEL\nVOWEL: /[ao]/'}, "no"),
+        ({"grammar": 'root ::= start\nstart ::= "start"'}, "start"),
         ({"structured_outputs": {"grammar": 'root ::= "maybe"'}}, "maybe"),
         ({"grammar": "", "guided_json": None}, "no way"),
     ],

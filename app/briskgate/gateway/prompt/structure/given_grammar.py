@@ -11,6 +11,8 @@ from briskgate.gateway.prompt.structure.lark import text
 from briskgate.gateway.request import GivenGrammar
 
 GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
+# A string, a class of characters, a comment or a name. An unclosed one matches, to stay linear.
+GBNF_WORD = re.compile(r'"(?:[^"\\]|\\.)*+"?|\[(?:[^]\\]|\\.)*+]?|#.*|[\w-]+')
 
 
 def as_lark(grammar: GivenGrammar, param: str) -> str:
@@ -22,8 +24,13 @@ def as_lark(grammar: GivenGrammar, param: str) -> str:
     if not GBNF_RULE.search(source):
         return str(source)
     try:
-        return gbnf_to_lark(source)
+        return gbnf_to_lark(GBNF_WORD.sub(_without_start, source))
     except Exception as error:  # the converter raises plain exceptions
         raise InvalidRequestError(
             f"{param}: the grammar is not valid GBNF: {first_line(error)}", param=param
         ) from None
+
+
+def _without_start(word: re.Match[str]) -> str:
+    """The converter gives this name to the root, and refuses a rule that already has it."""
+    return "given-start" if word[0] == "start" else word[0]
