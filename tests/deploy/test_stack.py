@@ -61,7 +61,9 @@ async def send_traffic(url):
         }
         started = time.perf_counter()
         async with http.stream("POST", CHAT, json=body) as response:
-            return min([time.perf_counter() - started async for _ in response.aiter_raw()])
+            # A keep-alive comment may come before the first token.
+            events = (line async for line in response.aiter_lines() if line.startswith("data:"))
+            return min([time.perf_counter() - started async for _ in events])
 
     async with httpx.AsyncClient(base_url=url, timeout=120, trust_env=False) as http:
         tiny = {"model": "tiny", "messages": user("hello " * 9), "min_tokens": 4, "max_tokens": 4}
