@@ -103,6 +103,11 @@ class Chat(msgspec.Struct, frozen=True):
         system = list(takewhile(lambda message: message.role == "system", messages))
         return cls(messages[len(system) :], system, list(tools))
 
+    @property
+    def open_message(self) -> Message | None:
+        """The last message, if the reply is to continue it."""
+        return self.messages[-1] if self.messages and self.messages[-1].is_open else None
+
 
 def join_pieces(messages: Iterable[Message]) -> list[Message]:
     """Makes one message of all that the assistant said at once, as a chat template wants.

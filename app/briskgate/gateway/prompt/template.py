@@ -54,8 +54,7 @@ class ChatTemplate:
 
     def render(self, chat: Chat) -> str:
         """For Tokenizer.encode: the only control tokens left in it are the template's own."""
-        last = chat.messages[-1] if chat.messages else None
-        if not (last and last.is_open):
+        if not (last := chat.open_message):
             return self._render(chat)
         syntax = self.thoughts.syntax
         if syntax and (thought := self._unfinished_thought(last)) is not None:
@@ -74,18 +73,16 @@ class ChatTemplate:
 
     def thought_start(self, chat: Chat, prompt_end: str) -> ThoughtStart | None:
         """Where the reply stands, given the end of its prompt. None if it can hold no thought."""
-        if not (syntax := self.thoughts.syntax):
+        if not (syntax := self.thoughts.syntax) or self.continues_answer(chat):
             return None
-        if chat.messages and (last := chat.messages[-1]).is_open:
-            if (thought := self._unfinished_thought(last)) is not None:
-                return "begun" if thought else "open"
-            if last.content.strip():
-                return None
+        last = chat.open_message
+        if last and (thought := self._unfinished_thought(last)) is not None:
+            return "begun" if thought else "open"
         return syntax.start_after(prompt_end)
 
     def continues_answer(self, chat: Chat) -> bool:
-        last = chat.messages[-1] if chat.messages else None
-        if not (last and last.is_open and last.content.strip()):
+        last = chat.open_message
+        if not (last and last.content.strip()):
             return False
         return self._unfinished_thought(last) is None
 

@@ -59,7 +59,7 @@ def _translated(request: Request) -> Json:
 
 
 def _ending(chat: Chat) -> Json:
-    if chat.messages and chat.messages[-1].is_open:
+    if chat.open_message:
         return {"continue_final_message": True, "add_generation_prompt": False}
     return {} if chat.opens_reply else {"add_generation_prompt": False}
 
