@@ -13,7 +13,7 @@ from grafana.queries import WINDOW, increase, or_zero, percentiles, quantile, ra
 
 PATH = Path(__file__).parent / "dashboards/briskgate.json"
 FIRST_TOKEN, WHOLE = "time_to_first_token_seconds", "e2e_request_latency_seconds"
-GENERATED = 'cache!="hit"'  # or many quick hits would hide the slow misses
+GENERATED = 'cache!~"hit|semantic"'  # or many quick hits would hide the slow misses
 TARGET = series("p95_target_seconds")
 Row = list[Builder[models.Panel]]
 
@@ -79,7 +79,8 @@ def latency() -> Row:
         graph(
             "First token p95 by cache result",
             "s",
-            "shared joined an identical request in flight; bypass did not read the cache.",
+            "semantic hit a reworded question; shared joined an identical request in flight; "
+            "bypass did not read the cache.",
             {"{{cache}}": quantile(0.95, FIRST_TOKEN, by="cache")},
         ),
         graph(
@@ -106,7 +107,7 @@ def stages() -> Row:
             "Stages before the first token, p95",
             "s",
             "queue: add workers or replicas. prefill: shorten prompts, or keep their start. "
-            "store: look at Redis. load: a lazy model was loaded.",
+            "store: look at Redis. match: the semantic cache. load: a lazy model was loaded.",
             {"{{stage}}": quantile(0.95, "request_stage_seconds", early, by="stage")},
         ),
         graph(
@@ -148,6 +149,32 @@ def caches() -> Row:
             "short",
             "The context cache. A block that is corrupt or failed is computed again.",
             {"{{event}}": or_zero(rate("context_cache_blocks_total", by="event"))},
+        ),
+    ]
+
+
+def retrieval() -> Row:
+    return [
+        graph(
+            "Embeddings and reranking, p95",
+            "s",
+            "From a parsed request to its vectors or scores, bulk jobs included.",
+            {"{{model}}": or_zero(f"{quantile(0.95, 'pooling_latency_seconds', by='model')} >= 0")},
+        ),
+        graph(
+            "Texts/s",
+            "short",
+            "Embedded or ranked by a model, or found in the cache of vectors.",
+            {"{{source}}": rate("pooled_texts_total", by="source")},
+            stacked=True,
+        ),
+        graph(
+            "Semantic cache",
+            "reqps",
+            "distant had no question as near as the threshold, and guarded had one that was ruled "
+            "out. encoder_failed includes an encoder that was slow.",
+            {"{{outcome}}": rate("semantic_cache_lookups_total", by="outcome")},
+            stacked=True,
         ),
     ]
 
@@ -306,7 +333,7 @@ def render() -> str:
         .tooltip(models.DashboardCursorSync.CROSSHAIR)
         .with_variable(model)
     )
-    for row in (latency, stages, caches, workers, drafts, errors):
+    for row in (latency, stages, caches, retrieval, workers, drafts, errors):
         board.with_row(dashboard.Row(row.__name__.capitalize()))
         for panel in row():
             board.with_panel(panel)

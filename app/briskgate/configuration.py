@@ -18,6 +18,10 @@ class Configuration(NamedTuple):
     settings: Settings
     models: list[ModelEntry]
 
+    @property
+    def matches_by_meaning(self) -> bool:
+        return any(each.cache_matching == "semantic" for each in self.models)
+
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
@@ -77,6 +81,8 @@ def configure(flags: dict[str, Any]) -> Configuration:
             )
     models = [with_shared_options(each) for each in entries]
     for each in models:
+        if each.cache_matching == "semantic" and not settings.response_cache_mb:
+            raise StartupError("--cache-matching semantic needs a --response-cache-mb above 0.")
         if each.draft_model and not each.speculation:
             raise StartupError(
                 f"{each.served_name} has a draft model, and speculation is off. Remove one of them."

@@ -9,6 +9,8 @@ from msgspec.structs import replace
 _LENGTH = struct.Struct("<I")
 
 DraftSource = Literal["context", "replies", "prediction", "model"]
+# A model of the last two kinds is a pooling model: it reads a whole text, and gives one result.
+Task = Literal["generate", "embed", "rerank"]
 
 
 class Sampling(msgspec.Struct, frozen=True, kw_only=True):
@@ -49,6 +51,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     kv_bytes: int  # for each worker
     weight_bytes: int  # an estimate, for one copy
     reason: str
+    task: Task = "generate"
     step_tokens: int | None = None  # in place of the load's
     draft: "Load | None" = None  # of its draft model, with a source and a plan
 
@@ -74,6 +77,7 @@ class Load(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     cache_dir: str
     revision: str | None = None
     adapter: str | None = None
+    task: Task | None = None  # by default, what the model's files say
     device: str = "auto"
     dtype: str = "auto"
     quantization: str = "auto"
@@ -117,6 +121,13 @@ class Thinking(msgspec.Struct, frozen=True, kw_only=True):
     due: float | None = None  # the reply's deadline, by perf_counter
 
 
+class Texts(msgspec.Struct, frozen=True):
+    """For a pooling model, whose prompt is several texts end to end."""
+
+    lengths: list[int]
+    types: list[int] = []  # of each token, if some belong to the second text of a pair
+
+
 class Generate(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     id: int
     prompt: list[int]
@@ -135,6 +146,7 @@ class Generate(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     start_by: float | None = None  # by perf_counter, which all processes share
     prediction: list[int] = []
     may_index: bool = False  # its reply may be kept, to guess the scope's later ones
+    texts: Texts | None = None  # then the reply is one Token, which has their results
 
 
 class Sibling(msgspec.Struct, frozen=True, tag=True):
@@ -172,6 +184,14 @@ class Profile(msgspec.Struct, frozen=True, tag=True):
     stacks: list[tuple[list[str], float]]  # frames from the outermost in, and seconds
 
 
+class PoolingFacts(msgspec.Struct, frozen=True, kw_only=True):
+    dimensions: int  # of a text's result
+    is_normalized: bool
+    prefix: str  # that goes before each text
+    lowercases: bool
+    step_tokens: int
+
+
 class ModelFacts(msgspec.Struct, frozen=True, kw_only=True):
     """What a runner loaded, read from the loaded arrays."""
 
@@ -194,6 +214,7 @@ class ModelFacts(msgspec.Struct, frozen=True, kw_only=True):
     kv_bytes: int
     draft_model: str | None = None
     draft: "ModelFacts | None" = None
+    pooling: PoolingFacts | None = None
 
 
 class Planned(msgspec.Struct, frozen=True, tag=True):
@@ -228,6 +249,7 @@ class Token(msgspec.Struct, frozen=True, array_like=True):
     is_closing: bool  # it completes the grammar
     is_predicted: bool = False  # the request's prediction had it in this place
     is_hurried: bool = False  # the deadline has closed its sequence's thought
+    pooled: bytes = b""  # float32 [texts, dimensions]
 
 
 class Scores(msgspec.Struct, frozen=True, array_like=True):

@@ -5,7 +5,7 @@ groups:
       - record: job_model:briskgate_time_to_first_token_seconds:p95_5m
         expr: >-
           histogram_quantile(0.95, sum by (job, model, le)
-          (rate(briskgate_time_to_first_token_seconds_bucket{cache!="hit"}[5m])))
+          (rate(briskgate_time_to_first_token_seconds_bucket{cache!~"hit|semantic"}[5m])))
       - record: job_model:briskgate_inter_token_latency_seconds:p95_5m
         expr: >-
           histogram_quantile(0.95, sum by (job, model, le)
@@ -13,7 +13,7 @@ groups:
       - record: job_model:briskgate_e2e_request_latency_seconds:p95_5m
         expr: >-
           histogram_quantile(0.95, sum by (job, model, le)
-          (rate(briskgate_e2e_request_latency_seconds_bucket{cache!="hit"}[5m])))
+          (rate(briskgate_e2e_request_latency_seconds_bucket{cache!~"hit|semantic"}[5m])))
       - record: job:briskgate_requests_failed:ratio_5m
         expr: >-
           sum by (job) (rate(briskgate_requests_total{outcome="failed"}[5m]))

@@ -43,6 +43,12 @@ class ManualBackend(Backend):
         for pipeline in self.pipelines:
             pipeline.fail(RuntimeError("The test left a reply running."))
 
+    async def embed(self, request, places, job):
+        raise NotImplementedError
+
+    async def rerank(self, request, job):
+        raise NotImplementedError
+
     def status(self):
         return Status()
 

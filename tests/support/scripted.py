@@ -120,6 +120,10 @@ class ScriptedRunner:
 
 
 def _plan(load):
+    if not Path(load.model, "generation_config.json").exists():  # a real encoder, served beside it
+        from briskgate.runners.loader import plan_model
+
+        return plan_model(load)
     form = {"runner": "cpu", "dtype": "none", "quantization": "none", "reason": "scripted"}
     plan = Plan(devices=["cpu"] * load.workers, kv_bytes=load.kv_bytes, weight_bytes=0, **form)
     return Planned(Source(*[load.model] * 3), plan)

@@ -13,7 +13,7 @@ from briskgate import __version__
 from briskgate.api.access import Access
 from briskgate.api.errors import handle_error
 from briskgate.api.observer import Observer, open_spans
-from briskgate.api.openai.routes import conversations, generation, models, responses
+from briskgate.api.openai.routes import conversations, generation, models, responses, retrieval
 from briskgate.api.operator import cache, profile, status
 from briskgate.api.playground import routes as playground
 from briskgate.errors import RequestError
@@ -47,6 +47,7 @@ def create_app(gateway: Gateway, settings: Settings) -> FastAPI:
         generation,
         responses,
         conversations,
+        retrieval,
         models,
         status,
         cache,
@@ -69,7 +70,12 @@ def create_app(gateway: Gateway, settings: Settings) -> FastAPI:
     _, bodies = models_json_schema(
         [
             (body, "validation")
-            for body in (*generation.BODIES, *responses.BODIES, *conversations.BODIES)
+            for body in (
+                *generation.BODIES,
+                *responses.BODIES,
+                *conversations.BODIES,
+                *retrieval.BODIES,
+            )
         ],
         ref_template="#/components/schemas/{model}",
     )

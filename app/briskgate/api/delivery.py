@@ -127,8 +127,10 @@ class _EventStream:
 
 
 def _headers(reply: Reply) -> dict[str, str]:
-    cache = "hit" if reply.cache == "shared" else reply.cache
+    cache = "hit" if reply.cache in ("shared", "semantic") else reply.cache
     own = {"x-cache": cache.upper(), "x-dropped-turns": str(reply.dropped_turns)}
+    if reply.similarity is not None:
+        own["x-cache-similarity"] = f"{reply.similarity:.4f}"
     if reply.dropped_fields:
         own["x-dropped-fields"] = ", ".join(reply.dropped_fields)
     return own | rate_headers(reply.allowances)

@@ -64,7 +64,7 @@ class Observer:
             await self._app(scope, receive, send_with_timing)
         finally:
             trace.ended = time.perf_counter()
-            self._metrics.count_request(trace, is_api=path.startswith("/v1/"))
+            self._metrics.count_request(trace, is_api=path.startswith(("/v1/", "/v2/")))
             log_request(trace, method, path, is_routine=is_routine)
             if self._spans and span:
                 self._spans.end(span, trace, method, getattr(scope.get("route"), "path", ""))

@@ -5,7 +5,7 @@ import signal
 import sys
 
 from briskgate import __version__
-from briskgate.cli import bench, chat, compare, profile, prune, serve, tune
+from briskgate.cli import bench, chat, compare, profile, prune, replay, serve, tune
 from briskgate.errors import StartupError
 
 
@@ -25,6 +25,7 @@ def main() -> None:
     profile.register(commands.add_parser("profile", help="draw where a running server spends time"))
     bench.register(commands.add_parser("bench", help="time one or two servers under chat load"))
     compare.register(commands.add_parser("compare", help="weigh models' speed against quality"))
+    replay.register(commands.add_parser("replay", help="choose the semantic cache's threshold"))
     prune.register(commands.add_parser("prune", help="make a model smaller and faster"))
     tune.register(commands.add_parser("tune", help="fine-tune a model on your chats"))
     options = vars(parser.parse_args())

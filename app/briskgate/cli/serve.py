@@ -10,13 +10,24 @@ import resource
 import shlex
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from briskgate.configuration import Configuration, configure, flag
 from briskgate.settings import ModelOptions, Settings
 from briskgate.telemetry import logs
 
+if TYPE_CHECKING:
+    from briskgate.gateway.models.catalog import Catalog
+
 log = logging.getLogger(__name__)
+
+QUESTION = "Why is the sky blue?"
+CHAT = {"messages": [{"role": "user", "content": QUESTION}], "max_tokens": 100}
+EXAMPLES: dict[str, tuple[str, dict[str, Any]]] = {
+    "generate": ("chat/completions", CHAT),
+    "embed": ("embeddings", {"input": QUESTION}),
+    "rerank": ("rerank", {"query": QUESTION, "documents": ["Blue jeans", "Air scatters light"]}),
+}
 
 
 def register(parser: argparse.ArgumentParser) -> None:
@@ -61,9 +72,9 @@ def _serve(configuration: Configuration) -> None:
         is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
         if not (is_local or settings.api_key or settings.admin_key):
             log.warning("Anyone who can reach %s can use this server. Set --api-key", settings.host)
-        model, port = configuration.models[0].served_name, listener.getsockname()[1]
-        greet = partial(_greet, settings, model, port)
-        Server(build_gateway(configuration), settings, greet).run([listener])
+        gateway = build_gateway(configuration)
+        greet = partial(_greet, settings, gateway.catalog, listener.getsockname()[1])
+        Server(gateway, settings, greet).run([listener])
 
 
 def allow_many_connections() -> None:
@@ -76,15 +87,16 @@ def allow_many_connections() -> None:
     return None
 
 
-def _greet(settings: Settings, model: str, port: int) -> None:
+def _greet(settings: Settings, catalog: "Catalog", port: int) -> None:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
     url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
     if settings.log_format == "json":  # whoever asks for it may be parsing stdout too
         log.info("Briskgate is ready at %s", url)
         return
-    messages = [{"role": "user", "content": "Why is the sky blue?"}]
-    body = json.dumps({"model": model, "messages": messages, "max_tokens": 100})
-    curl = ["curl", f"{url}/chat/completions", "-H", "Content-Type: application/json", "-d", body]
+    backend = min(catalog.served, key=lambda each: not each.can("generate"))
+    path, fields = EXAMPLES[backend.task or "generate"]
+    body = json.dumps({"model": backend.name, **fields})
+    curl = ["curl", f"{url}/{path}", "-H", "Content-Type: application/json", "-d", body]
     key = ' -H "Authorization: Bearer $KEY"' if settings.api_key or settings.admin_key else ""
     logs.writer.flush()
     print(

@@ -10,6 +10,7 @@ NAMES = {  # by role, the most telling first
     "user": ("prompt", "question", "instruction", "query", "input", "text", "user"),
     "assistant": ("response", "answer", "completion", "output", "assistant", "reply", "label"),
 }
+LABELS = ("intent", "label", "category", "class", "topic")  # of a question, in place of a response
 MORE_OF_THE_PROMPT = ("context", "input")  # as in Dolly and Alpaca
 
 
@@ -18,11 +19,12 @@ def tidy(name: str) -> str:
 
 
 class Columns:
-    def __init__(self, header: Sequence[str]) -> None:
+    def __init__(self, header: Sequence[str], *, is_labelled: bool = False) -> None:
         names = list(map(tidy, header))
         self._places = dict[str, list[int]]()
         for role, spellings in NAMES.items():
-            found = [each for each in spellings if each in names][:1]
+            labels = LABELS if is_labelled and role == "assistant" else ()
+            found = [each for each in (*labels, *spellings) if each in names][:1]
             found += [n for n in MORE_OF_THE_PROMPT if found and role == "user" and n in names]
             self._places[role] = [names.index(each) for each in dict.fromkeys(found)]
         self.used = [index for indexes in self._places.values() for index in indexes]

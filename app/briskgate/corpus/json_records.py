@@ -25,11 +25,11 @@ class _Chat(pydantic.BaseModel):
     tools: list[ChatTool] | None = None
 
 
-def read_json_records(text: str) -> Iterator[Record]:
+def read_json_records(text: str, is_labelled: bool) -> Iterator[Record]:
     for line, value in _records(text):
         try:
             json.dumps(value, ensure_ascii=False).encode()
-            yield _to_record(line, value)
+            yield _to_record(line, value, is_labelled)
         except UnicodeEncodeError:
             raise BadRecordError(line, "it holds half of a surrogate pair") from None
         except pydantic.ValidationError as error:
@@ -87,7 +87,7 @@ def _tidy_keys(value: Any) -> Any:
     return {key.strip().lower(): each for key, each in value.items()} if is_object else value
 
 
-def _to_record(line: int, value: Any) -> Record:
+def _to_record(line: int, value: Any, is_labelled: bool) -> Record:
     value = _tidy_keys({"messages": value} if isinstance(value, list) else value)
     if not isinstance(value, dict):
         raise ValueError(f"a record should be an object with {FORMS}")
@@ -102,7 +102,7 @@ def _to_record(line: int, value: Any) -> Record:
         return Record(line, [Message.of("user", turn) for turn in turns])
     keys = list(value)
     values = list(value.values())
-    columns = Columns(list(value))
+    columns = Columns(keys, is_labelled=is_labelled)
     if not columns.has_response and isinstance(text := value.get("text"), str) and text.strip():
         return Record(line, text=text, ignored=[key for key in keys if key != "text"])
     if not columns.has_prompt:

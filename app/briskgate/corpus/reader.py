@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import chardet
@@ -23,18 +23,26 @@ LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)*\{\s*"')
 
 
 def read_records(
-    name: str | Path, *, need_answers: bool = False, allow_text: bool = True
+    name: str | Path,
+    *,
+    need_answers: bool = False,
+    allow_text: bool = True,
+    is_labelled: bool = False,
 ) -> list[Record]:
-    """Never empty. A bad record is refused by its line, and none is skipped."""
+    """Never empty. A bad record is refused by its line, and none is skipped.
+
+    With `is_labelled`, a question's label stands as its response.
+    """
     path = Path(name).expanduser()
     records = []
     try:
         text = _decode(path)
-        for record in _choose_format(path, text)(text):
+        for record in _read(path, text, is_labelled):
             if record.text and not allow_text:
                 raise BadRecordError(record.line, "this is plain text, and chats are needed here")
             if need_answers and not (record.text or record.answers):
-                raise BadRecordError(record.line, "it has no response, or no assistant message")
+                lack = "no label" if is_labelled else "no response, or no assistant message"
+                raise BadRecordError(record.line, f"it has {lack}")
             records.append(record)
     except BadRecordError as error:
         raise StartupError(f"{name}, line {error.line}: {error}.") from None
@@ -65,10 +73,10 @@ def _decode(path: Path) -> str:
     return re.sub(r"\r\r?\n?", "\n", text)
 
 
-def _choose_format(path: Path, text: str) -> Callable[[str], Iterator[Record]]:
+def _read(path: Path, text: str, is_labelled: bool) -> Iterator[Record]:
     suffix = path.suffix.lower()
     if suffix in (".json", ".jsonl", ".ndjson") or LOOKS_LIKE_JSON.match(text):
-        return read_json_records
-    if suffix in (".csv", ".tsv") or looks_like_a_table(text):
-        return read_table
-    return read_prose
+        return read_json_records(text, is_labelled)
+    if suffix in (".csv", ".tsv") or looks_like_a_table(text, is_labelled):
+        return read_table(text, is_labelled)
+    return read_prose(text)

@@ -6,6 +6,11 @@ from typing import get_args
 
 from briskgate.cgroups import cpu_quota
 from briskgate.configuration import Configuration
+from briskgate.gateway.cache.semantic.cache import SemanticCache
+from briskgate.gateway.cache.semantic.index import QuestionIndex
+from briskgate.gateway.cache.semantic.question import Question
+from briskgate.gateway.cache.stored import StoredValues
+from briskgate.gateway.cache.vectors import VectorCache
 from briskgate.gateway.events import StopReason
 from briskgate.gateway.gateway import Gateway
 from briskgate.gateway.limits import Limiter
@@ -30,27 +35,63 @@ DEFAULT_P95_TARGET_MS = 500
 def build_gateway(configuration: Configuration) -> Gateway:
     settings = configuration.settings
     metrics = Metrics()
-    for entry in configuration.models:
+    unlisted = _semantic_model(configuration)
+    for entry in [*configuration.models, *unlisted]:
         target_ms = entry.p95_target_ms or entry.latency_target_ms or DEFAULT_P95_TARGET_MS
         metrics.add_model(entry.served_name, target_ms / 1000, get_args(StopReason))
-    stores = Stores(settings)
+    stores = Stores(settings, keeps_questions=configuration.matches_by_meaning)
     for role, checkup in stores.checkups.items():
         metrics.redis_up.labels(role).set_function(partial(getattr, checkup, "is_up"))
 
+    budget = MemoryBudget(settings.memory_budget_mb and settings.memory_budget_mb * MEGABYTE)
     local = [entry for entry in configuration.models if not entry.upstreams]
     remote = [entry for entry in configuration.models if entry.upstreams]
-    backends = _local_backends(local, settings, stores, metrics) + _remote_backends(remote, metrics)
+    catalog = Catalog(
+        _local_backends(local, settings, budget, stores, metrics)
+        + _remote_backends(remote, metrics),
+        _local_backends(unlisted, settings, budget, stores, metrics),
+    )
     rates = {"requests": settings.requests_per_minute, "tokens": settings.tokens_per_minute}
-    limiter = Limiter({kind: by_tenant(each) for kind, each in rates.items()}, stores.buckets)
     return Gateway(
-        Catalog(backends), stores, limiter, metrics, by_tenant(settings.history_quota_mb)
+        catalog,
+        stores,
+        Limiter({kind: by_tenant(each) for kind, each in rates.items()}, stores.buckets),
+        metrics,
+        by_tenant(settings.history_quota_mb),
+        VectorCache(int(settings.vector_cache_mb * MEGABYTE), settings.response_cache_ttl),
+        _semantic_cache(settings, catalog, stores, metrics),
+    )
+
+
+def _semantic_model(configuration: Configuration) -> list[ModelEntry]:
+    """The semantic cache's encoder, if it needs one that is not served."""
+    settings = configuration.settings
+    served = {name for each in configuration.models for name in (each.served_name, *each.aliases)}
+    if not configuration.matches_by_meaning or settings.semantic_model in served:
+        return []
+    return [ModelEntry(model=settings.semantic_model, device="cpu", threads=settings.threads)]
+
+
+def _semantic_cache(
+    settings: Settings, catalog: Catalog, stores: Stores, metrics: Metrics
+) -> SemanticCache | None:
+    if not stores.questions:
+        return None
+    return SemanticCache(
+        catalog.by_name.get(settings.semantic_model) or catalog.backends[-1],
+        StoredValues(stores.questions, Question, "semantic cache", metrics),
+        QuestionIndex(settings.semantic_cache_mb * MEGABYTE, settings.response_cache_ttl),
+        metrics,
     )
 
 
 def _local_backends(
-    entries: list[ModelEntry], settings: Settings, stores: Stores, metrics: Metrics
+    entries: list[ModelEntry],
+    settings: Settings,
+    budget: MemoryBudget,
+    stores: Stores,
+    metrics: Metrics,
 ) -> list[Backend]:
-    budget = MemoryBudget(settings.memory_budget_mb and settings.memory_budget_mb * MEGABYTE)
     checker = SchemaChecker()
     owns_gpu = len(entries) == 1 and not settings.memory_budget_mb
     backends: list[Backend] = []
@@ -83,6 +124,7 @@ def _load(entry: ModelEntry, settings: Settings, stores: Stores, owns_gpu: bool)
         cache_dir=str(settings.cache_dir),
         revision=entry.revision,
         adapter=entry.adapter,
+        task=entry.task,
         device=entry.device,
         dtype=entry.dtype,
         quantization=entry.quantization,

@@ -1,14 +1,17 @@
 """A request's life: limits, model, history, cache, generation."""
 
-import logging
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, closing
+from functools import partial
 
-from briskgate.errors import InvalidRequestError, OverloadedError, UnavailableError
+from briskgate.errors import UnavailableError
 from briskgate.gateway.cache import keys
-from briskgate.gateway.cache.reply_indexes import ReplyIndexes
+from briskgate.gateway.cache.local_copies import LocalCopies
 from briskgate.gateway.cache.responses import ResponseCache
+from briskgate.gateway.cache.semantic.cache import SemanticCache
+from briskgate.gateway.cache.vectors import VectorCache
 from briskgate.gateway.call import Call
+from briskgate.gateway.fallback import start_or_fall_back
 from briskgate.gateway.history.recall import recall
 from briskgate.gateway.history.store import HistoryStore
 from briskgate.gateway.limits import Charge, Limiter
@@ -17,17 +20,11 @@ from briskgate.gateway.models.backend import Backend, Job, Prefill
 from briskgate.gateway.models.catalog import Catalog
 from briskgate.gateway.output.stopping.deadline import starting_in_time
 from briskgate.gateway.reply import OnWait, Reply
+from briskgate.gateway.retrieval import Retrieval
 from briskgate.store.contracts import StoreError
 from briskgate.store.stores import Stores
 from briskgate.telemetry.metrics import Metrics
 from briskgate.telemetry.trace import current_trace
-
-log = logging.getLogger(__name__)
-
-REASONS_TO_FALL_BACK = {
-    *("no_worker", "load_failed", "model_loading", "no_upstream"),
-    *("queue_full", "latency_target", "upstream_busy"),
-}
 
 
 class Gateway:
@@ -38,14 +35,18 @@ class Gateway:
         limiter: Limiter,
         metrics: Metrics,
         history_quota_mb: Mapping[str, int],
+        vectors: VectorCache | None = None,
+        semantic: SemanticCache | None = None,
     ) -> None:
         self.catalog = catalog
         self.stores = stores
         self.metrics = metrics
-        self.cache = ResponseCache(stores.responses, metrics)
-        self._indexes = ReplyIndexes(catalog, stores, metrics)
+        self.cache = ResponseCache(stores.responses, semantic, metrics)
+        vectors = vectors or VectorCache(0, 0)
+        self.retrieval = Retrieval(catalog, limiter, vectors, metrics)
+        self._copies = LocalCopies(catalog, vectors, stores, metrics)
         self.histories = HistoryStore(
-            stores.archive, self.cache, self._indexes, history_quota_mb, metrics
+            stores.archive, self.cache, self._copies, history_quota_mb, metrics
         )
         self.limiter = limiter
 
@@ -59,47 +60,31 @@ class Gateway:
         backend = self._resolve(call)
         current_trace().model = backend.name
         async with self.limiter.charge(call.tenant, call.request) as charge:
-            with closing(await self._start_or_fall_back(backend, call, charge, on_wait)) as reply:
+            start = partial(self._start, call, charge, on_wait)
+            fallback = self._fallback(backend, call)
+            with closing(await start_or_fall_back(start, backend, fallback, self.metrics)) as reply:
                 yield reply
 
     def _resolve(self, call: Call) -> Backend:
-        backend = self.catalog.resolve(call.model)
+        backend = self.catalog.resolve(call.model, "generate")
         if call.local_refusal and not backend.entry.upstreams:
             raise call.local_refusal
         return backend
 
-    async def _start_or_fall_back(
-        self, backend: Backend, call: Call, charge: Charge, on_wait: OnWait | None
-    ) -> Reply:
-        fallback = self.catalog.fallback_of(backend)
-        if not (fallback and _can_stand_in(fallback, call)):
-            return await self._start(backend, call, charge, on_wait)
-        try:
-            return await self._start(backend, call, charge, on_wait, may_wait=False)
-        except (OverloadedError, UnavailableError) as error:
-            if error.code not in REASONS_TO_FALL_BACK:
-                raise
-            cause = error
-        log.warning("%s falls back on %s. %s", backend.name, fallback.name, cause)
-        self.metrics.fallbacks.labels(backend.name).inc()
-        trace = current_trace()
-        trace.model = fallback.name
-        trace.facts |= {"fallback_from": backend.name, "fallback_cause": str(cause.code)}
-        try:
-            return await self._start(fallback, call, charge, on_wait)
-        except InvalidRequestError as error:
-            if error.code == "unsupported_parameter":  # an image in its stored history
-                raise cause from None
-            raise
+    def _fallback(self, backend: Backend, call: Call) -> Backend | None:
+        if not (fallback := self.catalog.fallback_of(backend)) or call.request.has_token_ids:
+            return None
+        can_read_it = fallback.entry.upstreams or not call.local_refusal
+        return fallback if can_read_it and fallback.can("generate") else None
 
     async def _start(
         self,
-        backend: Backend,
         call: Call,
         charge: Charge,
         on_wait: OnWait | None,
+        backend: Backend,
         *,
-        may_wait: bool = True,
+        may_wait: bool,
     ) -> Reply:
         request = backend.with_defaults(call.request)
         async with (
@@ -140,15 +125,17 @@ class Gateway:
                 "The cache's store is out of reach.", code="store_unavailable"
             ) from error
         finally:
-            await self._indexes.erase(tenant, name)
+            await self._copies.erase(tenant, name)
         return replies, blocks
 
     async def start(self) -> None:
         """Returns once every model can answer, or raises StartupError."""
         await self.stores.start()
-        self._indexes.start()
+        self._copies.start()
         await self.cache.start()
         await self.catalog.start()
+        if self.cache.semantic:
+            self.cache.semantic.start()
 
     async def close(self) -> None:
         """Stops the models, which fails any reply that is still running, and then the stores."""
@@ -156,8 +143,3 @@ class Gateway:
         await self.limiter.close()
         await self.cache.close()
         await self.stores.close()
-
-
-def _can_stand_in(fallback: Backend, call: Call) -> bool:
-    can_read_it = fallback.entry.upstreams or not call.local_refusal
-    return bool(can_read_it) and not call.request.has_token_ids

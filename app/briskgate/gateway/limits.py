@@ -4,11 +4,10 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from briskgate.errors import OverloadedError
 from briskgate.gateway.offload import offload
-from briskgate.gateway.request import Request
 from briskgate.store.breaker import Breaker
 from briskgate.store.contracts import StoreError
 from briskgate.telemetry.trace import Timed
@@ -17,6 +16,10 @@ if TYPE_CHECKING:
     from briskgate.store.redis.buckets import RedisBuckets
 
 Draw = tuple[str, int, float]  # kind, the bucket's size, amount
+
+
+class Chargeable(Protocol):
+    def guess_prompt_tokens(self) -> int: ...
 
 
 class Allowance(NamedTuple):
@@ -76,7 +79,7 @@ class Limiter:
         self._settling: set[asyncio.Task[object]] = set()
 
     @contextlib.asynccontextmanager
-    async def charge(self, tenant: str, request: Request) -> AsyncIterator[Charge]:
+    async def charge(self, tenant: str, request: Chargeable) -> AsyncIterator[Charge]:
         """Takes one request and a guess at its prompt's tokens, or raises RateLimitedError.
 
         Unless the charge has been settled by the way out, a request that was refused gets its

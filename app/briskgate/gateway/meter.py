@@ -13,7 +13,9 @@ class Meter:
     def __init__(
         self, model: str, request: Request, source: Source, arrived: float, metrics: Metrics
     ) -> None:
-        generation, cache, _ = source
+        generation = source.generation
+        cache = source.result
+        self._is_replayed = cache in ("hit", "semantic")
         self._model = model
         self._cache = cache
         self._generation = generation
@@ -23,9 +25,11 @@ class Meter:
         self._joined_at = time.perf_counter() if cache == "shared" else generation.submitted_at
         self._first_token_at = 0.0
         self._last_token_at: dict[int, float] = {}  # by choice
-        if cache != "hit":
+        if not self._is_replayed:
             self._inter_token = metrics.inter_token_latency.labels(model, cache)
         metrics.cache_requests.labels(model, cache).inc()
+        if source.similarity is not None:
+            self._trace.facts["similarity"] = round(source.similarity, 4)
         if self._trace.texts is not None:
             chat = request.chat
             last = (chat.system + chat.messages)[-1].text if chat else request.prompts[0]
@@ -50,9 +54,9 @@ class Meter:
         metrics = self._metrics
         if outcome == "completed":
             metrics.request_latency.labels(self._model, self._cache).observe(now - self._arrived)
-        if self._cache in ("hit", "shared"):
+        if self._is_replayed or self._cache == "shared":
             metrics.prompt_tokens.labels(self._model, "response").inc(usage.prompt_tokens)
-        if self._cache != "hit":
+        if not self._is_replayed:
             self._note_stages(now)
         trace.is_cancelled = outcome == "cancelled"
         trace.facts |= {

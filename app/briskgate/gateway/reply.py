@@ -33,6 +33,7 @@ class Reply:
         generation = source.generation
         self.model = model
         self.cache = source.result
+        self.similarity = source.similarity
         self.choices = generation.choices
         self.usage = generation.usage
         self.dropped_turns = turn.skipped_turns + generation.dropped_turns

@@ -24,6 +24,12 @@ FILES = [
     "model.safetensors.index.json",
     "adapter_config.json",
     "adapter_model.safetensors",
+    # Those of sentence-transformers, which keeps each module in a numbered folder.
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "[0-9]_*/config.json",
+    "[0-9]_*/model.safetensors",
 ]
 OLDER_WEIGHTS = ["pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.bin"]
 GGUF_NAME = re.compile(r"[-_.]gguf(:|$)", re.IGNORECASE)  # as in NAME-GGUF and NAME-GGUF:Q4_K_M

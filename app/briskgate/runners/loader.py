@@ -10,6 +10,9 @@ from briskgate.protocol import Load, Plan, Planned, Source
 from briskgate.runners import hardware
 from briskgate.runners.checkpoint import Checkpoint
 from briskgate.runners.plan import choose
+from briskgate.runners.pooling.plan import plan_pooling
+from briskgate.runners.pooling.recipe import find_task, read_recipe
+from briskgate.runners.pooling.runner import PoolingRunner
 from briskgate.runners.runner import Runner
 from briskgate.runners.source import prepare
 from briskgate.runners.survey import survey
@@ -19,11 +22,17 @@ log = logging.getLogger(__name__)
 
 def plan_model(load: Load) -> Planned:
     source = load.source or prepare(load)
-    model = survey(Checkpoint(Path(source.folder)), load)
+    checkpoint = Checkpoint(Path(source.folder))
+    task = load.task or find_task(checkpoint)
+    model = survey(checkpoint, load, task)
     machine = hardware.detect(load.device)
-    plan = choose(load, model, machine)
+    generates = task == "generate"
+    plan = choose(load, model, machine) if generates else plan_pooling(load, task, model, machine)
     on_gpus = [gpu.free_bytes for gpu in machine.gpus if gpu.name in plan.devices]
     free_bytes = min(on_gpus, default=machine.free_ram)
+    if not generates:
+        context = read_recipe(checkpoint, task, load.max_context).context
+        return Planned(source, plan, free_bytes, context)
     if not load.draft_model:
         return Planned(source, plan, free_bytes, model.context)
 
@@ -54,3 +63,16 @@ def load_runner(load: Load, source: Source, plan: Plan) -> tuple[Runner, Plan]:
     hardware.release_gpu_memory()
     model = replace(survey(Checkpoint(folder), load), overflows_float16=True)
     return load_runner(load, source, choose(load, model, hardware.detect(load.device)))
+
+
+def load_pooling_runner(load: Load, source: Source, plan: Plan) -> PoolingRunner:
+    checkpoint = Checkpoint(Path(source.folder))
+    recipe = read_recipe(checkpoint, plan.task, load.max_context)
+    if plan.runner == "cpu":
+        from briskgate.runners.cpu.bert.loading import load_bert
+
+        return load_bert(checkpoint, recipe, load, plan)
+
+    from briskgate.runners.torch.pooling import load_torch_pooling
+
+    return load_torch_pooling(checkpoint, recipe, load, plan)

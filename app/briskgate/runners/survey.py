@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from briskgate.errors import StartupError, UnsupportedModelError
-from briskgate.protocol import Load
+from briskgate.protocol import Load, Task
 from briskgate.runners.checkpoint import Checkpoint
 from briskgate.runners.context import stated_context
 from briskgate.runners.plan import FLOAT_BYTES, Survey
@@ -13,7 +13,7 @@ from briskgate.runners.plan import FLOAT_BYTES, Survey
 OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "glm4")
 
 
-def survey(checkpoint: Checkpoint, load: Load) -> Survey:
+def survey(checkpoint: Checkpoint, load: Load, task: Task = "generate") -> Survey:
     config = checkpoint.config | (checkpoint.config.get("text_config") or {})
     if config.get("is_encoder_decoder"):
         raise StartupError(f"{load.model} is an encoder-decoder model, not a GPT-style one.")
@@ -33,21 +33,22 @@ def survey(checkpoint: Checkpoint, load: Load) -> Survey:
         kv_values_per_token=_kv_values_per_token(config),
         context=stated_context(config),
         overflows_float16=str(config.get("model_type")).startswith(OVERFLOW_FLOAT16),
-        kernels_lack=_kernels_lack(checkpoint, load),
+        kernels_lack=_kernels_lack(checkpoint, load, task),
         quantized_as=_quantized_as(config.get("quantization_config")),
         file_bytes=file_bytes,
     )
 
 
-def _kernels_lack(checkpoint: Checkpoint, load: Load) -> str | None:
+def _kernels_lack(checkpoint: Checkpoint, load: Load, task: Task) -> str | None:
     from briskgate.runners.cpu import families  # imports Numba
+    from briskgate.runners.cpu.bert import families as encoders
 
     if load.model_kwargs:
         return "model_kwargs"
     if load.trust_remote_code and "auto_map" in checkpoint.config:
         return "remote code"
     try:
-        families.describe(checkpoint)
+        (families if task == "generate" else encoders).describe(checkpoint)
     except UnsupportedModelError as error:
         return str(error)
     return None

@@ -64,6 +64,10 @@ def read_config(path: Path) -> tuple[Section, list[Section]]:
         template = section.get("chat_template")
         if isinstance(template, str) and not is_template_text(template):
             section["chat_template"] = str(path.parent / Path(template).expanduser())
+    encoder = top.get("semantic_model")
+    is_served = any(encoder == each.get("name") for each in models)
+    if isinstance(encoder, str) and _is_beside(path, encoder) and not is_served:
+        top["semantic_model"] = str(path.parent.absolute() / encoder)
     for key in top.keys() & {"data_dir", "cache_dir"}:
         top[key] = path.parent / Path(str(top[key])).expanduser()
     return top, models

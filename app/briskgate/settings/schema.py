@@ -16,6 +16,7 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from briskgate.protocol import Task
 from briskgate.settings.early_stop import EarlyStop
 from briskgate.settings.sampling import DefaultSampling
 from briskgate.settings.types import (
@@ -39,6 +40,8 @@ from briskgate.settings.types import (
 )
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_SEMANTIC_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+DEFAULT_SEMANTIC_THRESHOLD = 0.865
 SECRETS = ("api_key", "admin_key", "redis_url", "cache_redis_url", "upstreams", "otlp_endpoint")
 MEGABYTE = 2**20
 # With these, a client could make OpenRouter, LiteLLM or SGLang use another model, address or key.
@@ -93,8 +96,10 @@ class ModelOptions(BaseModel):
     """Default rules, as JSON: {"sentences": 3, "repetition": true}."""
     cache_sampled: bool = False
     """Cache sampled replies too, so that a repeated question gets the same answer."""
-    cache_matching: Literal["exact", "loose"] = "exact"
-    """exact, or loose to ignore letter case and spacing in what users ask."""
+    cache_matching: Literal["exact", "loose", "semantic"] = "exact"
+    """exact; loose, to ignore case and spacing in questions; or semantic, to match rewordings."""
+    semantic_threshold: float = Field(default=DEFAULT_SEMANTIC_THRESHOLD, gt=0, le=1)
+    """The least cosine of a semantic hit. `briskgate replay` helps to choose one."""
     kv_cache_mb: float = Field(default=1024, gt=0, le=2**22)
     """KV cache per worker. On a CPU, memory is taken as it fills. Unset, it grows to suit a GPU."""
     step_tokens: int = Field(default=128, ge=1, le=8192)
@@ -157,6 +162,7 @@ class ModelEntry(ModelOptions):
     model: Name
     name: Name | None = None
     aliases: list[Name] = []
+    task: Task | None = None
     revision: Name | None = None
     fallback: Name | None = None
     upstreams: list[UpstreamEntry] = []
@@ -231,6 +237,12 @@ class Settings(BaseSettings, ModelOptions):
     """The size of the response cache; 0 turns it off."""
     response_cache_ttl: Seconds = Field(default=3600, gt=0)
     """Seconds for which a cached reply is served."""
+    semantic_model: Name = DEFAULT_SEMANTIC_MODEL
+    """The embedding model of the semantic cache: one that is served, a name or a folder."""
+    semantic_cache_mb: float = Field(default=128, gt=0)
+    """The size of the semantic cache's questions, at about 1 KB each."""
+    vector_cache_mb: float = Field(default=64, ge=0)
+    """Each replica's cache of embeddings; 0 turns it off."""
     context_cache_mb: float = Field(default=1024, ge=0, le=2**30)
     """KV blocks kept in Redis, for any replica to restore; 0 turns that off."""
     context_cache_ttl: Seconds = Field(default=3600, gt=0)

@@ -26,6 +26,14 @@ class Cache(Protocol):
 
     async def get(self, key: str) -> bytes | None: ...
 
+    async def get_many(self, keys: Sequence[str]) -> list[bytes | None]: ...
+
+    async def scan(self, after: float, count: int) -> list[tuple[float, str, bytes | None]]:
+        """The first entries that expire after a time, and so were written after those that do not.
+
+        Each is its expiry, on the store's own clock, its key, and its value unless that has gone.
+        """
+
     async def put(self, key: str, value: bytes) -> None: ...
 
     async def drop(self, keys: Sequence[str]) -> None: ...

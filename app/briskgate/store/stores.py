@@ -7,7 +7,7 @@ from briskgate.protocol import ContextStore
 from briskgate.settings import MEGABYTE, Settings
 from briskgate.store.contracts import Archive, Cache, StoreError
 from briskgate.store.sqlite.archive import SqliteArchive
-from briskgate.store.sqlite.cache import SqliteCache
+from briskgate.store.sqlite.cache import QUESTIONS_FILE_NAME, SqliteCache
 
 if TYPE_CHECKING:
     from briskgate.store.redis.buckets import RedisBuckets
@@ -23,14 +23,16 @@ class Stores:
 
     archive: Archive
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, *, keeps_questions: bool = False) -> None:
         self.responses: Cache | None = None
+        self.questions: Cache | None = None  # of the semantic cache
         self.context: Cache | None = None  # the gateway only purges it
         self.for_workers: ContextStore | None = None
         self.buckets: RedisBuckets | None = None
         self.erasures: RedisNotices | None = None  # of the indexes of replies
         self.checkups: dict[str, Checkup] = {}  # by what each Redis is for
         self._response_bytes = int(settings.response_cache_mb * MEGABYTE)
+        self._question_bytes = int(settings.semantic_cache_mb * MEGABYTE) * keeps_questions
         self._context_bytes = int(settings.context_cache_mb * MEGABYTE)
 
         if settings.redis_url:
@@ -52,15 +54,18 @@ class Stores:
             await checkup.start()
 
     async def close(self) -> None:
-        stores = (self.archive, self.responses, self.context, self.buckets)
+        stores = (self.archive, self.responses, self.questions, self.context, self.buckets)
         for each in (self.erasures, *self.checkups.values(), *stores):
             if each:
                 await each.close()
 
     def _open_sqlite_cache(self, settings: Settings) -> None:
         folder = settings.data_dir
+        ttl = settings.response_cache_ttl
         try:
-            self.responses = SqliteCache(folder, self._response_bytes, settings.response_cache_ttl)
+            self.responses = SqliteCache(folder, self._response_bytes, ttl)
+            if self._question_bytes:
+                self.questions = SqliteCache(folder, self._question_bytes, ttl, QUESTIONS_FILE_NAME)
         except StoreError as error:
             log.warning("Going on without the response cache in %s. %s", folder, error)
 
@@ -74,7 +79,8 @@ class Stores:
         self.archive = RedisArchive(
             connection, settings.redis_prefix, ttl, counts_usage=bool(settings.history_quota_mb)
         )
-        cache_bytes = 0 if settings.cache_redis_url else self._response_bytes + self._context_bytes
+        all_caches = self._response_bytes + self._question_bytes + self._context_bytes
+        cache_bytes = 0 if settings.cache_redis_url else all_caches
         self.checkups["history"] = Checkup(connection, ttl, cache_bytes)
         self._open_erasures(connection, settings)
 
@@ -94,6 +100,9 @@ class Stores:
         if budget := self._response_bytes:
             ttl = settings.response_cache_ttl
             self.responses = RedisCache(connection, prefix, "responses", budget, ttl)
+        if budget := self._question_bytes:
+            ttl = settings.response_cache_ttl
+            self.questions = RedisCache(connection, prefix, "questions", budget, ttl)
         if budget := self._context_bytes:
             ttl = settings.context_cache_ttl
             self.context = RedisCache(connection, prefix, "context", budget, ttl)

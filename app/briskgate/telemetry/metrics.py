@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from typing import get_args
+from typing import Literal, get_args
 
 from prometheus_client import CollectorRegistry, Gauge, ProcessCollector, generate_latest
 
@@ -22,7 +22,8 @@ STAGE_BUCKETS = _buckets(range(-4, 3), (1, 2, 5))
 LAG_BUCKETS = _buckets(range(-3, 1), (1, 2, 5))
 BATCH_BUCKETS = [2.0**power for power in range(10)]
 LAG_PERIOD_SECONDS = 0.1
-CACHE_RESULTS = ("hit", "shared", "miss", "bypass")
+CACHE_RESULTS = ("hit", "semantic", "shared", "miss", "bypass")
+LookupOutcome = Literal["hit", "distant", "guarded", "too_long", "encoder_failed"]
 
 
 class Metrics:
@@ -60,6 +61,17 @@ class Metrics:
         self.cache_requests = counter(
             "response_cache_requests", "Accepted requests, by cache result.", "model", "cache"
         )
+        self.semantic_lookups = counter(
+            "semantic_cache_lookups", "Questions sought by their meaning.", "model", "outcome"
+        )
+        self.semantic_entries = gauge("semantic_cache_entries", "Questions in the index.")
+        self.pooling_latency = histogram(
+            "pooling_latency_seconds",
+            "From arrival to vectors or scores.",
+            LATENCY_BUCKETS,
+            "model",
+        )
+        self.pooled_texts = counter("pooled_texts", "Texts embedded or ranked.", "model", "source")
         self.prompt_tokens = counter(
             "prompt_tokens", "Prompt tokens, by what spared or did the work.", "model", "source"
         )
@@ -122,7 +134,10 @@ class Metrics:
         self._declare_outcomes(name)
         for each in (self.time_to_first_token, self.request_latency, self.cache_requests):
             each.declare(model, CACHE_RESULTS)
-        self.inter_token_latency.declare(model, CACHE_RESULTS[1:])
+        self.inter_token_latency.declare(model, CACHE_RESULTS[2:])
+        self.semantic_lookups.declare(model, get_args(LookupOutcome))
+        self.pooled_texts.declare(model, ("computed", "cache"))
+        self.pooling_latency.declare(model)
         self._stages.declare(model, get_args(Stage))
         self._sheds.declare(model, SHED_REASONS)
         self.stop_reasons.declare(model, stop_reasons)

@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-Stage = Literal["load", "store", "tokenize", "queue", "prefill", "decode", "upstream"]
+Stage = Literal["load", "store", "match", "tokenize", "queue", "prefill", "decode", "upstream"]
 Outcome = Literal["completed", "cancelled", "invalid", "shed", "failed"]
 MAX_TEXT = 2000  # characters of a prompt, a reply or an error
 SHED_REASONS = (

@@ -29,11 +29,13 @@ from briskgate.protocol import (
     Source,
 )
 from briskgate.runners.constraint import Grammars
+from briskgate.runners.loader import load_pooling_runner
 from briskgate.runners.runner import Runner
 from briskgate.telemetry import logs
 from briskgate.telemetry.profiler import start_profiler
 from briskgate.worker.background import Background
 from briskgate.worker.channel import Channel
+from briskgate.worker.pooling import PoolingWorker
 from briskgate.worker.worker import Worker
 
 Planner = Callable[[Load], Planned]
@@ -81,27 +83,16 @@ def _follow_gateway() -> None:
     os._exit(0)
 
 
-def _load(channel: Channel, planner: Planner, loader: Loader) -> Worker | None:
+def _load(channel: Channel, planner: Planner, loader: Loader) -> Worker | PoolingWorker | None:
     while True:
         (load,) = channel.receive(wait=True)
         if not isinstance(load, Load):
             raise TypeError(f"{load} came before a model was loaded")
         try:
             if load.source and load.plan:
-                runner, plan = loader(load, load.source, load.plan)
-                facts = runner.facts
-                draft_runner = None
-                if draft := plan.draft:
-                    draft_runner = _load_draft(draft, loader)
-                    facts = replace(facts, draft_model=draft.model, draft=draft_runner.facts)
-                grammars = Grammars(Path(load.source.tokenizer_folder))
-                background = Background(channel.wake)
-                load = replace(load, step_tokens=plan.step_tokens or load.step_tokens)
-                worker = Worker(runner, load, grammars, background, draft_runner)
-                if load.context_store and runner.facts.batching:
-                    worker.share_context(load.context_store)
+                worker, loaded = _make_worker(load, load.source, load.plan, channel, loader)
                 logs.writer.flush()
-                channel.send(Loaded(plan, facts))
+                channel.send(loaded)
                 return worker
             channel.send(planner(load))
             continue
@@ -115,6 +106,26 @@ def _load(channel: Channel, planner: Planner, loader: Loader) -> Worker | None:
         return None
 
 
+def _make_worker(
+    load: Load, source: Source, plan: Plan, channel: Channel, loader: Loader
+) -> tuple[Worker | PoolingWorker, Loaded]:
+    if plan.task != "generate":
+        pooling_runner = load_pooling_runner(load, source, plan)
+        return PoolingWorker(pooling_runner), Loaded(plan, pooling_runner.facts)
+    runner, plan = loader(load, source, plan)
+    facts = runner.facts
+    draft_runner = None
+    if draft := plan.draft:
+        draft_runner = _load_draft(draft, loader)
+        facts = replace(facts, draft_model=draft.model, draft=draft_runner.facts)
+    grammars = Grammars(Path(source.tokenizer_folder))
+    load = replace(load, step_tokens=plan.step_tokens or load.step_tokens)
+    worker = Worker(runner, load, grammars, Background(channel.wake), draft_runner)
+    if load.context_store and runner.facts.batching:
+        worker.share_context(load.context_store)
+    return worker, Loaded(plan, facts)
+
+
 def _load_draft(draft: Load, loader: Loader) -> Runner:
     try:
         return loader(draft, cast(Source, draft.source), cast(Plan, draft.plan))[0]
@@ -122,7 +133,7 @@ def _load_draft(draft: Load, loader: Loader) -> Runner:
         raise StartupError(f"The draft model {draft.model}: {error}") from None
 
 
-def _serve(channel: Channel, worker: Worker) -> None:
+def _serve(channel: Channel, worker: Worker | PoolingWorker) -> None:
     stop_profiler = None
     while True:
         if worker.is_idle:
@@ -130,11 +141,11 @@ def _serve(channel: Channel, worker: Worker) -> None:
         for message in channel.receive(wait=False):
             if isinstance(message, Generate):
                 worker.start(message)
-            elif isinstance(message, Sibling):
+            elif isinstance(message, Sibling) and isinstance(worker, Worker):
                 worker.start_sibling(message)
             elif isinstance(message, Cancel):
                 worker.stop(message.id)
-            elif isinstance(message, Forget):
+            elif isinstance(message, Forget) and isinstance(worker, Worker):
                 worker.forget(message.pattern)
             elif isinstance(message, Profiling):
                 if stop_profiler:

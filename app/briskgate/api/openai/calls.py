@@ -10,14 +10,18 @@ from briskgate.gateway.call import Call
 from briskgate.gateway.request import CachePolicy
 
 
-def make_call(http: Request, body: GenerationBody, translated: Translated) -> Call:
+def cache_policy(http: Request) -> CachePolicy:
     directives = ",".join(http.headers.getlist("cache-control")).lower().replace(" ", "").split(",")
+    return CachePolicy(read="no-cache" not in directives, write="no-store" not in directives)
+
+
+def make_call(http: Request, body: GenerationBody, translated: Translated) -> Call:
     return Call(
         tenant=caller_of(http).tenant,
         model=body.model,
         request=translated.request,
         arrived=time.perf_counter(),
-        policy=CachePolicy(read="no-cache" not in directives, write="no-store" not in directives),
+        policy=cache_policy(http),
         priority=body.priority,
         continuation=translated.continuation,
         local_refusal=translated.local_refusal,

@@ -53,7 +53,8 @@ function requestFor(content) {
 async function loadModels() {
   try {
     const { data } = await (await call("models", fields.key.value.trim())).json();
-    fields.model.replaceChildren(...data.map(({ id }) => new Option(id)));
+    const chatting = data.filter(({ task }) => (task ?? "generate") === "generate");
+    fields.model.replaceChildren(...chatting.map(({ id }) => new Option(id)));
     notice.textContent = "";
   } catch (error) {
     showError(error);

@@ -6,14 +6,16 @@ from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
 
 from briskgate.gateway.cache.keys import reply_key
-from briskgate.gateway.cache.stored import StoredReplies
+from briskgate.gateway.cache.semantic.cache import Asked, SemanticCache
+from briskgate.gateway.cache.stored import StoredValues
+from briskgate.gateway.events import Completion
 from briskgate.gateway.generation import Generation
 from briskgate.gateway.models.backend import Backend, Job
 from briskgate.gateway.offload import offload
 from briskgate.store.contracts import Cache
 from briskgate.telemetry.metrics import Metrics
 
-CacheResult = Literal["hit", "shared", "miss", "bypass"]
+CacheResult = Literal["hit", "semantic", "shared", "miss", "bypass"]
 
 
 class Source(NamedTuple):
@@ -22,15 +24,19 @@ class Source(NamedTuple):
     generation: Generation
     result: CacheResult
     key: str | None  # None if the answer is not cached
+    similarity: float | None = None  # of its question to this one, for a semantic hit
 
 
 class ResponseCache:
     """An answer stays in `_recent` from its start until it is in the store, so an identical
     request finds it at every moment."""
 
-    def __init__(self, store: Cache | None, metrics: Metrics) -> None:
+    def __init__(
+        self, store: Cache | None, semantic: SemanticCache | None, metrics: Metrics
+    ) -> None:
         """Without a store the cache is off, and nothing is shared."""
-        self.stored = StoredReplies(store, metrics) if store else None
+        self.stored = StoredValues(store, Completion, "response cache", metrics) if store else None
+        self.semantic = semantic
         self._recent: dict[str, Generation] = {}
         self._writers: dict[asyncio.Task[None], tuple[str, Generation]] = {}
 
@@ -40,6 +46,13 @@ class ResponseCache:
         key_to_read = key if job.policy.read else None
         if key_to_read and (found := await self._find(key_to_read)):
             return found
+        asked = Asked(None)
+        if key and self.semantic and (job.policy.read or job.policy.write):
+            asked = await self.semantic.ask(job, backend)
+            if asked.matches and (
+                found := await self._find_reworded(asked, self.semantic, backend)
+            ):
+                return found
 
         encoded = await backend.encode(job)
         if key_to_read and (found := self._find_recent(key_to_read)):  # it began in the meantime
@@ -47,6 +60,8 @@ class ResponseCache:
         generation = backend.submit(job, encoded)
         if key and job.policy.write:
             self._recent[key] = generation
+            if self.semantic and asked.question:
+                self.semantic.expect(key, asked.question)
             writer = asyncio.create_task(self._store_when_complete(key, generation))
             self._writers[writer] = (key, generation)
             writer.add_done_callback(self._writers.pop)
@@ -56,11 +71,16 @@ class ResponseCache:
         if self.stored and keys:
             await self._withdraw(set(keys).__contains__)
             await self.stored.drop(keys)
+            if self.semantic:
+                await self.semantic.stored.drop(keys)
 
     async def purge(self, pattern: str) -> int:
         """Returns how many replies went. Raises StoreError."""
         await self._withdraw(lambda key: fnmatchcase(key, pattern))
-        return await self.stored.purge(pattern) if self.stored else 0
+        replies = await self.stored.purge(pattern) if self.stored else 0
+        if self.semantic:
+            await self.semantic.stored.purge(pattern)
+        return replies
 
     async def start(self) -> None:
         if self.stored:
@@ -71,12 +91,26 @@ class ResponseCache:
         await asyncio.gather(*self._writers)
         if self.stored:
             await self.stored.close()
+        if self.semantic:
+            await self.semantic.close()
 
     async def _find(self, key: str) -> Source | None:
         if found := self._find_recent(key):
             return found
         completion = await self.stored.get(key) if self.stored else None
         return Source(Generation.replay(completion), "hit", key) if completion else None
+
+    async def _find_reworded(
+        self, asked: Asked, semantic: SemanticCache, backend: Backend
+    ) -> Source | None:
+        """Only a finished reply will do, since one that is running may yet call a tool."""
+        for match in asked.matches:
+            found = await self._find(match.key)
+            if found and found.result == "hit" and not _calls_tools(found.generation):
+                semantic.count(backend, "hit")
+                return Source(found.generation, "semantic", match.key, match.similarity)
+        semantic.count(backend, "distant")
+        return None
 
     def _find_recent(self, key: str) -> Source | None:
         if not (generation := self._recent.get(key)):
@@ -91,8 +125,11 @@ class ResponseCache:
     async def _store_when_complete(self, key: str, generation: Generation) -> None:
         try:
             await generation.wait()
-            if self.stored and self._recent.get(key) is generation and _is_reusable(generation):
+            is_kept = self._recent.get(key) is generation and _is_reusable(generation)
+            if self.stored and is_kept:
                 await self.stored.put(key, await generation.whole_completion())
+            if self.semantic and self._recent.get(key, generation) is generation:
+                await self.semantic.settle(key, is_kept=is_kept and not _calls_tools(generation))
         finally:
             if self._recent.get(key) is generation:
                 del self._recent[key]
@@ -114,3 +151,7 @@ def _is_reusable(generation: Generation) -> bool:
     """Where a deadline cuts a reply depends on the load at the time, and not on the request."""
     is_cut = generation.is_hurried or {"deadline", "interrupted"} & set(generation.stop_reasons)
     return generation.outcome == "completed" and not is_cut
+
+
+def _calls_tools(generation: Generation) -> bool:
+    return any(delta.calls for delta in generation.deltas)

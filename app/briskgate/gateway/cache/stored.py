@@ -1,11 +1,12 @@
-"""Replies in the cache's store. A store that fails makes it miss, and never fails a request."""
+"""Values in a cache's store. A store that fails makes it miss, and never fails a request."""
 
 import zlib
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
+from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
 
-from briskgate.gateway.events import Completion
 from briskgate.store.breaker import Breaker
 from briskgate.store.contracts import Cache, StoreError
 from briskgate.telemetry.metrics import Metrics
@@ -14,22 +15,30 @@ from briskgate.telemetry.trace import Timed
 MAX_ENTRY_BYTES = 2**20
 MAX_PENDING_WRITES = 256
 DROPPED_AT_ONCE = 1000
+Value = TypeVar("Value")
+Result = TypeVar("Result")
 
 
 class _Entry(msgspec.Struct, array_like=True):
-    checksum: int  # of the key and the completion. SQLite does not notice changed bytes
-    completion: msgspec.Raw
+    checksum: int  # of the key and the content. SQLite does not notice changed bytes
+    content: msgspec.Raw
 
 
 _entry_decoder = msgspec.msgpack.Decoder(_Entry)
-_completion_decoder = msgspec.msgpack.Decoder(Completion)
 
 
-class StoredReplies:
-    def __init__(self, store: Cache, metrics: Metrics) -> None:
+class Page(NamedTuple, Generic[Value]):
+    values: dict[str, Value]
+    cursor: float
+    is_full: bool
+
+
+class StoredValues(Generic[Value]):
+    def __init__(self, store: Cache, kind: type[Value], name: str, metrics: Metrics) -> None:
         self.kind = store.kind
         self._store = store
-        self._breaker = Breaker(partial(store.get, "probe"), "response cache")
+        self._decoder = msgspec.msgpack.Decoder(kind)
+        self._breaker = Breaker(partial(store.get, "probe"), name)
         self._errors = metrics.store_errors
         self._pending_writes = 0
 
@@ -37,24 +46,26 @@ class StoredReplies:
     def is_healthy(self) -> bool:
         return self._breaker.is_healthy
 
-    async def get(self, key: str) -> Completion | None:
-        if not self.is_healthy:
-            return None
-        try:
-            with Timed("store"), self._breaker.guard():
-                value = await self._store.get(key)
-            return _decode(key, value) if value else None
-        except StoreError:
-            self._errors.labels("read").inc()
-        except ValueError:
-            self._errors.labels("decode").inc()
-        return None
+    async def get(self, key: str) -> Value | None:
+        return (await self.get_many([key]) or {}).get(key)
 
-    async def put(self, key: str, completion: Completion) -> None:
+    async def get_many(self, keys: list[str]) -> dict[str, Value] | None:
+        """Those that it has, or None if the store cannot say."""
+        with Timed("store"):
+            values = await self._read(partial(self._store.get_many, keys))
+        return None if values is None else self._decode(zip(keys, values, strict=True))
+
+    async def scan(self, cursor: float, count: int) -> Page[Value]:
+        """What has been written since the cursor, which starts at 0."""
+        entries = await self._read(partial(self._store.scan, cursor, count)) or []
+        values = self._decode((key, value) for _, key, value in entries)
+        return Page(values, entries[-1][0] if entries else cursor, len(entries) == count)
+
+    async def put(self, key: str, content: Value) -> None:
         if not self.is_healthy:
             return
         try:
-            encoded = msgspec.msgpack.encode(completion)
+            encoded = msgspec.msgpack.encode(content)
         except OverflowError:  # an upstream's JSON can hold any number
             return
         if len(encoded) > MAX_ENTRY_BYTES:
@@ -82,18 +93,38 @@ class StoredReplies:
             self._errors.labels("write").inc()
 
     async def purge(self, pattern: str) -> int:
-        """Raises StoreError, since its caller must know if the replies are still there."""
+        """Raises StoreError, since its caller must know if the values are still there."""
         return await self._store.purge(pattern)
 
     async def close(self) -> None:
         await self._breaker.close()
 
+    async def _read(self, read: Callable[[], Awaitable[Result]]) -> Result | None:
+        if not self.is_healthy:
+            return None
+        try:
+            with self._breaker.guard():
+                return await read()
+        except StoreError:
+            self._errors.labels("read").inc()
+        return None
 
-def _decode(key: str, value: bytes) -> Completion:
+    def _decode(self, values: Iterable[tuple[str, bytes | None]]) -> dict[str, Value]:
+        decoded = {}
+        for key, value in values:
+            try:
+                if value:
+                    decoded[key] = self._decoder.decode(_checked(key, value))
+            except ValueError:
+                self._errors.labels("decode").inc()
+        return decoded
+
+
+def _checked(key: str, value: bytes) -> msgspec.Raw:
     entry = _entry_decoder.decode(value)
-    if entry.checksum != _checksum(key, bytes(entry.completion)):
+    if entry.checksum != _checksum(key, bytes(entry.content)):
         raise ValueError("the checksum does not match")
-    return _completion_decoder.decode(entry.completion)
+    return entry.content
 
 
 def _checksum(key: str, encoded: bytes) -> int:

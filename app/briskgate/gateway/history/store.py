@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from briskgate.errors import ConflictError, DamagedError, UnavailableError
 from briskgate.fairness import FairSemaphore
 from briskgate.gateway.cache import keys
-from briskgate.gateway.cache.reply_indexes import ReplyIndexes
+from briskgate.gateway.cache.local_copies import LocalCopies
 from briskgate.gateway.cache.responses import ResponseCache
 from briskgate.gateway.history.quota import Quota
 from briskgate.gateway.history.records import FORMAT, Head, Item
@@ -41,7 +41,7 @@ class HistoryStore:
         self,
         archive: Archive,
         cache: ResponseCache,
-        indexes: ReplyIndexes,
+        copies: LocalCopies,
         quota_mb: Mapping[str, int],
         metrics: Metrics,
     ) -> None:
@@ -50,7 +50,7 @@ class HistoryStore:
         self.quota = Quota(quota_mb, lambda tenant: self.checked(archive.usage(tenant)))
         self._large_writes = FairSemaphore(1)
         self._cache = cache
-        self._indexes = indexes
+        self._copies = copies
         self._errors = metrics.store_errors
 
     async def open(self, tenant: str, id_: str) -> "History":
@@ -65,7 +65,7 @@ class HistoryStore:
             return await self.checked(self.archive.write(key, head, fields), is_write=True)
 
     async def forget_copies(self, tenant: str, cache_keys: list[str] | None) -> None:
-        """Erases the cached replies of deleted history, and the tenant's indexes of replies.
+        """Erases the cached replies of deleted history, and all that replicas hold of the tenant's.
 
         With None for the keys, all of the tenant's cached replies go.
         """
@@ -74,7 +74,7 @@ class HistoryStore:
         else:
             with contextlib.suppress(StoreError):  # they are left to expire
                 await self._cache.purge(keys.pattern(tenant, None))
-        await self._indexes.erase(tenant)
+        await self._copies.erase(tenant)
 
     async def checked(self, call: Awaitable[Result], *, is_write: bool = False) -> Result:
         """Times a call to the archive, and turns its failure into an error for the client."""

@@ -10,8 +10,10 @@ from typing_extensions import TypeVar
 
 from briskgate.chat.messages import Message
 from briskgate.gateway.generation import Generation
+from briskgate.gateway.pooling import Embedding, EmbedRequest, Ranking, RerankRequest
 from briskgate.gateway.request import PROSE_RULES, CachePolicy, Request, SamplingOptions, StopRules
 from briskgate.pool.process import WorkerProcess
+from briskgate.protocol import Task
 from briskgate.settings import ModelEntry
 
 REPLY_ROOM = 1024  # for a reply of no stated length; at most a quarter of the context
@@ -28,6 +30,12 @@ class Job(NamedTuple):
     due: float | None = None  # its deadline, by perf_counter
     priority: int = 0
     may_wait: bool = True  # for a worker that is being replaced; False if there is a fallback
+
+
+class PoolingJob(NamedTuple):
+    scope: str
+    policy: CachePolicy = CachePolicy()
+    may_wait: bool = True  # as for a Job
 
 
 class Prefill(NamedTuple):
@@ -73,6 +81,14 @@ class Backend(ABC, Generic[Encoded]):
     @property
     def workers(self) -> Sequence[WorkerProcess]:
         return ()
+
+    @property
+    def task(self) -> Task | None:
+        """None if it is not known, as for most upstreams. Then any is tried."""
+        return self.entry.task
+
+    def can(self, task: Task) -> bool:
+        return self.task in (None, task)
 
     @property
     def stated_context(self) -> int | None:
@@ -146,3 +162,12 @@ class Backend(ABC, Generic[Encoded]):
     async def prefill(self, request: Request, scope: str) -> Prefill:
         """Computes a prompt ahead of its request, if the model can."""
         return Prefill(self.name)
+
+    @abstractmethod
+    async def embed(
+        self, request: EmbedRequest, places: list[int], job: PoolingJob
+    ) -> list[Embedding]:
+        """Of the inputs at these places. The others are cached, or are repeats."""
+
+    @abstractmethod
+    async def rerank(self, request: RerankRequest, job: PoolingJob) -> Ranking: ...

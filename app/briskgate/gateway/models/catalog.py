@@ -1,18 +1,27 @@
 """The configured models, by name."""
 
 import asyncio
+from collections.abc import Sequence
 
 from briskgate.errors import InvalidRequestError, NotFoundError, StartupError
 from briskgate.gateway.models.backend import Backend
+from briskgate.protocol import Task
 
 # Models start together, so that a slow one holds up no other. Each has this much of a lead on the
 # next, so that the earlier ones in the config are first to claim memory.
 HEAD_START_SECONDS = 2
+USES: dict[Task | None, str] = {
+    "generate": "generates text, at /v1/chat/completions",
+    "embed": "gives embeddings, at /v1/embeddings",
+    "rerank": "ranks documents, at /v1/rerank",
+}
 
 
 class Catalog:
-    def __init__(self, backends: list[Backend]) -> None:
-        self.backends = backends
+    def __init__(self, backends: list[Backend], unlisted: Sequence[Backend] = ()) -> None:
+        """The `unlisted` are for the gateway's own use. It can answer without them."""
+        self.served = backends
+        self.backends = [*backends, *unlisted]
         self.by_name = {
             name: backend for backend in backends for name in (backend.name, *backend.entry.aliases)
         }
@@ -21,13 +30,17 @@ class Catalog:
     @property
     def is_ready(self) -> bool:
         """Whether every model can answer, by itself or through its fallback."""
-        return self._has_started and all(map(self._can_answer, self.backends))
+        return self._has_started and all(map(self._can_answer, self.served))
 
-    def resolve(self, name: str | None) -> Backend:
-        if backend := self.by_name.get(name or ""):
+    def resolve(self, name: str | None, task: Task | None = None) -> Backend:
+        """With no name, the only model that there is for the task."""
+        able = [each for each in self.served if not task or each.can(task)]
+        candidates = able or self.served
+        only = candidates[0] if not name and len(candidates) == 1 else None
+        if backend := self.by_name.get(name or "", only):
+            if backend not in able:
+                raise _wrong_task(backend, able)
             return backend
-        if not name and len(self.backends) == 1:
-            return self.backends[0]
         served_here = f"Served here: {', '.join(self.by_name)}."
         if not name:
             raise InvalidRequestError(f"Name a model. {served_here}", param="model")
@@ -67,6 +80,15 @@ class Catalog:
     def _can_answer(self, backend: Backend) -> bool:
         fallback = self.fallback_of(backend)
         return backend.is_ready or bool(fallback and fallback.is_ready)
+
+
+def _wrong_task(backend: Backend, able: list[Backend]) -> InvalidRequestError:
+    others = ", ".join(each.name for each in able) or "no model that is served here"
+    return InvalidRequestError(
+        f"{backend.name} {USES[backend.task]}. This route takes {others}.",
+        param="model",
+        code="wrong_model_kind",
+    )
 
 
 def _start_order(backend: Backend) -> tuple[bool, bool]:

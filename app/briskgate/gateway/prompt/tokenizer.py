@@ -48,7 +48,7 @@ class Tokenizer:
             for key in (f"{name}_token" for name in NAMED_TOKENS)
             if (token := named.get(key))
         }
-        source, self._inner = _open(folder / "tokenizer.json")
+        source, self._inner = open_tokenizer(folder)
         self._add_configured_tokens()
         decoder = msgspec.json.decode(source, type=_TokenizerFile).decoder
         self.pieces = Pieces(self._inner, decoder.kinds() if decoder else set())
@@ -133,7 +133,8 @@ def _is_marker(token: str, template: str) -> bool:
     return bool(is_bracketed and (token in template or re.search(r"[|｜]", token)))
 
 
-def _open(path: Path) -> tuple[bytes, tokenizers.Tokenizer]:
+def open_tokenizer(folder: Path) -> tuple[bytes, tokenizers.Tokenizer]:
+    path = folder / "tokenizer.json"
     try:
         source = path.read_bytes()
         tokenizer = tokenizers.Tokenizer.from_buffer(source)

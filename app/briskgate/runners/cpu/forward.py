@@ -9,7 +9,7 @@ from briskgate.runners.cpu.decoder import Decoder, Layer
 from briskgate.runners.cpu.kernels.activate import FUNCTIONS, Activate
 from briskgate.runners.cpu.kernels.activations import GROUP, Activations, buffer_bytes
 from briskgate.runners.cpu.kernels.attention import Attend, Merge, scratch_length, segment_length
-from briskgate.runners.cpu.kernels.embed import Embed
+from briskgate.runners.cpu.kernels.embed import BY_POSITION, BY_TOKEN, Embed
 from briskgate.runners.cpu.kernels.execute import Op
 from briskgate.runners.cpu.kernels.kv_cache import Remember
 from briskgate.runners.cpu.kernels.matmul import Matmul
@@ -52,7 +52,7 @@ class ForwardPass:
         self._block_output = rows_of(hidden)
         self._qkv = rows_of((decoder.heads + 2 * decoder.kv_heads) * width)
         self._queries = rows_of(decoder.heads * width)
-        self.segment = segment_length(decoder.context)
+        self.segment = self._segment_length()
         self._parts = rows_of(math.ceil(context / self.segment) * decoder.heads * (width + LANES))
         self._up = rows_of(len(weights["0.up"]) * LANES)
         self._max_rows = max_rows
@@ -61,14 +61,9 @@ class ForwardPass:
         self._zeros = aligned_zeros((max(vocab, 3 * widest),), np.float32)  # for absent biases
         self._rotations: dict[Rope, np.ndarray] = {}
 
-        self._logits = rows_of(vocab)
         self.scratch_length = max(widest, scratch_length(width, self.segment))
-        self.body = list(self._body())
-        normed = self._input(head, hidden)
-        self.head: list[Op] = [
-            self._normalize("final_norm", normed),
-            self._matmul(head, normed, self._logits),
-        ]
+        self.body = [*self._embeddings(), *self._layers()]
+        self.head = list(self._head(head))
 
     def take_logits(self, rows: int) -> np.ndarray:
         logits, vocab = self._logits[:rows], self._decoder.vocab_size
@@ -76,13 +71,23 @@ class ForwardPass:
             logits[:, :vocab] += logits[:, vocab, None]
         return logits[:, :vocab]
 
-    def _body(self) -> Iterator[Op]:
-        x = self._x
-        yield self._embed("embedding")
-        if "positions" in self._weights:
-            yield self._embed("positions")
+    def _segment_length(self) -> int:
+        return segment_length(self._decoder.context)
 
-        hidden = x.shape[1]
+    def _embeddings(self) -> Iterator[Op]:
+        yield self._embed("embedding", BY_TOKEN)
+        if "positions" in self._weights:
+            yield self._embed("positions", BY_POSITION)
+
+    def _head(self, name: str) -> Iterator[Op]:
+        vocab = len(self._weights[name]) * LANES
+        self._logits = aligned_zeros((self._max_rows, vocab), np.float32)
+        normed = self._input(name, self._x.shape[1])
+        yield self._normalize("final_norm", normed)
+        yield self._matmul(name, normed, self._logits)
+
+    def _layers(self) -> Iterator[Op]:
+        hidden = self._x.shape[1]
         mlp = round_up(self._decoder.mlp_size, GROUP)
         function = FUNCTIONS[self._decoder.activation]
         for index, layer in enumerate(self._decoder.layers):
@@ -137,7 +142,7 @@ class ForwardPass:
     def _input_buffer(self, width: int) -> np.ndarray:
         return aligned_zeros((buffer_bytes(self._max_rows, width, 16),), np.int8)
 
-    def _embed(self, name: str) -> Embed:
+    def _embed(self, name: str, lookup: int) -> Embed:
         width = self._x.shape[1]
         plain = (self._zeros, np.ones(width, np.float32))
         means, spreads = self._weights.get(f"{name}.columns", plain)
@@ -146,7 +151,7 @@ class ForwardPass:
             means = means * self._decoder.embedding_scale
             spreads = spreads * self._decoder.embedding_scale
         table = self._weights[name]
-        return Embed(table, bits_of(table), width, means, spreads, name == "positions", self._x)
+        return Embed(table, bits_of(table), width, means, spreads, lookup, self._x)
 
     def _normalize(self, name: str, out: Activations) -> Normalize:
         return Normalize(
@@ -175,15 +180,16 @@ class ForwardPass:
             accumulate=accumulate,
         )
 
+    def _pages_of(self, layer: int) -> np.ndarray:
+        return np.asarray(self._cache[0, layer])
+
     def _attention(self, index: int, out: Activations) -> Iterator[Op]:
         decoder, layer = self._decoder, self._decoder.layers[index]
         share = decoder.heads // decoder.kv_heads
         window = min(layer.window or self._context, self._context)
-        pages, page_stride, block_stride = (
-            self._cache[0, index],
-            self._cache.shape[3],
-            self._cache[0].size,
-        )
+        pages = self._pages_of(index)
+        page_stride = self._cache.shape[3]
+        block_stride = self._cache[0].size
         rotations = self._rotations_of(layer)
         yield Remember(
             qkv=self._qkv,

@@ -84,10 +84,13 @@ def make_step(batch: Batch, share: int, segment: int) -> Step:
             for query in range(first * share, end, BUNDLE):
                 tiles += query, min(BUNDLE, end - query), index
         output_rows += range(first + count - span.outputs, first + count)
+    places = np.array(positions, np.int64)
     return Step(
         rows=len(tokens),
         tokens=np.array(tokens, np.int64),
-        positions=np.array(positions, np.int64),
+        positions=places,
+        horizons=places,
+        types=np.zeros(len(tokens), np.int64),
         table_starts=np.array(table_starts, np.int64),
         tables=np.array(tables, np.int64),
         outputs=len(output_rows),

@@ -5,6 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 
 from briskgate.engine.batch import Batch, Span
 from briskgate.hashing import digest, source_digest
@@ -19,6 +20,7 @@ from briskgate.runners.cpu.kernels.kv_cache import BLOCK_TOKENS
 from briskgate.runners.cpu.network import Capacity, Machine, Network, block_bytes
 from briskgate.runners.cpu.preparation import prepare_weights
 from briskgate.runners.cpu.rounding import bits_of
+from briskgate.runners.cpu.weight_file import WeightFile
 
 log = logging.getLogger(__name__)
 
@@ -36,40 +38,14 @@ class CpuRunner:
         capacity = Capacity(plan.kv_bytes // block_bytes(decoder), context, load.step_tokens)
 
         machine = Machine(load_kernels(cache_dir), load.threads)
-        self.weights, packing = prepare_weights(
+        packed = prepare_weights(
             checkpoint, decoder, machine, cache_dir, plan.quantization, load.activations
         )
+        self.weights = packed.arrays
         self._network = Network(decoder, self.weights, machine, capacity)
         self._cache = self._network.cache
-
-        weight_types: Counter[str] = Counter()
-        for array in self.weights.values():
-            kind = f"int{bits_of(array)}" if array.dtype.names else array.dtype.name
-            weight_types[kind] += array.nbytes
-        self.facts = ModelFacts(
-            fingerprint=digest(
-                checkpoint.digest(cache_dir),
-                packing,
-                kernel_version(),
-                source_digest(Path(__file__).parent),
-                jit.target(),
-            ),
-            runner="cpu",
-            device="cpu",
-            kernels=jit.instruction_set(),
-            threads=load.threads,
-            dtype=self.weights["final_norm"].dtype.name,
-            quantization="4bit" if "int4" in weight_types else "8bit",
-            activations="int16" if self.weights["0.up"].dtype == PAIRS else "int8",
-            weight_bytes=weight_types.total(),
-            weight_types=dict(weight_types),
-            batch_invariant=True,
-            vocab_size=decoder.vocab_size,
-            context=context,
-            block_tokens=BLOCK_TOKENS,
-            kv_blocks=len(self._cache),
-            kv_bytes=self._cache.nbytes,
-        )
+        facts = describe_packed(checkpoint, packed, load, decoder.vocab_size, context)
+        self.facts = replace(facts, kv_blocks=len(self._cache), kv_bytes=self._cache.nbytes)
         self.forward(Batch([Span([0], 0, [0], 1)]))  # pages the weights in before any request
 
     def forward(self, batch: Batch) -> np.ndarray:
@@ -80,3 +56,38 @@ class CpuRunner:
 
     def write_block(self, block: int, contents: memoryview) -> None:
         self._cache[block] = np.frombuffer(contents, np.int16).reshape(self._cache.shape[1:])
+
+
+def describe_packed(
+    checkpoint: Checkpoint, packed: WeightFile, load: Load, vocab_size: int, context: int
+) -> ModelFacts:
+    """All but those of a KV cache."""
+    weights = packed.arrays
+    weight_types: Counter[str] = Counter()
+    for array in weights.values():
+        kind = f"int{bits_of(array)}" if array.dtype.names else array.dtype.name
+        weight_types[kind] += array.nbytes
+    return ModelFacts(
+        fingerprint=digest(
+            checkpoint.digest(Path(load.cache_dir)),
+            packed.digest,
+            kernel_version(),
+            source_digest(Path(__file__).parent),
+            jit.target(),
+        ),
+        runner="cpu",
+        device="cpu",
+        kernels=jit.instruction_set(),
+        threads=load.threads,
+        dtype=weights["final_norm"].dtype.name,
+        quantization="4bit" if "int4" in weight_types else "8bit",
+        activations="int16" if weights["0.up"].dtype == PAIRS else "int8",
+        weight_bytes=weight_types.total(),
+        weight_types=dict(weight_types),
+        batch_invariant=True,
+        vocab_size=vocab_size,
+        context=context,
+        block_tokens=BLOCK_TOKENS,
+        kv_blocks=0,
+        kv_bytes=0,
+    )

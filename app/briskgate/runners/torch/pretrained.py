@@ -35,13 +35,11 @@ def import_bitsandbytes() -> None:
             modules["kernels"] = hub_kernels
 
 
-def load_pretrained(folder: Path, **options: Any) -> Any:
+def load_pretrained(folder: Path, auto_class: Any = AutoModelForCausalLM, **options: Any) -> Any:
     import_bitsandbytes()
     adopt_logger("transformers")
     try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            folder, **options | {"output_loading_info": True}
-        )
+        loaded: Any = auto_class.from_pretrained(folder, **options | {"output_loading_info": True})
     except Exception as error:
         if is_out_of_memory(error):
             raise
@@ -52,6 +50,7 @@ def load_pretrained(folder: Path, **options: Any) -> Any:
             ) from None
         raise StartupError(f"transformers cannot load {folder}: {first_line(error)}") from None
     model, report = loaded
-    if missing := sorted(report["missing_keys"]):  # transformers fills them in at random
+    # transformers fills them in at random. Nothing reads a bare encoder's pooler.
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
         raise StartupError(f"The weights in {folder} lack the tensor {missing[0]}.")
     return model.eval()

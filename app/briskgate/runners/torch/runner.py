@@ -8,26 +8,26 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
-import transformers
+from msgspec.structs import replace
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import AutoModelForCausalLM
 
 from briskgate.engine.batch import Batch
-from briskgate.errors import StartupError, first_line
-from briskgate.hashing import digest, source_digest
-from briskgate.protocol import Load, ModelFacts, Plan
+from briskgate.errors import first_line
+from briskgate.protocol import Load, Plan
 from briskgate.runners.checkpoint import Checkpoint
 from briskgate.runners.context import CONTEXT_KEYS, fit_context, stated_context
 from briskgate.runners.hardware import release_gpu_memory
 from briskgate.runners.sampling import Drawn, Sampler
 from briskgate.runners.torch.cpu_linear import speed_up_projections
 from briskgate.runners.torch.layout import BLOCK_TOKENS
+from briskgate.runners.torch.loading import describe_loaded, load_as_planned, starting
 from briskgate.runners.torch.paged import PagedModel
-from briskgate.runners.torch.pretrained import is_out_of_memory, load_pretrained
+from briskgate.runners.torch.pretrained import is_out_of_memory
 from briskgate.runners.torch.probe import Probe
 from briskgate.runners.torch.sampling import draw_batch
 from briskgate.runners.torch.sequential import SequentialModel
-from briskgate.runners.torch.weights import Weights, inspect_weights
 
 log = logging.getLogger(__name__)
 
@@ -43,27 +43,12 @@ ATTENTION_BACKENDS = [
 
 class TorchRunner:
     def __init__(self, folder: Path, load: Load, plan: Plan) -> None:
-        torch.set_num_threads(load.threads)
-        device = plan.devices[load.slot]
-        self.samples_on_device = device != "cpu"  # NumPy is the faster on a CPU
-        if device.startswith("cuda"):
-            torch.cuda.set_device(device)
-        try:
+        self.samples_on_device = plan.devices[load.slot] != "cpu"  # NumPy is the faster on a CPU
+        with starting(load, plan):
             checkpoint = Checkpoint(folder)
-            self.model = load_pretrained(folder, **_options(checkpoint, load, plan, device))
+            self.model = load_as_planned(checkpoint, load, plan, AutoModelForCausalLM)
             with torch.inference_mode(), sdpa_kernel(ATTENTION_BACKENDS):
                 self._start(checkpoint, load, plan)
-        except (StartupError, OSError):
-            raise
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise StartupError(
-                    f"This model cannot run as {plan.dtype} on {device}: {first_line(error)}"
-                ) from None
-            raise StartupError(
-                f"Out of memory on {device} while loading. Try a smaller --quantization, a lower "
-                "--kv-cache-mb, fewer --workers or another --device."
-            ) from None
 
     def forward(self, batch: Batch) -> np.ndarray:
         return self._run(batch, lambda logits: logits.cpu().numpy())
@@ -96,11 +81,10 @@ class TorchRunner:
         cast(PagedModel, self._engine).write_block(block, contents)
 
     def _start(self, checkpoint: Checkpoint, load: Load, plan: Plan) -> None:
-        model, weights = self.model, inspect_weights(self.model)
-        if not (checkpoint.config | load.model_kwargs).get("quantization_config"):
-            _verify(weights, plan)
+        model = self.model
+        facts = describe_loaded(checkpoint, model, load, context=0)
         speed_up_projections(model)
-        probe = Probe(model, is_exact=(weights.dtype, weights.quantization) == ("float32", "none"))
+        probe = Probe(model, is_exact=(facts.dtype, facts.quantization) == ("float32", "none"))
         config = model.config.get_text_config().to_dict()
         limit = _context_limit(config, load)
         self._engine = _choose_engine(
@@ -115,60 +99,13 @@ class TorchRunner:
         else:  # its memory is the model's own affair, so blocks only count tokens
             block_bytes, blocks = 0, math.ceil(limit / BLOCK_TOKENS)
             context = fit_context(load.max_context, blocks, limit, BLOCK_TOKENS, 1)
-        versions = (
-            str(torch.__version__),
-            transformers.__version__,
-            source_digest(Path(__file__).parent),
-        )
-        self.facts = ModelFacts(
-            fingerprint=digest(
-                checkpoint.digest(Path(load.cache_dir)),
-                load.model_kwargs,
-                (weights.dtype, weights.quantization, model.device.type),
-                versions,
-            ),
-            runner="torch",
-            device=str(model.device).replace("mps:0", "mps"),
-            kernels=type(model).__name__,
-            threads=torch.get_num_threads(),
-            dtype=weights.dtype,
-            quantization=weights.quantization,
-            weight_bytes=sum(weights.bytes_by_type.values()),
-            weight_types=weights.bytes_by_type,
+        self.facts = replace(
+            facts,
             batching=isinstance(self._engine, PagedModel),
-            vocab_size=min(probe.logits.shape[1], model.get_input_embeddings().num_embeddings),
+            vocab_size=min(probe.logits.shape[1], facts.vocab_size),
             context=context,
-            block_tokens=BLOCK_TOKENS,
             kv_blocks=blocks,
             kv_bytes=blocks * block_bytes,
-        )
-
-
-def _options(checkpoint: Checkpoint, load: Load, plan: Plan, device: str) -> dict[str, Any]:
-    options = {
-        "dtype": plan.dtype,
-        "device_map": {"": device},
-        "trust_remote_code": load.trust_remote_code,
-    }
-    if plan.quantization != "none" and not checkpoint.config.get("quantization_config"):
-        options["quantization_config"] = {
-            "quant_method": "bitsandbytes",
-            f"load_in_{plan.quantization}": True,
-            "bnb_4bit_quant_type": "nf4",
-            "bnb_4bit_compute_dtype": plan.dtype,
-        }
-    return options | load.model_kwargs
-
-
-def _verify(weights: Weights, plan: Plan) -> None:
-    if weights.quantization != plan.quantization:
-        raise StartupError(
-            f"bitsandbytes found nothing in this model to make {plan.quantization}. "
-            "Use --quantization none."
-        )
-    if weights.dtype != plan.dtype:
-        raise StartupError(
-            f"This model loads as {weights.dtype}, not {plan.dtype}. Use --dtype {weights.dtype}."
         )
 
 

@@ -90,6 +90,16 @@ class RedisCache:
         call = self._redis.mget([self._prefix + key for key in keys])
         return cast(list[bytes | None], await self._connection.within(READ_SECONDS, call))
 
+    async def scan(self, after: float, count: int) -> list[tuple[float, str, bytes | None]]:
+        by_expiry = f"{self._prefix}#expiry"
+        call = self._redis.zrangebyscore(
+            by_expiry, f"({after!r}", "+inf", 0, count, withscores=True
+        )
+        found = cast(list[tuple[bytes, float]], await self._connection.within(READ_SECONDS, call))
+        keys = [key.decode().removeprefix(self._prefix) for key, _ in found]
+        values = await self.get_many(keys) if keys else []
+        return list(zip([expiry for _, expiry in found], keys, values, strict=True))
+
     async def put(self, key: str, value: bytes) -> None:
         await self.put_many({key: value})
 

@@ -7,6 +7,7 @@ import sqlite3
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from briskgate.store.contracts import StoreDamagedError, StoreError
 from briskgate.store.sqlite.database import Database
@@ -14,6 +15,7 @@ from briskgate.store.sqlite.database import Database
 log = logging.getLogger(__name__)
 
 FILE_NAME = "cache-v1.sqlite3"  # a new format takes a new name, and starts empty
+QUESTIONS_FILE_NAME = "questions-v1.sqlite3"
 SCHEMA = """
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;
@@ -27,6 +29,10 @@ CREATE TRIGGER IF NOT EXISTS removed AFTER DELETE ON entries
     BEGIN UPDATE total SET bytes = bytes - length(old.value); END;
 COMMIT;
 """
+SCAN = """
+SELECT CAST(expires AS REAL), CAST(key AS TEXT), CAST(value AS BLOB) FROM entries
+    WHERE expires > ? ORDER BY expires LIMIT ?
+"""
 DROP_ONE_IF_OVER = """
 DELETE FROM entries WHERE (SELECT bytes FROM total) > ?
     AND rowid = (SELECT rowid FROM entries ORDER BY expires LIMIT 1)
@@ -38,9 +44,11 @@ class SqliteCache:
 
     kind = "sqlite"
 
-    def __init__(self, folder: Path, budget: int, ttl_seconds: float) -> None:
+    def __init__(
+        self, folder: Path, budget: int, ttl_seconds: float, name: str = FILE_NAME
+    ) -> None:
         """Raises StoreError if the file can be neither opened nor replaced."""
-        self._path = folder / FILE_NAME
+        self._path = folder / name
         self._budget = budget
         self._ttl_seconds = ttl_seconds
         self._replacing: asyncio.Task[None] | None = None
@@ -52,11 +60,14 @@ class SqliteCache:
 
     async def get(self, key: str) -> bytes | None:
         query = "SELECT CAST(value AS BLOB) FROM entries WHERE key = ? AND expires > ?"
-        rows = []
-        if database := self._database:
-            with self._replacing_if_damaged(database):
-                rows = database.read(query, (key, time.time()))
+        rows = self._read(query, key, time.time())
         return rows[0][0] if rows else None
+
+    async def get_many(self, keys: Sequence[str]) -> list[bytes | None]:
+        return [await self.get(key) for key in keys]
+
+    async def scan(self, after: float, count: int) -> list[tuple[float, str, bytes | None]]:
+        return self._read(SCAN, max(after, time.time()), count)
 
     async def put(self, key: str, value: bytes) -> None:
         def insert(db: sqlite3.Connection) -> None:
@@ -83,6 +94,12 @@ class SqliteCache:
             await self._replacing
         if self._database:
             await self._database.close()
+
+    def _read(self, query: str, *parameters: object) -> list[Any]:
+        if database := self._database:
+            with self._replacing_if_damaged(database):
+                return database.read(query, parameters)
+        return []
 
     async def _delete(self, condition: str, values: Sequence[str]) -> int:
         query = f"DELETE FROM entries WHERE {condition}"

@@ -12,7 +12,9 @@ router = APIRouter(prefix="/v1/models")
 @router.get("")
 @router.get("/", include_in_schema=False)
 async def list_models(request: Request) -> Response:
+    """Those that generate come first, since many chat clients take the first for their default."""
     models = [_model(request, name) for name in gateway_of(request).catalog.by_name]
+    models.sort(key=lambda model: model["task"] not in (None, "generate"))
     return json_response({"object": "list", "data": models})
 
 
@@ -22,10 +24,12 @@ async def retrieve_model(request: Request, name: str) -> Response:
 
 
 def _model(request: Request, name: str) -> Json:
+    backend = gateway_of(request).catalog.resolve(name)
     return {
         "id": name,
         "object": "model",
         "created": request.app.state.started,
         "owned_by": "briskgate",
-        "max_model_len": gateway_of(request).catalog.resolve(name).stated_context,
+        "max_model_len": backend.stated_context,
+        "task": backend.task,
     }

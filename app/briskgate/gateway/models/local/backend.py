@@ -10,9 +10,10 @@ from msgspec.structs import asdict, replace
 
 from briskgate.chat.messages import Message
 from briskgate.gateway.generation import Generation
-from briskgate.gateway.models.backend import Backend, Job, Prefill, Status
+from briskgate.gateway.models.backend import Backend, Job, PoolingJob, Prefill, Status
 from briskgate.gateway.models.local.decoding import TokenDecoder
 from briskgate.gateway.models.local.memory import MemoryBudget
+from briskgate.gateway.models.local.pooling import LocalPooling
 from briskgate.gateway.models.local.sequences import prefill_sequence, reply_sequences
 from briskgate.gateway.models.local.slot import ModelSlot
 from briskgate.gateway.models.local.triage import Verdict, needs_triage, triage, with_prose_tool
@@ -20,6 +21,7 @@ from briskgate.gateway.models.running import RunningGenerations
 from briskgate.gateway.offload import offload, on_thread
 from briskgate.gateway.output.detokenizer import Detokenizer
 from briskgate.gateway.output.pipeline import Pipeline
+from briskgate.gateway.pooling import Embedding, EmbedRequest, Ranking, RerankRequest
 from briskgate.gateway.prompt.encoder import EncodedPrompt
 from briskgate.gateway.prompt.structure.checker import SchemaChecker
 from briskgate.gateway.prompt.structure.grammar import Structure
@@ -27,7 +29,7 @@ from briskgate.gateway.request import Request
 from briskgate.pool.dispatch import Dispatcher
 from briskgate.pool.pool import Pool
 from briskgate.pool.process import WorkerProcess
-from briskgate.protocol import Generate, ModelFacts
+from briskgate.protocol import Generate, ModelFacts, Task
 from briskgate.settings import ModelEntry
 from briskgate.telemetry.metrics import Metrics
 from briskgate.telemetry.trace import Timed, current_trace
@@ -75,12 +77,17 @@ class LocalBackend(Backend[EncodedRequest]):
         return self._pool.workers
 
     @property
+    def task(self) -> Task | None:
+        return self._slot.task
+
+    @property
     def stated_context(self) -> int | None:
         return self._slot.context
 
     def status(self) -> Status:
         model = {
             "name": self.name,
+            "task": self.task,
             "aliases": self.entry.aliases,
             "adapter": self.entry.adapter,
             "lazy": self.entry.lazy,
@@ -105,11 +112,11 @@ class LocalBackend(Backend[EncodedRequest]):
 
     @property
     def fingerprint(self) -> str:
-        return self._slot.encoder.fingerprint
+        return self._slot.loaded.fingerprint
 
     @property
     def context(self) -> int:
-        return self._slot.encoder.facts.context
+        return self._slot.loaded.facts.context
 
     @property
     def template_date(self) -> str | None:
@@ -188,6 +195,17 @@ class LocalBackend(Backend[EncodedRequest]):
                 token = await asyncio.wait_for(self._pool.prefill(sequence), PREFILL_SECONDS)
         cached = token.cached_tokens if token else 0
         return Prefill(self.name, token is not None, len(prompt.ids), cached, prompt.dropped_turns)
+
+    async def embed(
+        self, request: EmbedRequest, places: list[int], job: PoolingJob
+    ) -> list[Embedding]:
+        return await self._pooling().embed(request, places, job)
+
+    async def rerank(self, request: RerankRequest, job: PoolingJob) -> Ranking:
+        return await self._pooling().rerank(request, job)
+
+    def _pooling(self) -> LocalPooling:
+        return LocalPooling(self._slot.pooling_encoder, self._pool.dispatcher, self.entry.workers)
 
     async def _checked_structure(self, request: Request) -> Structure | None:
         with Timed("tokenize"):

@@ -2,6 +2,7 @@
 
 import itertools
 import secrets
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
@@ -9,8 +10,9 @@ from briskgate.engine.blocks import common_length
 from briskgate.errors import InvalidRequestError
 from briskgate.gateway.models.backend import Job
 from briskgate.gateway.prompt.encoder import EncodedPrompt, Encoder
+from briskgate.gateway.prompt.pooling_encoder import EncodedText
 from briskgate.hashing import digest
-from briskgate.protocol import Generate, Grammar, Sampling
+from briskgate.protocol import Generate, Grammar, Sampling, Texts
 
 MAX_REPLY_ENTRIES = 4_000_000  # tokens and their alternatives, over all choices
 
@@ -93,6 +95,33 @@ def probe_sequence(
 def warming_sequence(encoder: Encoder) -> Generate:
     """Computes the model's system prompt. It has no scope, since every tenant shares it."""
     return prefill_sequence(encoder, "", encoder.system_tokens)
+
+
+def pooling_sequences(texts: list[EncodedText], scope: str, step_tokens: int) -> Iterator[Generate]:
+    """Each holds as many of the texts, in order, as one step takes."""
+    batch: list[EncodedText] = []
+    tokens = 0
+    for text in texts:
+        if batch and tokens + len(text.ids) > step_tokens:
+            yield _pooling_sequence(batch, scope)
+            batch = []
+            tokens = 0
+        batch.append(text)
+        tokens += len(text.ids)
+    yield _pooling_sequence(batch, scope)
+
+
+def _pooling_sequence(batch: list[EncodedText], scope: str) -> Generate:
+    return Generate(
+        id=next(_ids),
+        prompt=[id_ for text in batch for id_ in text.ids],
+        texts=Texts([len(text.ids) for text in batch], [t for text in batch for t in text.types]),
+        max_tokens=1,
+        end_tokens=[],
+        seed=0,
+        sampling=Sampling(),
+        scope=scope,
+    )
 
 
 def _choice_seed(seed: int | None, choice: int) -> int:

@@ -6,7 +6,8 @@ import logging
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Literal
+from pathlib import Path
+from typing import Literal, cast
 
 from briskgate.errors import (
     RequestError,
@@ -20,8 +21,10 @@ from briskgate.gateway.models.local.memory import MemoryBudget
 from briskgate.gateway.models.local.sequences import warming_sequence
 from briskgate.gateway.prompt.encoder import Encoder
 from briskgate.gateway.prompt.model_text import read_text_files
+from briskgate.gateway.prompt.pooling_encoder import PoolingEncoder
+from briskgate.gateway.prompt.tokenizer import open_tokenizer
 from briskgate.pool.pool import Pool
-from briskgate.protocol import Planned
+from briskgate.protocol import ModelFacts, Planned, Source
 from briskgate.settings import ModelEntry
 from briskgate.telemetry.metrics import Metrics
 from briskgate.telemetry.trace import Timed
@@ -42,10 +45,11 @@ class ModelSlot:
         self._budget = budget
         self._metrics = metrics
         self._phase: Literal["starting", "open", "closed"] = "starting"
-        self._encoder: Encoder | None = None  # set exactly while the model is loaded
+        self._encoder: Encoder | PoolingEncoder | None = None  # set exactly while it is loaded
         self._users = 0  # requests and generations that wait for it or run on it
         self._has_loaded = False
         self.context = entry.max_context  # None until it is known
+        self.task = entry.task  # likewise
         self._loading: asyncio.Task[None] | None = None
         self._unloading: asyncio.Task[None] | None = None
         self._idle_watch: asyncio.Task[None] | None = None
@@ -54,11 +58,21 @@ class ModelSlot:
         metrics.load_seconds.labels(self._name)
 
     @property
-    def encoder(self) -> Encoder:
+    def loaded(self) -> Encoder | PoolingEncoder:
         """Only while the model is in use, which nothing but a shutdown can interrupt."""
         if not self._encoder:
             raise shutting_down()
         return self._encoder
+
+    @property
+    def encoder(self) -> Encoder:
+        """Only if its task is to generate."""
+        return cast(Encoder, self.loaded)
+
+    @property
+    def pooling_encoder(self) -> PoolingEncoder:
+        """Only if it is not."""
+        return cast(PoolingEncoder, self.loaded)
 
     @property
     def state(self) -> Literal["loaded", "loading", "unloaded"]:
@@ -160,8 +174,7 @@ class ModelSlot:
             log.info("%s: %s", self._name, planned.plan.reason)
             with self._budget.reserve(self, planned.plan):
                 facts = await self._pool.start(planned.plan)
-                encoder = await asyncio.to_thread(Encoder, self.entry, planned.source, facts)
-                await self._compute_system_prompt(encoder)
+                encoder = await self._make_encoder(planned.source, facts)
                 self._budget.note_loaded(self, planned.plan, facts)
         except BaseException:
             await self._stop_workers()
@@ -181,9 +194,17 @@ class ModelSlot:
         while True:
             revision = self._budget.revision
             planned = await self._pool.make_plan()
+            self.task = planned.plan.task
             await self._budget.make_room(self, planned.plan, planned.free_bytes)
             if self._budget.revision == revision:
                 return planned
+
+    async def _make_encoder(self, source: Source, facts: ModelFacts) -> Encoder | PoolingEncoder:
+        if facts.pooling:
+            return await asyncio.to_thread(PoolingEncoder, self._name, source, facts)
+        encoder = await asyncio.to_thread(Encoder, self.entry, source, facts)
+        await self._compute_system_prompt(encoder)
+        return encoder
 
     async def _compute_system_prompt(self, encoder: Encoder) -> None:
         if encoder.system_tokens and encoder.facts.batching:
@@ -197,7 +218,13 @@ class ModelSlot:
             planned = await self._pool.make_plan()
             self._budget.require(planned.plan)
             self.context = self.context or planned.context
-            await asyncio.to_thread(read_text_files, planned.source, self.entry.chat_template)
+            self.task = planned.plan.task
+            source = planned.source
+            if self.task == "generate":
+                await asyncio.to_thread(read_text_files, source, self.entry.chat_template)
+            else:
+                self.context = planned.context
+                await asyncio.to_thread(open_tokenizer, Path(source.tokenizer_folder))
         finally:
             await self._pool.stop()
         log.info("%s will load on first use", self._name)

@@ -1,9 +1,10 @@
-"""One streamed call to one upstream."""
+"""One call to one upstream."""
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Generic, Protocol, TypeVar
 
 import aiohttp
 
@@ -14,8 +15,10 @@ from briskgate.gateway.models.remote.refusals import RefusalError, read_status
 
 MAX_STREAM_BYTES = 2**30  # with its framing, and whatever in it is not kept
 MAX_PREAMBLE_BYTES = 2**20  # of chunks before the first that speaks
+MAX_JSON_BYTES = 2**28  # 2,048 vectors of 4,096 numbers fit
 MAX_ERROR_BYTES = 2**16
 DRAIN_SECONDS = 0.1  # after [DONE], for the body's end, which lets the connection be used again
+Result = TypeVar("Result")
 
 
 class Reader(Protocol):
@@ -25,31 +28,23 @@ class Reader(Protocol):
     def on_chunk(self, chunk: Chunk) -> None: ...
 
 
-class Attempt:
-    """Its reader hears nothing until it speaks, so until then another attempt can replace it."""
+class Attempt(ABC):
+    """Nothing of it is used until it speaks, so until then another attempt can replace it."""
 
-    def __init__(
-        self,
-        reader: Reader,
-        silence_seconds: float,
-        on_taken: Callable[[], None] = lambda: None,
-        on_speaking: Callable[["Attempt"], None] = lambda _: None,
-    ) -> None:
+    def __init__(self, silence_seconds: float, on_speaking: "OnSpeaking") -> None:
         self.started = time.monotonic()
         self.has_spoken = False
-        self.is_done = False  # the upstream has said that its stream is complete
-        self._reader = reader
         self._silence_seconds = silence_seconds
-        self._on_taken = on_taken
         self._on_speaking = on_speaking
-        self._preamble: list[Chunk] = []
-        self._preamble_bytes = 0
-        self._postponed_at = self.started
+
+    @property
+    def is_whole(self) -> bool:
+        return self.has_spoken
 
     async def run(
         self, connection: Connection, path: str, body: bytes, headers: Mapping[str, str]
     ) -> None:
-        """Raises RefusalError unless the reader has a whole reply."""
+        """Raises RefusalError unless it gets a whole reply."""
         cause = "no whole reply"
         try:
             async with (
@@ -59,16 +54,70 @@ class Attempt:
                 if not 200 <= response.status < 300:
                     text = await read_up_to(response, MAX_ERROR_BYTES)
                     raise read_status(response.status, response.headers, text)
-                self._on_taken()
                 await self._read(response, silence)
         except (aiohttp.ClientError, OSError) as error:  # whose text can quote the address
             cause = type(error).__name__
         except sse.EventTooLargeError as error:
             raise RefusalError(str(error)) from None
-        if not (self.has_spoken and self._reader.is_whole):
+        if not self.is_whole:
             raise RefusalError(f"its stream ended early ({cause})" if self.has_spoken else cause)
 
+    @abstractmethod
+    async def _read(self, response: aiohttp.ClientResponse, silence: asyncio.Timeout) -> None: ...
+
+    def _speak(self) -> None:
+        self.has_spoken = True
+        self._on_speaking(self)
+
+
+OnSpeaking = Callable[[Attempt], None]
+
+
+class JsonAttempt(Attempt, Generic[Result]):
+    """For a reply that comes whole. `parse` raises RefusalError if it is not what was asked for."""
+
+    result: Result  # once it has spoken
+
+    def __init__(
+        self,
+        parse: Callable[[bytes], Awaitable[Result]],
+        silence_seconds: float,
+        on_speaking: OnSpeaking = lambda _: None,
+    ) -> None:
+        super().__init__(silence_seconds, on_speaking)
+        self._parse = parse
+
     async def _read(self, response: aiohttp.ClientResponse, silence: asyncio.Timeout) -> None:
+        body = await read_up_to(response, MAX_JSON_BYTES + 1)
+        if len(body) > MAX_JSON_BYTES:
+            raise RefusalError(f"its reply is over {MAX_JSON_BYTES // 2**20} MB")
+        silence.reschedule(None)
+        self.result = await self._parse(body)
+        self._speak()
+
+
+class StreamAttempt(Attempt):
+    def __init__(
+        self,
+        reader: Reader,
+        silence_seconds: float,
+        on_speaking: OnSpeaking = lambda _: None,
+        on_taken: Callable[[], None] = lambda: None,
+    ) -> None:
+        super().__init__(silence_seconds, on_speaking)
+        self.is_done = False  # the upstream has said that its stream is complete
+        self._reader = reader
+        self._on_taken = on_taken
+        self._preamble: list[Chunk] = []
+        self._preamble_bytes = 0
+        self._postponed_at = self.started
+
+    @property
+    def is_whole(self) -> bool:
+        return self.has_spoken and self._reader.is_whole
+
+    async def _read(self, response: aiohttp.ClientResponse, silence: asyncio.Timeout) -> None:
+        self._on_taken()
         events = sse.EventReader()
         size = 0
         while data := await response.content.readany():
@@ -91,8 +140,7 @@ class Attempt:
             return
         self._preamble.append(chunk)
         if chunk.speaks:
-            self.has_spoken = True
-            self._on_speaking(self)
+            self._speak()
             for each in self._preamble:
                 self._reader.on_chunk(each)
             self._preamble = []

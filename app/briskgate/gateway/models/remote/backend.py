@@ -3,33 +3,40 @@
 import asyncio
 import json
 import math
+from collections.abc import Callable
+from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
 import briskgate
 from briskgate.chat.messages import Chat
 from briskgate.chat.turns import split_turns
+from briskgate.chat.writing import Json
 from briskgate.errors import InvalidRequestError, queue_full, too_busy
 from briskgate.gateway.generation import Generation
-from briskgate.gateway.models.backend import Backend, Job, Status
-from briskgate.gateway.models.remote.exchange import Exchange, Outgoing
+from briskgate.gateway.models.backend import Backend, Job, PoolingJob, Status
+from briskgate.gateway.models.remote.pooling import PoolingExchange, read_embeddings, read_ranking
 from briskgate.gateway.models.remote.relay import Relay
+from briskgate.gateway.models.remote.stream_exchange import Outgoing, StreamExchange
 from briskgate.gateway.models.remote.upstreams import Upstreams
 from briskgate.gateway.models.running import RunningGenerations
 from briskgate.gateway.offload import offload
 from briskgate.gateway.output.pipeline import Pipeline
+from briskgate.gateway.pooling import Embedding, EmbedRequest, Ranking, RerankRequest
 from briskgate.gateway.prompt.fitting import Fitter
 from briskgate.gateway.request import CachePolicy, Request, guess_tokens
 from briskgate.hashing import digest, source_digest
 from briskgate.pool.shares import is_owed_a_share
 from briskgate.settings import ModelEntry
 from briskgate.telemetry.metrics import Metrics
-from briskgate.telemetry.trace import current_trace
+from briskgate.telemetry.trace import Timed, current_trace
 
 DEFAULT_CONTEXT = 2**17
 AFFINITY_LENGTH = 256  # of a text prompt
+Result = TypeVar("Result")
 
 
 class FittedRequest(NamedTuple):
@@ -50,7 +57,8 @@ class RemoteBackend(Backend[FittedRequest]):
         self._fingerprint = digest(models, entry.max_context, code)
         self._fitter = Fitter(lambda chat, _: [0] * guess_tokens(chat), guess_tokens, self.context)
         self._running = RunningGenerations(self.name, metrics)
-        metrics.running.labels(self.name).set_function(lambda: len(self._running))
+        self._pooling: list[str] = []  # the scope of each request for embeddings or a ranking
+        metrics.running.labels(self.name).set_function(self._count_requests)
 
     async def start(self) -> None:
         await self._upstreams.start()
@@ -127,6 +135,37 @@ class RemoteBackend(Backend[FittedRequest]):
         self._running.add(job.scope, generation, self._run(pipeline, relaying))
         return generation
 
+    async def embed(
+        self, request: EmbedRequest, places: list[int], job: PoolingJob
+    ) -> list[Embedding]:
+        inputs = [request.inputs[place] for place in places]
+        read = partial(read_embeddings, inputs)
+        return await self._pool("embeddings", request.written, {"input": inputs}, read, job)
+
+    async def rerank(self, request: RerankRequest, job: PoolingJob) -> Ranking:
+        texts = {"query": request.query, "documents": request.documents}
+        return await self._pool(
+            "rerank", request.written, texts, partial(read_ranking, request), job
+        )
+
+    async def _pool(
+        self, path: str, written: str, texts: Json, read: Callable[[bytes], Result], job: PoolingJob
+    ) -> Result:
+        self._check_room(job.scope)
+        headers = _onward_headers(job.policy)
+        exchange = PoolingExchange(
+            self._upstreams, headers, path, lambda: json.loads(written) | texts, read
+        )
+        self._pooling.append(job.scope)
+        try:
+            with Timed("upstream"):
+                return await exchange.result()
+        finally:
+            self._pooling.remove(job.scope)
+
+    def _count_requests(self) -> int:
+        return len(self._running) + len(self._pooling)
+
     def _fit(self, request: Request) -> FittedRequest:
         dropped = 0
         tokens = request.guess_prompt_tokens()
@@ -142,8 +181,9 @@ class RemoteBackend(Backend[FittedRequest]):
 
     def _check_room(self, scope: str) -> None:
         capacity = self.entry.max_streams
-        is_full = len(self._running) >= capacity
-        if is_full and not is_owed_a_share(self._running.scopes(), scope, 1, capacity):
+        is_full = self._count_requests() >= capacity
+        holders = chain(self._running.scopes(), self._pooling)
+        if is_full and not is_owed_a_share(holders, scope, 1, capacity):
             raise queue_full(self.name)
         target_ms = self.entry.latency_target_ms or math.inf
         waits = (each.latency if each.streams else 0 for each in self._upstreams.healthy)
@@ -160,7 +200,7 @@ class RemoteBackend(Backend[FittedRequest]):
     async def _relay(self, outgoing: Outgoing, pipeline: Pipeline) -> None:
         try:
             relay = Relay(pipeline)
-            await Exchange(self._upstreams, outgoing, relay).run()
+            await StreamExchange(self._upstreams, outgoing, relay).run()
             relay.finish()
         except Exception as error:
             pipeline.fail(error)

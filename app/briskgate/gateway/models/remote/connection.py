@@ -17,7 +17,7 @@ from briskgate.settings import UpstreamEntry
 CONNECT_SECONDS = 5
 IDLE_SECONDS = 30
 SHORTEST_SECRET = 8
-PATHS = ("chat/completions", "completions", "models")
+PATHS = ("chat/completions", "completions", "embeddings", "rerank", "models")
 Request = AbstractAsyncContextManager[aiohttp.ClientResponse]
 
 

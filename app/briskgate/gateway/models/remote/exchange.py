@@ -3,24 +3,21 @@
 import asyncio
 import logging
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import NamedTuple
+from functools import partial
+from typing import Generic, TypeVar
 
 import msgspec
 
 from briskgate.chat.writing import Json
-from briskgate.errors import GenerationError, InvalidRequestError, RequestError, UpstreamError
-from briskgate.gateway.models.remote.attempt import Attempt
+from briskgate.errors import GenerationError, RequestError, UpstreamError
+from briskgate.gateway.models.remote.attempt import Attempt, OnSpeaking
 from briskgate.gateway.models.remote.hedging import Hedging
 from briskgate.gateway.models.remote.refusals import RefusalError
-from briskgate.gateway.models.remote.relay import Relay
-from briskgate.gateway.models.remote.request_body import request_body
-from briskgate.gateway.models.remote.retreat import drop_within, retreat, wants_new_limit_name
 from briskgate.gateway.models.remote.upstream import Upstream, choose
 from briskgate.gateway.models.remote.upstreams import Upstreams
 from briskgate.gateway.offload import offload
-from briskgate.gateway.request import Request
-from briskgate.settings.schema import REDIRECTING_FIELDS
 from briskgate.telemetry.trace import current_trace
 
 log = logging.getLogger(__name__)
@@ -28,20 +25,14 @@ log = logging.getLogger(__name__)
 EXTRA_ATTEMPTS = 1  # beyond one for each upstream
 MAX_RETREATS = 8  # an upstream may name only one unknown field at a time
 MAX_MESSAGE = 1000
+Kind = TypeVar("Kind", bound=Attempt)
 
 
-class Outgoing(NamedTuple):
-    request: Request
-    scope: str
-    affinity: str
-    headers: Mapping[str, str]
-
-
-class Exchange:
-    def __init__(self, upstreams: Upstreams, outgoing: Outgoing, relay: Relay) -> None:
+class Exchange(ABC, Generic[Kind]):
+    def __init__(self, upstreams: Upstreams, affinity: str, headers: Mapping[str, str]) -> None:
         self._upstreams = upstreams
-        self._outgoing = outgoing
-        self._relay = relay
+        self._affinity = affinity
+        self._headers = headers
         self._started = time.monotonic()
         self._tried: list[Upstream] = []
         self._failures: dict[Upstream, RefusalError] = {}  # the last of each
@@ -49,7 +40,7 @@ class Exchange:
         self._speaker: Upstream | None = None
 
     async def run(self) -> None:
-        """Returns once the relay has a whole reply, or raises RequestError.
+        """Returns once it has a whole reply, or raises RequestError.
 
         Once an upstream has spoken, nothing is tried again.
         """
@@ -66,6 +57,24 @@ class Exchange:
                 return
         raise await self._final_error()
 
+    @abstractmethod
+    def _request_for(self, upstream: Upstream) -> tuple[str, Json]:
+        """Its path, and its body less the model."""
+
+    @abstractmethod
+    def _new_attempt(self, on_speaking: OnSpeaking, dropped: list[str]) -> Kind:
+        """`dropped` names the fields that its body has lost to `_adapt`."""
+
+    def _adapt(
+        self, upstream: Upstream, body: Json, refusal: RefusalError, dropped: list[str]
+    ) -> bool:
+        """Changes a body that was refused, if that may help. Returns whether it has."""
+        return False
+
+    def _what_it_lacks(self, attempt: Kind) -> RequestError | None:
+        """For an attempt that failed only because the upstream cannot do what was asked."""
+        return None
+
     def _next(self, *, may_repeat: bool) -> Upstream | None:
         awake = self._upstreams.awake()
         candidates = [each for each in awake if each not in self._tried]
@@ -73,7 +82,7 @@ class Exchange:
             candidates = [each for each in awake if _may_pass(self._failures.get(each))]
         if not candidates:
             return None
-        chosen = choose(candidates, self._outgoing.affinity)
+        chosen = choose(candidates, self._affinity)
         if may_repeat and self._failures:
             failed, cause = list(self._failures.items())[-1]
             log.warning("A request fails over from %s to %s: %s", failed.url, chosen.url, cause)
@@ -122,24 +131,17 @@ class Exchange:
     async def _attempt(
         self, upstream: Upstream, path: str, body: bytes, dropped: list[str]
     ) -> None:
-        def on_taken() -> None:
-            self._relay.generation.is_admitted = True
-            self._relay.generation.dropped_fields = dropped
-
         upstreams = self._upstreams
-        attempt = Attempt(
-            self._relay, upstreams.silence_seconds, on_taken, lambda it: self._claim(upstream, it)
-        )
+        attempt = self._new_attempt(partial(self._claim, upstream), dropped)
         outcome = "ok"  # also if it is closed because its client has left
         upstream.streams += 1
         try:
-            await attempt.run(upstream.connection, path, body, self._outgoing.headers)
+            await attempt.run(upstream.connection, path, body, self._headers)
         except RefusalError as refusal:
             outcome = "refused" if refusal.status and refusal.status < 500 else "failed"
-            if attempt.is_done and attempt.has_spoken and self._relay.has_only_one_choice:
+            if error := self._what_it_lacks(attempt):
                 outcome = "refused"
-                message = "The upstream ignores n, and sent only one choice."
-                raise InvalidRequestError(message, param="n") from None
+                raise error from None
             raise
         finally:
             upstream.streams -= 1
@@ -147,7 +149,7 @@ class Exchange:
                 outcome = "lost"
                 upstream.note_first_token(max(time.monotonic() - attempt.started, upstream.latency))
             elif outcome == "ok" and attempt.has_spoken:
-                upstream.health.note_success()
+                upstream.health.note_success(path)
             upstreams.count(upstream, outcome)
 
     def _claim(self, upstream: Upstream, attempt: Attempt) -> None:
@@ -165,31 +167,13 @@ class Exchange:
 
     def _body_for(self, upstream: Upstream) -> tuple[str, Json, bytes]:
         """Names are compared in any case, as a server written in Go would read them."""
-        path, body = request_body(self._outgoing.request)
+        path, body = self._request_for(upstream)
         for fields in (body, body.get("extra_body")):
             for name in list(fields) if isinstance(fields, dict) else ():
                 if fields and (name.casefold() in upstream.drop or name.casefold() == "model"):
                     del fields[name]
-        if own := upstream.drop.difference(REDIRECTING_FIELDS):
-            drop_within(body, own)
-        if self._outgoing.scope in upstream.scopes_on_new_limit_name:
-            _rename_limit(body)
         body["model"] = upstream.model
         return path, body, msgspec.json.encode(body)
-
-    def _adapt(
-        self, upstream: Upstream, body: Json, refusal: RefusalError, dropped: list[str]
-    ) -> bool:
-        """Returns whether the body has changed. What is learnt holds for this tenant alone."""
-        if "messages" in body and wants_new_limit_name(body, refusal):
-            upstream.scopes_on_new_limit_name.add(self._outgoing.scope)
-            _rename_limit(body)
-            return True
-        if names := retreat(self._outgoing.request, body, refusal):
-            listed = ", ".join(names)[:200]
-            log.warning("%s refused %s, so the request goes again without it", upstream.url, listed)
-            dropped += names[:16]
-        return bool(names)
 
     def _judge(self, upstream: Upstream, refusal: RefusalError) -> None:
         """Raises if no other attempt would do better."""
@@ -213,11 +197,6 @@ class Exchange:
 
 def _may_pass(refusal: RefusalError | None) -> bool:
     return not (refusal and refusal.status and refusal.status < 500 and refusal.status != 429)
-
-
-def _rename_limit(body: Json) -> None:
-    if "messages" in body and "max_tokens" in body:
-        body["max_completion_tokens"] = body.pop("max_tokens")
 
 
 def _for_client(upstream: Upstream, refusal: RefusalError) -> RequestError:

@@ -8,10 +8,11 @@ from contextlib import suppress
 import aiohttp
 import msgspec
 
-from briskgate.gateway.models.remote.attempt import Attempt, read_up_to
+from briskgate.gateway.models.remote.attempt import Attempt, JsonAttempt, StreamAttempt, read_up_to
 from briskgate.gateway.models.remote.chunks import Chunk
 from briskgate.gateway.models.remote.connection import Connection
 from briskgate.gateway.models.remote.refusals import RefusalError
+from briskgate.protocol import Task
 
 log = logging.getLogger(__name__)
 
@@ -23,9 +24,18 @@ MAX_FAILURES = 3  # in a row
 COOLING_SECONDS = 3
 TRIAL_SECONDS = 30
 TRIAL_VALID_SECONDS = 1
+ONE_TOKEN = {"max_tokens": 1, "stream": True}
 TRIALS: dict[str, dict[str, object]] = {
-    "chat/completions": {"messages": [{"role": "user", "content": "Hi"}]},
-    "completions": {"prompt": "Hi"},
+    "chat/completions": {"messages": [{"role": "user", "content": "Hi"}], **ONE_TOKEN},
+    "completions": {"prompt": "Hi", **ONE_TOKEN},
+    "embeddings": {"input": ["Hi"]},
+    "rerank": {"query": "Hi", "documents": ["Hi"]},
+}
+TRIAL_PATHS: dict[Task | None, list[str]] = {
+    "generate": ["chat/completions", "completions"],  # it may have no template
+    "embed": ["embeddings"],
+    "rerank": ["rerank"],
+    None: list(TRIALS),
 }
 
 
@@ -45,11 +55,21 @@ class _Discard:
         """That the upstream speaks is all that a trial asks."""
 
 
+async def _require_json(reply: bytes) -> None:
+    if not reply.lstrip().startswith((b"{", b"[")):
+        raise RefusalError("its reply is not JSON")
+
+
 class Health:
     """A probe lists the upstream's models, which is free. A trial asks it for one token."""
 
     def __init__(
-        self, connection: Connection, url: str, model: str, silence_seconds: float
+        self,
+        connection: Connection,
+        url: str,
+        model: str,
+        silence_seconds: float,
+        task: Task | None,
     ) -> None:
         self.is_up = True
         self.round_trip = 0.0
@@ -57,6 +77,7 @@ class Health:
         self._connection = connection
         self._url = url
         self._model = model
+        self._trial_paths = TRIAL_PATHS[task]
         self._trial_seconds = min(silence_seconds, TRIAL_SECONDS)
         self._failed_requests = 0
         self._failed_probes = 0
@@ -78,7 +99,9 @@ class Health:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    def note_success(self) -> None:
+    def note_success(self, path: str) -> None:
+        """It shows what kind of model this is, and so how to try it."""
+        self._trial_paths = next(paths for paths in TRIAL_PATHS.values() if path in paths)
         self._failed_requests = 0
 
     def note_failure(self) -> None:
@@ -98,10 +121,12 @@ class Health:
         return self._trial
 
     async def _try(self) -> None:
-        refusal = await self._ask("chat/completions")
+        first, *others = self._trial_paths
+        refusal = await self._ask(first)
         is_sound = not refusal or refusal.is_requests_fault or refusal.status == 429
-        if refusal and not is_sound and refusal.may_be_requests_fault:  # it may have no template
-            is_sound = not await self._ask("completions")
+        if refusal and not is_sound and refusal.may_be_requests_fault:
+            for path in others:
+                is_sound = is_sound or not await self._ask(path)
         self._tried_at = time.monotonic()
         self._has_failed_trial = not is_sound
         self._failed_requests = 0
@@ -109,8 +134,10 @@ class Health:
             self._take_out(f"a trial request got {refusal}")
 
     async def _ask(self, path: str) -> RefusalError | None:
-        body = {"model": self._model, **TRIALS[path], "max_tokens": 1, "stream": True}
-        attempt = Attempt(_Discard(), self._trial_seconds)
+        body = {"model": self._model, **TRIALS[path]}
+        attempt: Attempt = JsonAttempt(_require_json, self._trial_seconds)
+        if "stream" in body:
+            attempt = StreamAttempt(_Discard(), self._trial_seconds)
         try:
             await attempt.run(self._connection, path, msgspec.json.encode(body), {})
         except RefusalError as refusal:

@@ -7,7 +7,7 @@ from collections import deque
 from briskgate.gateway.models.remote.connection import Connection
 from briskgate.gateway.models.remote.health import Health
 from briskgate.hashing import digest
-from briskgate.settings import UpstreamEntry
+from briskgate.settings import ModelEntry, UpstreamEntry
 
 TIMINGS = 9
 FORGOTTEN_SECONDS = 30  # so that a server that was slow once is tried again
@@ -18,12 +18,12 @@ NEAR_SECONDS = 0.05
 
 
 class Upstream:
-    def __init__(self, entry: UpstreamEntry, model: str, silence_seconds: float) -> None:
+    def __init__(self, entry: UpstreamEntry, model: ModelEntry) -> None:
         self.url = entry.url
-        self.model = entry.model or model
+        self.model = entry.model or model.model
         self.drop = frozenset(name.casefold() for name in entry.drop)
         self.connection = Connection(entry)
-        self.health = Health(self.connection, self.url, self.model, silence_seconds)
+        self.health = Health(self.connection, self.url, self.model, model.step_timeout, model.task)
         self.streams = 0
         self.rests_until = 0.0  # as its Retry-After asked
         self.scopes_on_new_limit_name: set[str] = set()

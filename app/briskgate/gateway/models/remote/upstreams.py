@@ -18,7 +18,7 @@ class Upstreams:
     def __init__(self, entry: ModelEntry, metrics: Metrics) -> None:
         self.name = entry.served_name
         self.silence_seconds = entry.step_timeout
-        self.members = [Upstream(each, entry.model, entry.step_timeout) for each in entry.upstreams]
+        self.members = [Upstream(each, entry) for each in entry.upstreams]
         self.hedging = Hedging(entry.hedge_after_ms) if entry.hedge_after_ms else None
         self.hedges_sent = metrics.hedges_sent.labels(self.name)
         self.hedges_won = metrics.hedges_won.labels(self.name)

@@ -1,4 +1,4 @@
-"""Causal attention over the paged cache.
+"""Attention over the paged cache.
 
 A job takes a tile: a bundle of one sequence's queries that share a KV head, and so share each
 load, by one segment of the history. That keeps a long prompt's keys in the processor's cache, and
@@ -142,8 +142,8 @@ def attend(op: Attend, step: Step, job: int, scratch: Floats) -> None:
     first, count, segment, width = tile[0], tile[1], tile[2], op.head_width
     queries = op.queries + (head * step.rows * op.share + first) * width
 
-    earliest = max(segment * op.segment, step.positions[first // op.share] + 1 - op.window)
-    latest = min((segment + 1) * op.segment - 1, step.positions[(first + count - 1) // op.share])
+    earliest = max(segment * op.segment, step.horizons[first // op.share] + 1 - op.window)
+    latest = min((segment + 1) * op.segment - 1, step.horizons[(first + count - 1) // op.share])
     if latest < earliest:
         return
     skipped = earliest // BLOCK_TOKENS
@@ -168,7 +168,7 @@ def attend(op: Attend, step: Step, job: int, scratch: Floats) -> None:
         store(record + SCORES, load(scales + BLOCK_TOKENS))
 
     for query in range(count):
-        stop = step.positions[(first + query) // op.share] + 1 - skipped * BLOCK_TOKENS
+        stop = step.horizons[(first + query) // op.share] + 1 - skipped * BLOCK_TOKENS
         out = part_of(op, step, segment, head, first + query) + width
         softmax(scores + query * LANES, scores + SCORES, blocks, stop - op.window, stop, out)
 
@@ -197,7 +197,7 @@ def part_of(op: Attend, step: Step, segment: int, head: int, query: int) -> Floa
 
 @kernel
 def merge(op: Merge, step: Step, row: int, scratch: Floats) -> None:
-    position, size = step.positions[row], op.head_width + LANES
+    position, size = step.horizons[row], op.head_width + LANES
     first, last = max(0, position + 1 - op.window) // op.segment, position // op.segment
     stride = step.rows * op.heads * size
     for i in range(0, op.width, LANES):

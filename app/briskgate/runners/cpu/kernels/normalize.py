@@ -20,6 +20,7 @@ class Normalize(NamedTuple):
     eps: float
     centered: bool  # LayerNorm is RMSNorm of the centered row, plus the bias
     out: Activations
+    in_place: bool = False  # x takes the result too, which makes a pre-norm block a post-norm one
 
 
 @kernel
@@ -37,4 +38,7 @@ def normalize(op: Normalize, source_row: int, row: int, scratch: Floats) -> None
             store(scratch + i, load(scratch + i) + load(op.bias + i))
     else:
         rms_normalize(x, op.width, op.size, op.gain, op.eps, scratch)
+    if op.in_place:
+        for i in range(0, op.width, LANES):
+            store(x + i, load(scratch + i))
     round_row(scratch, op.out, row)

@@ -12,6 +12,8 @@ class Step(NamedTuple):
     rows: int
     tokens: Longs  # [rows]
     positions: Longs  # [rows]
+    horizons: Longs  # [rows] the last position that each attends to. In a decoder, its own
+    types: Longs  # [rows] for BERT: which text of a pair each belongs to
     table_starts: Longs  # [rows] where the block table of the row's sequence starts in `tables`
     tables: Longs  # the block tables, end to end
     outputs: int

@@ -1,8 +1,9 @@
-"""The workers' indexes of earlier replies, which the gateway only ever empties."""
+"""Empties what each replica keeps of users' text in memory: indexes of replies, and vectors."""
 
 import logging
 
 from briskgate.gateway.cache import keys
+from briskgate.gateway.cache.vectors import VectorCache
 from briskgate.gateway.models.catalog import Catalog
 from briskgate.store.contracts import StoreError
 from briskgate.store.stores import Stores
@@ -11,9 +12,12 @@ from briskgate.telemetry.metrics import Metrics
 log = logging.getLogger(__name__)
 
 
-class ReplyIndexes:
-    def __init__(self, catalog: Catalog, stores: Stores, metrics: Metrics) -> None:
+class LocalCopies:
+    def __init__(
+        self, catalog: Catalog, vectors: VectorCache, stores: Stores, metrics: Metrics
+    ) -> None:
         self._catalog = catalog
+        self._vectors = vectors
         self._notices = stores.erasures
         self._errors = metrics.store_errors
 
@@ -34,6 +38,7 @@ class ReplyIndexes:
             self._erase_here(pattern)
 
     def _erase_here(self, pattern: str) -> None:
+        self._vectors.forget(pattern)
         for backend in self._catalog.backends:
             for worker in backend.workers:
                 worker.forget(pattern)

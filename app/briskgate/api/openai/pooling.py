@@ -1,0 +1,138 @@
+"""Embeddings in OpenAI's form, and reranking in the form that Cohere, Jina and vLLM share."""
+
+import base64
+import json
+import secrets
+from typing import Annotated, Any, ClassVar, Literal
+
+import msgspec
+from pydantic import BeforeValidator, ConfigDict, Field
+
+from briskgate.api.wire import Json
+from briskgate.errors import InvalidRequestError
+from briskgate.gateway.pooling import (
+    EmbedRequest,
+    Input,
+    RerankRequest,
+    Truncation,
+    Vector,
+    floats,
+)
+from briskgate.gateway.retrieval import Pooled
+from briskgate.validation import Schema
+
+MAX_TEXTS = 2048  # OpenAI's limit too
+Count = Annotated[int, Field(ge=1, lt=2**31)]
+
+
+def _as_list(given: object) -> object:
+    is_one = isinstance(given, str) or (isinstance(given, list) and given and type(given[0]) is int)
+    return [given] if is_one else given
+
+
+class PoolingBody(Schema):
+    """Each server has a name of its own for truncation, and all of them are read."""
+
+    model_config = ConfigDict(extra="allow")
+    own_fields: ClassVar[set[str]] = set()  # beside the model. They are not for upstreams as given
+
+    model: str | None = None
+    truncate: bool | Literal["NONE", "START", "END"] = False
+    truncation: bool | Literal["auto", "disabled"] = False
+    truncate_prompt_tokens: Count | Literal[-1] | None = None
+
+    def _truncation(self) -> Truncation | None:
+        limit = self.truncate_prompt_tokens
+        if not (limit or {self.truncate, self.truncation} - {False, "NONE", "disabled"}):
+            return None
+        return Truncation(None if limit == -1 else limit, keeps_end=self.truncate == "START")
+
+    def _written(self) -> str:
+        fields = self.model_dump(exclude={"model", *self.own_fields}, exclude_unset=True)
+        return json.dumps(fields, sort_keys=True)
+
+
+class EmbeddingsBody(PoolingBody):
+    own_fields: ClassVar = {"input"}
+
+    input: Annotated[
+        list[Any],
+        Field(min_length=1, max_length=MAX_TEXTS),
+        BeforeValidator(_as_list, json_schema_input_type=Input | list[str] | list[list[int]]),
+    ]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Count | None = None
+
+    def translate(self) -> EmbedRequest:
+        for index, each in enumerate(self.input):
+            is_ids = isinstance(each, list) and all(type(i) is int and 0 <= i < 2**31 for i in each)
+            if not (each and (is_ids or isinstance(each, str))):
+                where = f"input[{index}]"
+                message = f"{where} should be a text or a list of token ids, and not empty."
+                raise InvalidRequestError(message, param=where)
+        return EmbedRequest(
+            inputs=self.input,
+            dimensions=self.dimensions,
+            truncation=self._truncation(),
+            written=self._written(),
+        )
+
+    def answer(self, pooled: Pooled[list[Vector]]) -> Json:
+        """Each vector is encoded alone, which lets other threads run between them."""
+
+        def encoded(vector: Vector) -> str | msgspec.Raw:
+            if self.encoding_format == "base64":
+                return base64.b64encode(vector).decode()
+            return msgspec.Raw(msgspec.json.encode(floats(vector).tolist()))
+
+        data = [
+            {"object": "embedding", "index": index, "embedding": encoded(vector)}
+            for index, vector in enumerate(pooled.result)
+        ]
+        return {"object": "list", "data": data, "model": pooled.model, "usage": _usage(pooled)}
+
+
+class RerankBody(PoolingBody):
+    own_fields: ClassVar = {"query", "documents", "return_documents"}
+    unsupported: ClassVar = {"rank_fields": [[], ["text"]]}
+
+    query: str = Field(min_length=1)
+    documents: list[
+        Annotated[
+            str,
+            BeforeValidator(
+                lambda given: given.get("text") if isinstance(given, dict) else given,
+                json_schema_input_type=str | dict[str, str],
+            ),
+        ]
+    ] = Field(min_length=1, max_length=MAX_TEXTS, fail_fast=True)
+    top_n: int = Field(default=0, ge=0)  # 0 is all
+    return_documents: bool = True
+    max_tokens_per_doc: Count | None = None
+
+    def translate(self) -> RerankRequest:
+        return RerankRequest(
+            query=self.query,
+            documents=self.documents,
+            truncation=self._truncation() or (Truncation() if self.max_tokens_per_doc else None),
+            document_tokens=self.max_tokens_per_doc,
+            written=self._written(),
+        )
+
+    def answer(self, pooled: Pooled[dict[int, float]]) -> Json:
+        ranked = sorted(pooled.result.items(), key=lambda item: (-item[1], item[0]))
+        results: list[Json] = []
+        for index, score in ranked[: self.top_n or None]:
+            results.append({"index": index, "relevance_score": score})
+            if self.return_documents:
+                results[-1]["document"] = {"text": self.documents[index]}
+        return {
+            "id": f"rerank-{secrets.token_hex(12)}",
+            "model": pooled.model,
+            "results": results,
+            "usage": _usage(pooled),
+        }
+
+
+def _usage(pooled: Pooled[Any]) -> Json:
+    return {"prompt_tokens": pooled.work.tokens, "total_tokens": pooled.work.tokens}

@@ -1,0 +1,74 @@
+"""What `briskgate replay` found, as a table, JSON and a picture."""
+
+from typing import Any, NamedTuple
+
+from briskgate.bench.presentation import ACCENT, PLAIN, new_figure, number, table, to_json, to_png
+from briskgate.bench.replay import Hit
+
+FEWEST_HITS = 30  # with fewer, the share that is wrong says little
+
+
+class Row(NamedTuple):
+    threshold: float
+    hits: int
+    wrong_hits: int
+    hit_share: float  # of the questions
+    wrong_share: float | None  # of the hits
+
+
+class ReplayReport:
+    def __init__(self, hits: dict[float, list[Hit]], questions: int, max_wrong: float) -> None:
+        """`hits` is by threshold."""
+        self._hits = hits
+        self._max_wrong = max_wrong
+        self._rows = []
+        for threshold, found in sorted(hits.items()):
+            wrong = sum(hit.is_wrong for hit in found)
+            share = wrong / len(found) if found else None
+            self._rows.append(Row(threshold, len(found), wrong, len(found) / questions, share))
+        sound = [
+            r for r in self._rows if r.hits >= FEWEST_HITS and r.wrong_hits <= max_wrong * r.hits
+        ]
+        self._best = sound[0] if sound else None
+
+    def text(self) -> str:
+        rows = [["Threshold", "Hits", "Of questions", "Wrong", "Of hits"]]
+        for threshold, hits, wrong, hit_share, wrong_share in self._rows:
+            counts = [number(hits), f"{hit_share:.1%}", number(wrong), number(wrong_share, ".1%")]
+            rows.append([f"{threshold:g}", *counts])
+        bound = f"at most {self._max_wrong:.1%} wrong"
+        verdict = f"No threshold gives {FEWEST_HITS} hits with {bound}."
+        if self._best:
+            flags = f"--cache-matching semantic --semantic-threshold {self._best.threshold:g}"
+            verdict = f"The most hits with {bound}:\n\n  {flags}"
+        return f"{table(rows)}\n\n{verdict}"
+
+    def json(self, method: dict[str, Any]) -> bytes:
+        def mistake(hit: Hit) -> dict[str, Any]:
+            pair = {"asked": hit.asked._asdict(), "answered": hit.answered._asdict()}
+            return pair | {"similarity": round(hit.similarity, 4)}
+
+        thresholds = [
+            row._asdict()
+            | {"mistakes": [mistake(h) for h in self._hits[row.threshold] if h.is_wrong]}
+            for row in self._rows
+        ]
+        recommended = self._best.threshold if self._best else None
+        return to_json({"method": method, "recommended": recommended, "thresholds": thresholds})
+
+    def picture(self) -> bytes:
+        figure = new_figure(7, 4)
+        axes = figure.subplots()
+        points = [(100 * row.hit_share, 100 * (row.wrong_share or 0)) for row in self._rows]
+        axes.plot(*zip(*points, strict=True), marker="o", color=PLAIN)
+        for row, point in zip(self._rows, points, strict=True):
+            axes.annotate(f"{row.threshold:g}", point, (-6, 7), textcoords="offset points")
+            if row is self._best:
+                axes.plot(*point, marker="o", markersize=10, color=ACCENT)
+        axes.axhline(100 * self._max_wrong, color=ACCENT, linestyle="--", linewidth=1)
+        axes.set(xlabel="Hits, % of questions", ylabel="Wrong, % of hits")
+        axes.set_xlim(left=0)
+        axes.set_ylim(bottom=0)
+        axes.grid()
+        axes.set_title("The semantic cache, by threshold", fontweight="bold")
+        return to_png(figure)

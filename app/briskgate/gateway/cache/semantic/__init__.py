@@ -1,0 +1,1 @@
+"""Finds the cached reply to an earlier question that was only worded differently."""

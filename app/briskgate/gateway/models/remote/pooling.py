@@ -1,0 +1,128 @@
+"""The exchange for embeddings or a ranking, and the reading of what upstreams answer."""
+
+import binascii
+import math
+import secrets
+from array import array
+from collections.abc import Callable, Mapping
+from itertools import accumulate, pairwise
+from typing import Generic, TypeVar
+
+import msgspec
+
+from briskgate.chat.writing import Json
+from briskgate.gateway.models.remote.attempt import JsonAttempt, OnSpeaking
+from briskgate.gateway.models.remote.exchange import Exchange
+from briskgate.gateway.models.remote.refusals import RefusalError
+from briskgate.gateway.models.remote.upstream import Upstream
+from briskgate.gateway.models.remote.upstreams import Upstreams
+from briskgate.gateway.offload import INLINE_BYTES, on_thread
+from briskgate.gateway.pooling import Embedding, Input, Ranking, RerankRequest, Vector, floats
+from briskgate.gateway.request import guess_tokens
+
+Result = TypeVar("Result")
+
+
+class PoolingExchange(Exchange[JsonAttempt[Result]], Generic[Result]):
+    def __init__(
+        self,
+        upstreams: Upstreams,
+        headers: Mapping[str, str],
+        path: str,
+        body: Callable[[], Json],
+        read: Callable[[bytes], Result],
+    ) -> None:
+        """`read` raises ValueError for a reply that does not answer the request."""
+        super().__init__(upstreams, secrets.token_hex(4), headers)  # no upstream has an advantage
+        self._path = path
+        self._body = body
+        self._read = read
+        self._attempts: list[JsonAttempt[Result]] = []
+
+    async def result(self) -> Result:
+        await self.run()
+        return next(attempt.result for attempt in self._attempts if attempt.has_spoken)
+
+    def _request_for(self, upstream: Upstream) -> tuple[str, Json]:
+        return self._path, self._body()
+
+    def _new_attempt(self, on_speaking: OnSpeaking, dropped: list[str]) -> JsonAttempt[Result]:
+        self._attempts.append(
+            JsonAttempt(self._parse, self._upstreams.silence_seconds, on_speaking)
+        )
+        return self._attempts[-1]
+
+    async def _parse(self, reply: bytes) -> Result:
+        try:
+            is_large = len(reply) > INLINE_BYTES
+            return await on_thread(self._read, reply) if is_large else self._read(reply)
+        except (ValueError, OverflowError, RecursionError):
+            raise RefusalError(f"its reply is not an answer to {self._path}") from None
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: int | None = None
+    total_tokens: int | None = None
+
+    def tokens_or(self, guess: int) -> int:
+        return max(0, self.prompt_tokens or self.total_tokens or guess)
+
+
+class _Vector(msgspec.Struct):
+    embedding: msgspec.Raw  # each is decoded alone, which lets other threads run between them
+    index: int = 0  # Gemini leaves out a zero
+
+
+class _Vectors(msgspec.Struct):
+    data: list[_Vector]
+    usage: _Usage | None = None
+
+
+class _Score(msgspec.Struct):
+    index: int
+    relevance_score: float | None = None
+    score: float | None = None  # in SGLang's bare list
+
+
+class _Scores(msgspec.Struct):
+    results: list[_Score] | None = None
+    data: list[_Score] | None = None  # Voyage's name for them
+    usage: _Usage | None = None
+
+
+def read_embeddings(inputs: list[Input], reply: bytes) -> list[Embedding]:
+    """An upstream counts a request's tokens as a whole, so they are shared out by length."""
+    answer = msgspec.json.decode(reply, type=_Vectors)
+    vectors = [_vector(each.embedding) for each in sorted(answer.data, key=lambda v: v.index)]
+    if len(vectors) != len(inputs) or len(set(map(len, vectors))) != 1:
+        raise ValueError("a vector is missing, or has another length")
+    ends = list(accumulate(map(guess_tokens, inputs), initial=0))
+    total = (answer.usage or _Usage()).tokens_or(ends[-1])
+    shares = (
+        total * stop // ends[-1] - total * start // ends[-1] for start, stop in pairwise(ends)
+    )
+    return list(map(Embedding, vectors, shares))
+
+
+def read_ranking(request: RerankRequest, reply: bytes) -> Ranking:
+    answer: _Scores | list[_Score] = msgspec.json.decode(reply, type=_Scores | list[_Score])
+    if isinstance(answer, list):
+        answer = _Scores(answer)
+    scores = {}
+    for each in answer.results or answer.data or ():
+        score = each.score if each.relevance_score is None else each.relevance_score
+        if score is None or each.index not in range(len(request.documents)):
+            raise ValueError("a result has no score, or no document")
+        scores[each.index] = score
+    if not scores:
+        raise ValueError("it has no results")
+    return Ranking(scores, (answer.usage or _Usage()).tokens_or(request.guess_prompt_tokens()))
+
+
+def _vector(raw: msgspec.Raw) -> Vector:
+    """Some upstreams send numbers whatever the encoding that was asked for."""
+    given: str | list[float] = msgspec.json.decode(raw, type=str | list[float])
+    vector = binascii.a2b_base64(given) if isinstance(given, str) else array("f", given).tobytes()
+    if not vector or not math.isfinite(sum(floats(vector))):
+        raise ValueError("a vector is empty, or not finite")
+    return vector

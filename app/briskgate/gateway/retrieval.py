@@ -1,0 +1,141 @@
+"""The life of a request to a pooling model: limits, model, cache, workers or upstreams."""
+
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Generic, Literal, NamedTuple, TypeVar
+
+from msgspec.structs import replace
+
+from briskgate.gateway.cache import keys
+from briskgate.gateway.cache.vectors import VectorCache
+from briskgate.gateway.fallback import start_or_fall_back
+from briskgate.gateway.limits import Allowance, Limiter
+from briskgate.gateway.models.backend import Backend, PoolingJob
+from briskgate.gateway.models.catalog import Catalog
+from briskgate.gateway.offload import offload
+from briskgate.gateway.pooling import Embedding, EmbedRequest, RerankRequest, Vector
+from briskgate.gateway.request import CachePolicy
+from briskgate.hashing import digest
+from briskgate.protocol import Task
+from briskgate.telemetry.metrics import Metrics
+from briskgate.telemetry.trace import current_trace
+
+Result = TypeVar("Result")
+
+
+class PoolingCall(NamedTuple):
+    tenant: str
+    model: str | None  # as the client named it
+    arrived: float  # by perf_counter
+    policy: CachePolicy
+
+
+class Work(NamedTuple):
+    texts: int
+    tokens: int
+    cached_texts: int = 0
+    cached_tokens: int = 0
+    cache: Literal["hit", "miss", "bypass"] = "bypass"  # a hit if no text was computed
+
+
+class Pooled(NamedTuple, Generic[Result]):
+    model: str
+    result: Result
+    work: Work
+    allowances: list[Allowance]
+
+
+class Retrieval:
+    def __init__(
+        self, catalog: Catalog, limiter: Limiter, vectors: VectorCache, metrics: Metrics
+    ) -> None:
+        self._catalog = catalog
+        self._limiter = limiter
+        self._vectors = vectors
+        self._metrics = metrics
+
+    async def embed(self, call: PoolingCall, request: EmbedRequest) -> Pooled[list[Vector]]:
+        has_ids = any(isinstance(each, list) for each in request.inputs)
+        run = partial(self._embed, request)
+        return await self._serve(call, "embed", request, run, may_fall_back=not has_ids)
+
+    async def rerank(self, call: PoolingCall, request: RerankRequest) -> Pooled[dict[int, float]]:
+        async def run(backend: Backend, job: PoolingJob) -> tuple[dict[int, float], Work]:
+            scores, tokens = await backend.rerank(request, job)
+            return scores, Work(len(request.documents), tokens)
+
+        return await self._serve(call, "rerank", request, run, may_fall_back=True)
+
+    async def _serve(
+        self,
+        call: PoolingCall,
+        task: Task,
+        request: EmbedRequest | RerankRequest,
+        run: Callable[[Backend, PoolingJob], Awaitable[tuple[Result, Work]]],
+        *,
+        may_fall_back: bool,
+    ) -> Pooled[Result]:
+        async def start(backend: Backend, *, may_wait: bool) -> Pooled[Result]:
+            async with backend.use():
+                job = PoolingJob(keys.scope(call.tenant, backend), call.policy, may_wait)
+                result, work = await run(backend, job)
+            charge.settle(work.tokens)
+            self._measure(backend.name, work, call.arrived)
+            return Pooled(backend.name, result, work, charge.allowances)
+
+        backend = self._catalog.resolve(call.model, task)
+        current_trace().model = backend.name
+        fallback = self._catalog.fallback_of(backend)
+        if not (may_fall_back and fallback and fallback.can(task)):
+            fallback = None
+        async with self._limiter.charge(call.tenant, request) as charge:
+            return await start_or_fall_back(start, backend, fallback, self._metrics)
+
+    async def _embed(
+        self, request: EmbedRequest, backend: Backend, job: PoolingJob
+    ) -> tuple[list[Vector], Work]:
+        """A text that comes twice is computed once."""
+        names = await offload(_names, request, is_relayed=bool(backend.entry.upstreams))
+        reads = job.policy.read and self._vectors.is_on
+        found: dict[str, Embedding] = {}
+        if reads:
+            found = {name: each for name in names if (each := self._vectors.get(job.scope, name))}
+        missing = {name: at for at, name in reversed(list(enumerate(names))) if name not in found}
+        computed: dict[str, Embedding] = {}
+        if places := sorted(missing.values()):
+            embeddings = await backend.embed(request, places, job)
+            computed = dict(zip([names[at] for at in places], embeddings, strict=True))
+            if job.policy.write and self._vectors.is_on:
+                self._vectors.put(job.scope, computed)
+
+        results = [found.get(name) or computed[name] for name in names]
+        tokens = sum(each.tokens for each in results)
+        work = Work(
+            texts=len(names),
+            tokens=tokens,
+            cached_texts=len(names) - len(computed),
+            cached_tokens=tokens - sum(each.tokens for each in computed.values()),
+            cache=("miss" if computed else "hit") if reads else "bypass",
+        )
+        return [each.vector for each in results], work
+
+    def _measure(self, model: str, work: Work, arrived: float) -> None:
+        metrics = self._metrics
+        metrics.pooling_latency.labels(model).observe(time.perf_counter() - arrived)
+        metrics.pooled_texts.labels(model, "computed").inc(work.texts - work.cached_texts)
+        metrics.pooled_texts.labels(model, "cache").inc(work.cached_texts)
+        metrics.prompt_tokens.labels(model, "computed").inc(work.tokens - work.cached_tokens)
+        metrics.prompt_tokens.labels(model, "response").inc(work.cached_tokens)
+        current_trace().facts |= {
+            "cache": work.cache,
+            "texts": work.texts,
+            "prompt_tokens": work.tokens,
+            "cached_tokens": work.cached_tokens,
+        }
+
+
+def _names(request: EmbedRequest, *, is_relayed: bool) -> list[str]:
+    """Of each input's vector. No worker reads the fields that Briskgate does not know."""
+    options = digest(replace(request, inputs=[], written=request.written if is_relayed else ""))
+    return [digest(options, each) for each in request.inputs]

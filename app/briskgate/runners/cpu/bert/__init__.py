@@ -1,0 +1,1 @@
+"""BERT-type encoders, on the kernels that run decoders."""

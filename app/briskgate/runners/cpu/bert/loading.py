@@ -1,0 +1,57 @@
+"""Loads a pooling model onto the integer kernels."""
+
+from pathlib import Path
+
+import numpy as np
+
+from briskgate.hashing import digest, source_digest
+from briskgate.protocol import Load, Plan
+from briskgate.runners.checkpoint import Checkpoint
+from briskgate.runners.cpu.bert import families
+from briskgate.runners.cpu.bert.families import Bert
+from briskgate.runners.cpu.bert.network import BertNetwork
+from briskgate.runners.cpu.bit_widths import BitWidths
+from briskgate.runners.cpu.compiler import load_kernels
+from briskgate.runners.cpu.network import Machine
+from briskgate.runners.cpu.packing import NamedArrays, Packer
+from briskgate.runners.cpu.preparation import PACKING_SOURCES
+from briskgate.runners.cpu.rounding import pack_matrix
+from briskgate.runners.cpu.runner import describe_packed
+from briskgate.runners.cpu.weight_file import open_weights
+from briskgate.runners.pooling.head import Dense, Head
+from briskgate.runners.pooling.recipe import Recipe
+from briskgate.runners.pooling.runner import PoolingRunner
+
+
+def load_bert(checkpoint: Checkpoint, recipe: Recipe, load: Load, plan: Plan) -> PoolingRunner:
+    cache_dir = Path(load.cache_dir)
+    bert = families.describe(checkpoint)
+    machine = Machine(load_kernels(cache_dir), load.threads)
+    widths = BitWidths(activations=8 if load.activations == "int8" else 16)
+
+    def pack(_scratch: Path) -> NamedArrays:
+        yield from Packer(bert, widths).arrays(machine.threads)
+        if bert.types:
+            yield "types", pack_matrix(bert.types())
+
+    code = source_digest(*PACKING_SOURCES, Path(__file__).parent)
+    packed = open_weights(cache_dir, digest(checkpoint.digest(cache_dir), code, widths), pack)
+    step_tokens = plan.step_tokens or load.step_tokens
+    rows = max(step_tokens, recipe.context)
+    network = BertNetwork(bert, packed.arrays, machine, recipe.context, rows)
+    head = recipe.head or _classifier(checkpoint, bert)
+    facts = describe_packed(checkpoint, packed, load, bert.vocab_size, recipe.context)
+    return PoolingRunner(lambda texts: head(network.forward(texts)), recipe, facts, step_tokens)
+
+
+def _classifier(checkpoint: Checkpoint, bert: Bert) -> Head:
+    """It reads the first token's state."""
+    first, activation, last = bert.family.classifier
+
+    def dense(name: str, activation: str) -> Dense:
+        outputs, *_ = checkpoint.shapes.get(f"{name}.weight", (1,))
+        weight = checkpoint.tensor(f"{name}.weight", outputs, bert.hidden_size)()
+        bias = checkpoint.tensor(f"{name}.bias", outputs)()
+        return Dense(weight.astype(np.float32), bias.astype(np.float32), activation)
+
+    return Head(["cls"], [dense(first, activation), dense(last, "Identity")])

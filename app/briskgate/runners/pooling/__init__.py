@@ -1,0 +1,1 @@
+"""Models that read a whole text and give one result for it: a vector, or a score."""
