@@ -1,3 +1,4 @@
+import json
 import os
 import signal
 
@@ -6,6 +7,7 @@ from hypothesis import settings
 
 from briskgate.cli import main
 from tests.support import scripted
+from tests.support.fake_upstream import KEY, FakeUpstream
 from tests.support.real_model import real_model, require_default_model
 from tests.support.redis_server import RedisServer
 from tests.support.server import Server
@@ -125,3 +127,23 @@ def briskgate(cache_dir, tmp_path, monkeypatch, capsys):
     yield run
     for number, handler in handlers.items():
         signal.signal(number, handler)
+
+
+@pytest.fixture
+def front(serve, tmp_path):
+    def start(*urls, flags=(), more=(), each=None, env=None, wait=True, **own):
+        upstreams = [{"url": url, "api_key_env": "UPSTREAM_KEY", **(each or {})} for url in urls]
+        models = [{"model": "remote", "upstreams": upstreams, **own}, *more]
+        (tmp_path / "front.yaml").write_text(json.dumps({"models": models}))
+        config = ("--config", tmp_path / "front.yaml", *flags)
+        return serve(*config, env={"UPSTREAM_KEY": KEY, **(env or {})}, wait=wait, scripted=True)
+
+    return start
+
+
+@pytest.fixture
+def fake():
+    fakes = []
+    yield lambda *arguments: fakes.append(FakeUpstream(*arguments)) or fakes[-1]
+    for each in fakes:
+        each.close()

@@ -9,8 +9,9 @@ import httpx
 
 from briskgate.errors import StartupError
 from briskgate.gateway.cache.semantic.cache import MAX_CHARACTERS
-from briskgate.gateway.cache.semantic.index import QuestionIndex
+from briskgate.gateway.cache.semantic.index import QuestionIndex, nearest, tags_of
 from briskgate.gateway.cache.semantic.question import Question, rank_matches
+from briskgate.gateway.cache.semantic.wording import read_wording
 from briskgate.progress import progress
 
 
@@ -51,7 +52,8 @@ def replay(
     for place, question in enumerate(questions):
         if not question:
             continue
-        earlier = {key: stored[key] for key in index.candidates(question, threshold)}
+        related = index.related(tags_of(question.context, question.wording))
+        earlier = {key: stored[key] for key in nearest(related, question)}
         matches = rank_matches(question, earlier, threshold)
         if match := next((each for each in matches if not each.objection), None):
             yield Hit(labelled[place], labelled[int(match.key)], match.similarity)
@@ -63,7 +65,8 @@ def replay(
 def _encode_one(http: httpx.Client, text: str) -> Question | None:
     answer = http.post("embeddings", json={"input": text, "encoding_format": "base64"}).json()
     if not (error := answer.get("error")):
-        return Question.of("", text, base64.b64decode(answer["data"][0]["embedding"]))
+        vector = base64.b64decode(answer["data"][0]["embedding"])
+        return Question.of("", read_wording(text), "", vector)
     if error["code"] != "context_length_exceeded":
         raise StartupError(error["message"])
     return None

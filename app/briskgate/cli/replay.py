@@ -12,7 +12,7 @@ from briskgate.settings.schema import DEFAULT_SEMANTIC_MODEL, DEFAULT_SEMANTIC_T
 if TYPE_CHECKING:
     from briskgate.bench.replay import Labelled
 
-THRESHOLDS = (0.8, 0.82, 0.84, DEFAULT_SEMANTIC_THRESHOLD, 0.88, 0.9, 0.92, 0.94, 0.96, 0.98)
+THRESHOLDS = (0.8, 0.83, DEFAULT_SEMANTIC_THRESHOLD, 0.87, 0.9, 0.92, 0.94, 0.96, 0.98)
 
 
 def register(parser: argparse.ArgumentParser) -> None:

@@ -71,7 +71,7 @@ def load_pooling_runner(load: Load, source: Source, plan: Plan) -> PoolingRunner
     if plan.runner == "cpu":
         from briskgate.runners.cpu.bert.loading import load_bert
 
-        return load_bert(checkpoint, recipe, load, plan)
+        return load_bert(checkpoint, recipe, source, load, plan)
 
     from briskgate.runners.torch.pooling import load_torch_pooling
 

@@ -41,7 +41,7 @@ from briskgate.settings.types import (
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_SEMANTIC_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-DEFAULT_SEMANTIC_THRESHOLD = 0.865
+DEFAULT_SEMANTIC_THRESHOLD = 0.85
 SECRETS = ("api_key", "admin_key", "redis_url", "cache_redis_url", "upstreams", "otlp_endpoint")
 MEGABYTE = 2**20
 # With these, a client could make OpenRouter, LiteLLM or SGLang use another model, address or key.

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from briskgate.gateway.cache.keys import reply_key
 from briskgate.gateway.cache.semantic.cache import Asked, SemanticCache
+from briskgate.gateway.cache.semantic.question import Match
 from briskgate.gateway.cache.stored import StoredValues
 from briskgate.gateway.events import Completion
 from briskgate.gateway.generation import Generation
@@ -46,12 +47,10 @@ class ResponseCache:
         key_to_read = key if job.policy.read else None
         if key_to_read and (found := await self._find(key_to_read)):
             return found
-        asked = Asked(None)
+        asked = None
         if key and self.semantic and (job.policy.read or job.policy.write):
-            asked = await self.semantic.ask(job, backend)
-            if asked.matches and (
-                found := await self._find_reworded(asked, self.semantic, backend)
-            ):
+            asked, matches = await self.semantic.find(job, backend)
+            if matches and (found := await self._find_reworded(matches, self.semantic, backend)):
                 return found
 
         encoded = await backend.encode(job)
@@ -60,9 +59,7 @@ class ResponseCache:
         generation = backend.submit(job, encoded)
         if key and job.policy.write:
             self._recent[key] = generation
-            if self.semantic and asked.question:
-                self.semantic.expect(key, asked.question)
-            writer = asyncio.create_task(self._store_when_complete(key, generation))
+            writer = asyncio.create_task(self._store_when_complete(key, generation, asked, backend))
             self._writers[writer] = (key, generation)
             writer.add_done_callback(self._writers.pop)
         return Source(generation, "miss" if key_to_read else "bypass", key)
@@ -101,10 +98,10 @@ class ResponseCache:
         return Source(Generation.replay(completion), "hit", key) if completion else None
 
     async def _find_reworded(
-        self, asked: Asked, semantic: SemanticCache, backend: Backend
+        self, matches: list[Match], semantic: SemanticCache, backend: Backend
     ) -> Source | None:
         """Only a finished reply will do, since one that is running may yet call a tool."""
-        for match in asked.matches:
+        for match in matches:
             found = await self._find(match.key)
             if found and found.result == "hit" and not _calls_tools(found.generation):
                 semantic.count(backend, "hit")
@@ -122,14 +119,21 @@ class ResponseCache:
             return Source(generation, "shared", key)
         return None
 
-    async def _store_when_complete(self, key: str, generation: Generation) -> None:
+    async def _store_when_complete(
+        self, key: str, generation: Generation, asked: Asked | None, backend: Backend
+    ) -> None:
         try:
             await generation.wait()
-            is_kept = self._recent.get(key) is generation and _is_reusable(generation)
-            if self.stored and is_kept:
-                await self.stored.put(key, await generation.whole_completion())
-            if self.semantic and self._recent.get(key, generation) is generation:
-                await self.semantic.settle(key, is_kept=is_kept and not _calls_tools(generation))
+            if not (
+                self.stored and self._recent.get(key) is generation and _is_reusable(generation)
+            ):
+                return
+            keeping = None
+            if self.semantic and asked and not _calls_tools(generation):
+                keeping = self.semantic.keep(key, asked, backend)
+            await self.stored.put(key, await generation.whole_completion())
+            if keeping:
+                await keeping
         finally:
             if self._recent.get(key) is generation:
                 del self._recent[key]

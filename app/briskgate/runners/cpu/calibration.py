@@ -39,8 +39,7 @@ class Calibrator(NamedTuple):
         energies = {name: np.zeros(each.width, np.float32) for name, each in inputs.items()}
         for step, _ in enumerate(self._write(network), start=1):
             for name, each in inputs.items():
-                squares = np.square(_levels(each))
-                energies[name] += 1 / np.maximum(squares.sum(axis=1), 1) @ squares
+                energies[name] += energy_shares(each, WRITERS)
             if step % math.ceil(self.length / REPORTS) == 0:
                 log.info("Calibrating on the model's own text: %d%%", 100 * step // self.length)
         return energies
@@ -88,10 +87,11 @@ class Calibrator(NamedTuple):
             ]
 
 
-def _levels(activations: Activations) -> np.ndarray:
-    """The writers' int16 activations, as float32 [writer, channel]."""
+def energy_shares(activations: Activations, rows: int) -> np.ndarray:
+    """Of int16 activations: each channel's share of a row's squared length, summed over rows."""
     records = activations.records.view(INT16_RECORD).reshape(
         -1, activations.width // GROUP, TILE_ROWS
     )
-    by_row = records["levels"].swapaxes(1, 2).reshape(-1, activations.width)
-    return np.asarray(by_row[:WRITERS], np.float32)
+    levels = records["levels"].swapaxes(1, 2).reshape(-1, activations.width)[:rows]
+    squares = np.square(levels.astype(np.float32))
+    return np.asarray(1 / np.maximum(squares.sum(axis=1), 1) @ squares)

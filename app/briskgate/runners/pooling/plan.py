@@ -6,7 +6,6 @@ from briskgate.protocol import Load, Plan, Task
 from briskgate.runners.plan import Hardware, Survey, choose
 
 WORKING_BYTES = 32 * 2**20  # for a step's activations. It has no KV cache
-CPU_STEP_TOKENS = 256  # more gain no speed, and keep a query waiting
 
 
 def plan_pooling(load: Load, task: Task, model: Survey, hardware: Hardware) -> Plan:
@@ -23,5 +22,4 @@ def plan_pooling(load: Load, task: Task, model: Survey, hardware: Hardware) -> P
         plan,
         task=task,
         reason=plan.reason + "; 4bit is only for models that generate" * is_4bit,
-        step_tokens=plan.step_tokens or (CPU_STEP_TOKENS if load.may_grow_step else None),
     )

@@ -9,10 +9,17 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from briskgate.chat.messages import Chat, Text, to_json
-from briskgate.errors import InvalidRequestError, RequestError, StartupError
+from briskgate.errors import RequestError, StartupError
 from briskgate.gateway.cache import keys
-from briskgate.gateway.cache.semantic.index import QuestionIndex
+from briskgate.gateway.cache.semantic.index import (
+    QuestionIndex,
+    Tags,
+    are_related,
+    nearest,
+    tags_of,
+)
 from briskgate.gateway.cache.semantic.question import Match, Question, rank_matches
+from briskgate.gateway.cache.semantic.wording import Wording, read_wording
 from briskgate.gateway.cache.stored import StoredValues
 from briskgate.gateway.models.backend import Backend, Job, PoolingJob
 from briskgate.gateway.offload import offload
@@ -26,13 +33,20 @@ log = logging.getLogger(__name__)
 MAX_CHARACTERS = 4000  # of a question. Encoders take fewer
 ENCODER_SECONDS = 0.1
 UPSTREAM_ENCODER_SECONDS = 0.5
+KEEPING_SECONDS = 2  # no request waits for that
 FOLLOW_SECONDS = 1
 PAGE = 128  # questions read from the store at once: about a millisecond of work
 
 
 class Asked(NamedTuple):
-    question: Question | None  # None if the request cannot be matched by its meaning
-    matches: list[Match] = []  # noqa: RUF012  (that passed the guards, the nearest first)
+    """A request's last message, which could be matched by its meaning."""
+
+    text: str
+    context: str
+    wording: Wording
+    tags: Tags
+    job: PoolingJob
+    question: Question | None = None  # if it has been encoded
 
 
 class SemanticCache:
@@ -49,7 +63,7 @@ class SemanticCache:
         self._encoder = encoder
         self._index = index
         self._lookups = metrics.semantic_lookups
-        self._unstored: dict[str, Question] = {}  # whose replies are still being made
+        self._keeping: dict[asyncio.Task[None], Tags] = {}
         self._cursor = 0.0
         self._reading: asyncio.Task[bool] | None = None
         self._following: asyncio.Task[None] | None = None
@@ -71,83 +85,87 @@ class SemanticCache:
         await asyncio.gather(*tasks, return_exceptions=True)
         await self.stored.close()
 
-    async def ask(self, job: Job, backend: Backend) -> Asked:
+    async def find(self, job: Job, backend: Backend) -> tuple[Asked | None, list[Match]]:
+        """The question, unless it cannot be kept, and the matches that pass, the nearest first.
+
+        The encoder runs now only if an earlier question has enough of the same words.
+        """
         if backend.entry.cache_matching != "semantic" or not (text := _last_question(job)):
-            return Asked(None)
+            return None, []
+        if len(text) > MAX_CHARACTERS:
+            self.count(backend, "too_long")
+            return None, []
         with Timed("match"):
-            news = self._read_news()  # while the encoder works
-            question = await self._encode(text, job, backend)
-            if not (question and job.policy.read):
-                return Asked(question)
-            await asyncio.shield(news)
-            threshold = backend.entry.semantic_threshold
-            earlier = await self._fetch(self._index.candidates(question, threshold))
-            near = rank_matches(question, earlier, threshold)
-        matches = [match for match in near if not match.objection]
-        if near and not matches:
-            current_trace().facts["semantic_guard"] = str(near[0].objection)
-        if not matches:
-            self.count(backend, "guarded" if near else "distant")
-        return Asked(question, matches)
+            context = await offload(_context, job, backend)
+            wording = read_wording(text)
+            own_job = PoolingJob(job.scope, job.policy, may_wait=False)
+            asked = Asked(text, context, wording, tags_of(context, wording), own_job)
+            return await self._search(asked, backend) if job.policy.read else (asked, [])
+
+    def keep(self, key: str, asked: Asked, backend: Backend) -> asyncio.Task[None]:
+        """Stores the question of a finished reply. A related one that comes now waits for that."""
+
+        async def store() -> None:
+            if question := asked.question or await self._encode(asked, backend, KEEPING_SECONDS):
+                await self.stored.put(key, question)
+                self._index.add(key, question)
+
+        task = asyncio.create_task(store(), context=contextvars.Context())
+        self._keeping[task] = asked.tags
+        task.add_done_callback(self._keeping.pop)
+        return task
 
     def count(self, backend: Backend, outcome: LookupOutcome) -> None:
         self._lookups.labels(backend.name, outcome).inc()
 
-    def expect(self, key: str, question: Question) -> None:
-        """Lets it be found from now on, so that it is known by the time its reply ends."""
-        self._unstored[key] = question
-        self._index.add(key, question)
+    async def _search(self, asked: Asked, backend: Backend) -> tuple[Asked | None, list[Match]]:
+        seconds = UPSTREAM_ENCODER_SECONDS if self._encoder.entry.upstreams else ENCODER_SECONDS
+        arriving = [task for task, tags in self._keeping.items() if are_related(asked.tags, tags)]
+        await asyncio.wait([self._read_news(), *arriving], timeout=seconds)
+        if not (related := self._index.related(asked.tags)):
+            self.count(backend, "distant")
+            return asked, []
+        # In a context of its own, or the encoder's stages would pass for the request's.
+        encoding = self._encode(asked, backend, seconds)
+        if not (question := await asyncio.create_task(encoding, context=contextvars.Context())):
+            return asked, []
+        earlier = await self._fetch(nearest(related, question))
+        near = rank_matches(question, earlier, backend.entry.semantic_threshold)
+        matches = [match for match in near if not match.objection]
+        if not matches:
+            self.count(backend, "guarded" if near else "distant")
+        if near and not matches:
+            current_trace().facts["semantic_guard"] = str(near[0].objection)
+        return asked._replace(question=question), matches
 
-    async def settle(self, key: str, *, is_kept: bool) -> None:
-        """Ends what `expect` began."""
-        question = self._unstored.get(key)
-        try:
-            if question and is_kept:
-                await self.stored.put(key, question)
-            else:
-                self._index.discard(key)
-        finally:
-            self._unstored.pop(key, None)
-
-    async def _encode(self, text: str, job: Job, backend: Backend) -> Question | None:
-        if len(text) > MAX_CHARACTERS:
-            self.count(backend, "too_long")
-            return None
+    async def _encode(self, asked: Asked, backend: Backend, seconds: float) -> Question | None:
         encoder = self._encoder
-        seconds = UPSTREAM_ENCODER_SECONDS if encoder.entry.upstreams else ENCODER_SECONDS
-        own_job = PoolingJob(job.scope, job.policy, may_wait=False)
-
-        async def embed() -> tuple[str, bytes]:
+        request = EmbedRequest(inputs=[asked.text])
+        try:
             async with asyncio.timeout(seconds), encoder.use():
-                (embedding,) = await encoder.embed(EmbedRequest(inputs=[text]), [0], own_job)
-                return encoder.fingerprint, embedding.vector
-
-        try:  # in a context of its own, or its stages would pass for the request's
-            fingerprint, vector = await asyncio.create_task(embed(), context=contextvars.Context())
-        except (RequestError, TimeoutError) as error:
-            self._note_failure(error, backend)
-            return None
-        self._is_encoder_failing = False
-        return Question.of(await offload(_context, job, backend, fingerprint), text, vector)
-
-    def _note_failure(self, error: Exception, backend: Backend) -> None:
-        code = error.code if isinstance(error, RequestError) else None
-        if code == "context_length_exceeded" or isinstance(error, InvalidRequestError):
+                (embedding,) = await encoder.embed(request, [0], asked.job)
+                self._is_encoder_failing = False
+                return Question.of(
+                    asked.context, asked.wording, encoder.fingerprint, embedding.vector
+                )
+        except TimeoutError:
+            cause = "it is slow"
+        except RequestError as error:
+            cause = error.code or "it refuses"
+        if cause == "context_length_exceeded":
             self.count(backend, "too_long")
-            return
+            return None
         self.count(backend, "encoder_failed")
         if not self._is_encoder_failing:
-            cause = code or ("it was slow" if isinstance(error, TimeoutError) else "it refused")
-            log.warning("The semantic cache misses while %s fails: %s", self._encoder.name, cause)
+            log.warning("The semantic cache misses while %s fails: %s", encoder.name, cause)
         self._is_encoder_failing = True
+        return None
 
     async def _fetch(self, candidates: list[str]) -> dict[str, Question]:
-        found = {key: self._unstored[key] for key in candidates if key in self._unstored}
-        wanted = [key for key in candidates if key not in found]
-        if wanted and (stored := await self.stored.get_many(wanted)) is not None:
-            found |= stored
-            for key in set(wanted) - stored.keys() - self._unstored.keys():  # they were deleted
-                self._index.discard(key)
+        if (found := await self.stored.get_many(candidates)) is None:
+            return {}
+        for key in set(candidates) - found.keys():  # they have been deleted
+            self._index.discard(key)
         return found
 
     async def _follow(self) -> None:
@@ -179,11 +197,11 @@ def _last_question(job: Job) -> str | None:
     return last.content.strip() if last.role == "user" and is_text else None
 
 
-def _context(job: Job, backend: Backend, encoder_fingerprint: str) -> str:
+def _context(job: Job, backend: Backend) -> str:
     """A digest of all but the text of the question."""
     chat = job.request.chat or Chat([])
     *earlier, last = chat.messages
     written = {k: v for k, v in json.loads(last.written or "{}").items() if k != "content"}
     blank = replace(last, parts=[], written=to_json(written))
     request = replace(job.request, prompts=[replace(chat, messages=[*earlier, blank])])
-    return digest(encoder_fingerprint, keys.reply_key(job._replace(request=request), backend))
+    return digest(keys.reply_key(job._replace(request=request), backend))

@@ -37,7 +37,7 @@ COMMON = _words("""
 ABOUT_WORDING = _words("""
     translate translation spell spelling spelled rewrite rephrase paraphrase proofread grammar
     grammatical grammatically rhyme rhymes pronounce sentence phrase word words letters syllables
-    repeat uppercase lowercase capitalize punctuate regex summarize summarise
+    write repeat uppercase lowercase capitalize punctuate regex summarize summarise
 """)
 
 # They say nothing about what is wanted.

@@ -17,6 +17,12 @@ SHORT_QUESTION = 9  # terms. With fewer, each counts for more than a cosine show
 WEAK_PIVOTS = {STOP, "my", "the", "i"}  # they stand between any two terms
 
 
+def essentials(wording: Wording) -> list[str]:
+    """What must be the same: numbers, addresses, ids and symbols in their order, and negations."""
+    literals = [term for term in wording.terms if term[0] == LITERAL]
+    return literals + sorted(DECISIVE.intersection(wording.terms))
+
+
 def objection(one: Wording, other: Wording) -> str | None:
     """The name of the first guard that finds the questions different."""
     found = (name for name, guard in GUARDS.items() if guard(one, other) or guard(other, one))
@@ -29,21 +35,19 @@ def count_doubts(one: Wording, other: Wording) -> int:
     return is_short + ("not" in one.terms) + _differ_in(english.TENSES, one, other)
 
 
-def _has_other_literals(one: Wording, other: Wording) -> bool:
-    """Numbers, addresses, ids, symbols and quotations must be the same, and in the same order."""
-    ours, theirs = ([t for t in each.terms if t[0] == LITERAL] for each in (one, other))
-    return ours != theirs
+def _has_other_essentials(one: Wording, other: Wording) -> bool:
+    return essentials(one) != essentials(other)
 
 
 def _has_another_name(one: Wording, other: Wording) -> bool:
     return not (one.beyond(other) & set(one.content)).isdisjoint(one.names)
 
 
-def _negates(one: Wording, other: Wording) -> bool:
+def _negates_a_word(one: Wording, other: Wording) -> bool:
     own = one.beyond(other)
-    stems = (term for term in other.terms if len(term) > 2)
-    prefixed = (prefix + stem for stem in stems for prefix in english.NEGATING_PREFIXES)
-    return not (own.isdisjoint(DECISIVE) and own.isdisjoint(prefixed))
+    prefixes = english.NEGATING_PREFIXES
+    bare = {t.removeprefix(prefix) for t in own for prefix in prefixes if t.startswith(prefix)}
+    return any(len(term) > 2 for term in bare.intersection(other.terms))
 
 
 def _negates_elsewhere(one: Wording, other: Wording) -> bool:
@@ -151,9 +155,9 @@ def _prepositions(wording: Wording, other: Wording) -> Iterator[tuple[str, str]]
 
 
 GUARDS: dict[str, Callable[[Wording, Wording], bool]] = {
-    "literal": _has_other_literals,
+    "essentials": _has_other_essentials,
     "name": _has_another_name,
-    "negation": _negates,
+    "prefix": _negates_a_word,
     "opposite": _has_an_opposite,
     "replaced": _replaces_a_word,
     "narrower": _narrows,

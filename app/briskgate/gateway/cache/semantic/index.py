@@ -1,25 +1,30 @@
-"""Finds the few earlier questions that may be near a new one, in a time that has a fixed bound.
+"""Finds the few earlier questions that may be the same as a new one, within a fixed time.
 
-Questions are listed under each of their terms. A search reads the lists of the new question's
-rarest terms, and compares the signs of the vectors. The index holds only those signs and hashes, so
-a question whose stored copy has been deleted can never be matched.
+Questions are listed under their terms, so the index can say that there is none before the encoder
+has run. It holds only hashes and the signs of vectors, so a question whose stored copy has been
+deleted can never be matched.
 """
 
 import heapq
 import math
 import time
 from collections import OrderedDict
+from collections.abc import Collection
+from itertools import chain, islice
 
 import msgspec
 
+from briskgate.gateway.cache.semantic.guards import essentials
 from briskgate.gateway.cache.semantic.question import Question
+from briskgate.gateway.cache.semantic.wording import Wording
 
-MOST_COMPARED = 4096  # for one search
+SHARED_TERMS = 0.6  # of the question that has more
+MOST_COMPARED = 2048  # for one search
 CANDIDATES = 8
-ERRORS_ALLOWED = 4  # standard deviations, of the count of differing signs
+Tags = frozenset[int]
 
 
-class _Entry(msgspec.Struct, gc=False, eq=False):
+class Entry(msgspec.Struct, gc=False, eq=False):
     key: str
     signs: int
     tags: tuple[int, ...]
@@ -32,8 +37,8 @@ class QuestionIndex:
         """It keeps to the store's own bounds: `budget` is in bytes of stored questions."""
         self._budget = budget
         self._ttl_seconds = ttl_seconds
-        self._entries: OrderedDict[str, _Entry] = OrderedDict()  # oldest first, as each list is
-        self._lists: dict[int, list[_Entry]] = {}
+        self._entries: OrderedDict[str, Entry] = OrderedDict()  # oldest first, as each list is
+        self._lists: dict[int, list[Entry]] = {}
         self._size = 0
 
     def __len__(self) -> int:
@@ -44,7 +49,8 @@ class QuestionIndex:
             return
         size = len(key) + len(msgspec.msgpack.encode(question))
         expiry = time.monotonic() + self._ttl_seconds
-        entry = _Entry(key, question.signs, _tags(question), size, expiry)
+        tags = tuple(tags_of(question.context, question.wording))
+        entry = Entry(key, question.signs, tags, size, expiry)
         self._entries[key] = entry
         self._size += size
         for tag in entry.tags:
@@ -68,22 +74,27 @@ class QuestionIndex:
                 return
             self.discard(oldest.key)
 
-    def candidates(self, question: Question, threshold: float) -> list[str]:
-        """Their keys."""
-        signs = question.signs
-        share = math.acos(threshold) / math.pi
-        expected = share * question.dimensions
-        limit = expected + ERRORS_ALLOWED * math.sqrt(expected * (1 - share)) + 1
-        near: dict[str, int] = {}
-        room = MOST_COMPARED
-        for entries in sorted((self._lists.get(tag, []) for tag in _tags(question)), key=len):
-            for entry in entries[max(0, len(entries) - room) :]:
-                if (distance := (entry.signs ^ signs).bit_count()) <= limit:
-                    near[entry.key] = distance
-            room = max(0, room - len(entries))
-        return heapq.nsmallest(CANDIDATES, near, key=near.__getitem__)
+    def related(self, tags: Tags) -> list[Entry]:
+        """Any that shares enough terms has one of the rarest, so only their lists are read."""
+        lists = sorted((self._lists.get(tag, []) for tag in tags), key=len)
+        rarest = lists[: len(tags) - math.ceil(SHARED_TERMS * len(tags)) + 1]
+        newest_first = chain.from_iterable(map(reversed, rarest))
+        found = dict.fromkeys(islice(newest_first, MOST_COMPARED))
+        return [entry for entry in found if are_related(tags, entry.tags)]
 
 
-def _tags(question: Question) -> tuple[int, ...]:
-    terms = question.wording.substance or question.wording.terms
-    return tuple({hash((question.context, term)) for term in terms})
+def tags_of(context: str, wording: Wording) -> Tags:
+    """One for each term. Questions share none unless they agree in all that must be the same."""
+    fixed = hash((context, *essentials(wording)))
+    return frozenset(hash((fixed, term)) for term in wording.substance or [""])
+
+
+def are_related(tags: Tags, others: Collection[int]) -> bool:
+    return len(tags.intersection(others)) >= SHARED_TERMS * max(len(tags), len(others))
+
+
+def nearest(entries: list[Entry], question: Question) -> list[str]:
+    """The keys of those whose signs differ least from its own."""
+    signs = question.signs
+    best = heapq.nsmallest(CANDIDATES, entries, key=lambda each: (each.signs ^ signs).bit_count())
+    return [entry.key for entry in best]

@@ -1,13 +1,13 @@
 """A question as the semantic cache keeps it, and the test of whether two are the same."""
 
-import operator
+import math
 import struct
 from typing import NamedTuple, Self
 
 import msgspec
 
 from briskgate.gateway.cache.semantic.guards import count_doubts, objection
-from briskgate.gateway.cache.semantic.wording import Wording, read_wording
+from briskgate.gateway.cache.semantic.wording import Wording
 from briskgate.gateway.pooling import Vector, floats, with_unit_length
 
 SIGN_DIGITS = bytes(b"01"[byte >> 7] for byte in range(256))
@@ -15,29 +15,24 @@ DOUBT_FACTOR = 0.78  # each doubt leaves this much of the room between the thres
 
 
 class Question(msgspec.Struct, frozen=True, array_like=True):
-    context: str  # a digest of all the rest of its request, and of the encoder
+    context: str  # a digest of all the rest of its request
     wording: Wording
+    encoder: str  # its fingerprint
     vector: bytes  # of unit length, as little-endian float16
 
     @classmethod
-    def of(cls, context: str, text: str, vector: Vector) -> Self:
+    def of(cls, context: str, wording: Wording, encoder: str, vector: Vector) -> Self:
         values = floats(with_unit_length(vector))
-        return cls(context, read_wording(text), struct.pack(f"<{len(values)}e", *values))
-
-    @property
-    def dimensions(self) -> int:
-        return len(self.vector) // 2
+        return cls(context, wording, encoder, struct.pack(f"<{len(values)}e", *values))
 
     @property
     def signs(self) -> int:
         """A bit for each dimension. The share of bits in which two differ is about their angle."""
         return int(self.vector[1::2].translate(SIGN_DIGITS), 2)
 
-    def cosine(self, other: "Question") -> float:
-        ours, theirs = (
-            struct.unpack(f"<{self.dimensions}e", each.vector) for each in (self, other)
-        )
-        return min(1.0, sum(map(operator.mul, ours, theirs)))
+    @property
+    def values(self) -> tuple[float, ...]:
+        return struct.unpack(f"<{len(self.vector) // 2}e", self.vector)
 
 
 class Match(NamedTuple):
@@ -49,11 +44,12 @@ class Match(NamedTuple):
 def rank_matches(question: Question, earlier: dict[str, Question], threshold: float) -> list[Match]:
     """Those that are as near as the threshold, the nearest first. `earlier` is by reply key."""
     matches = []
+    values = question.values
     for key, other in earlier.items():
-        if other.context != question.context:
+        if (other.context, other.encoder) != (question.context, question.encoder):
             continue
-        is_same = other.vector == question.vector  # its rounded length may be just under 1
-        if (similarity := 1.0 if is_same else question.cosine(other)) >= threshold:
+        similarity = 1 - math.dist(values, other.values) ** 2 / 2  # the cosine, for unit lengths
+        if similarity >= threshold:
             room = (1 - threshold) * DOUBT_FACTOR ** count_doubts(question.wording, other.wording)
             why = "doubt" if 1 - similarity > room else objection(question.wording, other.wording)
             matches.append(Match(key, similarity, why))

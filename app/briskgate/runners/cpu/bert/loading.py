@@ -5,17 +5,17 @@ from pathlib import Path
 import numpy as np
 
 from briskgate.hashing import digest, source_digest
-from briskgate.protocol import Load, Plan
+from briskgate.protocol import Load, Plan, Source
 from briskgate.runners.checkpoint import Checkpoint
 from briskgate.runners.cpu.bert import families
 from briskgate.runners.cpu.bert.families import Bert
 from briskgate.runners.cpu.bert.network import BertNetwork
-from briskgate.runners.cpu.bit_widths import BitWidths
+from briskgate.runners.cpu.bert.packing import pack_for_int8, pack_for_int16, sample_texts
 from briskgate.runners.cpu.compiler import load_kernels
+from briskgate.runners.cpu.kernels import jit
 from briskgate.runners.cpu.network import Machine
-from briskgate.runners.cpu.packing import NamedArrays, Packer
+from briskgate.runners.cpu.packing import NamedArrays
 from briskgate.runners.cpu.preparation import PACKING_SOURCES
-from briskgate.runners.cpu.rounding import pack_matrix
 from briskgate.runners.cpu.runner import describe_packed
 from briskgate.runners.cpu.weight_file import open_weights
 from briskgate.runners.pooling.head import Dense, Head
@@ -23,19 +23,24 @@ from briskgate.runners.pooling.recipe import Recipe
 from briskgate.runners.pooling.runner import PoolingRunner
 
 
-def load_bert(checkpoint: Checkpoint, recipe: Recipe, load: Load, plan: Plan) -> PoolingRunner:
+def load_bert(
+    checkpoint: Checkpoint, recipe: Recipe, source: Source, load: Load, plan: Plan
+) -> PoolingRunner:
     cache_dir = Path(load.cache_dir)
     bert = families.describe(checkpoint)
     machine = Machine(load_kernels(cache_dir), load.threads)
-    widths = BitWidths(activations=8 if load.activations == "int8" else 16)
+    activations = load.activations
+    if activations == "auto" and not jit.has_byte_dot():
+        activations = "int16"
 
-    def pack(_scratch: Path) -> NamedArrays:
-        yield from Packer(bert, widths).arrays(machine.threads)
-        if bert.types:
-            yield "types", pack_matrix(bert.types())
+    def pack(scratch: Path) -> NamedArrays:
+        if activations == "int16":
+            return pack_for_int16(bert, machine)
+        texts = sample_texts(Path(source.tokenizer_folder, "tokenizer.json"), bert)
+        return pack_for_int8(bert, machine, texts, scratch, may_decline=activations == "auto")
 
     code = source_digest(*PACKING_SOURCES, Path(__file__).parent)
-    packed = open_weights(cache_dir, digest(checkpoint.digest(cache_dir), code, widths), pack)
+    packed = open_weights(cache_dir, digest(checkpoint.digest(cache_dir), code, activations), pack)
     step_tokens = plan.step_tokens or load.step_tokens
     rows = max(step_tokens, recipe.context)
     network = BertNetwork(bert, packed.arrays, machine, recipe.context, rows)

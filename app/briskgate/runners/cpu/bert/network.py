@@ -50,11 +50,18 @@ class BertPass(ForwardPass):
 
 class BertNetwork:
     def __init__(
-        self, bert: Bert, weights: dict[str, np.ndarray], machine: Machine, context: int, rows: int
+        self,
+        bert: Bert,
+        weights: dict[str, np.ndarray],
+        machine: Machine,
+        context: int,
+        rows: int,
+        *,
+        keeps_inputs: bool = False,
     ) -> None:
         page = page_length(head_width(bert.head_size))
         cache = aligned_zeros((rows, 1, bert.heads, page), np.int16)  # each row may be a text
-        self._ops = ops = BertPass(bert, weights, cache, context, rows)
+        self.ops = ops = BertPass(bert, weights, cache, context, rows, keeps_inputs=keeps_inputs)
         self._program = Program(machine.execute, ops.body, [], machine.threads, ops.scratch_length)
         self._context = context
         self._max_rows = rows
@@ -72,9 +79,9 @@ class BertNetwork:
             spans.append(Span(text.tokens, 0, list(blocks), 0))
             types += text.types or [0] * len(text.tokens)
             block = blocks.stop
-        step = make_step(Batch(spans), 1, self._ops.segment)._replace(
+        step = make_step(Batch(spans), 1, self.ops.segment)._replace(
             horizons=np.repeat(lengths, lengths) - 1,
             types=np.minimum(types, self._type_count - 1),
         )
         self._program.run(step)
-        return np.split(self._ops.take_states(step.rows), np.cumsum(lengths[:-1], dtype=int))
+        return np.split(self.ops.take_states(step.rows), np.cumsum(lengths[:-1], dtype=int))
