@@ -26,6 +26,7 @@ from briskgate.bench.server import private_server
 from briskgate.corpus.reader import read_records
 from briskgate.gateway.cache.semantic.question import Question
 from briskgate.gateway.cache.stored import StoredValues
+from briskgate.gateway.history.labels import labels_of
 from briskgate.settings import Settings
 from briskgate.settings.schema import DEFAULT_SEMANTIC_MODEL
 from briskgate.store.stores import Stores
@@ -39,7 +40,7 @@ NOISE = 0.012  # in each dimension: a cosine of about 0.97
 
 async def fill(settings: Settings, questions: list[Question], places: range) -> None:
     """Under the context of the one question that the server has stored itself."""
-    stores = Stores(settings, keeps_questions=True)
+    stores = Stores(settings, labels_of, keeps_questions=True)
     assert stores.questions
     stored = StoredValues(stores.questions, Question, "semantic cache", Metrics())
     ((key, own),) = (await stored.scan(0, 1)).values.items()

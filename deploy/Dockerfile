@@ -29,8 +29,11 @@ ENV PATH=/opt/briskgate/bin:$PATH \
     BRISKGATE_HOST=0.0.0.0
 USER 10001
 WORKDIR /data
+# With --build-arg PULL="--model NAME", the image holds that model, ready to serve.
+ARG PULL=""
+RUN [ -z "$PULL" ] || briskgate pull $PULL
 EXPOSE 8000
-# The first start downloads the model and compiles the kernels.
+# Without that, the first start downloads the model and compiles the kernels.
 HEALTHCHECK --interval=10s --timeout=5s --start-period=15m \
     CMD ["python", "-c", "import http.client as h, os, sys; c = h.HTTPConnection('127.0.0.1', os.environ.get('BRISKGATE_PORT') or 8000); c.request('GET', '/ready'); sys.exit(c.getresponse().status != 200)"]
 ENTRYPOINT ["briskgate"]

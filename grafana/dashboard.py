@@ -259,6 +259,45 @@ def drafts() -> Row:
     ]
 
 
+def tenants() -> Row:
+    def by_tenant(name: str) -> str:
+        return rate(f"tenant_{name}_total", by="tenant")
+
+    tokens = f"{by_tenant('prompt_tokens')} + {by_tenant('completion_tokens')}"
+    shown = {
+        "Requests by tenant": (
+            "reqps",
+            "Those that a model or a cache took.",
+            by_tenant("requests"),
+        ),
+        "Tokens/s by tenant": ("short", "Of prompts and replies, cache hits included.", tokens),
+        "Cost an hour by tenant": (
+            "short",
+            "By each model's price.",
+            f"3600 * {by_tenant('cost')}",
+        ),
+        "Cache hits by tenant": (
+            "reqps",
+            "Those that needed no model.",
+            by_tenant("cache_hits"),
+        ),
+        "Tokens/s saved by caches": (
+            "short",
+            "Those of cached replies and vectors.",
+            by_tenant("saved_tokens"),
+        ),
+        "Cost an hour saved by caches": (
+            "short",
+            "What those tokens would have cost.",
+            f"3600 * {by_tenant('saved_cost')}",
+        ),
+    }
+    return [
+        graph(title, unit, text, {"{{tenant}}": query}, stacked=True)
+        for title, (unit, text, query) in shown.items()
+    ]
+
+
 def errors() -> Row:
     store_errors = f"sum by (operation) (rate(briskgate_store_errors_total[{WINDOW}]))"
     return [
@@ -280,7 +319,7 @@ def errors() -> Row:
         graph(
             "Store errors",
             "ops",
-            "history fails a request. The others are the response cache's, and only cost a miss.",
+            "history fails a request, and usage waits in memory. The others only cost a cache miss.",
             {"{{operation}}": store_errors},
         ),
         graph(
@@ -333,7 +372,7 @@ def render() -> str:
         .tooltip(models.DashboardCursorSync.CROSSHAIR)
         .with_variable(model)
     )
-    for row in (latency, stages, caches, retrieval, workers, drafts, errors):
+    for row in (latency, stages, caches, retrieval, workers, drafts, tenants, errors):
         board.with_row(dashboard.Row(row.__name__.capitalize()))
         for panel in row():
             board.with_panel(panel)

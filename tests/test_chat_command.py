@@ -26,6 +26,11 @@ def test_one_message_with_a_rule_and_a_stored_conversation(scripted_server):
     assert chat(url, "<recite>", *stored).stdout == "One. Two.|One.|\n"
 
 
+def test_piped_text_joins_the_question_and_a_url_needs_no_scheme(scripted_server):
+    done = chat(f"127.0.0.1:{scripted_server.port}", "Sum up:", typed="\ufeffone\r\ntwo\r\n")
+    assert done.stdout == "Sum up:\n\none\ntwo\n"
+
+
 def test_failures_are_one_line(replica):
     url = replica("--api-key", "k").url
     for words, flags in {

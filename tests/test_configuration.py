@@ -4,6 +4,7 @@ import pytest
 
 from briskgate.configuration import configure
 from briskgate.errors import StartupError
+from briskgate.settings.environment import find_mistakes
 from tests.support.server import ROOT
 
 FILE = """\
@@ -119,6 +120,11 @@ def test_an_empty_file_changes_nothing_and_says_so(read, caplog):
             "upstreams.api_key: Extra",
         ),
         ("models: [{model: m, adapter: a, upstreams: ['http://h']}]", "takes no adapter"),
+        ("api_key: ['shop:${UNSET}']", "api_key needs the variable UNSET"),
+        ("api_key: '${A:-b}'", "write a variable as ${NAME}"),
+        ("api_key_file: absent", "absent: No such file"),
+        ("tenant_models: 'default:other'", "names other, which is not a served model"),
+        ("models: [{model: m, price: {in: 1}}]", "price.in"),
         ("version: 2", "has version 2"),
         ("host: !!python/name:os.system", "line 1"),
     ],
@@ -133,3 +139,43 @@ def test_the_example_in_the_docs_is_valid(read):
         r"```yaml\n(.*?)```", (ROOT / "docs/settings.md").read_text(), re.DOTALL
     )
     assert len(read(example).models) == 3
+
+
+def test_variables_are_expanded_in_secrets_and_addresses_but_not_in_prompts(read, monkeypatch):
+    monkeypatch.setenv("KEY", "a$1 \n")
+    monkeypatch.setenv("HOST", "example.com")
+    settings, (model,) = read("""
+        api_key: ["shop:${KEY}", "$${KEY}"]
+        redis_url: redis://${HOST}
+        system_prompt: Say ${KEY}
+        models: [{model: m, upstreams: [{url: "http://${HOST}", headers: {api-key: "${KEY}"}}]}]
+    """)
+    assert [key.get_secret_value() for key in settings.api_key] == ["shop:a$1", "${KEY}"]
+    assert settings.redis_url.get_secret_value() == "redis://example.com"
+    assert model.upstreams[0].url == "http://example.com/v1"
+    assert model.upstreams[0].headers["api-key"].get_secret_value() == "a$1"
+    assert model.system_prompt == "Say ${KEY}"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_key_file_as_any_editor_saves_it(read, tmp_path, encoding):
+    (tmp_path / "keys").write_bytes("# Ours\r\nshop:one \r\n\r\ntwo\r\n".encode(encoding))
+    settings, _ = read("api_key_file: keys")
+    assert [key.get_secret_value() for key in settings.api_key] == ["shop:one", "two"]
+    (tmp_path / "keys").write_bytes("one\nmy secret\n".encode(encoding))
+    with pytest.raises(StartupError, match=r"keys, line 2: a key is printable ASCII[^y]*y and w"):
+        read("api_key_file: keys")
+
+
+def test_variables_with_no_effect_are_named_but_not_those_of_kubernetes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / ".env").write_text("\ufeffBRISKGATE_LAZY=1\r\n# BRISKGATE_HOST=x\nOTHER=1\n")
+    (tmp_path / "c.yaml").write_text("api_key: ${BRISKGATE_SHOP_KEY}")
+    for name in ("API_KEYS", "SHOP_KEY", "SERVICE_HOST", "SERVICE_PORT_HTTP", "PORT_80_TCP_ADDR"):
+        monkeypatch.setenv(f"BRISKGATE_{name}", "secret")
+    for name in ("PORT", "REDIS_PORT"):
+        monkeypatch.setenv(f"BRISKGATE_{name}", "tcp://10.0.0.1:80")
+    misspelt, unread = find_mistakes(tmp_path / "c.yaml")
+    assert re.fullmatch(r"BRISKGATE_API_KEYS .* Did you mean BRISKGATE_API_KEY\?", misspelt)
+    assert unread.startswith(".env sets BRISKGATE_LAZY, but")
+    assert configure({}).settings.port == 8000

@@ -1,15 +1,17 @@
 """Lays flags over variables over the config file, and works out each model's settings."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import pydantic
 
 from briskgate.errors import StartupError
-from briskgate.settings import SECRETS, ModelEntry, ModelOptions, Settings
+from briskgate.settings import SECRETS, ModelEntry, ModelOptions, Settings, UpstreamEntry
 from briskgate.settings.config_file import Section, read_config
-from briskgate.settings.types import by_tenant, split_key
+from briskgate.settings.secrets import read_keys, read_secret
+from briskgate.settings.types import by_tenant, models_by_tenant, split_key
 
 Schema = TypeVar("Schema", bound=pydantic.BaseModel)
 
@@ -22,18 +24,31 @@ class Configuration(NamedTuple):
     def matches_by_meaning(self) -> bool:
         return any(each.cache_matching == "semantic" for each in self.models)
 
+    @property
+    def files(self) -> list[Path]:
+        """Those that it was read from."""
+        settings = self.settings
+        of_upstreams = [each.api_key_file for model in self.models for each in model.upstreams]
+        own = [settings.config, *settings.api_key_file, *settings.admin_key_file]
+        return [file.expanduser() for file in own + of_upstreams if file]
+
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def configure(flags: dict[str, Any]) -> Configuration:
+def configure(flags: dict[str, Any], *, ignored: Collection[str] = ()) -> Configuration:
+    """A command names settings that it has no use for, and then needs no secret of theirs."""
     given = _validate(
         Settings, flags, lambda key: flag(key) if key in flags else f"BRISKGATE_{key.upper()}"
     )
     overrides = {name: getattr(given, name) for name in given.model_fields_set}
-    top, items = read_config(given.config.expanduser()) if given.config else ({}, list[Section]())
+    overrides |= {name: Settings.model_fields[name].default for name in overrides.keys() & ignored}
+    top, items = (
+        read_config(given.config.expanduser(), ignored) if given.config else ({}, list[Section]())
+    )
     settings = _validate(Settings, top | overrides, lambda key: f"{given.config}: {key}")
+    settings = _with_keys_from_files(settings)
 
     def entry(index: int, item: Section) -> ModelEntry:
         return _validate(
@@ -55,13 +70,6 @@ def configure(flags: dict[str, Any]) -> Configuration:
         shared = (ModelOptions.model_fields.keys() & settings.model_fields_set) - own
         return entry.model_copy(update={name: getattr(settings, name) for name in shared})
 
-    owners = set(map(split_key, settings.api_key + settings.admin_key))
-    if len({key for _, key in owners}) < len(owners):
-        raise StartupError("Two tenants have the same key. Give each its own.")
-    limits = settings.requests_per_minute + settings.tokens_per_minute + settings.history_quota_mb
-    for tenant in by_tenant(limits):
-        if tenant and tenant not in settings.tenants:
-            raise StartupError(f"A limit names the tenant {tenant}, which has no key.")
     names = Counter(name for each in entries for name in {each.served_name, *each.aliases})
     if repeated := [name for name, count in names.items() if count > 1]:
         raise StartupError(f"Two models are called {repeated[0]}. Give each its own name.")
@@ -79,7 +87,8 @@ def configure(flags: dict[str, Any]) -> Configuration:
             raise StartupError(
                 f"The fallback of {each.served_name}, {each.fallback}, is not another served model."
             )
-    models = [with_shared_options(each) for each in entries]
+    _check_tenants(settings, names)
+    models = [_with_upstream_keys(with_shared_options(each)) for each in entries]
     for each in models:
         if each.cache_matching == "semantic" and not settings.response_cache_mb:
             raise StartupError("--cache-matching semantic needs a --response-cache-mb above 0.")
@@ -88,6 +97,44 @@ def configure(flags: dict[str, Any]) -> Configuration:
                 f"{each.served_name} has a draft model, and speculation is off. Remove one of them."
             )
     return Configuration(settings, models)
+
+
+def _with_keys_from_files(settings: Settings) -> Settings:
+    def of(files: list[Path]) -> list[pydantic.SecretStr]:
+        return [key for file in files for key in read_keys(file)]
+
+    keys = {
+        "api_key": settings.api_key + of(settings.api_key_file),
+        "admin_key": settings.admin_key + of(settings.admin_key_file),
+    }
+    return settings.model_copy(update=keys)
+
+
+def _with_upstream_keys(entry: ModelEntry) -> ModelEntry:
+    """A key from a file becomes a header, so that a model whose key has changed has changed."""
+
+    def with_key(upstream: UpstreamEntry) -> UpstreamEntry:
+        if not upstream.api_key_file:
+            return upstream
+        if upstream.api_key_env:
+            raise StartupError(f"{upstream.url} has api_key_env and api_key_file. Keep one.")
+        header = pydantic.SecretStr(f"Bearer {read_secret(upstream.api_key_file)}")
+        return upstream.model_copy(update={"headers": {"authorization": header} | upstream.headers})
+
+    return entry.model_copy(update={"upstreams": list(map(with_key, entry.upstreams))})
+
+
+def _check_tenants(settings: Settings, model_names: Collection[str]) -> None:
+    owners = set(map(split_key, settings.api_key + settings.admin_key))
+    if len({key for _, key in owners}) < len(owners):
+        raise StartupError("Two tenants have the same key. Give each its own.")
+    rates = settings.requests_per_minute + settings.tokens_per_minute + settings.tokens_per_day
+    granted = models_by_tenant(settings.tenant_models)
+    for tenant in (*by_tenant(rates + settings.history_quota_mb), *granted):
+        if tenant and tenant not in settings.tenants:
+            raise StartupError(f"A limit names the tenant {tenant}, which has no key.")
+    for name in set().union(*granted.values()).difference(model_names):
+        raise StartupError(f"--tenant-models names {name}, which is not a served model.")
 
 
 def _validate(schema: type[Schema], values: Section, locate: Callable[[str], str]) -> Schema:

@@ -16,7 +16,10 @@ MODEL_MARKS = ("*.safetensors", "pytorch_model*.bin")
 class Output:
     """Checked when it is made, so that hours of work do not end in a refusal."""
 
-    def __init__(self, path: str | Path, *, overwrite: bool, is_folder: bool = False) -> None:
+    def __init__(
+        self, path: str | Path, *, overwrite: bool, is_folder: bool = False, argument: str = "--out"
+    ) -> None:
+        self._argument = argument  # that names it, on the command line
         self.path = Path(path).expanduser().resolve()
         self._shown, self._overwrite, self._is_folder = str(path), overwrite, is_folder
         self._check()
@@ -31,7 +34,9 @@ class Output:
         """Refuses to take the place of what the command reads."""
         for given in (Path(each).expanduser() for each in inputs if each):
             if given.exists() and given.resolve().is_relative_to(self.path):
-                raise StartupError(f"Writing {self} would delete {given}. Choose another --out.")
+                raise StartupError(
+                    f"Writing {self} would delete {given}. Choose another {self._argument}."
+                )
 
     def beside(self, ending: str) -> Path:
         return self.path.with_name(f"{self.path.name}.{ending}")
@@ -71,15 +76,17 @@ class Output:
             return
         if self.path.is_dir() != self._is_folder:
             kind = "a file" if self._is_folder else "a folder"
-            raise StartupError(f"{self} is {kind}. Choose another --out.")
+            raise StartupError(f"{self} is {kind}. Choose another {self._argument}.")
         if self._is_folder and Path.cwd().is_relative_to(self.path):
-            raise StartupError(f"{self} holds the current folder. Choose another --out.")
+            raise StartupError(f"{self} holds the current folder. Choose another {self._argument}.")
         if self.path.is_mount():
             raise StartupError(f"{self} is a mount, which cannot be replaced. Name a folder in it.")
         if self._is_folder and not any(self.path.iterdir()):
             return
         if not self._overwrite:
-            raise StartupError(f"{self} exists. Choose another --out, or add --overwrite.")
+            raise StartupError(
+                f"{self} exists. Choose another {self._argument}, or add --overwrite."
+            )
         if self._is_folder and not any(any(self.path.glob(mark)) for mark in MODEL_MARKS):
             raise StartupError(f"{self} holds no model, so even --overwrite will not delete it.")
 

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from tqdm import tqdm
 
 
-def progress(description: str, total: int, unit: str, done: int = 0) -> "tqdm[NoReturn]":
+def progress(description: str, total: int | None, unit: str, done: int = 0) -> "tqdm[NoReturn]":
     """Where stderr is a log, the bar is redrawn seldom."""
     from tqdm import tqdm
 

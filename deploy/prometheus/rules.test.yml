@@ -99,7 +99,16 @@ tests:
       - {series: 'briskgate_upstream_up{model="m",upstream="http://b/v1"}', values: 1 1 1 1 0 0}
       - {series: 'up{job="chat-briskgate",instance="a"}', values: 1 1 0 0 0 0}
       - {series: 'up{job="other",instance="b"}', values: 0x5}
+      - {series: 'briskgate_config_last_reload_successful{instance="a"}', values: 1 1 0 0 0 0}
+      - {series: 'briskgate_config_last_reload_successful{instance="b"}', values: 1 1 1 0 1 1}
     alert_rule_test:
+      - eval_time: 5m
+        alertname: BriskgateReloadFailed
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: The gateway a runs on older settings than its files have.
+              action: The log and /status have the cause. Mend the file before the next restart, which it could stop.
       - eval_time: 5m
         alertname: BriskgateRedisDown
         exp_alerts:

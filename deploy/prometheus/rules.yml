@@ -80,6 +80,13 @@ groups:
         annotations:
           summary: The upstream {{ $labels.upstream }} is out of use.
           action: The log has the cause. Check that server, and its key.
+      - alert: BriskgateReloadFailed
+        expr: briskgate_config_last_reload_successful == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: The gateway {{ $labels.instance }} runs on older settings than its files have.
+          action: The log and /status have the cause. Mend the file before the next restart, which it could stop.
       - alert: BriskgateDown
         expr: up{job=~".*briskgate.*"} == 0
         for: 1m

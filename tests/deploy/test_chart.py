@@ -14,11 +14,11 @@ from tests.support.server import ROOT, bearer, text
 CHART = ROOT / "deploy/helm/briskgate"
 CUSTOM_KINDS = {"ServiceMonitor", "PrometheusRule", "ScaledObject"}
 EVERYTHING = {
-    "secrets": {"existing": "mine", "values": {"BRISKGATE_API_KEY": 'shop:a"b'}},
+    "secrets": {"existing": "mine", "keys": "keys", "values": {"BRISKGATE_API_KEY": 'shop:a"b'}},
     "extraEnv": [{"name": "BRISKGATE_LOG_LEVEL", "value": "warning"}],
     "redis": {"bundled": False},
     "gpu": {"count": 2, "runtimeClassName": "nvidia"},
-    "modelCache": {"create": True, "storageClass": "nfs"},
+    "modelCache": {"pull": True, "create": True, "storageClass": "nfs"},
     "ingress": {"enabled": True, "host": "chat.example.com", "tlsSecret": "tls"},
     "monitoring": {"serviceMonitor": True, "rules": True, "dashboard": True, "labels": {"a": "b"}},
     "autoscaling": {"enabled": True, "prometheusUrl": "http://prometheus:9090"},

@@ -49,6 +49,13 @@ def test_history_reads_back_whole_and_goes_on(release, store, replica, request):
         assert without_later_fields(server.http.get(path).json(), recorded) == recorded
         assert server.http.get(path, headers=bearer("o")).status_code == 404
 
+    stored = [each for each in answers.values() if each.get("object") == "conversation"]
+    listed = server.http.get("/v1/conversations").json()["data"]
+    assert stored
+    assert all(each in listed for each in stored)
+    key, value = next(pair for each in stored for pair in each["metadata"].items())
+    assert server.http.get("/v1/conversations", params={f"metadata[{key}]": value}).json()["data"]
+
     def recite(name, *before):
         (previous,) = (a for a in answers.values() if a.get("metadata") == {"name": name})
         items = [*(make(previous) for make in before), {"role": "user", "content": "<recite>"}]

@@ -60,6 +60,10 @@ def test_an_adapter_is_merged_before_quantizing(family, options, tmp_path, cache
     assert eight.facts.fingerprint != plain.facts.fingerprint
     assert caplog.text.count("Merge adapter") == 1
 
+    assert "has changed" not in caplog.text
+    load_runner(write_model(base, seed=1), cache_dir, adapter=str(adapter))
+    assert f"The base of the adapter {adapter} has changed" in caplog.text
+
 
 def test_an_adapter_for_another_model_is_refused(tmp_path, cache_dir):
     adapter = tmp_path / "lora"

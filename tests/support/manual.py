@@ -3,12 +3,14 @@
 import asyncio
 import time
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 from briskgate.chat.messages import Chat, Message
 from briskgate.gateway.call import Call
 from briskgate.gateway.gateway import Gateway
 from briskgate.gateway.generation import Generation
-from briskgate.gateway.limits import Limiter
+from briskgate.gateway.history.labels import labels_of
 from briskgate.gateway.models.backend import Backend, Status
 from briskgate.gateway.models.catalog import Catalog
 from briskgate.gateway.output.pipeline import Pipeline
@@ -42,6 +44,9 @@ class ManualBackend(Backend):
     async def close(self):
         for pipeline in self.pipelines:
             pipeline.fail(RuntimeError("The test left a reply running."))
+
+    async def check(self):
+        raise NotImplementedError
 
     async def embed(self, request, places, job):
         raise NotImplementedError
@@ -89,9 +94,11 @@ class ManualBackend(Backend):
 
 @asynccontextmanager
 async def manual_gateway(folder, *backends, tokens_per_minute=None):
-    limits = {"requests": {}, "tokens": {"": tokens_per_minute} if tokens_per_minute else {}}
-    stores = Stores(Settings(data_dir=folder))
-    gateway = Gateway(Catalog(list(backends)), stores, Limiter(limits, None), Metrics(), {})
+    settings = Settings(data_dir=folder, tokens_per_minute=tokens_per_minute or [])
+    by_name = {backend.name: backend for backend in backends}
+    maker = SimpleNamespace(make=lambda entry: by_name[entry.served_name], close=AsyncMock())
+    catalog = Catalog(maker, [backend.entry for backend in backends])
+    gateway = Gateway(settings, catalog, Stores(settings, labels_of), None, Metrics())
     await gateway.start()
     try:
         yield gateway

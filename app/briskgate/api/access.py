@@ -21,6 +21,17 @@ class Caller(NamedTuple):
     tenant: str
     is_admin: bool
 
+    @property
+    def viewer(self) -> str | None:
+        """The tenant whose view of the server it has. None is the whole."""
+        return None if self.is_admin else self.tenant
+
+    def tenant_to_act_on(self, named: str | None) -> str | None:
+        """None is all of them."""
+        if not self.is_admin and named not in (None, self.tenant):
+            raise ForbiddenError("Naming another tenant needs an admin key.", param="tenant")
+        return self.viewer or named
+
 
 def route_path(scope: Scope) -> str:
     """The path less any prefix under which another program has mounted the application."""
@@ -33,32 +44,22 @@ def caller_of(request: Request) -> Caller:
     return caller
 
 
-class Access:
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
-        self._app = app
+class Keys:
+    def __init__(self, settings: Settings) -> None:
+        self.replace(settings)
+
+    def replace(self, settings: Settings) -> None:
         self._callers = {
             _hash(key.encode()): Caller(tenant, is_admin)
             for keys, is_admin in ((settings.api_key, False), (settings.admin_key, True))
             for tenant, key in map(split_key, keys)
         }
-        self._pages = PageGuard(settings)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self._app(scope, receive, send)
-        app = self._app
-        try:
-            if not self._callers:  # a page has no key, so with keys it can do no harm
-                self._pages.check(scope)
-            if route_path(scope) not in OPEN_PATHS:
-                caller = self._identify(scope["headers"])
-                scope["caller"] = caller
-                current_trace().facts["tenant"] = caller.tenant
-        except (ForbiddenError, UnknownKeyError) as error:
-            app = error_response(error)
-        return await app(scope, receive, send)
+    @property
+    def is_open(self) -> bool:
+        return not self._callers
 
-    def _identify(self, headers: list[tuple[bytes, bytes]]) -> Caller:
+    def identify(self, headers: list[tuple[bytes, bytes]]) -> Caller:
         if not self._callers:
             return Caller(DEFAULT_TENANT, is_admin=True)
         scheme, _, key = dict(headers).get(b"authorization", b"").partition(b" ")
@@ -69,6 +70,28 @@ class Access:
         else:
             problem = "The API key is not valid."
         raise UnknownKeyError(problem, code="invalid_api_key")
+
+
+class Access:
+    def __init__(self, app: ASGIApp, keys: Keys, settings: Settings) -> None:
+        self._app = app
+        self._keys = keys
+        self._pages = PageGuard(settings)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        app = self._app
+        try:
+            if self._keys.is_open:  # a page has no key, so with keys it can do no harm
+                self._pages.check(scope)
+            if route_path(scope) not in OPEN_PATHS:
+                caller = self._keys.identify(scope["headers"])
+                scope["caller"] = caller
+                current_trace().facts["tenant"] = caller.tenant
+        except (ForbiddenError, UnknownKeyError) as error:
+            app = error_response(error)
+        return await app(scope, receive, send)
 
 
 def _hash(key: bytes) -> bytes:

@@ -10,11 +10,11 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from briskgate import __version__
-from briskgate.api.access import Access
+from briskgate.api.access import Access, Keys
 from briskgate.api.errors import handle_error
 from briskgate.api.observer import Observer, open_spans
 from briskgate.api.openai.routes import conversations, generation, models, responses, retrieval
-from briskgate.api.operator import cache, profile, status
+from briskgate.api.operator import cache, profile, status, usage, users
 from briskgate.api.playground import routes as playground
 from briskgate.errors import RequestError
 from briskgate.gateway.gateway import Gateway
@@ -40,6 +40,8 @@ def create_app(gateway: Gateway, settings: Settings) -> FastAPI:
     app.state.spans = open_spans(settings.otlp_endpoint) if settings.otlp_endpoint else None
     app.state.logs_text = settings.log_text
     app.state.gateway = gateway
+    app.state.keys = Keys(settings)
+    app.state.reloader = None  # only a Server has one
     app.state.max_body_bytes = int(settings.max_body_mb * MEGABYTE)
     app.state.started = int(time.time())
     app.state.profiled = set()  # workers, and None for the gateway
@@ -51,11 +53,13 @@ def create_app(gateway: Gateway, settings: Settings) -> FastAPI:
         models,
         status,
         cache,
+        usage,
+        users,
         profile,
         playground,
     ):
         app.include_router(routes.router)
-    app.add_middleware(Access, settings=settings)
+    app.add_middleware(Access, keys=app.state.keys, settings=settings)
     if settings.cors_origin:  # outside Access, since a preflight has no key
         app.add_middleware(
             CORSMiddleware,

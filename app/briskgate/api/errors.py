@@ -56,9 +56,9 @@ def error_response(error: Exception) -> Response:
     if isinstance(error, errors.RequestError):
         if error.forbid_retry:
             headers["x-should-retry"] = "false"
-        elif status in (429, 503):
+        if status in (429, 503) and (not error.forbid_retry or error.retry_seconds > 1):
             headers["Retry-After"] = str(math.ceil(error.retry_seconds))
-        elif status == 401:
+        elif status == 401 and not error.forbid_retry:
             headers["WWW-Authenticate"] = "Bearer"
     if isinstance(error, RateLimitedError):
         headers |= rate_headers(error.allowances)

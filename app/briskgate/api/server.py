@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import signal
 import socket
 import sys
 from collections.abc import Callable
@@ -13,6 +14,8 @@ import uvicorn
 
 from briskgate.api.app import create_app
 from briskgate.api.connections import BoundedProtocol, WaitingConnections
+from briskgate.api.reload import Reloader
+from briskgate.configuration import Configuration
 from briskgate.errors import StartupError
 from briskgate.gateway.gateway import Gateway
 from briskgate.settings import Settings
@@ -63,6 +66,11 @@ class Server(uvicorn.Server):
         self._on_ready = on_ready
         self._grace = settings.grace_seconds
 
+    def reload_from(self, running: Configuration, read: Callable[[], Configuration]) -> None:
+        """Follows the files of the settings, and takes SIGHUP. Call it on the main thread."""
+        reloader = self._app.state.reloader = Reloader(self._app, running, read)
+        signal.signal(signal.SIGHUP, lambda *_: reloader.ask())
+
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         self._loading = asyncio.create_task(self._load())
@@ -105,3 +113,5 @@ class Server(uvicorn.Server):
         gc.set_threshold(20_000)  # and rare: by default a burst of new streams sets off many
         sys.setswitchinterval(SWITCH_SECONDS)
         self._on_ready()
+        if reloader := self._app.state.reloader:
+            await reloader.watch()

@@ -5,7 +5,22 @@ import signal
 import sys
 
 from briskgate import __version__
-from briskgate.cli import bench, chat, compare, profile, prune, replay, serve, tune
+from briskgate.cli import (
+    backup,
+    bench,
+    chat,
+    check,
+    clean,
+    compare,
+    profile,
+    prune,
+    pull,
+    replay,
+    restore,
+    serve,
+    tune,
+    usage,
+)
 from briskgate.errors import StartupError
 
 
@@ -21,6 +36,12 @@ def main() -> None:
     parser.add_argument("--version", action="version", version=f"briskgate {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     serve.register(commands.add_parser("serve", help="serve models over HTTP"))
+    check.register(commands.add_parser("check", help="try the settings, stores and models"))
+    pull.register(commands.add_parser("pull", help="download, pack and compile ahead of time"))
+    clean.register(commands.add_parser("clean", help="list the disk in use, and free some"))
+    usage.register(commands.add_parser("usage", help="print what each tenant has used"))
+    backup.register(commands.add_parser("backup", help="copy history and usage to a file"))
+    restore.register(commands.add_parser("restore", help="read a backup into a store"))
     chat.register(commands.add_parser("chat", help="chat with a running server"))
     profile.register(commands.add_parser("profile", help="draw where a running server spends time"))
     bench.register(commands.add_parser("bench", help="time one or two servers under chat load"))

@@ -4,7 +4,9 @@ import argparse
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
+from briskgate.errors import StartupError
 from briskgate.outputs import Output, report_files
 
 Number = TypeVar("Number", int, float)
@@ -33,6 +35,17 @@ def share(text: str) -> float:
     if not 0 <= value < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a share, such as 0.15 or 15%")
     return value
+
+
+def base_url(given: str) -> str:
+    url = (given if "://" in given else f"http://{given}").rstrip("/")
+    try:
+        parts = urlsplit(url := url.removesuffix("/chat/completions"))
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return url if parts.path else f"{url}/v1"
+    except ValueError:
+        pass
+    raise StartupError(f"{given} is not a URL such as http://127.0.0.1:8000/v1.")
 
 
 def add_report_flags(parser: argparse.ArgumentParser, default: str) -> None:

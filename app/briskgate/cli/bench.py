@@ -7,7 +7,7 @@ import secrets
 from typing import Any
 from urllib.parse import urlsplit
 
-from briskgate.cli.arguments import add_report_flags, report_outputs, within
+from briskgate.cli.arguments import add_report_flags, base_url, report_outputs, within
 from briskgate.errors import StartupError
 from briskgate.progress import say
 
@@ -81,7 +81,7 @@ def run(flags: dict[str, Any]) -> None:
 
 def _servers(flags: dict[str, Any]) -> list[tuple[str, str, str | None, str | None, Any]]:
     """The name, URL, model, key and fields of each."""
-    urls = list(map(_base_url, flags["urls"] or ["127.0.0.1:8000"]))
+    urls = list(map(base_url, flags["urls"] or ["127.0.0.1:8000"]))
     if len(urls) > 2:
         raise StartupError(f"Give one URL or two, not {len(urls)}.")
 
@@ -99,17 +99,6 @@ def _servers(flags: dict[str, Any]) -> list[tuple[str, str, str | None, str | No
         raise StartupError("An API key holds a space, or a character that a header cannot carry.")
     models, bodies = for_each("model", [None, None]), for_each("body", [{}, {}])
     return list(zip(names, urls, models, keys, bodies, strict=True))
-
-
-def _base_url(given: str) -> str:
-    url = (given if "://" in given else f"http://{given}").rstrip("/")
-    try:
-        parts = urlsplit(url := url.removesuffix("/chat/completions"))
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            return url if parts.path else f"{url}/v1"
-    except ValueError:
-        pass
-    raise StartupError(f"{given} is not a URL such as http://127.0.0.1:8000/v1.")
 
 
 def _json_object(text: str) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from briskgate.cli.arguments import base_url
 from briskgate.errors import StartupError, first_line
 
 
@@ -41,7 +42,7 @@ def run(flags: dict[str, Any]) -> None:
 def _fetch(flags: dict[str, Any]) -> bytes:
     import httpx
 
-    url = flags["url"].rstrip("/").removesuffix("/v1")
+    url = base_url(flags["url"]).removesuffix("/v1")
     as_served = os.environ.get("BRISKGATE_ADMIN_KEY", "").partition(",")[0]  # [TENANT:]KEY
     key = flags["admin_key"] or as_served.split(":", 1)[-1].strip()
     query = {name: flags[name] for name in ("seconds", "worker", "format")}

@@ -8,12 +8,14 @@ import logging
 import os
 import resource
 import shlex
+import signal
+from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from briskgate.configuration import Configuration, configure, flag
-from briskgate.settings import ModelOptions, Settings
+from briskgate.cli.setting_flags import add_setting_flags, configured
+from briskgate.configuration import Configuration, configure
+from briskgate.settings import Settings
 from briskgate.telemetry import logs
 
 if TYPE_CHECKING:
@@ -32,35 +34,17 @@ EXAMPLES: dict[str, tuple[str, dict[str, Any]]] = {
 
 def register(parser: argparse.ArgumentParser) -> None:
     parser.description = "Each flag is also a variable: --max-queue is BRISKGATE_MAX_QUEUE."
-    parser.allow_abbrev = False  # or a new flag could break a command line that works today
-    for_each = parser.add_argument_group("for each model")
-    for name, field in Settings.model_fields.items():
-        default = ", ".join(field.default) if isinstance(field.default, list) else field.default
-        default = default if isinstance(default, str | int | float | Path) else None
-        form: dict[str, Any] = {"metavar": name.rpartition("_")[2].upper()}
-        if isinstance(field.default, list):
-            form["action"] = "append"
-        elif isinstance(field.default, bool):
-            form = {"action": argparse.BooleanOptionalAction}
-        (for_each if name in ModelOptions.model_fields else parser).add_argument(
-            flag(name),
-            default=argparse.SUPPRESS,
-            help=f"{field.description}{'' if default in (None, '') else f' Default: {default}'}",
-            **form,
-        )
+    add_setting_flags(parser, Settings.model_fields)
     parser.set_defaults(run=run)
 
 
 def run(flags: dict[str, Any]) -> None:
-    configuration = configure(flags)
-    logs.configure_logging(configuration.settings.log_format, configuration.settings.log_level)
-    try:
-        _serve(configuration)
-    finally:
-        logs.writer.flush()  # so that the reason for a failure is the last line
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is a server to reload
+    with configured(flags) as configuration:
+        _serve(configuration, partial(configure, flags))
 
 
-def _serve(configuration: Configuration) -> None:
+def _serve(configuration: Configuration, read_again: Callable[[], Configuration]) -> None:
     settings = configuration.settings
     allow_many_connections()
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the workers'
@@ -74,7 +58,9 @@ def _serve(configuration: Configuration) -> None:
             log.warning("Anyone who can reach %s can use this server. Set --api-key", settings.host)
         gateway = build_gateway(configuration)
         greet = partial(_greet, settings, gateway.catalog, listener.getsockname()[1])
-        Server(gateway, settings, greet).run([listener])
+        server = Server(gateway, settings, greet)
+        server.reload_from(configuration, read_again)
+        server.run([listener])
 
 
 def allow_many_connections() -> None:

@@ -10,20 +10,17 @@ from briskgate.gateway.cache.semantic.cache import SemanticCache
 from briskgate.gateway.cache.semantic.index import QuestionIndex
 from briskgate.gateway.cache.semantic.question import Question
 from briskgate.gateway.cache.stored import StoredValues
-from briskgate.gateway.cache.vectors import VectorCache
 from briskgate.gateway.events import StopReason
 from briskgate.gateway.gateway import Gateway
-from briskgate.gateway.limits import Limiter
+from briskgate.gateway.history.labels import labels_of
 from briskgate.gateway.models.backend import Backend
 from briskgate.gateway.models.catalog import Catalog
 from briskgate.gateway.models.local.backend import LocalBackend
 from briskgate.gateway.models.local.memory import MemoryBudget
 from briskgate.gateway.prompt.structure.checker import SchemaChecker
 from briskgate.pool import cpus
-from briskgate.pool.pool import Pool
-from briskgate.protocol import Load
+from briskgate.protocol import ContextStore, Load
 from briskgate.settings import MEGABYTE, ModelEntry, Settings
-from briskgate.settings.types import by_tenant
 from briskgate.store.stores import Stores
 from briskgate.telemetry.metrics import Metrics
 
@@ -35,32 +32,58 @@ DEFAULT_P95_TARGET_MS = 500
 def build_gateway(configuration: Configuration) -> Gateway:
     settings = configuration.settings
     metrics = Metrics()
-    unlisted = _semantic_model(configuration)
-    for entry in [*configuration.models, *unlisted]:
-        target_ms = entry.p95_target_ms or entry.latency_target_ms or DEFAULT_P95_TARGET_MS
-        metrics.add_model(entry.served_name, target_ms / 1000, get_args(StopReason))
-    stores = Stores(settings, keeps_questions=configuration.matches_by_meaning)
+    stores = Stores(settings, labels_of, keeps_questions=configuration.matches_by_meaning)
     for role, checkup in stores.checkups.items():
         metrics.redis_up.labels(role).set_function(partial(getattr, checkup, "is_up"))
+    catalog = build_catalog(configuration, metrics, stores.for_workers)
+    semantic = _semantic_cache(settings, catalog, stores, metrics)
+    return Gateway(settings, catalog, stores, semantic, metrics)
 
-    budget = MemoryBudget(settings.memory_budget_mb and settings.memory_budget_mb * MEGABYTE)
-    local = [entry for entry in configuration.models if not entry.upstreams]
-    remote = [entry for entry in configuration.models if entry.upstreams]
-    catalog = Catalog(
-        _local_backends(local, settings, budget, stores, metrics)
-        + _remote_backends(remote, metrics),
-        _local_backends(unlisted, settings, budget, stores, metrics),
-    )
-    rates = {"requests": settings.requests_per_minute, "tokens": settings.tokens_per_minute}
-    return Gateway(
-        catalog,
-        stores,
-        Limiter({kind: by_tenant(each) for kind, each in rates.items()}, stores.buckets),
-        metrics,
-        by_tenant(settings.history_quota_mb),
-        VectorCache(int(settings.vector_cache_mb * MEGABYTE), settings.response_cache_ttl),
-        _semantic_cache(settings, catalog, stores, metrics),
-    )
+
+def build_catalog(
+    configuration: Configuration, metrics: Metrics, context_store: ContextStore | None = None
+) -> Catalog:
+    maker = _BackendMaker(configuration, metrics, context_store)
+    return Catalog(maker, configuration.models, _semantic_model(configuration))
+
+
+class _BackendMaker:
+    def __init__(
+        self, configuration: Configuration, metrics: Metrics, context_store: ContextStore | None
+    ) -> None:
+        settings = configuration.settings
+        local = [entry for entry in configuration.models if not entry.upstreams]
+        self._settings = settings
+        self._metrics = metrics
+        self._context_store = context_store
+        self._budget = MemoryBudget(
+            settings.memory_budget_mb and settings.memory_budget_mb * MEGABYTE
+        )
+        self._checker = SchemaChecker()
+        self._gpu_owner = local[0] if len(local) == 1 and not settings.memory_budget_mb else None
+
+    def make(self, entry: ModelEntry) -> Backend:
+        self._metrics.add_model(entry.served_name, get_args(StopReason))
+        backend = self._make_remote(entry) if entry.upstreams else self._make_local(entry)
+        backend.gauges.add(self._metrics.target, partial(_p95_target, backend), backend.name)
+        return backend
+
+    async def close(self) -> None:
+        await self._checker.close()
+
+    def _make_local(self, entry: ModelEntry) -> Backend:
+        load = _load(entry, self._settings, self._context_store, owns_gpu=entry is self._gpu_owner)
+        return LocalBackend(entry, load, self._budget, self._checker, self._metrics)
+
+    def _make_remote(self, entry: ModelEntry) -> Backend:
+        from briskgate.gateway.models.remote.backend import RemoteBackend  # aiohttp slows the start
+
+        return RemoteBackend(entry, self._metrics)
+
+
+def _p95_target(backend: Backend) -> float:
+    entry = backend.entry
+    return (entry.p95_target_ms or entry.latency_target_ms or DEFAULT_P95_TARGET_MS) / 1000
 
 
 def _semantic_model(configuration: Configuration) -> list[ModelEntry]:
@@ -78,35 +101,13 @@ def _semantic_cache(
     if not stores.questions:
         return None
     return SemanticCache(
-        catalog.by_name.get(settings.semantic_model) or catalog.backends[-1],
+        lambda: (
+            catalog.unlisted[0] if catalog.unlisted else catalog.by_name[settings.semantic_model]
+        ),
         StoredValues(stores.questions, Question, "semantic cache", metrics),
         QuestionIndex(settings.semantic_cache_mb * MEGABYTE, settings.response_cache_ttl),
         metrics,
     )
-
-
-def _local_backends(
-    entries: list[ModelEntry],
-    settings: Settings,
-    budget: MemoryBudget,
-    stores: Stores,
-    metrics: Metrics,
-) -> list[Backend]:
-    checker = SchemaChecker()
-    owns_gpu = len(entries) == 1 and not settings.memory_budget_mb
-    backends: list[Backend] = []
-    for entry in entries:
-        pool = Pool(entry, _load(entry, settings, stores, owns_gpu), metrics)
-        backends.append(LocalBackend(entry, pool, budget, checker, metrics))
-    return backends
-
-
-def _remote_backends(entries: list[ModelEntry], metrics: Metrics) -> list[Backend]:
-    if not entries:
-        return []
-    from briskgate.gateway.models.remote.backend import RemoteBackend  # aiohttp slows the start
-
-    return [RemoteBackend(entry, metrics) for entry in entries]
 
 
 def _threads(entry: ModelEntry) -> int:
@@ -118,7 +119,9 @@ def _threads(entry: ModelEntry) -> int:
     return threads
 
 
-def _load(entry: ModelEntry, settings: Settings, stores: Stores, owns_gpu: bool) -> Load:
+def _load(
+    entry: ModelEntry, settings: Settings, context_store: ContextStore | None, *, owns_gpu: bool
+) -> Load:
     return Load(
         model=entry.model,
         cache_dir=str(settings.cache_dir),
@@ -143,5 +146,5 @@ def _load(entry: ModelEntry, settings: Settings, stores: Stores, owns_gpu: bool)
         speculation=entry.speculation,
         draft_model=entry.draft_model,
         reply_index_bytes=int(entry.draft_index_mb * MEGABYTE / len(settings.tenants)),
-        context_store=stores.for_workers,
+        context_store=context_store,
     )

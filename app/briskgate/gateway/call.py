@@ -1,5 +1,6 @@
 """What an API hands to the gateway."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from briskgate.errors import InvalidRequestError
@@ -16,5 +17,6 @@ class Call(NamedTuple):
     arrived: float  # by perf_counter
     policy: CachePolicy = CachePolicy()
     priority: int = 0
+    users: Sequence[str] = ()  # the person who asked, by each name that the client gave
     continuation: Continuation | None = None  # if set, its items stand for the chat's messages
     local_refusal: InvalidRequestError | None = None  # if only an upstream can honour it

@@ -1,10 +1,11 @@
 """A request's life: limits, model, history, cache, generation."""
 
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, closing
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, closing, contextmanager
 from functools import partial
 
 from briskgate.errors import UnavailableError
+from briskgate.gateway.accounts import Accounts
 from briskgate.gateway.cache import keys
 from briskgate.gateway.cache.local_copies import LocalCopies
 from briskgate.gateway.cache.responses import ResponseCache
@@ -12,6 +13,7 @@ from briskgate.gateway.cache.semantic.cache import SemanticCache
 from briskgate.gateway.cache.vectors import VectorCache
 from briskgate.gateway.call import Call
 from briskgate.gateway.fallback import start_or_fall_back
+from briskgate.gateway.history.erasure import Erased, erase_history_of
 from briskgate.gateway.history.recall import recall
 from briskgate.gateway.history.store import HistoryStore
 from briskgate.gateway.limits import Charge, Limiter
@@ -21,6 +23,8 @@ from briskgate.gateway.models.catalog import Catalog
 from briskgate.gateway.output.stopping.deadline import starting_in_time
 from briskgate.gateway.reply import OnWait, Reply
 from briskgate.gateway.retrieval import Retrieval
+from briskgate.settings import MEGABYTE, Settings
+from briskgate.settings.types import by_tenant, models_by_tenant
 from briskgate.store.contracts import StoreError
 from briskgate.store.stores import Stores
 from briskgate.telemetry.metrics import Metrics
@@ -30,25 +34,36 @@ from briskgate.telemetry.trace import current_trace
 class Gateway:
     def __init__(
         self,
+        settings: Settings,
         catalog: Catalog,
         stores: Stores,
-        limiter: Limiter,
+        semantic: SemanticCache | None,
         metrics: Metrics,
-        history_quota_mb: Mapping[str, int],
-        vectors: VectorCache | None = None,
-        semantic: SemanticCache | None = None,
     ) -> None:
         self.catalog = catalog
         self.stores = stores
         self.metrics = metrics
+        self.limiter = Limiter(stores.buckets)
+        self.accounts = Accounts(stores.archive.ledger, metrics)
         self.cache = ResponseCache(stores.responses, semantic, metrics)
-        vectors = vectors or VectorCache(0, 0)
-        self.retrieval = Retrieval(catalog, limiter, vectors, metrics)
+        vectors = VectorCache(int(settings.vector_cache_mb * MEGABYTE), settings.response_cache_ttl)
+        self.retrieval = Retrieval(catalog, self.limiter, self.accounts, vectors, metrics)
         self._copies = LocalCopies(catalog, vectors, stores, metrics)
-        self.histories = HistoryStore(
-            stores.archive, self.cache, self._copies, history_quota_mb, metrics
-        )
-        self.limiter = limiter
+        self.histories = HistoryStore(stores.archive, self.cache, self._copies, metrics)
+        self.set_limits(settings)
+
+    def set_limits(self, settings: Settings) -> None:
+        """All that is set by tenant. It may be called again while the gateway runs."""
+        rates = {"requests": settings.requests_per_minute, "tokens": settings.tokens_per_minute}
+        self.limiter.limits = {kind: by_tenant(each) for kind, each in rates.items()}
+        self.accounts.budgets = by_tenant(settings.tokens_per_day)
+        self.histories.quota.megabytes = by_tenant(settings.history_quota_mb)
+        self.catalog.granted = models_by_tenant(settings.tenant_models)
+        for tenant in settings.tenants:
+            allowed = [
+                each.name for each in self.catalog.served if self.catalog.allows(tenant, each)
+            ]
+            self.metrics.add_tenant(tenant, allowed)
 
     @asynccontextmanager
     async def generate(self, call: Call, on_wait: OnWait | None = None) -> AsyncIterator[Reply]:
@@ -57,25 +72,27 @@ class Gateway:
         Leaving the block, or being cancelled at any stage before it, cancels the reply. `on_wait`
         is called every few seconds before that, while an upstream is thinking.
         """
-        backend = self._resolve(call)
-        current_trace().model = backend.name
-        async with self.limiter.charge(call.tenant, call.request) as charge:
-            start = partial(self._start, call, charge, on_wait)
-            fallback = self._fallback(backend, call)
-            with closing(await start_or_fall_back(start, backend, fallback, self.metrics)) as reply:
-                yield reply
+        with self._hold(call) as (backend, fallback):
+            current_trace().model = backend.name
+            self.accounts.require_budget(call.tenant)
+            async with self.limiter.charge(call.tenant, call.request) as charge:
+                start = partial(self._start, call, charge, on_wait)
+                reply = await start_or_fall_back(start, backend, fallback, self.metrics)
+                with closing(reply):
+                    yield reply
 
-    def _resolve(self, call: Call) -> Backend:
-        backend = self.catalog.resolve(call.model, "generate")
-        if call.local_refusal and not backend.entry.upstreams:
-            raise call.local_refusal
-        return backend
+    @contextmanager
+    def _hold(self, call: Call) -> Iterator[tuple[Backend, Backend | None]]:
+        """The call's model, and its fallback if that could take this call."""
 
-    def _fallback(self, backend: Backend, call: Call) -> Backend | None:
-        if not (fallback := self.catalog.fallback_of(backend)) or call.request.has_token_ids:
-            return None
-        can_read_it = fallback.entry.upstreams or not call.local_refusal
-        return fallback if can_read_it and fallback.can("generate") else None
+        def can_read(backend: Backend) -> bool:
+            return bool(backend.entry.upstreams or not call.local_refusal)
+
+        with self.catalog.hold(call.tenant, call.model, "generate") as (backend, fallback):
+            if call.local_refusal and not can_read(backend):
+                raise call.local_refusal
+            can_stand_in = fallback and can_read(fallback) and not call.request.has_token_ids
+            yield backend, fallback if can_stand_in else None
 
     async def _start(
         self,
@@ -95,7 +112,10 @@ class Gateway:
             scope = keys.scope(call.tenant, backend)
             job = Job(turn.request, scope, call.policy, due, call.priority, may_wait)
             source = await self.cache.share_or_start(job, backend)
-        meter = Meter(backend.name, job.request, source, call.arrived, self.metrics)
+        if source.key:
+            self.cache.note_users(call.tenant, call.users, source.key)
+        account = partial(self.accounts.record, call.tenant, backend.entry)
+        meter = Meter(backend.name, job.request, source, call.arrived, account, self.metrics)
         reply = Reply(backend.name, source, turn, charge, meter)
         try:
             await reply.accepted(on_wait)
@@ -106,17 +126,19 @@ class Gateway:
 
     async def prefill(self, call: Call) -> Prefill:
         """Computes the prompt ahead of its request. Nothing is generated or stored."""
-        backend = self._resolve(call)
-        request = backend.with_defaults(call.request)
-        async with backend.use():
-            turn = await recall(self.histories, call.tenant, call.continuation, request, backend)
-            done = await backend.prefill(turn.request, keys.scope(call.tenant, backend))
+        with self._hold(call) as (backend, _):
+            self.accounts.require_budget(call.tenant)
+            request = backend.with_defaults(call.request)
+            async with backend.use():
+                turn = await recall(
+                    self.histories, call.tenant, call.continuation, request, backend
+                )
+                done = await backend.prefill(turn.request, keys.scope(call.tenant, backend))
         return done._replace(dropped_turns=turn.skipped_turns + done.dropped_turns)
 
     async def purge(self, tenant: str | None, model: str | None) -> tuple[int, int]:
         """Returns how many replies and KV blocks went. None is any tenant, or any model."""
-        name = self.catalog.resolve(model).name if model else None
-        pattern = keys.pattern(tenant, name)
+        pattern = keys.pattern(tenant, model)
         try:
             replies = await self.cache.purge(pattern)
             blocks = await self.stores.context.purge(pattern) if self.stores.context else 0
@@ -125,12 +147,26 @@ class Gateway:
                 "The cache's store is out of reach.", code="store_unavailable"
             ) from error
         finally:
-            await self._copies.erase(tenant, name)
+            await self._copies.erase(tenant, model)
         return replies, blocks
+
+    async def erase_user(self, tenant: str, user: str) -> Erased:
+        """If a store fails, it raises UnavailableError once it has erased all that it can."""
+        try:
+            replies = await self.cache.forget_user(tenant, user)
+        except StoreError:
+            replies = None
+        await self._copies.erase(tenant)
+        conversations, responses = await erase_history_of(self.histories, tenant, user)
+        if replies is None:
+            message = "The history is erased, but the cache's store is out of reach. Call again."
+            raise UnavailableError(message, code="store_unavailable")
+        return Erased(conversations, responses, replies)
 
     async def start(self) -> None:
         """Returns once every model can answer, or raises StartupError."""
         await self.stores.start()
+        await self.accounts.start()
         self._copies.start()
         await self.cache.start()
         await self.catalog.start()
@@ -141,5 +177,6 @@ class Gateway:
         """Stops the models, which fails any reply that is still running, and then the stores."""
         await self.catalog.close()
         await self.limiter.close()
+        await self.accounts.close()
         await self.cache.close()
         await self.stores.close()

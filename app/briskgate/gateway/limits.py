@@ -68,11 +68,9 @@ class Charge:
 class Limiter:
     """Counts here as well as in Redis, so that it has something to go on while Redis is down."""
 
-    def __init__(
-        self, limits: Mapping[str, Mapping[str, int]], shared: "RedisBuckets | None"
-    ) -> None:
-        """`limits` is by kind and then by tenant, where "" is any other."""
-        self._limits = limits
+    def __init__(self, shared: "RedisBuckets | None") -> None:
+        # By kind and then by tenant, where "" is any other.
+        self.limits: Mapping[str, Mapping[str, int]] = {}
         self._shared = shared
         self._breaker = Breaker(shared.probe, "shared count of rate limits") if shared else None
         self._local: dict[tuple[str, str], tuple[float, float]] = {}  # a level, and its time
@@ -128,7 +126,7 @@ class Limiter:
         return allowances
 
     def _draws(self, tenant: str, **amounts: int) -> list[Draw]:
-        sizes = {kind: each.get(tenant, each.get("")) for kind, each in self._limits.items()}
+        sizes = {kind: each.get(tenant, each.get("")) for kind, each in self.limits.items()}
         return [(kind, size, amount) for kind, amount in amounts.items() if (size := sizes[kind])]
 
     async def _draw(

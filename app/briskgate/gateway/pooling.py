@@ -34,6 +34,7 @@ class RerankRequest(msgspec.Struct, frozen=True, kw_only=True):
     query: str
     documents: list[str]
     truncation: Truncation | None = None
+    top_n: int | None = None
     document_tokens: int | None = None  # to keep of each
     written: str = "{}"
 

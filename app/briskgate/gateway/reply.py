@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from briskgate.chat.messages import to_json
 from briskgate.gateway.cache.responses import Source
-from briskgate.gateway.events import CallPiece, Completion, Delta, merge
+from briskgate.gateway.events import CallPiece, Completion, Delta, Usage, merge
 from briskgate.gateway.generation import Outcome
 from briskgate.gateway.history.continuation import Answer
 from briskgate.gateway.history.records import Item, StoredCall, with_written
@@ -144,10 +144,13 @@ class Reply:
         if self._ticker:
             self._ticker.cancel()
         self._meter.end(outcome)
-        if used := self.usage.prompt_tokens + self.usage.completion_tokens:
-            self._charge.settle(used)
-        elif outcome == "cancelled" or self._generation.has_expired:
-            self._charge.settle(self._generation.prompt_tokens)
+        usage = self.usage
+        if not usage.prompt_tokens + usage.completion_tokens:
+            if outcome == "failed" and not self._generation.has_expired:
+                return
+            usage = Usage(prompt_tokens=self._generation.prompt_tokens)
+        self._charge.settle(usage.prompt_tokens + usage.completion_tokens)
+        self._meter.account(usage)
 
     def _tick(self, count: int) -> None:
         """Wakes the reader, to show its client a sign of life. The first sign gives up the chance

@@ -7,8 +7,10 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
+from briskgate.gateway.accounts import Accounts
 from briskgate.gateway.cache import keys
 from briskgate.gateway.cache.vectors import VectorCache
+from briskgate.gateway.events import Usage
 from briskgate.gateway.fallback import start_or_fall_back
 from briskgate.gateway.limits import Allowance, Limiter
 from briskgate.gateway.models.backend import Backend, PoolingJob
@@ -48,10 +50,16 @@ class Pooled(NamedTuple, Generic[Result]):
 
 class Retrieval:
     def __init__(
-        self, catalog: Catalog, limiter: Limiter, vectors: VectorCache, metrics: Metrics
+        self,
+        catalog: Catalog,
+        limiter: Limiter,
+        accounts: Accounts,
+        vectors: VectorCache,
+        metrics: Metrics,
     ) -> None:
         self._catalog = catalog
         self._limiter = limiter
+        self._accounts = accounts
         self._vectors = vectors
         self._metrics = metrics
 
@@ -81,16 +89,18 @@ class Retrieval:
                 job = PoolingJob(keys.scope(call.tenant, backend), call.policy, may_wait)
                 result, work = await run(backend, job)
             charge.settle(work.tokens)
+            self._accounts.record(
+                call.tenant, backend.entry, Usage(work.tokens), Usage(work.cached_tokens)
+            )
             self._measure(backend.name, work, call.arrived)
             return Pooled(backend.name, result, work, charge.allowances)
 
-        backend = self._catalog.resolve(call.model, task)
-        current_trace().model = backend.name
-        fallback = self._catalog.fallback_of(backend)
-        if not (may_fall_back and fallback and fallback.can(task)):
-            fallback = None
-        async with self._limiter.charge(call.tenant, request) as charge:
-            return await start_or_fall_back(start, backend, fallback, self._metrics)
+        with self._catalog.hold(call.tenant, call.model, task) as (backend, fallback):
+            current_trace().model = backend.name
+            self._accounts.require_budget(call.tenant)
+            async with self._limiter.charge(call.tenant, request) as charge:
+                stand_in = fallback if may_fall_back else None
+                return await start_or_fall_back(start, backend, stand_in, self._metrics)
 
     async def _embed(
         self, request: EmbedRequest, backend: Backend, job: PoolingJob
@@ -104,9 +114,13 @@ class Retrieval:
         missing = {name: at for at, name in reversed(list(enumerate(names))) if name not in found}
         computed: dict[str, Embedding] = {}
         if places := sorted(missing.values()):
+            erasures = self._vectors.erasures
             embeddings = await backend.embed(request, places, job)
+            if any(len(each.vector) != len(embeddings[0].vector) for each in found.values()):
+                self._vectors.forget(job.scope)  # its upstream now serves another model
+                return await self._embed(request, backend, job)
             computed = dict(zip([names[at] for at in places], embeddings, strict=True))
-            if job.policy.write and self._vectors.is_on:
+            if job.policy.write and self._vectors.is_on and self._vectors.erasures == erasures:
                 self._vectors.put(job.scope, computed)
 
         results = [found.get(name) or computed[name] for name in names]

@@ -76,7 +76,9 @@ def tune(
                 (folder / "README.md").unlink(missing_ok=True)  # an empty form
                 workbench.copy_text_files(folder)
             found = [each._asdict() for each in marks]
-            write_record(folder, {"tuned_from": load.model, **asdict(recipe), "held_out": found})
+            base = Checkpoint(Path(source.folder)).weights_digest(Path(load.cache_dir))
+            origin = {"tuned_from": load.model, "base_digest": base}
+            write_record(folder, {**origin, **asdict(recipe), "held_out": found})
         bookmark.path.unlink(missing_ok=True)
     return marks
 

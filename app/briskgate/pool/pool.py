@@ -26,6 +26,7 @@ from briskgate.protocol import (
     Token,
 )
 from briskgate.settings import ModelEntry
+from briskgate.telemetry.gauges import Gauges
 from briskgate.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -34,7 +35,7 @@ MAX_SPARE = 64  # for each worker: prefills that may wait for it to be idle
 
 
 class Pool:
-    def __init__(self, entry: ModelEntry, load: Load, metrics: Metrics) -> None:
+    def __init__(self, entry: ModelEntry, load: Load, metrics: Metrics, gauges: Gauges) -> None:
         self.name = entry.served_name
         self._entry = entry
         self._load = load
@@ -57,11 +58,11 @@ class Pool:
             family.declare((self.name,), get_args(DraftSource))
         self._context_blocks.declare((self.name,), ("saved", "restored", "corrupt", "failed"))
         for slot in range(load.workers):
-            metrics.worker_memory.labels(self.name, slot).set_function(partial(self._memory, slot))
-        metrics.workers_ready.labels(self.name).set_function(self._count_ready)
-        metrics.running.labels(self.name).set_function(partial(self._total, "running"))
-        metrics.waiting.labels(self.name).set_function(self._waiting)
-        metrics.kv_usage.labels(self.name).set_function(self._kv_usage)
+            gauges.add(metrics.worker_memory, partial(self._memory, slot), self.name, str(slot))
+        gauges.add(metrics.workers_ready, self._count_ready, self.name)
+        gauges.add(metrics.running, partial(self._total, "running"), self.name)
+        gauges.add(metrics.waiting, self._waiting, self.name)
+        gauges.add(metrics.kv_usage, self._kv_usage, self.name)
 
     @property
     def is_ready(self) -> bool:

@@ -15,6 +15,7 @@ from briskgate.errors import StartupError
 from briskgate.hashing import digest
 from briskgate.model_files import read_json, shard_names
 from briskgate.runners.derived import DamagedFileError, find_or_make
+from briskgate.runners.origins import Origin
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +75,9 @@ class Checkpoint:
         files = [file_digest(file, cache_dir) for file in self.files]
         return digest(json.dumps(self.config, sort_keys=True), files)
 
+    def weights_digest(self, cache_dir: Path) -> str:
+        return digest([file_digest(file, cache_dir) for file in self.files])
+
     def _are_equal(self, one: str, other: str) -> bool:
         one_file, _, shape = self._headers[one]
         other_file, _, other_shape = self._headers[other]
@@ -116,4 +120,4 @@ def file_digest(file: Path, cache_dir: Path) -> str:
             found = hashlib.file_digest(stream, "sha256").hexdigest()
         note.write_text(f"{found} {digest(found)}")
 
-    return find_or_make(cache_dir, f"digests/{name}.sha256", read, write)
+    return find_or_make(cache_dir, f"digests/{name}.sha256", Origin([file]), read, write)

@@ -15,6 +15,8 @@ from typing import TypeVar
 import xxhash
 from filelock import FileLock
 
+from briskgate.runners.origins import Origin, note_use
+
 log = logging.getLogger(__name__)
 
 SEAL = ".checksum"
@@ -27,13 +29,18 @@ class DamagedFileError(Exception):
 
 
 def find_or_make(
-    cache_dir: Path, name: str, read: Callable[[Path], Result], write: Callable[[Path], None]
+    cache_dir: Path,
+    name: str,
+    origin: Origin,
+    read: Callable[[Path], Result],
+    write: Callable[[Path], object],
 ) -> Result:
     """`name` is that of a file or folder within the cache folder, and says all that it is made of.
 
     `read` raises DamagedFileError, or OSError. `write` makes it at the path that it is given.
     """
     path = cache_dir / name
+    note_use(path, origin)
     with suppress(OSError, DamagedFileError):
         return read(path)
     is_read_only = not is_writable(path.parent)
@@ -50,13 +57,14 @@ def find_or_make(
         if is_read_only:
             _warn_of_read_only(cache_dir)
         partial = path.with_suffix(".partial")
-        _remove(partial)
+        remove(partial)
         try:
             write(partial)
-            _remove(path)
+            note_use(path, origin)
+            remove(path)
             partial.rename(path)
         finally:
-            _remove(partial)
+            remove(partial)
     return read(path)
 
 
@@ -110,7 +118,7 @@ def _warn_of_read_only(cache_dir: Path) -> None:
     log.warning("%s is not writable, so what it lacks is made in %s", cache_dir, _spare_dir())
 
 
-def _remove(path: Path) -> None:
+def remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path)
     else:

@@ -10,6 +10,7 @@ from briskgate.protocol import Load, Source
 from briskgate.runners.checkpoint import Checkpoint, file_digest
 from briskgate.runners.derived import check_seal, find_or_make, seal
 from briskgate.runners.download import OLDER_TOKENIZERS, find_model
+from briskgate.runners.origins import Origin
 from briskgate.runners.subprocess_task import run_task
 
 log = logging.getLogger(__name__)
@@ -58,7 +59,30 @@ def _merge(load: Load, base: Checkpoint, adapter: Path) -> Path:
         raise StartupError(f"{adapter} has no adapter_model.safetensors.")
     generation = read_json(base.folder / "generation_config.json", optional=True)
     inputs = [base.digest(cache_dir), generation, config, file_digest(weights[-1], cache_dir)]
-    return _derive(load, "merge_adapter", inputs, base=str(base.folder), adapter=str(adapter))
+    _warn_if_base_differs(adapter, weights[-1], base, cache_dir)
+    files = [*base.files, weights[-1]]
+    return _derive(
+        load, "merge_adapter", inputs, files, base=str(base.folder), adapter=str(adapter)
+    )
+
+
+def _warn_if_base_differs(adapter: Path, weights: Path, base: Checkpoint, cache_dir: Path) -> None:
+    """`briskgate tune` records the base. For any other adapter, the first that it met stands."""
+    found = base.weights_digest(cache_dir)
+    first = find_or_make(
+        cache_dir,
+        f"digests/{digest(file_digest(weights, cache_dir))}.base",
+        Origin([weights]),
+        lambda note: note.read_text(errors="replace"),
+        lambda note: note.write_text(found),
+    )
+    recorded = read_json(adapter / "briskgate.json", optional=True).get("base_digest")
+    if found != (recorded or first):
+        log.warning(
+            "The base of the adapter %s has changed: the weights in %s are not those that it was "
+            "%s. Its answers may be worse. Tune it again, or pin the base's revision",
+            *(adapter, base.folder, "tuned on" if recorded else "first served with"),
+        )
 
 
 def _convert_tokenizer(load: Load, folder: Path) -> Path:
@@ -71,10 +95,11 @@ def _convert_tokenizer(load: Load, folder: Path) -> Path:
         "chat_template.jinja",
     )
     files += [folder / name for name in settings if (folder / name).exists()]
-    return _derive(load, "convert_tokenizer", [f.read_bytes() for f in files], folder=str(folder))
+    contents = [file.read_bytes() for file in files]
+    return _derive(load, "convert_tokenizer", contents, files, folder=str(folder))
 
 
-def _derive(load: Load, task: str, inputs: object, **arguments: str) -> Path:
+def _derive(load: Load, task: str, inputs: object, files: list[Path], **arguments: str) -> Path:
     """The folder that `task` writes for these inputs."""
 
     def write(folder: Path) -> None:
@@ -83,4 +108,4 @@ def _derive(load: Load, task: str, inputs: object, **arguments: str) -> Path:
         seal(folder)
 
     name = f"derived/{digest(VERSION, task, inputs)}"
-    return find_or_make(Path(load.cache_dir), name, check_seal, write)
+    return find_or_make(Path(load.cache_dir), name, Origin(files), check_seal, write)

@@ -2,7 +2,7 @@
 
 import difflib
 import logging
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +10,24 @@ import yaml
 
 from briskgate.errors import StartupError, first_line
 from briskgate.settings.schema import ModelEntry, Settings
+from briskgate.settings.secrets import expand
 from briskgate.settings.types import is_template_text, split_draft
 
 log = logging.getLogger(__name__)
 
 VERSION = 1
+STAND_IN_URL = "http://unused.invalid"
 Section = dict[str, Any]
+KEY_FILES = ("api_key_file", "admin_key_file")
+# Only a server needs these, so other commands run without the secrets that they name.
+FOR_SERVING = (
+    *("api_key", "admin_key", *KEY_FILES, "tenant_models", "otlp_endpoint", "cors_origin"),
+    *("requests_per_minute", "tokens_per_minute", "tokens_per_day", "history_quota_mb"),
+)
+EXPANDED = (
+    *("api_key", "admin_key", *KEY_FILES),
+    *("redis_url", "cache_redis_url", "otlp_endpoint", "cors_origin"),
+)
 
 
 class _Loader(yaml.SafeLoader):
@@ -30,8 +42,12 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
-def read_config(path: Path) -> tuple[Section, list[Section]]:
-    """The top-level settings, and the items of `models`. Values are not yet validated."""
+def read_config(path: Path, ignored: Collection[str] = ()) -> tuple[Section, list[Section]]:
+    """The top-level settings, and the items of `models`. Values are not yet validated.
+
+    With "upstreams" among the `ignored` keys, a model that has them gets stand-ins that are never
+    called.
+    """
     if not (parsed := _parse(path)):
         log.warning("%s sets nothing", path)
     top = _section(
@@ -39,6 +55,12 @@ def read_config(path: Path) -> tuple[Section, list[Section]]:
     )
     if str(version := top.pop("version", VERSION)) != str(VERSION):
         raise StartupError(f"{path} has version {version!r}, and this Briskgate reads {VERSION}.")
+    top = {key: value for key, value in top.items() if key not in ignored}
+    for key in top.keys() & EXPANDED:
+        top[key] = expand(top[key], f"{path}: {key}")
+    for key in top.keys() & KEY_FILES:
+        files = top[key] if isinstance(top[key], list) else [top[key]]
+        top[key] = [_beside(path, each) for each in files]
     if "model" in top and "models" in top:
         raise StartupError(f"{path} has both model and models. Keep one.")
     items = top.pop("models", None) or top.pop("model", [])
@@ -51,6 +73,10 @@ def read_config(path: Path) -> tuple[Section, list[Section]]:
         entry = _section(
             {"model": item} if isinstance(item, str) else item, ModelEntry.model_fields, where
         )
+        if entry.get("upstreams") and "upstreams" in ignored:
+            entry["upstreams"] = [STAND_IN_URL] * 2
+        elif "upstreams" in entry:
+            entry["upstreams"] = _upstreams(path, entry["upstreams"], f"{where}.upstreams")
         for key in entry.keys() & {"model", "adapter"} if "upstreams" not in entry else ():
             if isinstance(name := entry[key], str) and _is_beside(path, name):
                 entry[key] = str(path.parent.absolute() / name)
@@ -63,14 +89,26 @@ def read_config(path: Path) -> tuple[Section, list[Section]]:
             section["draft_model"] = str(path.parent.absolute() / draft)
         template = section.get("chat_template")
         if isinstance(template, str) and not is_template_text(template):
-            section["chat_template"] = str(path.parent / Path(template).expanduser())
+            section["chat_template"] = str(_beside(path, template))
     encoder = top.get("semantic_model")
     is_served = any(encoder == each.get("name") for each in models)
     if isinstance(encoder, str) and _is_beside(path, encoder) and not is_served:
         top["semantic_model"] = str(path.parent.absolute() / encoder)
     for key in top.keys() & {"data_dir", "cache_dir"}:
-        top[key] = path.parent / Path(str(top[key])).expanduser()
+        top[key] = _beside(path, top[key])
     return top, models
+
+
+def _upstreams(config: Path, given: object, where: str) -> object:
+    upstreams = expand(given, where)
+    for each in upstreams if isinstance(upstreams, list) else ():
+        if isinstance(each, dict) and each.get("api_key_file"):
+            each["api_key_file"] = _beside(config, each["api_key_file"])
+    return upstreams
+
+
+def _beside(config: Path, given: object) -> Path:
+    return config.parent / Path(str(given)).expanduser()
 
 
 def _is_beside(config: Path, name: str) -> bool:
@@ -105,4 +143,7 @@ def _section(given: object, known: Iterable[str], where: str) -> Section:
         elif key in Settings.model_fields and key != "config":
             hint = " It belongs at the top level."
         raise StartupError(f"{where} has the unknown key {key!r}.{hint}")
+    for key in section.keys() & {"api_key", "admin_key", *KEY_FILES}:
+        if not section[key]:
+            log.warning("%s: %s is empty, so it sets no key", where, key)
     return {key: value for key, value in section.items() if value is not None}

@@ -24,7 +24,9 @@ from briskgate.settings.types import (
     BaseUrl,
     DefaultRules,
     Device,
+    File,
     Folder,
+    Grant,
     HeaderName,
     HttpUrl,
     Key,
@@ -44,6 +46,7 @@ DEFAULT_SEMANTIC_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 DEFAULT_SEMANTIC_THRESHOLD = 0.85
 SECRETS = ("api_key", "admin_key", "redis_url", "cache_redis_url", "upstreams", "otlp_endpoint")
 MEGABYTE = 2**20
+MAX_PRICE = 10**6
 # With these, a client could make OpenRouter, LiteLLM or SGLang use another model, address or key.
 REDIRECTING_FIELDS = (
     *("models", "route", "provider", "preset", "lora_path", "deployment_id", "model_id"),
@@ -146,6 +149,7 @@ class UpstreamEntry(BaseModel):
     url: BaseUrl
     model: Name | None = None
     api_key_env: str | None = Field(default=None, pattern=r"^[A-Z_][A-Z0-9_]*$")
+    api_key_file: File | None = None
     headers: dict[HeaderName, SecretText] = {}
     query: dict[str, SecretText] = {}
     drop: list[Name] = list(REDIRECTING_FIELDS)
@@ -154,6 +158,16 @@ class UpstreamEntry(BaseModel):
     @classmethod
     def _from_url(cls, given: object) -> object:
         return {"url": given} if isinstance(given, str) else given
+
+
+class Price(BaseModel):
+    """For a million tokens, in any one currency."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    input: float = Field(default=0, ge=0, le=MAX_PRICE)
+    output: float = Field(default=0, ge=0, le=MAX_PRICE)
+    cached_input: float | None = Field(default=None, ge=0, le=MAX_PRICE)  # by default, `input`
 
 
 class ModelEntry(ModelOptions):
@@ -165,6 +179,7 @@ class ModelEntry(ModelOptions):
     task: Task | None = None
     revision: Name | None = None
     fallback: Name | None = None
+    price: Price = Price()
     upstreams: list[UpstreamEntry] = []
     hedge_after_ms: Annotated[float, Field(gt=0, strict=True)] | Literal["auto"] | None = None
     max_streams: int = Field(default=2048, ge=1)
@@ -215,10 +230,18 @@ class Settings(BaseSettings, ModelOptions):
     """[TENANT:]KEY. Repeat it for more. Without any, every caller is the tenant `default`."""
     admin_key: Annotated[list[Key], NoDecode] = []
     """The same, for keys that may also profile, and purge other tenants' caches."""
+    api_key_file: Annotated[list[File], NoDecode] = []
+    """A file with one [TENANT:]KEY to a line. Repeat it for more."""
+    admin_key_file: Annotated[list[File], NoDecode] = []
+    """The same, for admin keys."""
+    tenant_models: Annotated[list[Grant], NoDecode] = []
+    """TENANT:NAME. Repeat it for more. A tenant that is named has only its models; others, all."""
     requests_per_minute: Annotated[list[Rate], NoDecode] = []
     """[TENANT:]N. Repeat it for more; a bare number is for each tenant not named."""
     tokens_per_minute: Annotated[list[Rate], NoDecode] = []
     """The same, for the tokens of prompts and replies."""
+    tokens_per_day: Annotated[list[Rate], NoDecode] = []
+    """The same, as a budget for each day in UTC."""
     grace_seconds: float = Field(default=25, ge=0)
     """How long replies under way may take to finish at shutdown."""
     cors_origin: Annotated[list[Origin], NoDecode] = []
@@ -264,11 +287,22 @@ class Settings(BaseSettings, ModelOptions):
     def tenants(self) -> set[str]:
         return {split_key(key)[0] for key in self.api_key + self.admin_key} or {DEFAULT_TENANT}
 
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_service_address(cls, given: dict[str, object]) -> dict[str, object]:
+        """Kubernetes sets BRISKGATE_PORT to one, if a service is named briskgate."""
+        is_address = str(given.get("port")).startswith("tcp://")
+        return {name: each for name, each in given.items() if not (is_address and name == "port")}
+
     @field_validator(
         "model",
         "api_key",
         "admin_key",
+        "api_key_file",
+        "admin_key_file",
+        "tenant_models",
         "cors_origin",
+        "tokens_per_day",
         "requests_per_minute",
         "tokens_per_minute",
         "history_quota_mb",

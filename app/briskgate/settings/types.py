@@ -121,17 +121,32 @@ def _rate(given: str) -> str:
     return given.strip()
 
 
+def _grant(given: str) -> str:
+    if not re.fullmatch(rf"{TENANT_PATTERN}:\S.*", given.strip()):
+        raise ValueError("it should be TENANT:NAME, where NAME is a model's")
+    return given.strip()
+
+
+def models_by_tenant(grants: list[str]) -> dict[str, set[str]]:
+    models: dict[str, set[str]] = {}
+    for tenant, _, name in (grant.partition(":") for grant in grants):
+        models.setdefault(tenant, set()).add(name)
+    return models
+
+
 def by_tenant(rates: list[str]) -> dict[str, int]:
     """Any tenant that is not named is under ""."""
     return {rate.rpartition(":")[0]: int(rate.rpartition(":")[2]) for rate in rates}
 
 
 Rate = Annotated[str, AfterValidator(_rate)]
+Grant = Annotated[str, AfterValidator(_grant)]
 HeaderName = Annotated[str, AfterValidator(_header_name)]
 SecretText = Annotated[SecretStr, BeforeValidator(_printable)]
 Key = Annotated[SecretStr, AfterValidator(_key)]
 Seconds = Annotated[float, Field(le=100 * 365 * 86400)]
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+File = Folder  # not resolved, since Kubernetes changes a secret by moving a link
 Name = Annotated[str, AfterValidator(_name)]
 Device = Annotated[str, AfterValidator(_device)]
 Origin = Annotated[str, AfterValidator(_origin)]

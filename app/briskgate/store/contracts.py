@@ -1,10 +1,15 @@
 """What the rest of Briskgate may expect of a store, whichever kind it is."""
 
-from collections.abc import Mapping, Sequence
-from typing import Protocol
+from collections import Counter
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 HEAD = "head"
 READ_BYTES = 2**20
+FIRST_DAY = "0001-01-01"
+LAST_DAY = "9999-12-31"
+MOST_COUNTED = 1000
+TAG_SLACK_SECONDS = 3600  # an entry is tagged when its request starts, and written when that ends
 
 
 class StoreError(Exception):
@@ -36,12 +41,42 @@ class Cache(Protocol):
 
     async def put(self, key: str, value: bytes) -> None: ...
 
-    async def drop(self, keys: Sequence[str]) -> None: ...
+    async def drop(self, keys: Sequence[str]) -> int:
+        """Returns how many there were."""
+
+    async def tag(self, tag: str, key: str) -> None:
+        """Notes a key under a tag, for a while longer than an entry lasts."""
+
+    async def tagged(self, tag: str, count: int) -> list[str]:
+        """Some of the keys under a tag."""
+
+    async def untag(self, tag: str, keys: Sequence[str]) -> None: ...
 
     async def purge(self, pattern: str) -> int:
         """Drop the keys that match, where `*` is any text. Returns how many."""
 
     async def close(self) -> None: ...
+
+
+class Labels(NamedTuple):
+    """What a document can be found by, within its tenant."""
+
+    place: str  # orders the documents of a label. It has no space
+    names: frozenset[str]  # nor have they
+
+
+Labeler = Callable[[bytes], Labels | None]  # from a head
+
+
+class Found(NamedTuple):
+    place: str
+    name: str  # of the document
+
+
+class Document(NamedTuple):
+    key: str
+    expires: float | None  # in Unix time
+    fields: dict[str, bytes]
 
 
 class Archive(Protocol):
@@ -53,7 +88,12 @@ class Archive(Protocol):
 
     kind: str
 
-    async def start(self) -> None: ...
+    @property
+    def ledger(self) -> "Ledger":
+        """In the same store."""
+
+    async def start(self) -> None:
+        """Begins its upkeep, which includes labelling what an older release has written."""
 
     async def read(self, key: str, fields: Sequence[str]) -> list[bytes | None]:
         """The values of the first fields, ending with the one that takes them past READ_BYTES."""
@@ -67,7 +107,49 @@ class Archive(Protocol):
         A write that only removes is made even if the store is full.
         """
 
-    async def usage(self, tenant: str) -> int:
-        """The bytes of its fields' names and values. Only for an archive opened to count them."""
+    async def count_bytes(self) -> None:
+        """Keeps a count of them from now on."""
+
+    async def stored_bytes(self, tenant: str) -> int:
+        """Of its fields' names and values. Only after `count_bytes`."""
+
+    async def labelled(self) -> None:
+        """Returns once the documents that were there before it had labels have theirs."""
+
+    async def find(
+        self, tenant: str, label: str, after: Found | None, count: int, *, descending: bool
+    ) -> list[Found]:
+        """All that have the label, in order, and perhaps some that have lost it or have gone."""
+
+    async def count(self, tenant: str, label: str) -> int:
+        """About how many have it, up to MOST_COUNTED."""
+
+    def export(self) -> AsyncGenerator[Document, None]:
+        """Each document as it was at one moment, and each that lasts throughout."""
+
+    async def existing(self, keys: Sequence[str]) -> list[str]: ...
+
+    async def replace(self, documents: Sequence[Document]) -> None:
+        """Writes each whole, over any that has its key."""
 
     async def close(self) -> None: ...
+
+
+class Account(NamedTuple):
+    day: str  # in UTC, as YYYY-MM-DD
+    tenant: str
+    model: str
+
+
+Counts = dict[Account, Counter[str]]
+
+
+class Ledger(Protocol):
+    """Whole numbers by account and name, which all replicas add to. They are kept for ever."""
+
+    async def add(self, writer: str, serial: int, counts: Counts) -> None:
+        """All or none. A writer's last call may be made again, and is then counted once."""
+
+    async def replace(self, counts: Counts) -> None: ...
+
+    async def read(self, first_day: str = FIRST_DAY, last_day: str = LAST_DAY) -> Counts: ...

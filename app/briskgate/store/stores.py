@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from briskgate.protocol import ContextStore
 from briskgate.settings import MEGABYTE, Settings
-from briskgate.store.contracts import Archive, Cache, StoreError
+from briskgate.store.contracts import Archive, Cache, Labeler, StoreError
 from briskgate.store.sqlite.archive import SqliteArchive
 from briskgate.store.sqlite.cache import QUESTIONS_FILE_NAME, SqliteCache
 
@@ -23,7 +23,9 @@ class Stores:
 
     archive: Archive
 
-    def __init__(self, settings: Settings, *, keeps_questions: bool = False) -> None:
+    def __init__(
+        self, settings: Settings, labeler: Labeler, *, keeps_questions: bool = False
+    ) -> None:
         self.responses: Cache | None = None
         self.questions: Cache | None = None  # of the semantic cache
         self.context: Cache | None = None  # the gateway only purges it
@@ -35,20 +37,19 @@ class Stores:
         self._question_bytes = int(settings.semantic_cache_mb * MEGABYTE) * keeps_questions
         self._context_bytes = int(settings.context_cache_mb * MEGABYTE)
 
+        self._has_quota = bool(settings.history_quota_mb)
         if settings.redis_url:
-            self._open_redis_archive(settings.redis_url.get_secret_value(), settings)
+            self._open_redis_archive(settings.redis_url.get_secret_value(), settings, labeler)
         else:
-            self.archive = SqliteArchive(
-                settings.data_dir,
-                settings.conversation_ttl,
-                counts_usage=bool(settings.history_quota_mb),
-            )
+            self.archive = SqliteArchive(settings.data_dir, settings.conversation_ttl, labeler)
         if url := settings.cache_redis_url or settings.redis_url:
             self._open_redis_caches(url.get_secret_value(), settings)
         elif self._response_bytes:
             self._open_sqlite_cache(settings)
 
     async def start(self) -> None:
+        if self._has_quota:
+            await self.archive.count_bytes()
         await self.archive.start()
         for checkup in self.checkups.values():
             await checkup.start()
@@ -69,16 +70,14 @@ class Stores:
         except StoreError as error:
             log.warning("Going on without the response cache in %s. %s", folder, error)
 
-    def _open_redis_archive(self, url: str, settings: Settings) -> None:
+    def _open_redis_archive(self, url: str, settings: Settings, labeler: Labeler) -> None:
         from briskgate.store.redis.archive import RedisArchive
         from briskgate.store.redis.checkup import Checkup
         from briskgate.store.redis.connection import Connection
 
         connection = Connection(url)
         ttl = settings.conversation_ttl
-        self.archive = RedisArchive(
-            connection, settings.redis_prefix, ttl, counts_usage=bool(settings.history_quota_mb)
-        )
+        self.archive = RedisArchive(connection, settings.redis_prefix, ttl, labeler)
         all_caches = self._response_bytes + self._question_bytes + self._context_bytes
         cache_bytes = 0 if settings.cache_redis_url else all_caches
         self.checkups["history"] = Checkup(connection, ttl, cache_bytes)

@@ -23,6 +23,16 @@ LAG_BUCKETS = _buckets(range(-3, 1), (1, 2, 5))
 BATCH_BUCKETS = [2.0**power for power in range(10)]
 LAG_PERIOD_SECONDS = 0.1
 CACHE_RESULTS = ("hit", "semantic", "shared", "miss", "bypass")
+TENANT_COUNTS = {
+    "requests": "Requests that a model took.",
+    "cache_hits": "Those that a cache answered whole.",
+    "prompt_tokens": "Prompt tokens, as replies give them.",
+    "cached_tokens": "Those whose KV was reused.",
+    "completion_tokens": "Completion tokens, as replies give them.",
+    "saved_tokens": "Tokens of either kind that a cache answered.",
+    "cost": "By each model's price.",
+    "saved_cost": "What the saved tokens would have cost.",
+}
 LookupOutcome = Literal["hit", "distant", "guarded", "too_long", "encoder_failed"]
 
 
@@ -47,7 +57,7 @@ class Metrics:
         self.time_to_first_token = latency("time_to_first_token", "From arrival to a first token.")
         self.inter_token_latency = latency("inter_token_latency", "Between a choice's tokens.")
         self.request_latency = latency("e2e_request_latency", "From arrival to a complete reply.")
-        self._target = gauge("p95_target_seconds", "For the time to first token.", "model")
+        self.target = gauge("p95_target_seconds", "For the time to first token.", "model")
         self._stages = histogram(
             "request_stage_seconds", "A request's time in a stage.", STAGE_BUCKETS, "model", "stage"
         )
@@ -118,6 +128,14 @@ class Metrics:
         self.redis_up = gauge("redis_up", "1 if it answered its last ping.", "role")
         self.store_errors = counter("store_errors", "Failed store calls.", "operation")
 
+        self.by_tenant = {
+            name: counter(f"tenant_{name}", text, "tenant", "model")
+            for name, text in TENANT_COUNTS.items()
+        }
+        self.reloads = counter("config_reloads", "Reloads of the settings.", "outcome")
+        self.is_reloaded = gauge("config_last_reload_successful", "0 if the last reload failed.")
+        self.needing_restart = gauge("config_needs_restart", "Changed settings that wait for one.")
+
         self._lag = histogram(
             "event_loop_lag_seconds", "How late a timer fires.", LAG_BUCKETS
         ).labels()
@@ -126,11 +144,12 @@ class Metrics:
         ProcessCollector("briskgate", registry=registry)
 
         self._declare_outcomes("")
-        self.store_errors.declare(("history", "read", "write", "decode", "backlog"))
+        self.reloads.declare(("ok", "failed"))
+        self.is_reloaded.set(1)
+        self.store_errors.declare(("history", "read", "write", "decode", "backlog", "usage"))
 
-    def add_model(self, name: str, target_seconds: float, stop_reasons: tuple[str, ...]) -> None:
+    def add_model(self, name: str, stop_reasons: tuple[str, ...]) -> None:
         model = (name,)
-        self._target.labels(name).set(target_seconds)
         self._declare_outcomes(name)
         for each in (self.time_to_first_token, self.request_latency, self.cache_requests):
             each.declare(model, CACHE_RESULTS)
@@ -143,8 +162,12 @@ class Metrics:
         self.stop_reasons.declare(model, stop_reasons)
         self.prompt_tokens.declare(model, ("computed", "worker", "redis", "upstream", "response"))
         counters = (self.fallbacks, self.generation_tokens, self.hedges_sent, self.hedges_won)
-        for single in (*counters, self.running, self.waiting):
+        for single in counters:
             single.labels(name)
+
+    def add_tenant(self, tenant: str, models: list[str]) -> None:
+        for family in self.by_tenant.values():
+            family.declare((tenant,), models)
 
     def count_request(self, trace: Trace, *, is_api: bool) -> None:
         if is_api:

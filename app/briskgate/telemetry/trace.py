@@ -10,7 +10,7 @@ Outcome = Literal["completed", "cancelled", "invalid", "shed", "failed"]
 MAX_TEXT = 2000  # characters of a prompt, a reply or an error
 SHED_REASONS = (
     *("queue_full", "latency_target", "deadline_unreachable"),
-    *("rate_limit_exceeded", "upstream_busy"),
+    *("rate_limit_exceeded", "daily_budget_exceeded", "upstream_busy"),
 )
 
 

@@ -17,6 +17,7 @@ config:
 secrets:
   existing: "" # the name of a Secret that holds them
   values: {} # or the variables themselves, which then also stand in Helm's record of the release
+  keys: "" # the name of a Secret whose api-keys is a key file. A change to it needs no restart
 
 extraEnv: [] # as in a container's env
 
@@ -41,6 +42,7 @@ gpu:
 
 # Downloads, packed weights and compiled kernels. With no claim, each pod makes its own.
 modelCache:
+  pull: false # runs `briskgate pull` before each pod's gateway, so that lazy models are packed too
   existingClaim: ""
   create: false
   size: 20Gi

@@ -15,6 +15,7 @@ from briskgate.runners.checkpoint import file_digest
 from briskgate.runners.cpu import compiler, preparation
 from briskgate.runners.cpu.kernels import jit
 from briskgate.runners.cpu.weight_file import open_weights
+from briskgate.runners.origins import Origin
 from tests.support.tiny_models import all_logits, load_runner, write_model
 
 ARRAYS = [("a", np.arange(5, dtype=np.float32)), ("b", np.ones((2, 3), np.float32))]
@@ -45,19 +46,19 @@ def test_an_interrupted_write_leaves_no_file(tmp_path):
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        open_weights(tmp_path, "x", interrupted)
+        open_weights(tmp_path, "x", Origin([]), interrupted)
     assert {path.suffix for path in (tmp_path / "weights").iterdir()} <= {".lock"}
 
 
 def test_a_file_cut_short_or_with_any_byte_changed_is_packed_again(tmp_path, caplog):
-    first = open_weights(tmp_path, "x", lambda _: iter(ARRAYS)).digest
+    first = open_weights(tmp_path, "x", Origin([]), lambda _: iter(ARRAYS)).digest
     (path,) = tmp_path.rglob("*.packed")
     sound = path.read_bytes()
     cuts = [sound[:kept] for kept in (0, 5, 70, -1)]
     flips = [sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :] for at in range(len(sound))]
     for count, damaged in enumerate(cuts + flips[::3], 1):
         path.write_bytes(damaged)
-        weights, digest = open_weights(tmp_path, "x", lambda _: iter(ARRAYS))
+        weights, digest = open_weights(tmp_path, "x", Origin([]), lambda _: iter(ARRAYS))
         assert all(np.array_equal(weights[name], array) for name, array in ARRAYS)
         assert (digest, caplog.text.count("is damaged")) == (first, count)
 
@@ -109,7 +110,7 @@ def test_a_stand_in_folder_that_others_can_write_to_is_refused(tmp_path, read_on
     (shared := tmp_path / "tmp" / f"briskgate-{os.getuid()}").mkdir()
     shared.chmod(0o777)
     with pytest.raises(PermissionError, match="others can write"):
-        open_weights(tmp_path / "cache", "x", lambda _: iter(ARRAYS))
+        open_weights(tmp_path / "cache", "x", Origin([]), lambda _: iter(ARRAYS))
 
 
 def test_kernels_are_loaded_not_compiled_the_second_time(cache_dir):

@@ -16,6 +16,8 @@ def cache_policy(http: Request) -> CachePolicy:
 
 
 def make_call(http: Request, body: GenerationBody, translated: Translated) -> Call:
+    users = body.users
+    continuation = translated.continuation
     return Call(
         tenant=caller_of(http).tenant,
         model=body.model,
@@ -23,6 +25,7 @@ def make_call(http: Request, body: GenerationBody, translated: Translated) -> Ca
         arrived=time.perf_counter(),
         policy=cache_policy(http),
         priority=body.priority,
-        continuation=translated.continuation,
+        continuation=continuation and continuation._replace(users=users),
+        users=users,
         local_refusal=translated.local_refusal,
     )

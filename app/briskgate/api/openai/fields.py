@@ -17,6 +17,7 @@ from pydantic import (
 
 from briskgate.api.openai.formats import ResponseFormatOption, TextFormatOption
 from briskgate.api.openai.guided import GuidedFields
+from briskgate.api.users import users_among
 from briskgate.chat.messages import Message
 from briskgate.chat.reading import require_text
 from briskgate.errors import InvalidRequestError
@@ -37,6 +38,7 @@ from briskgate.validation import Schema, refuse_unsupported
 MAX_CHOICES = 128
 MAX_LOGIT_BIASES = 4096
 MAX_MESSAGES = 8192
+MAX_METADATA = 16
 MAX_TOP_LOGPROBS = 20
 # These are not for an upstream, or go to it in a form that the gateway decides.
 OWN_FIELDS = frozenset(
@@ -84,7 +86,7 @@ ConversationId = Annotated[
 ]
 Metadata = Annotated[
     dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]],
-    Field(max_length=16, fail_fast=True),
+    Field(max_length=MAX_METADATA, fail_fast=True),
 ]
 
 
@@ -133,6 +135,10 @@ class GenerationBody(GuidedFields, SamplingFields):
         body = validate(given)
         body._given = given
         return body
+
+    @property
+    def users(self) -> list[str]:
+        return users_among(self._given.get("user"), self._given.get("safety_identifier"))
 
     def _token_limit(self) -> int | None:
         """The first of the fields that is given. It may be UNLIMITED."""

@@ -37,15 +37,17 @@ class PoolingBody(Schema):
     own_fields: ClassVar[set[str]] = set()  # beside the model. They are not for upstreams as given
 
     model: str | None = None
-    truncate: bool | Literal["NONE", "START", "END"] = False
-    truncation: bool | Literal["auto", "disabled"] = False
-    truncate_prompt_tokens: Count | Literal[-1] | None = None
+    truncate: Literal[True, False, "NONE", "START", "END"] = False
+    truncation: Literal[True, False, "auto", "disabled"] = False
+    truncate_prompt_tokens: int = Field(
+        default=0, ge=-1, lt=2**31
+    )  # -1 is all that the model takes
 
     def _truncation(self) -> Truncation | None:
         limit = self.truncate_prompt_tokens
         if not (limit or {self.truncate, self.truncation} - {False, "NONE", "disabled"}):
             return None
-        return Truncation(None if limit == -1 else limit, keeps_end=self.truncate == "START")
+        return Truncation(limit if limit > 0 else None, keeps_end=self.truncate == "START")
 
     def _written(self) -> str:
         fields = self.model_dump(exclude={"model", *self.own_fields}, exclude_unset=True)
@@ -101,7 +103,7 @@ class RerankBody(PoolingBody):
         Annotated[
             str,
             BeforeValidator(
-                lambda given: given.get("text") if isinstance(given, dict) else given,
+                lambda given: given.get("text", given) if isinstance(given, dict) else given,
                 json_schema_input_type=str | dict[str, str],
             ),
         ]
@@ -115,6 +117,7 @@ class RerankBody(PoolingBody):
             query=self.query,
             documents=self.documents,
             truncation=self._truncation() or (Truncation() if self.max_tokens_per_doc else None),
+            top_n=self.top_n or None,
             document_tokens=self.max_tokens_per_doc,
             written=self._written(),
         )

@@ -8,7 +8,6 @@ from pydantic import BaseModel, Field
 from briskgate.api.access import caller_of
 from briskgate.api.json_response import json_response
 from briskgate.api.state import gateway_of
-from briskgate.errors import ForbiddenError
 from briskgate.settings.types import TENANT_PATTERN
 
 router = APIRouter()
@@ -23,8 +22,8 @@ class PurgeQuery(BaseModel, extra="forbid"):  # or a misspelt filter would purge
 async def purge_cache(request: Request, query: Annotated[PurgeQuery, Query()]) -> Response:
     """Drop cached replies and stored KV: the caller's own, or with an admin key anyone's."""
     caller = caller_of(request)
-    if not caller.is_admin and query.tenant not in (None, caller.tenant):
-        raise ForbiddenError("Purging another tenant needs an admin key.", param="tenant")
-    tenant = query.tenant if caller.is_admin else caller.tenant
-    replies, blocks = await gateway_of(request).purge(tenant, query.model)
+    tenant = caller.tenant_to_act_on(query.tenant)
+    gateway = gateway_of(request)
+    model = query.model and gateway.catalog.resolve(query.model, tenant=caller.viewer).name
+    replies, blocks = await gateway.purge(tenant, model)
     return json_response({"object": "cache.purged", "responses": replies, "context_blocks": blocks})

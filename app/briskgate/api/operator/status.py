@@ -31,10 +31,13 @@ async def ready(request: Request) -> Response:
 async def status(request: Request) -> Response:
     """What each worker has loaded, and what it is doing."""
     gateway = gateway_of(request)
-    statuses = [backend.status() for backend in gateway.catalog.backends]
+    caller = caller_of(request)
+    catalog = gateway.catalog
+    statuses = [each.status() for each in catalog.backends if catalog.allows(caller.viewer, each)]
     upstreams = [row for each in statuses for row in each.upstreams]
-    if not caller_of(request).is_admin:
+    if not caller.is_admin:
         upstreams = [row | {"url": "[hidden]"} for row in upstreams]
+    reloader = request.app.state.reloader
     histories = gateway.histories
     cache = gateway.cache.stored
     return json_response(
@@ -45,6 +48,7 @@ async def status(request: Request) -> Response:
             "upstreams": upstreams,
             "store": {"kind": histories.archive.kind, "healthy": histories.is_healthy},
             "cache": cache and {"kind": cache.kind, "healthy": cache.is_healthy},
+            "reload": reloader and reloader.status(shows_cause=caller.is_admin),
         }
     )
 

@@ -19,6 +19,10 @@ def pattern(tenant: str | None, model_name: str | None) -> str:
     return f"{tenant or '*'}:{_model_part(model_name) if model_name else '*'}:*"
 
 
+def user_tag(tenant: str, user: str) -> str:
+    return f"{tenant}:{digest(user)}"
+
+
 def reply_key(job: Job, backend: Backend) -> str | None:
     """None if the reply is a random draw, which is not cached unless the model asks for that."""
     request = backend.deciding_part(job.request)

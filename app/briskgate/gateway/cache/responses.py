@@ -1,11 +1,11 @@
 """The response cache: finds an answer that is running or finished, or else starts one."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
 
-from briskgate.gateway.cache.keys import reply_key
+from briskgate.gateway.cache.keys import reply_key, user_tag
 from briskgate.gateway.cache.semantic.cache import Asked, SemanticCache
 from briskgate.gateway.cache.semantic.question import Match
 from briskgate.gateway.cache.stored import StoredValues
@@ -40,6 +40,7 @@ class ResponseCache:
         self.semantic = semantic
         self._recent: dict[str, Generation] = {}
         self._writers: dict[asyncio.Task[None], tuple[str, Generation]] = {}
+        self._tagging: set[asyncio.Task[None]] = set()
 
     async def share_or_start(self, job: Job, backend: Backend) -> Source:
         """The caller must follow the generation before it next awaits."""
@@ -64,15 +65,34 @@ class ResponseCache:
             writer.add_done_callback(self._writers.pop)
         return Source(generation, "miss" if key_to_read else "bypass", key)
 
-    async def forget(self, keys: list[str]) -> None:
-        if self.stored and keys:
-            await self._withdraw(set(keys).__contains__)
-            await self.stored.drop(keys)
-            if self.semantic:
-                await self.semantic.stored.drop(keys)
+    def note_users(self, tenant: str, users: Sequence[str], key: str) -> None:
+        """So that erasing any of them erases this reply, whoever it was made for."""
+        for user in users:
+            if self.stored:
+                task = asyncio.create_task(self.stored.tag(user_tag(tenant, user), key))
+                self._tagging.add(task)
+                task.add_done_callback(self._tagging.discard)
+
+    async def forget(self, keys: list[str]) -> int:
+        """Returns how many replies went. This and the next two raise StoreError."""
+        if not (self.stored and keys):
+            return 0
+        await self._withdraw(set(keys).__contains__)
+        if self.semantic:
+            await self.semantic.stored.drop(keys)
+        return await self.stored.drop(keys)
+
+    async def forget_user(self, tenant: str, user: str) -> int:
+        if self._tagging:
+            await asyncio.wait(self._tagging)
+        tag = user_tag(tenant, user)
+        replies = 0
+        while self.stored and (keys := await self.stored.tagged(tag)):
+            replies += await self.forget(keys)
+            await self.stored.untag(tag, keys)
+        return replies
 
     async def purge(self, pattern: str) -> int:
-        """Returns how many replies went. Raises StoreError."""
         await self._withdraw(lambda key: fnmatchcase(key, pattern))
         replies = await self.stored.purge(pattern) if self.stored else 0
         if self.semantic:
@@ -85,7 +105,7 @@ class ResponseCache:
 
     async def close(self) -> None:
         """Call it once every generation has ended."""
-        await asyncio.gather(*self._writers)
+        await asyncio.gather(*self._writers, *self._tagging)
         if self.stored:
             await self.stored.close()
         if self.semantic:

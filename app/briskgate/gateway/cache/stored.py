@@ -1,4 +1,4 @@
-"""Values in a cache's store. A store that fails makes it miss, and never fails a request."""
+"""Values in a cache's store. A store that fails makes a read miss, and loses a write."""
 
 import zlib
 from collections.abc import Awaitable, Callable, Iterable
@@ -71,33 +71,48 @@ class StoredValues(Generic[Value]):
         if len(encoded) > MAX_ENTRY_BYTES:
             return
         value = msgspec.msgpack.encode(_Entry(_checksum(key, encoded), msgspec.Raw(encoded)))
+        await self._write(partial(self._store.put, key, value))
+
+    async def tag(self, tag: str, key: str) -> None:
+        if self.is_healthy:
+            await self._write(partial(self._store.tag, tag, key))
+
+    async def tagged(self, tag: str) -> list[str]:
+        """Some of the keys under it. This and the next three raise StoreError."""
+        return await self._store.tagged(tag, DROPPED_AT_ONCE)
+
+    async def untag(self, tag: str, keys: list[str]) -> None:
+        await self._store.untag(tag, keys)
+
+    async def drop(self, keys: list[str]) -> int:
+        dropped = 0
+        try:
+            with self._breaker.guard():
+                for first in range(0, len(keys), DROPPED_AT_ONCE):
+                    dropped += await self._store.drop(keys[first : first + DROPPED_AT_ONCE])
+        except StoreError:
+            self._errors.labels("write").inc()
+            raise
+        return dropped
+
+    async def purge(self, pattern: str) -> int:
+        return await self._store.purge(pattern)
+
+    async def close(self) -> None:
+        await self._breaker.close()
+
+    async def _write(self, write: Callable[[], Awaitable[None]]) -> None:
         if self._pending_writes == MAX_PENDING_WRITES:
             self._errors.labels("backlog").inc()
             return
         self._pending_writes += 1
         try:
             with self._breaker.guard():
-                await self._store.put(key, value)
+                await write()
         except StoreError:
             self._errors.labels("write").inc()
         finally:
             self._pending_writes -= 1
-
-    async def drop(self, keys: list[str]) -> None:
-        """If the store is down, they are left to expire."""
-        try:
-            with self._breaker.guard():
-                for first in range(0, len(keys), DROPPED_AT_ONCE):
-                    await self._store.drop(keys[first : first + DROPPED_AT_ONCE])
-        except StoreError:
-            self._errors.labels("write").inc()
-
-    async def purge(self, pattern: str) -> int:
-        """Raises StoreError, since its caller must know if the values are still there."""
-        return await self._store.purge(pattern)
-
-    async def close(self) -> None:
-        await self._breaker.close()
 
     async def _read(self, read: Callable[[], Awaitable[Result]]) -> Result | None:
         if not self.is_healthy:

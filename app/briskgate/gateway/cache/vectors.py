@@ -28,6 +28,7 @@ class VectorCache:
         self._ttl_seconds = ttl_seconds
         self._shelves: dict[str, _Shelf] = {}
         self._size = 0
+        self.erasures = 0  # so that a request can tell that one came while it ran
 
     @property
     def is_on(self) -> bool:
@@ -56,6 +57,7 @@ class VectorCache:
             self._remove(largest, next(iter(largest.entries)))
 
     def forget(self, pattern: str) -> None:
+        self.erasures += 1
         for scope in [scope for scope in self._shelves if fnmatchcase(scope, pattern)]:
             self._size -= self._shelves.pop(scope).size
 

@@ -1,6 +1,6 @@
 """What a request asks of stored history, and what history is told of its reply."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from briskgate.gateway.events import Delta, Usage
@@ -35,6 +35,7 @@ class Continuation(NamedTuple):
     is_chat: bool = False
     # Gives the response object to store under the answer's id, less its output.
     describe: Callable[[Answer], dict[str, Any]] | None = None
+    users: Sequence[str] = ()  # whose turn it is
 
     @property
     def is_stored(self) -> bool:

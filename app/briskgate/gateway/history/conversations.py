@@ -1,6 +1,6 @@
 """What can be done to a conversation."""
 
-import time
+from collections.abc import Sequence
 from typing import Self
 
 from msgspec.structs import replace
@@ -31,9 +31,12 @@ class StoredConversation:
             raise self._not_found()
         return self.history.head.conversation
 
-    async def create(self, metadata: dict[str, str], items: list[Item]) -> None:
+    async def create(
+        self, metadata: dict[str, str], items: list[Item], users: Sequence[str]
+    ) -> None:
         async def change(transaction: Transaction) -> None:
-            new = Conversation(self.id, int(time.time()), metadata)
+            new = Conversation.new(self.id, metadata)
+            transaction.add_users(users)
             path = await offload(transaction.append, new.path, items)
             transaction.set_conversation(replace(new, path=path))
 

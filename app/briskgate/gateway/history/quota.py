@@ -9,18 +9,16 @@ from briskgate.settings import MEGABYTE
 
 
 class Quota:
-    def __init__(
-        self, megabytes: Mapping[str, int], usage: Callable[[str], Awaitable[int]]
-    ) -> None:
-        """`megabytes` is by tenant, where "" is any other. `usage` gives one's stored bytes."""
-        self._megabytes = megabytes
-        self._usage = usage
+    def __init__(self, stored_bytes: Callable[[str], Awaitable[int]]) -> None:
+        self.megabytes: Mapping[str, int] = {}  # by tenant, where "" is any other
+        self._stored_bytes = stored_bytes
         self._being_written: Counter[str] = Counter()
 
     async def require_room(self, tenant: str, size: int) -> None:
-        if not (megabytes := self._megabytes.get(tenant, self._megabytes.get(""))):
+        if not (megabytes := self.megabytes.get(tenant, self.megabytes.get(""))):
             return
-        if await self._usage(tenant) + self._being_written[tenant] + size > megabytes * MEGABYTE:
+        stored = await self._stored_bytes(tenant)
+        if stored + self._being_written[tenant] + size > megabytes * MEGABYTE:
             raise OverloadedError(
                 f"This would pass the quota of {megabytes:,} MB of stored history. Delete some "
                 "conversations or responses, or send store: false.",

@@ -55,7 +55,7 @@ async def recall(
     """The turn's request is whole: it has its history, and a system prompt if one applies."""
     if not continuation:
         return Turn(backend.with_system_prompt(request))
-    history, path = await _open(histories, tenant, continuation)
+    history, path, earlier_users = await _open(histories, tenant, continuation)
     if continuation.is_stored:  # so that a tenant with no room is refused before the work is done
         await history.require_room(await offload(_size, continuation.items))
     stored_system = await _read_system_prompt(history, path)
@@ -78,20 +78,21 @@ async def recall(
     chat = replace(request.chat or Chat([]), messages=messages, system=system)
     request = backend.with_system_prompt(replace(request, prompts=[chat]))
     birth = history.head.birth if history.head else None
-    to_store = continuation._replace(items=new_items)
+    to_store = continuation._replace(items=new_items, users=continuation.users or earlier_users)
     recalled = Recalled(history, birth, path, to_store, window.turn_starts, room)
     return Turn(request, window.skipped_turns, recalled)
 
 
 async def _open(
     histories: HistoryStore, tenant: str, continuation: Continuation
-) -> tuple[History, Path]:
+) -> tuple[History, Path, list[str]]:
+    """The last is the users of the response that it follows, who stand if it names none."""
     if continuation.conversation_id:
         conversation = await StoredConversation.open(
             histories, tenant, continuation.conversation_id
         )
         is_new = continuation.is_chat and not conversation.history.head
-        return conversation.history, Path() if is_new else conversation.record.path
+        return conversation.history, Path() if is_new else conversation.record.path, []
     if continuation.previous_response_id:
         try:
             previous = await StoredResponse.open(
@@ -101,9 +102,9 @@ async def _open(
             raise InvalidRequestError(
                 str(error), param="previous_response_id", code="previous_response_not_found"
             ) from None
-        return previous.history, previous.record.path
+        return previous.history, previous.record.path, previous.record.users
     # Nothing is there yet. It is read anyway, so that a store that is down refuses at once.
-    return await histories.open(tenant, secrets.token_hex(16)), Path()
+    return await histories.open(tenant, secrets.token_hex(16)), Path(), []
 
 
 async def _read_system_prompt(history: History, path: Path) -> list[Item]:

@@ -7,9 +7,11 @@ conversation with the responses made in it:
     <position>       Item; positions count up from 0, and a deleted item leaves a gap
     at:<item id>     that item's position, also once it is deleted
     <response id>    Response
+    by:<user>:<n>    the id of a user's nth response, where there is no conversation
 """
 
 import secrets
+import time
 from collections.abc import Iterator
 from typing import Any, Literal, Self
 
@@ -17,13 +19,18 @@ import msgspec
 from msgspec.structs import replace
 
 from briskgate.chat.messages import Media, Message, Part, Text, Thought, ToolCall, ToolKind, to_json
+from briskgate.hashing import digest
 
-FORMAT = 2  # the newest. A history stays at 1 until it has an item that needs more
+FORMAT = 2  # the newest. A history stays at 1 until it has a user, or an item that needs more
 OBJECT_BYTES = 64  # about what an item or a part costs in memory, or in a listing, when empty
 
 
 def new_id(prefix: str) -> str:
     return f"{prefix}_{secrets.token_hex(16)}"
+
+
+def response_field(user: str, number: int) -> str:
+    return f"by:{digest(user)}:{number}"
 
 
 class StoredCall(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
@@ -129,6 +136,12 @@ class Conversation(msgspec.Struct, frozen=True):
     created_at: int
     metadata: dict[str, str]
     path: Path = Path()
+    microseconds: int = 0  # past `created_at`, to order those of one second
+
+    @classmethod
+    def new(cls, id_: str, metadata: dict[str, str]) -> Self:
+        seconds, microseconds = divmod(time.time_ns() // 1000, 10**6)
+        return cls(id_, seconds, metadata, microseconds=microseconds)
 
 
 class Response(msgspec.Struct, frozen=True):
@@ -136,6 +149,7 @@ class Response(msgspec.Struct, frozen=True):
     path: Path  # it ends with the output
     own_items: tuple[int, int] | None  # those deleted with it; None if a conversation has them
     outputs: int = 1  # items
+    users: list[str] = []
 
     @property
     def output_positions(self) -> range:
@@ -149,3 +163,4 @@ class Head(msgspec.Struct, frozen=True, kw_only=True):
     length: int = 0  # positions taken
     responses: int = 0
     conversation: Conversation | None = None
+    users: dict[str, int] = {}  # who has taken a turn, and how many `by:` fields each has

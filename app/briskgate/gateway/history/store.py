@@ -5,7 +5,7 @@ import contextlib
 import logging
 import random
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from itertools import islice
 from typing import TypeVar
 
@@ -42,12 +42,11 @@ class HistoryStore:
         archive: Archive,
         cache: ResponseCache,
         copies: LocalCopies,
-        quota_mb: Mapping[str, int],
         metrics: Metrics,
     ) -> None:
         self.archive = archive
         self.is_healthy = True
-        self.quota = Quota(quota_mb, lambda tenant: self.checked(archive.usage(tenant)))
+        self.quota = Quota(lambda tenant: self.checked(archive.stored_bytes(tenant)))
         self._large_writes = FairSemaphore(1)
         self._cache = cache
         self._copies = copies
@@ -69,11 +68,11 @@ class HistoryStore:
 
         With None for the keys, all of the tenant's cached replies go.
         """
-        if cache_keys is not None:
-            await self._cache.forget(cache_keys)
-        else:
-            with contextlib.suppress(StoreError):  # they are left to expire
+        with contextlib.suppress(StoreError):  # they are left to expire
+            if cache_keys is None:
                 await self._cache.purge(keys.pattern(tenant, None))
+            else:
+                await self._cache.forget(cache_keys)
         await self._copies.erase(tenant)
 
     async def checked(self, call: Awaitable[Result], *, is_write: bool = False) -> Result:

@@ -6,7 +6,14 @@ from itertools import takewhile
 from msgspec.structs import replace
 
 from briskgate.errors import InvalidRequestError
-from briskgate.gateway.history.records import Conversation, Head, Item, Path, Response
+from briskgate.gateway.history.records import (
+    Conversation,
+    Head,
+    Item,
+    Path,
+    Response,
+    response_field,
+)
 
 MAX_SYSTEM_ITEMS = 8192  # the head lists them, and every call reads the head
 
@@ -59,7 +66,17 @@ class Transaction:
     def add_response(self, id_: str, response: Response) -> None:
         head = self.head or Head()
         self.fields[id_] = response
-        self.head = replace(head, responses=head.responses + 1)
+        users = dict(head.users)
+        for user in response.users if not head.conversation else ():
+            self.fields[response_field(user, users[user])] = id_
+            users[user] += 1
+        self.head = replace(head, responses=head.responses + 1, users=users)
+
+    def add_users(self, users: Sequence[str]) -> None:
+        head = self.head or Head()
+        if new := [user for user in users if user not in head.users]:
+            users_now = head.users | dict.fromkeys(new, 0)
+            self.head = replace(head, users=users_now, format=max(head.format, 2))
 
     def remove(self, position: int, item: Item | None) -> None:
         """`item` is None if it is damaged."""

@@ -1,7 +1,6 @@
 """One turn of a chat: the request with its history, and afterwards the storing of its answer."""
 
 import asyncio
-import time
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -96,14 +95,16 @@ def _append(
     conversation = None
     path = recalled.path
     if id_ := continuation.conversation_id:
-        conversation = head.conversation or Conversation(id_, int(time.time()), {})
+        conversation = head.conversation or Conversation.new(id_, {})
         path = conversation.path  # which may have grown since it was recalled
     path = transaction.append(path, items, new_system=continuation.is_chat)
     path = replace(path, window_start=window_start, window_budget=recalled.room)
 
+    transaction.add_users(continuation.users)
     if conversation:
         transaction.set_conversation(replace(conversation, path=path))
     if continuation.describe:
         own_items = None if conversation else (head.length, head.length + len(items))
-        response = Response(continuation.describe(answer), path, own_items, len(answer_items))
+        details = continuation.describe(answer)
+        response = Response(details, path, own_items, len(answer_items), list(continuation.users))
         transaction.add_response(answer.response_id, response)

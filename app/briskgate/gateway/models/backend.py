@@ -15,8 +15,16 @@ from briskgate.gateway.request import PROSE_RULES, CachePolicy, Request, Samplin
 from briskgate.pool.process import WorkerProcess
 from briskgate.protocol import Task
 from briskgate.settings import ModelEntry
+from briskgate.telemetry.gauges import Gauges
 
 REPLY_ROOM = 1024  # for a reply of no stated length; at most a quarter of the context
+
+# These are read afresh for each request, so they can change while a model runs.
+LIVE_FIELDS = {
+    *("aliases", "fallback", "price", "system_prompt", "sampling", "early_stop"),
+    *("cache_sampled", "cache_matching", "semantic_threshold", "max_prompt_tokens"),
+    *("latency_target_ms", "p95_target_ms", "max_streams"),
+}
 
 Encoded = TypeVar("Encoded", default=Any)  # what a backend's `encode` hands to its `submit`
 
@@ -46,6 +54,11 @@ class Prefill(NamedTuple):
     dropped_turns: int = 0
 
 
+class Checked(NamedTuple):
+    summary: str  # of what it would run on
+    memory_bytes: int = 0
+
+
 class Status(NamedTuple):
     """A model's rows in each list of /status."""
 
@@ -55,13 +68,34 @@ class Status(NamedTuple):
 
 
 class Backend(ABC, Generic[Encoded]):
-    """One for each model, for as long as the gateway runs, loaded or not."""
+    """One for each model, loaded or not, until a reload removes it or changes how it runs."""
 
     def __init__(self, entry: ModelEntry) -> None:
-        self.entry = entry
         self.name = entry.served_name
+        self.gauges = Gauges()
+        self.holders = 0  # requests that have chosen it, or may fall back on it
+        self.take(entry)
+
+    def can_take(self, entry: ModelEntry) -> bool:
+        """Whether it can go on under this entry. If not, a new backend must take its place."""
+        fixed = ModelEntry.model_fields.keys() - LIVE_FIELDS
+        return all(getattr(entry, name) == getattr(self.entry, name) for name in fixed)
+
+    def take(self, entry: ModelEntry) -> None:
+        self.entry = entry
         self._default_rules = StopRules.of(entry.early_stop)
         self._default_sampling = entry.sampling.model_dump(exclude_none=True)
+
+    @property
+    def is_busy(self) -> bool:
+        return self.holders > 0
+
+    @abstractmethod
+    async def check(self) -> Checked:
+        """Tries it without serving it, in place of `start`. Raises StartupError."""
+
+    async def pull(self) -> None:
+        """Leaves on disk all that a start needs, in place of `start`. Raises StartupError."""
 
     @abstractmethod
     async def start(self) -> None:

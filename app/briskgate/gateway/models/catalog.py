@@ -1,15 +1,22 @@
-"""The configured models, by name."""
+"""The configured models, by name, and which of them each tenant may use."""
 
 import asyncio
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Protocol
 
-from briskgate.errors import InvalidRequestError, NotFoundError, StartupError
+from briskgate.errors import InvalidRequestError, NotFoundError, StartupError, UnavailableError
 from briskgate.gateway.models.backend import Backend
 from briskgate.protocol import Task
+from briskgate.settings import ModelEntry
+
+log = logging.getLogger(__name__)
 
 # Models start together, so that a slow one holds up no other. Each has this much of a lead on the
 # next, so that the earlier ones in the config are first to claim memory.
 HEAD_START_SECONDS = 2
+DRAIN_CHECK_SECONDS = 0.1
 USES: dict[Task | None, str] = {
     "generate": "generates text, at /v1/chat/completions",
     "embed": "gives embeddings, at /v1/embeddings",
@@ -17,31 +24,59 @@ USES: dict[Task | None, str] = {
 }
 
 
+class BackendMaker(Protocol):
+    def make(self, entry: ModelEntry) -> Backend: ...
+
+    async def close(self) -> None:
+        """Ends what its backends share."""
+
+
 class Catalog:
-    def __init__(self, backends: list[Backend], unlisted: Sequence[Backend] = ()) -> None:
+    def __init__(
+        self, maker: BackendMaker, served: Sequence[ModelEntry], unlisted: Sequence[ModelEntry] = ()
+    ) -> None:
         """The `unlisted` are for the gateway's own use. It can answer without them."""
-        self.served = backends
-        self.backends = [*backends, *unlisted]
-        self.by_name = {
-            name: backend for backend in backends for name in (backend.name, *backend.entry.aliases)
-        }
+        self.granted: Mapping[str, set[str]] = {}  # names by tenant. One that is absent has all
+        self.unlisted = list(map(maker.make, unlisted))
+        self._maker = maker
+        self._retiring: dict[Backend, asyncio.Task[None]] = {}
         self._has_started = False
+        self.served: list[Backend] = []
+        self._serve(list(map(maker.make, served)))
+
+    @property
+    def backends(self) -> list[Backend]:
+        return [*self.served, *self.unlisted, *self._retiring]
 
     @property
     def is_ready(self) -> bool:
         """Whether every model can answer, by itself or through its fallback."""
         return self._has_started and all(map(self._can_answer, self.served))
 
-    def resolve(self, name: str | None, task: Task | None = None) -> Backend:
+    def allows(self, tenant: str | None, backend: Backend) -> bool:
+        """A model is granted whole, by any of its names. A tenant of None has all."""
+        names = self.granted.get(tenant or "")
+        return names is None or not names.isdisjoint((backend.name, *backend.entry.aliases))
+
+    def names_for(self, tenant: str | None) -> list[str]:
+        return [name for name, backend in self.by_name.items() if self.allows(tenant, backend)]
+
+    def resolve(
+        self, name: str | None, task: Task | None = None, *, tenant: str | None = None
+    ) -> Backend:
         """With no name, the only model that there is for the task."""
-        able = [each for each in self.served if not task or each.can(task)]
-        candidates = able or self.served
+        allowed = [each for each in self.served if self.allows(tenant, each)]
+        able = [each for each in allowed if not task or each.can(task)]
+        candidates = able or allowed
         only = candidates[0] if not name and len(candidates) == 1 else None
-        if backend := self.by_name.get(name or "", only):
-            if backend not in able:
-                raise _wrong_task(backend, able)
+        backend = self.by_name.get(name or "", only)
+        if backend and backend in able:
             return backend
-        served_here = f"Served here: {', '.join(self.by_name)}."
+        if backend and backend in allowed:
+            raise _wrong_task(backend, able)
+        served_here = f"Served here: {', '.join(self.names_for(tenant))}."
+        if not name and not self._has_started and any(each.task is None for each in allowed):
+            raise UnavailableError("The models are still loading.", code="model_loading")
         if not name:
             raise InvalidRequestError(f"Name a model. {served_here}", param="model")
         raise NotFoundError(
@@ -50,35 +85,101 @@ class Catalog:
             code="model_not_found",
         )
 
-    def fallback_of(self, backend: Backend) -> Backend | None:
-        return self.by_name.get(backend.entry.fallback or "")
+    @contextmanager
+    def hold(
+        self, tenant: str, name: str | None, task: Task
+    ) -> Iterator[tuple[Backend, Backend | None]]:
+        """A model and any fallback that the tenant may use. No update closes them meanwhile."""
+        backend = self.resolve(name, task, tenant=tenant)
+        fallback = self._fallback_of(backend)
+        if fallback and not (self.allows(tenant, fallback) and fallback.can(task)):
+            fallback = None
+        held = [backend, fallback] if fallback else [backend]
+        for each in held:
+            each.holders += 1
+        try:
+            yield backend, fallback
+        finally:
+            for each in held:
+                each.holders -= 1
 
     async def start(self) -> None:
+        await self._start_all(self.backends)
+        self._has_started = True
+
+    async def update(self, entries: Sequence[ModelEntry]) -> None:
+        """Starts the models that are new or changed, and then serves just these, all at once.
+
+        If one cannot start, it raises StartupError and nothing has changed. A model that is no
+        longer served finishes its requests first.
+        """
+        running = {each.name: each for each in self.served}
+        kept = {}
+        for entry in entries:
+            if (backend := running.get(entry.served_name)) and backend.can_take(entry):
+                kept[backend.name] = backend
+        backends = [kept.get(entry.served_name) or self._maker.make(entry) for entry in entries]
+        new = [each for each in backends if each.name not in kept]
+        try:
+            await self._start_all(new)
+        except BaseException:
+            await asyncio.gather(*(each.close() for each in new))
+            raise
+        for backend in set(self.served).difference(backends):
+            self._retiring[backend] = asyncio.create_task(self._retire(backend))
+        for backend, entry in zip(backends, entries, strict=True):
+            backend.take(entry)
+        self._serve(backends)
+
+    async def close(self) -> None:
+        self._has_started = False
+        await asyncio.gather(*(backend.close() for backend in self.backends))
+        for task in self._retiring.values():
+            task.cancel()
+        await asyncio.gather(*self._retiring.values(), return_exceptions=True)
+        await self._maker.close()
+
+    def _serve(self, backends: list[Backend]) -> None:
+        for backend in self.served:
+            backend.gauges.hide()
+        self.served = backends
+        self.by_name = {
+            name: each for each in backends for name in (each.name, *each.entry.aliases)
+        }
+        for backend in (*backends, *self.unlisted):
+            backend.gauges.show()
+
+    async def _retire(self, backend: Backend) -> None:
+        while backend.is_busy:  # noqa: ASYNC110
+            await asyncio.sleep(DRAIN_CHECK_SECONDS)
+        await backend.close()
+        del self._retiring[backend]
+        log.info("The earlier %s has finished its requests, and is closed", backend.name)
+
+    async def _start_all(self, backends: list[Backend]) -> None:
         """Raises the error of the first model that fails, and gives up on the others."""
         try:
             async with asyncio.TaskGroup() as starts:
-                for backend in sorted(self.backends, key=_start_order):
+                for backend in sorted(backends, key=_start_order):
                     start = starts.create_task(self._start(backend))
                     if not backend.entry.upstreams:
                         await asyncio.wait([start], timeout=HEAD_START_SECONDS)
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
-        self._has_started = True
-
-    async def close(self) -> None:
-        self._has_started = False
-        await asyncio.gather(*(backend.close() for backend in self.backends))
 
     async def _start(self, backend: Backend) -> None:
         try:
             await backend.start()
         except StartupError as error:
-            if len(self.backends) == 1:
+            if self.backends == [backend]:
                 raise
             raise StartupError(f"{backend.name}: {error}") from None
 
+    def _fallback_of(self, backend: Backend) -> Backend | None:
+        return self.by_name.get(backend.entry.fallback or "")
+
     def _can_answer(self, backend: Backend) -> bool:
-        fallback = self.fallback_of(backend)
+        fallback = self._fallback_of(backend)
         return backend.is_ready or bool(fallback and fallback.is_ready)
 
 

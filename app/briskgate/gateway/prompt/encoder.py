@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-import briskgate
 from briskgate.chat.messages import Chat, Message
 from briskgate.chat.reading import require_text
 from briskgate.engine.blocks import common_length
@@ -23,12 +22,17 @@ from briskgate.gateway.prompt.structure.grammar import Structure, build_structur
 from briskgate.gateway.prompt.thoughts import ThoughtStart
 from briskgate.gateway.prompt.tokenizer import CHARACTERS_PER_TOKEN
 from briskgate.gateway.request import Effort, Prompt, Request, guess_tokens
-from briskgate.hashing import digest, source_digest
+from briskgate.hashing import digest, package_digest
 from briskgate.protocol import ModelFacts, Sampling, Source, Thinking
 from briskgate.settings import ModelEntry
 
 log = logging.getLogger(__name__)
 
+TEXT_CODE = (  # beside the runner, all that decides a reply
+    *("chat", "gateway/events.py", "gateway/output", "gateway/prompt"),
+    *(f"gateway/models/local/{name}.py" for name in ("decoding", "sequences", "triage")),
+    *(f"runners/{name}.py" for name in ("constraint", "sampling", "thinking")),
+)
 END_TOKENS = 16  # of a prompt: enough to hold a thought's marker
 INLINE_TOKENS = 1000  # more are tokenized on a thread, so that other streams keep flowing
 
@@ -63,7 +67,7 @@ class Encoder:
             entry.tool_triage,
             self._defaults,
             self.end_tokens,
-            source_digest(Path(briskgate.__file__).parent),  # sampling and stopping are code too
+            package_digest(*TEXT_CODE),
         )
         if self.template.is_plain:
             log.warning(

@@ -89,7 +89,8 @@ class PoolingEncoder:
             document = whole[: request.document_tokens]
             length = len(query) + len(document)
             if length > room and not truncation:
-                raise self._too_long(f"documents[{place}]", length + self._pair.length, "")
+                where = "query" if len(query) > room else f"documents[{place}]"
+                raise self._too_long(where, length + self._pair.length, "")
             kept = _cut(query, max(room // 2, room - len(document)), truncation)
             encoded.append(self._pair.around(kept, _cut(document, room - len(kept), truncation)))
         return encoded

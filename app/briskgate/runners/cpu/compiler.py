@@ -15,6 +15,7 @@ from briskgate.hashing import digest, source_digest
 from briskgate.runners.cpu.kernels import jit
 from briskgate.runners.cpu.kernels.execute import execute
 from briskgate.runners.derived import check_seal, find_or_make, is_writable, seal
+from briskgate.runners.origins import Origin
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,9 @@ def load_kernels(cache_dir: Path) -> Execute:
     source = Path(inspect.getfile(execute))
     installation = (sys.version, str(source), source.stat().st_mtime_ns)
     name = f"kernels/{digest(kernel_version(), jit.target(), installation)}"
-    return find_or_make(cache_dir, name, _load, _compile)
+    return find_or_make(
+        cache_dir, name, Origin([source, Path(numba.__file__)], [source.parent]), _load, _compile
+    )
 
 
 def _compile(folder: Path) -> None:

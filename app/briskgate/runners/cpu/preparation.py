@@ -12,6 +12,7 @@ from briskgate.runners.cpu.kernels import jit
 from briskgate.runners.cpu.network import Machine
 from briskgate.runners.cpu.packing import NamedArrays, Packer
 from briskgate.runners.cpu.weight_file import WeightFile, open_weights, scratch_weights
+from briskgate.runners.origins import Origin
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +65,8 @@ def prepare_weights(
             return _unless_too_lossy(scratch_weights(scratch, arrays), calibrator)
         return arrays
 
-    return open_weights(cache_dir, digest(checkpoint.digest(cache_dir), recipe), pack)
+    name = digest(checkpoint.digest(cache_dir), recipe)
+    return open_weights(cache_dir, name, Origin(checkpoint.files, PACKING_SOURCES), pack)
 
 
 def _unless_too_lossy(for_int8: Weights, calibrator: Calibrator) -> NamedArrays:

@@ -22,6 +22,7 @@ from briskgate.runners.cpu.kernels.groups import NIBBLES, PAIRS, QUADS
 from briskgate.runners.cpu.kernels.memory import CACHE_LINE
 from briskgate.runners.cpu.packing import NamedArrays
 from briskgate.runners.derived import DamagedFileError, find_or_make
+from briskgate.runners.origins import Origin
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,9 @@ class WeightFile(NamedTuple):
     digest: str  # of the contents, since calibration can round differently on another machine
 
 
-def open_weights(cache_dir: Path, name: str, pack: Callable[[Path], NamedArrays]) -> WeightFile:
+def open_weights(
+    cache_dir: Path, name: str, origin: Origin, pack: Callable[[Path], NamedArrays]
+) -> WeightFile:
     """Maps the file of this name, first writing it if it is missing or damaged.
 
     `pack` is given a folder for its scratch files.
@@ -58,7 +61,7 @@ def open_weights(cache_dir: Path, name: str, pack: Callable[[Path], NamedArrays]
             _write(file, pack(path.parent))
             os.fsync(file.fileno())
 
-    return find_or_make(cache_dir, f"weights/{name}-{VERSION}.packed", read, write)
+    return find_or_make(cache_dir, f"weights/{name}-{VERSION}.packed", origin, read, write)
 
 
 def scratch_weights(folder: Path, arrays: NamedArrays) -> dict[str, np.ndarray]:

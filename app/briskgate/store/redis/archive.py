@@ -1,18 +1,26 @@
 """The archive on Redis: a hash for each document, so that it changes and expires as a whole."""
 
 import asyncio
+import contextlib
 import math
 import struct
-from collections.abc import Mapping, Sequence
-from typing import cast
+import time
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from itertools import compress
+from typing import Any, cast
 
-from briskgate.store.contracts import HEAD, READ_BYTES
+from briskgate.store.contracts import HEAD, READ_BYTES, Document, Labeler, StoreError
 from briskgate.store.redis.connection import Connection
-from briskgate.store.redis.usage import DOCUMENT_SIZE, SIZE, RedisUsage
+from briskgate.store.redis.labels import RedisLabels
+from briskgate.store.redis.ledger import RedisLedger
+from briskgate.store.redis.sizes import DOCUMENT_SIZE, SIZE, RedisSizes
 
 CALL_SECONDS = 2.0
 INLINE_FIELDS = 1000  # more are packed on a thread
+BULK_SECONDS = 120.0
+EXPORTED_AT_ONCE = 50
 REFUSED = -1
+GONE = -2  # as a time to live
 
 READ = f"""
 local values, bytes = {{}}, 0
@@ -76,20 +84,24 @@ class RedisArchive:
     kind = "redis"
 
     def __init__(
-        self, connection: Connection, prefix: str, ttl_seconds: float, *, counts_usage: bool = False
+        self, connection: Connection, prefix: str, ttl_seconds: float, labeler: Labeler
     ) -> None:
+        self.ledger = RedisLedger(connection, prefix)
         self._connection = connection
         self._prefix = f"{prefix}history:"
         self._ttl_ms = math.ceil(ttl_seconds * 1000)
         self._read = connection.client.register_script(READ)
         self._write = connection.client.register_script(WRITE)
-        self._counts_usage = counts_usage
-        self._usage = RedisUsage(connection, prefix, self._prefix)
+        self._counts_bytes = False
+        self._sizes = RedisSizes(connection, prefix, self._prefix)
+        self._labels = RedisLabels(connection, prefix, self._prefix, labeler)
+        self._upkeep: asyncio.Task[None] | None = None
+        self.find = self._labels.find
+        self.count = self._labels.count
 
     async def start(self) -> None:
         """Redis expires documents itself."""
-        if self._counts_usage:
-            self._usage.start_recount()
+        self._upkeep = asyncio.create_task(self._labels.keep_up())
 
     async def read(self, key: str, fields: Sequence[str]) -> list[bytes | None]:
         call = self._read([self._prefix + key], list(fields))
@@ -101,17 +113,74 @@ class RedisArchive:
         is_short = len(changes) <= INLINE_FIELDS
         packed = _pack(changes) if is_short else await asyncio.to_thread(_pack, changes)
         arguments: list[bytes | int] = [head or b"", changes[HEAD] or b"", self._ttl_ms, packed]
+        old = self._labels.of(head)
+        new = self._labels.of(changes[HEAD])
+        if new and new != old:
+            await self._labels.put({key: new._replace(names=new.names | (old or new).names)})
         call = self._write([self._prefix + key], arguments)
         size = cast(int, await self._connection.within(CALL_SECONDS, call))
-        if size != REFUSED and self._counts_usage:
-            await self._usage.note(key, size, self._ttl_ms)
+        if size != REFUSED and self._counts_bytes:
+            await self._sizes.note(key, size, self._ttl_ms)
+        if new != old:
+            with contextlib.suppress(StoreError):  # it is left to a sweep
+                await self._labels.correct([key])
         return size != REFUSED
 
-    async def usage(self, tenant: str) -> int:
-        return await self._usage.total(tenant)
+    async def count_bytes(self) -> None:
+        if not self._counts_bytes:
+            self._counts_bytes = True
+            self._sizes.start_recount()
+
+    async def stored_bytes(self, tenant: str) -> int:
+        return await self._sizes.total(tenant)
+
+    async def labelled(self) -> None:
+        if not (self._labels.is_complete.is_set() or await self._labels.is_migrated()):
+            await self._labels.is_complete.wait()
+
+    async def export(self) -> AsyncGenerator[Document, None]:
+        redis = self._connection.client
+        seen: set[bytes] = set()  # a scan may give a key twice
+        cursor = None
+        while cursor != 0:
+            scan = redis.scan(cursor or 0, f"{self._prefix}*", EXPORTED_AT_ONCE)
+            cursor, found = await self._connection.within(CALL_SECONDS, scan)
+            keys = list(set(cast(list[bytes], found)) - seen)
+            seen.update(keys)
+            pipeline = redis.pipeline(transaction=False)
+            for key in keys:
+                pipeline.hgetall(key)
+                pipeline.pttl(key)
+            answers = await self._connection.within(BULK_SECONDS, pipeline.execute())
+            for key, stored, ttl_ms in zip(keys, answers[::2], answers[1::2], strict=True):
+                fields = {name.decode(): value for name, value in stored.items()}
+                fields.pop(SIZE, None)
+                if fields and ttl_ms != GONE:
+                    expires = time.time() + ttl_ms / 1000 if ttl_ms >= 0 else None
+                    yield Document(key.decode().removeprefix(self._prefix), expires, fields)
+
+    async def existing(self, keys: Sequence[str]) -> list[str]:
+        pipeline = self._connection.client.pipeline(transaction=False)
+        for key in keys:
+            pipeline.exists(self._prefix + key)
+        return list(compress(keys, await self._connection.within(BULK_SECONDS, pipeline.execute())))
+
+    async def replace(self, documents: Sequence[Document]) -> None:
+        """In one transaction, which a full Redis refuses whole."""
+        await self._labels.put({d.key: self._labels.of(d.fields.get(HEAD)) for d in documents})
+        pipeline = self._connection.client.pipeline(transaction=True)
+        for key, expires, fields in documents:
+            pipeline.unlink(self._prefix + key)
+            pipeline.hset(self._prefix + key, mapping=cast(dict[Any, Any], fields))
+            if expires:
+                pipeline.pexpireat(self._prefix + key, math.ceil(expires * 1000))
+        await self._connection.within(BULK_SECONDS, pipeline.execute())
 
     async def close(self) -> None:
-        await self._usage.close()
+        if self._upkeep:
+            self._upkeep.cancel()
+            await asyncio.wait([self._upkeep])
+        await self._sizes.close()
         await self._connection.close()
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import cast
 
+from briskgate.store.contracts import TAG_SLACK_SECONDS
 from briskgate.store.redis.connection import Connection
 
 READ_SECONDS = 0.25  # a reply waits for this
@@ -61,6 +62,12 @@ end
 outlast_entries()
 return missing
 """
+TAG = f"""
+local lifetime = ttl + {TAG_SLACK_SECONDS * 1000}
+redis.call('ZADD', KEYS[3], now + lifetime, ARGV[3])
+redis.call('ZREMRANGEBYSCORE', KEYS[3], 0, now)
+redis.call('PEXPIRE', KEYS[3], lifetime)
+"""
 DROP = """
 local dropped = 0
 for i = 3, #KEYS do dropped = dropped + drop(KEYS[i]) end
@@ -80,7 +87,7 @@ class RedisCache:
         self._prefix = f"{prefix}{{{name}}}:v1:"  # the braces keep a script's keys in one slot
         self._ttl_ms = math.ceil(ttl_seconds * 1000)
         self._scripts = {
-            body: self._redis.register_script(ACCOUNT + body) for body in (PUT, TOUCH, DROP)
+            body: self._redis.register_script(ACCOUNT + body) for body in (PUT, TOUCH, DROP, TAG)
         }
 
     async def get(self, key: str) -> bytes | None:
@@ -111,8 +118,20 @@ class RedisCache:
         """Renew these so that each outlasts those after it. Returns the indices of the missing."""
         return cast(list[int], await self._run(TOUCH, keys))
 
-    async def drop(self, keys: Sequence[str]) -> None:
-        await self._run(DROP, keys)
+    async def drop(self, keys: Sequence[str]) -> int:
+        return cast(int, await self._run(DROP, keys))
+
+    async def tag(self, tag: str, key: str) -> None:
+        await self._run(TAG, [f"#tag:{tag}"], [key.encode()])
+
+    async def tagged(self, tag: str, count: int) -> list[str]:
+        call = self._redis.zrange(f"{self._prefix}#tag:{tag}", 0, count - 1)
+        keys = cast(list[bytes], await self._connection.within(WRITE_SECONDS, call))
+        return list(map(bytes.decode, keys))
+
+    async def untag(self, tag: str, keys: Sequence[str]) -> None:
+        call = self._redis.zrem(f"{self._prefix}#tag:{tag}", *keys)
+        await self._connection.within(WRITE_SECONDS, call)
 
     async def purge(self, pattern: str) -> int:
         cursor = 0

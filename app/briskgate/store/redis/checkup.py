@@ -30,7 +30,7 @@ class Checkup:
     async def start(self) -> None:
         """A wrong password stops the start. A Redis that is down is checked once it is up."""
         try:
-            await self._check()
+            await self.check()
         except StoreDownError as error:
             flag = self._connection.flag
             if isinstance(error.__cause__, AuthenticationError):
@@ -54,7 +54,7 @@ class Checkup:
             await asyncio.sleep(PING_SECONDS)
             try:
                 if not is_checked:
-                    await self._check()
+                    await self.check()
                     is_checked = True
                 await connection.within(CALL_SECONDS, connection.client.ping())
             except StoreError as error:  # a refusal is an answer
@@ -62,7 +62,8 @@ class Checkup:
             else:
                 self.is_up = True
 
-    async def _check(self) -> None:
+    async def check(self) -> None:
+        """Logs its risks, or raises StoreDownError."""
         try:  # hosted services bar CONFIG, and allow INFO
             info = await self._connection.within(CALL_SECONDS, self._connection.client.info())
         except StoreDownError:

@@ -6,14 +6,17 @@ import logging
 import math
 import sqlite3
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from briskgate.errors import StartupError
-from briskgate.store.contracts import HEAD, READ_BYTES, StoreError
+from briskgate.store.contracts import HEAD, READ_BYTES, Document, Found, Labeler, Labels, StoreError
+from briskgate.store.sqlite import labels, ledger
 from briskgate.store.sqlite.database import Database
+from briskgate.store.sqlite.ledger import SqliteLedger
 
 log = logging.getLogger(__name__)
 
@@ -39,11 +42,13 @@ CREATE TABLE IF NOT EXISTS fields (
     value BLOB NOT NULL,
     PRIMARY KEY (key, field)
 );
+{labels.SCHEMA}
+{ledger.SCHEMA}
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
 # Triggers keep the count, so it stays right whichever release or setting writes to the file.
-COUNT_USAGE = """
+COUNT_BYTES = """
 BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS usage AS
     SELECT substr(key, 1, instr(key, ':')) AS prefix, sum(length(field) + length(value)) AS bytes
@@ -73,6 +78,14 @@ SOME_EXPIRED = f"""
 SELECT key, field, ifnull(length(value), 0) FROM documents LEFT JOIN fields USING (key)
     WHERE expires <= ? LIMIT {ERASED_FIELDS}
 """
+EXPORT = """
+SELECT key, expires, field, CAST(value AS BLOB) FROM documents CROSS JOIN fields USING (key)
+    WHERE +expires > ? ORDER BY key
+"""
+EXISTING = (
+    "SELECT key FROM documents WHERE +expires > ? AND key IN (SELECT value FROM json_each(?))"
+)
+INSERT_FIELD = "INSERT INTO fields VALUES (?, ?, ?)"
 DELETE_FIELD = "DELETE FROM fields WHERE key = ? AND field = ?"
 DELETE_IF_EMPTY = """
 DELETE FROM documents WHERE key = :key AND NOT EXISTS (SELECT 1 FROM fields WHERE key = :key)
@@ -82,17 +95,20 @@ DELETE FROM documents WHERE key = :key AND NOT EXISTS (SELECT 1 FROM fields WHER
 class SqliteArchive:
     kind = "sqlite"
 
-    def __init__(self, folder: Path, ttl_seconds: float, *, counts_usage: bool = False) -> None:
+    def __init__(self, folder: Path, ttl_seconds: float, labeler: Labeler) -> None:
         path = folder / FILE_NAME
         try:
-            self._database = Database(path, partial(_prepare, path, counts_usage=counts_usage))
+            self._database = Database(path, partial(_prepare, path))
         except StoreError as error:
             raise StartupError(f"Cannot open {path}: {error}. Choose another --data-dir.") from None
+        self.ledger = SqliteLedger(self._database)
         self._ttl_seconds = ttl_seconds or math.inf
-        self._sweeper: asyncio.Task[None] | None = None
+        self._labeler = labeler
+        self._is_labelled = asyncio.Event()
+        self._upkeep: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
-        self._sweeper = asyncio.create_task(self._sweep())
+        self._upkeep = [asyncio.create_task(each) for each in (self._sweep(), self._label_all())]
 
     async def read(self, key: str, fields: Sequence[str]) -> list[bytes | None]:
         sizes = dict(await self._select(MEASURE, key, fields, 0))
@@ -122,7 +138,9 @@ class SqliteArchive:
             db.execute(RENEW, (key, now + self._ttl_seconds))
             db.executemany(DELETE_FIELD, ((key, field) for field in changes))
             rows = ((key, field, value) for field, value in changes.items() if value is not None)
-            db.executemany("INSERT INTO fields VALUES (?, ?, ?)", rows)
+            db.executemany(INSERT_FIELD, rows)
+            if (new := self._labels_of(changes[HEAD])) != self._labels_of(head):
+                labels.set_labels(db, key, new)
             return True
 
         is_written = await self._database.write(change)
@@ -130,15 +148,67 @@ class SqliteArchive:
             await self._erase_expired(DELETED)
         return is_written
 
-    async def usage(self, tenant: str) -> int:
+    async def count_bytes(self) -> None:
+        await self._database.write(lambda db: db.executescript(COUNT_BYTES))
+
+    async def stored_bytes(self, tenant: str) -> int:
         rows = self._database.read("SELECT bytes FROM usage WHERE prefix = ?", (f"{tenant}:",))
         return rows[0][0] if rows else 0
 
+    async def labelled(self) -> None:
+        if not self._database.read(labels.IS_MIGRATED, ()):
+            await self._is_labelled.wait()
+
+    async def find(
+        self, tenant: str, label: str, after: Found | None, count: int, *, descending: bool
+    ) -> list[Found]:
+        query = labels.find_query(tenant, label, after, count, descending=descending)
+        return [Found(place, key.partition(":")[2]) for place, key in self._database.read(*query)]
+
+    async def count(self, tenant: str, label: str) -> int:
+        return int(self._database.read(labels.COUNT, (f"{tenant}:{label}",))[0][0])
+
+    async def export(self) -> AsyncGenerator[Document, None]:
+        """One query reads them all, so they are as they were at one moment."""
+        cursor = await self._database.call_reader(lambda db: db.execute(EXPORT, (time.time(),)))
+        documents = _documents(cursor)
+        while batch := await self._database.call_reader(lambda _: _take_batch(documents)):
+            for document in batch:
+                yield document
+
+    async def existing(self, keys: Sequence[str]) -> list[str]:
+        rows = await self._database.read_on_thread(EXISTING, (time.time(), json.dumps(keys)))
+        return [key for (key,) in rows]
+
+    async def replace(self, documents: Sequence[Document]) -> None:
+        def change(db: sqlite3.Connection) -> None:
+            for key, expires, fields in documents:
+                db.execute("DELETE FROM documents WHERE key = ?", (key,))
+                db.execute(RENEW, (key, expires or math.inf))
+                db.executemany(INSERT_FIELD, ((key, *field) for field in fields.items()))
+                labels.set_labels(db, key, self._labels_of(fields.get(HEAD)))
+
+        await self._database.write(change)
+
     async def close(self) -> None:
-        if self._sweeper:
-            self._sweeper.cancel()
-            await asyncio.wait([self._sweeper])
+        for task in self._upkeep:
+            task.cancel()
+        await asyncio.gather(*self._upkeep, return_exceptions=True)
         await self._database.close()
+
+    def _labels_of(self, head: bytes | None) -> Labels | None:
+        return self._labeler(head) if head else None
+
+    async def _label_all(self) -> None:
+        """At each start, since a replica of an older release may have written meanwhile."""
+        after: str | None = ""
+        while after is not None:
+            try:
+                after = await self._database.write(partial(labels.label_some, self._labeler, after))
+            except StoreError as error:
+                log.warning("Cannot index the older conversations yet. %s", error)
+                await asyncio.sleep(SWEEP_SECONDS)
+        self._is_labelled.set()
 
     async def _select(self, query: str, key: str, fields: Sequence[str], size: int) -> list[Any]:
         parameters = (key, time.time(), json.dumps(fields))
@@ -161,6 +231,22 @@ class SqliteArchive:
             await asyncio.sleep(min(SWEEP_SECONDS, max(self._ttl_seconds, 1)))
 
 
+def _documents(rows: sqlite3.Cursor) -> Iterator[Document]:
+    for (key, expires), fields in groupby(rows, lambda row: row[:2]):
+        yield Document(
+            key, None if expires == math.inf else expires, dict(row[2:] for row in fields)
+        )
+
+
+def _take_batch(documents: Iterator[Document]) -> list[Document]:
+    batch = []
+    size = 0
+    while size < READ_BYTES and (document := next(documents, None)):
+        batch.append(document)
+        size += sum(map(len, document.fields.values()))
+    return batch
+
+
 def _erase_some(expired_by: float, db: sqlite3.Connection) -> bool:
     """Returns whether there may be more."""
     rows = db.execute(SOME_EXPIRED, (expired_by,)).fetchall()
@@ -176,11 +262,9 @@ def _erase_some(expired_by: float, db: sqlite3.Connection) -> bool:
     return len(rows) == ERASED_FIELDS or total > ERASED_BYTES
 
 
-def _prepare(path: Path, db: sqlite3.Connection, *, counts_usage: bool) -> None:
+def _prepare(path: Path, db: sqlite3.Connection) -> None:
     if (version := db.execute("PRAGMA user_version").fetchone()[0]) > VERSION:
         raise StartupError(
             f"{path} has format {version}, and this Briskgate reads {VERSION}. Upgrade it."
         )
     db.executescript(SCHEMA)
-    if counts_usage:
-        db.executescript(COUNT_USAGE)

@@ -5,11 +5,11 @@ import contextlib
 import logging
 import sqlite3
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from briskgate.store.contracts import StoreDamagedError, StoreError
+from briskgate.store.contracts import TAG_SLACK_SECONDS, StoreDamagedError, StoreError
 from briskgate.store.sqlite.database import Database
 
 log = logging.getLogger(__name__)
@@ -27,6 +27,10 @@ CREATE TRIGGER IF NOT EXISTS added AFTER INSERT ON entries
     BEGIN UPDATE total SET bytes = bytes + length(new.value); END;
 CREATE TRIGGER IF NOT EXISTS removed AFTER DELETE ON entries
     BEGIN UPDATE total SET bytes = bytes - length(old.value); END;
+CREATE TABLE IF NOT EXISTS tags (
+    tag TEXT, key TEXT, expires REAL, PRIMARY KEY (tag, key)
+) WITHOUT ROWID;
+CREATE INDEX IF NOT EXISTS tags_by_expiry ON tags (expires);
 COMMIT;
 """
 SCAN = """
@@ -79,15 +83,30 @@ class SqliteCache:
             while db.execute(DROP_ONE_IF_OVER, (self._budget,)).rowcount:
                 pass
 
-        if len(value) <= self._budget and (database := self._database):
-            with self._replacing_if_damaged(database):
-                await database.write(insert)
+        if len(value) <= self._budget:
+            await self._write(insert)
 
-    async def drop(self, keys: Sequence[str]) -> None:
-        await self._delete("key = ?", keys)
+    async def drop(self, keys: Sequence[str]) -> int:
+        return await self._delete("entries WHERE key = ?", [(key,) for key in keys])
 
     async def purge(self, pattern: str) -> int:
-        return await self._delete("key GLOB ?", [pattern])
+        return await self._delete("entries WHERE key GLOB ?", [(pattern,)])
+
+    async def tag(self, tag: str, key: str) -> None:
+        def insert(db: sqlite3.Connection) -> None:
+            now = time.time()
+            expires = now + self._ttl_seconds + TAG_SLACK_SECONDS
+            db.execute("DELETE FROM tags WHERE expires <= ?", (now,))
+            db.execute("REPLACE INTO tags VALUES (?, ?, ?)", (tag, key, expires))
+
+        await self._write(insert)
+
+    async def tagged(self, tag: str, count: int) -> list[str]:
+        rows = self._read("SELECT CAST(key AS TEXT) FROM tags WHERE tag = ? LIMIT ?", tag, count)
+        return [key for (key,) in rows]
+
+    async def untag(self, tag: str, keys: Sequence[str]) -> None:
+        await self._delete("tags WHERE tag = ? AND key = ?", [(tag, key) for key in keys])
 
     async def close(self) -> None:
         if self._replacing:
@@ -101,9 +120,13 @@ class SqliteCache:
                 return database.read(query, parameters)
         return []
 
-    async def _delete(self, condition: str, values: Sequence[str]) -> int:
-        query = f"DELETE FROM entries WHERE {condition}"
-        rows = [(value,) for value in values]
+    async def _write(self, change: Callable[[sqlite3.Connection], None]) -> None:
+        if database := self._database:
+            with self._replacing_if_damaged(database):
+                await database.write(change)
+
+    async def _delete(self, target: str, rows: Sequence[tuple[str, ...]]) -> int:
+        query = f"DELETE FROM {target}"
         deleted = 0
         if database := self._database:
             with self._replacing_if_damaged(database):

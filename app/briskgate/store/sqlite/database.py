@@ -51,9 +51,11 @@ class Database:
             return self._reader.execute(query, parameters).fetchall()
 
     async def read_on_thread(self, query: str, parameters: Sequence[object]) -> list[Any]:
-        return await _run(
-            self._long_reading, lambda: self._long_reader.execute(query, parameters).fetchall()
-        )
+        return await self.call_reader(lambda db: db.execute(query, parameters).fetchall())
+
+    async def call_reader(self, read: Callable[[sqlite3.Connection], Result]) -> Result:
+        """On a thread."""
+        return await _run(self._long_reading, lambda: read(self._long_reader))
 
     async def write(self, change: Callable[[sqlite3.Connection], Result]) -> Result:
         """In one transaction, which other processes on the same file wait for."""

@@ -51,9 +51,31 @@ spec:
           whenUnsatisfiable: ScheduleAnyway
           labelSelector:
             matchLabels: {{- include "briskgate.gateway" . | nindent 14 }}
+      {{- $image := printf "%s:%v" .Values.image.repository (.Values.image.tag | default (printf "%s%s" .Chart.AppVersion (ternary "-cuda" "" (gt $gpus 0)))) }}
+      {{- if .Values.modelCache.pull }}
+      initContainers:
+        - name: pull
+          image: {{ quote $image }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args: [pull, --config=/etc/briskgate/config.yaml]
+          env:
+            - {name: HOME, value: /tmp}
+            {{- with .Values.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
+          envFrom:
+            - secretRef: {name: {{ $name }}-values}
+            {{- with .Values.secrets.existing }}
+            - secretRef: {name: {{ quote . }}}
+            {{- end }}
+          resources: {{- toYaml $resources | nindent 12 }}
+          securityContext: {{- include "briskgate.unprivileged" . | nindent 12 }}
+          volumeMounts:
+            - {name: config, mountPath: /etc/briskgate, readOnly: true}
+            - {name: models, mountPath: /models}
+            - {name: tmp, mountPath: /tmp}
+      {{- end }}
       containers:
         - name: gateway
-          image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default (printf "%s%s" .Chart.AppVersion (ternary "-cuda" "" (gt $gpus 0))) }}"
+          image: {{ quote $image }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args:
             - serve
@@ -62,6 +84,9 @@ spec:
             - --port=8000
             - --grace-seconds={{ .Values.drain.graceSeconds }}
             - --log-format={{ .Values.config.log_format | default "json" }}
+            {{- if .Values.secrets.keys }}
+            - --api-key-file=/etc/briskgate-keys/api-keys
+            {{- end }}
           ports:
             - {name: http, containerPort: 8000}
           env:
@@ -101,7 +126,14 @@ spec:
             - {name: config, mountPath: /etc/briskgate, readOnly: true}
             - {name: models, mountPath: /models}
             - {name: tmp, mountPath: /tmp}
+            {{- if .Values.secrets.keys }}
+            - {name: keys, mountPath: /etc/briskgate-keys, readOnly: true}
+            {{- end }}
       volumes:
+        {{- with .Values.secrets.keys }}
+        - name: keys
+          secret: {secretName: {{ quote . }}}
+        {{- end }}
         - name: config
           configMap: {name: {{ $name }}}
         - name: models

@@ -1,5 +1,6 @@
 """/v1/conversations. An id that a client chose may hold slashes, so longer routes come first."""
 
+import re
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Request, Response
@@ -8,14 +9,19 @@ from pydantic import Field
 from briskgate.api.access import caller_of
 from briskgate.api.body import documented, read_body
 from briskgate.api.json_response import json_response
-from briskgate.api.openai.fields import Metadata
+from briskgate.api.openai.fields import MAX_METADATA, Metadata
 from briskgate.api.openai.items import InputItems, ListQuery, item_json
 from briskgate.api.openai.routes.history import count_call, page_response, read_items
 from briskgate.api.state import gateway_of
+from briskgate.api.users import stored_name, users_among
+from briskgate.api.wire import Json
+from briskgate.errors import InvalidRequestError
+from briskgate.gateway.history import directory
 from briskgate.gateway.history.conversations import StoredConversation
 from briskgate.gateway.history.listing import Page
-from briskgate.gateway.history.records import new_id
+from briskgate.gateway.history.records import Conversation, Head, new_id
 from briskgate.gateway.offload import offload
+from briskgate.store.contracts import Found
 from briskgate.validation import Schema
 
 
@@ -25,6 +31,26 @@ class MetadataBody(Schema):
 
 class ConversationBody(MetadataBody):
     items: InputItems = Field(default=[])
+    user: object = None
+    safety_identifier: object = None
+
+
+class ConversationsQuery(ListQuery, extra="allow"):
+    """Each metadata[KEY]=VALUE is a filter too."""
+
+    user: str | None = Field(default=None, min_length=1)
+    cursor: str | None = Field(default=None, pattern=r"^[0-9]{1,20}-[0-9a-f]{32}$")
+
+    def metadata(self) -> dict[str, str]:
+        """Any other parameter is refused, or a misspelt filter would list everyone's."""
+        filters: dict[str, str] = {}
+        for name, value in (self.model_extra or {}).items():
+            match = re.fullmatch(r"metadata(?:\[(.*)\]|\.(.+))", name, re.DOTALL)
+            if not (match and isinstance(value, str)) or len(filters) == MAX_METADATA:
+                message = f"{name[:100]} is not a filter. Use user=NAME, or metadata[KEY]=VALUE."
+                raise InvalidRequestError(message, param=name[:100])
+            filters[match[2] or match[1]] = value
+        return filters
 
 
 class ItemsBody(Schema):
@@ -39,8 +65,27 @@ router = APIRouter(prefix="/v1/conversations", dependencies=[Depends(count_call)
 async def create_conversation(request: Request) -> Response:
     body = await read_body(request, ConversationBody)
     conversation = await _open(request, new_id("conv"))
-    await conversation.create(body.metadata, await read_items(request, body.items))
+    users = users_among(body.user, body.safety_identifier)
+    await conversation.create(body.metadata, await read_items(request, body.items), users)
     return _describe(conversation)
+
+
+@router.get("")
+async def list_conversations(
+    request: Request, query: Annotated[ConversationsQuery, Query()]
+) -> Response:
+    histories = gateway_of(request).histories
+    tenant = caller_of(request).tenant
+    after = Found(*query.cursor.split("-")) if query.cursor else None
+    if query.after and not after:
+        after = await directory.locate(histories, tenant, query.after)
+    user = query.user and stored_name(query.user)
+    wanted = directory.Query(user, query.metadata(), after, query.limit, query.order == "desc")
+    heads, last = await directory.list_conversations(histories, tenant, wanted)
+    data = [_conversation_json(head.conversation, head) for head in heads if head.conversation]
+    ids = {"first_id": data[0]["id"] if data else None, "last_id": data[-1]["id"] if data else None}
+    more = {"has_more": last is not None, "next_cursor": "-".join(last) if last else None}
+    return json_response({"object": "list", "data": data, **ids, **more})
 
 
 @router.get("/{conversation_id:path}/items/{item_id}")
@@ -96,6 +141,10 @@ async def _open(http: Request, id_: str) -> StoredConversation:
 
 
 def _describe(conversation: StoredConversation) -> Response:
-    record = conversation.record
+    return json_response(_conversation_json(conversation.record, conversation.history.head))
+
+
+def _conversation_json(record: Conversation, head: Head | None) -> Json:
     fields = {"id": record.id, "created_at": record.created_at, "metadata": record.metadata}
-    return json_response({"object": "conversation", **fields})
+    owner = {"user": next(iter(head.users))} if head and head.users else {}
+    return {"object": "conversation", **fields, **owner}

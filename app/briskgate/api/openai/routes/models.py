@@ -2,6 +2,7 @@
 
 from fastapi import APIRouter, Request, Response
 
+from briskgate.api.access import caller_of
 from briskgate.api.json_response import json_response
 from briskgate.api.state import gateway_of
 from briskgate.api.wire import Json
@@ -13,7 +14,8 @@ router = APIRouter(prefix="/v1/models")
 @router.get("/", include_in_schema=False)
 async def list_models(request: Request) -> Response:
     """Those that generate come first, since many chat clients take the first for their default."""
-    models = [_model(request, name) for name in gateway_of(request).catalog.by_name]
+    names = gateway_of(request).catalog.names_for(caller_of(request).tenant)
+    models = [_model(request, name) for name in names]
     models.sort(key=lambda model: model["task"] not in (None, "generate"))
     return json_response({"object": "list", "data": models})
 
@@ -24,7 +26,7 @@ async def retrieve_model(request: Request, name: str) -> Response:
 
 
 def _model(request: Request, name: str) -> Json:
-    backend = gateway_of(request).catalog.resolve(name)
+    backend = gateway_of(request).catalog.resolve(name, tenant=caller_of(request).tenant)
     return {
         "id": name,
         "object": "model",

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import json
 import logging
+from collections.abc import Callable
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -54,13 +55,13 @@ class SemanticCache:
 
     def __init__(
         self,
-        encoder: Backend,
+        find_encoder: Callable[[], Backend],
         stored: StoredValues[Question],
         index: QuestionIndex,
         metrics: Metrics,
     ) -> None:
         self.stored = stored
-        self._encoder = encoder
+        self._find_encoder = find_encoder  # a reload may replace it
         self._index = index
         self._lookups = metrics.semantic_lookups
         self._keeping: dict[asyncio.Task[None], Tags] = {}
@@ -69,6 +70,10 @@ class SemanticCache:
         self._following: asyncio.Task[None] | None = None
         self._is_encoder_failing = False
         metrics.semantic_entries.set_function(index.__len__)
+
+    @property
+    def _encoder(self) -> Backend:
+        return self._find_encoder()
 
     def start(self) -> None:
         """Call it once the encoder has started."""
@@ -124,6 +129,7 @@ class SemanticCache:
         await asyncio.wait([self._read_news(), *arriving], timeout=seconds)
         if not (related := self._index.related(asked.tags)):
             self.count(backend, "distant")
+            current_trace().facts["semantic_miss"] = "unrelated"
             return asked, []
         # In a context of its own, or the encoder's stages would pass for the request's.
         encoding = self._encode(asked, backend, seconds)
@@ -134,8 +140,7 @@ class SemanticCache:
         matches = [match for match in near if not match.objection]
         if not matches:
             self.count(backend, "guarded" if near else "distant")
-        if near and not matches:
-            current_trace().facts["semantic_guard"] = str(near[0].objection)
+            current_trace().facts["semantic_miss"] = str(near[0].objection) if near else "threshold"
         return asked._replace(question=question), matches
 
     async def _encode(self, asked: Asked, backend: Backend, seconds: float) -> Question | None:
@@ -149,7 +154,7 @@ class SemanticCache:
                     asked.context, asked.wording, encoder.fingerprint, embedding.vector
                 )
         except TimeoutError:
-            cause = "it is slow"
+            cause = "it is slow, or is loading"
         except RequestError as error:
             cause = error.code or "it refuses"
         if cause == "context_length_exceeded":

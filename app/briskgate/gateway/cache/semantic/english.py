@@ -80,7 +80,9 @@ SYNONYMS = _groups("""
     is, am, are, do, does; was, were, did, had; has, have; may, might
     to, into, onto; in, on, at; with, via
     get, got, gotten, obtain, acquire, receive; buy, bought, purchase; begin, began, start
-    change, modify, alter, edit; choose, chose, select, pick; fix, repair, resolve, solve
+    change, modify, alter, edit, update; turn, switch; request, ask for
+    several, a few, a couple of; how, how do you, how does one
+    choose, chose, select, pick; fix, repair, resolve, solve
     find, found, locate; see, saw, seen, view; use, utilize; need, require; try, attempt
     appear, show up, shows up, showing up, showed up, shown up, show, shown
     help, assist, assistance; problem, issue, trouble, difficulty; error, mistake
@@ -135,7 +137,7 @@ NEGATING_PREFIXES = ("un", "non", "dis", "de", "in", "im", "il", "ir", "mis", "a
 # These are never in one question only, however like each other the two may be.
 DECISIVE = _words("""
     not never without none nobody neither nor non un anti except unless instead unwilling
-    hardly barely rarely off against he she twice half dozen quarter minus negative
+    hardly barely rarely few until off against he she twice half dozen quarter minus negative
     zero two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen
     sixteen seventeen eighteen nineteen twenty thirty forty fifty sixty seventy eighty ninety
     hundred thousand million billion

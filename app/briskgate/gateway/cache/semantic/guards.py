@@ -13,8 +13,9 @@ from briskgate.gateway.cache.semantic.wording import LITERAL, STOP, Wording, ter
 
 DECISIVE = frozenset(map(term_of, english.DECISIVE))
 OPPOSITES = [frozenset(map(term_of, group)) for group in english.OPPOSITES]
+PASSED_OVER = english.FILLERS | {STOP}
 SHORT_QUESTION = 9  # terms. With fewer, each counts for more than a cosine shows
-WEAK_PIVOTS = {STOP, "my", "the", "i"}  # they stand between any two terms
+WEAK_PIVOTS = {STOP, "my", "the", "i", "and", "or"}  # they give the terms beside them no roles
 
 
 def essentials(wording: Wording) -> list[str]:
@@ -75,9 +76,16 @@ def _replaces_a_word(one: Wording, other: Wording) -> bool:
     return len(ours) == len(theirs) == 1 or bool(is_in_place)
 
 
+def _replaces_a_small_word(one: Wording, other: Wording) -> bool:
+    """All else is the same, as in "up by 5" and "up to 5". But "How do I" is "How can I"."""
+    ours, theirs = ([t for t in each.terms if t not in PASSED_OVER] for each in (one, other))
+    changes = [{a, b} for a, b in zip(ours, theirs, strict=False) if a != b]
+    return len(ours) == len(theirs) and len(changes) == 1 and changes[0] != {"is", "can"}
+
+
 def _narrows(one: Wording, other: Wording) -> bool:
     """It is the other with words put in at one place, such as "for children"."""
-    keeps_all = other.beyond(one) <= english.FILLERS | {STOP}
+    keeps_all = other.beyond(one) <= PASSED_OVER
     keeps_order = [term for term in one.content if term in other.content] == other.content
     adds_substance = not one.beyond(other).isdisjoint(one.substance)
     return (
@@ -116,9 +124,7 @@ def _swaps_neighbours(one: Wording, other: Wording) -> bool:
     ours = set(pairwise(one.terms))
     theirs = set(pairwise(other.terms))
     swapped = [(a, b) for a, b in ours - theirs if (b, a) in theirs and (b, a) not in ours]
-    is_alike = set(one.terms) - english.FILLERS - {STOP} == set(other.terms) - english.FILLERS - {
-        STOP
-    }
+    is_alike = set(one.terms) - PASSED_OVER == set(other.terms) - PASSED_OVER
     return is_alike and any(set(pair) <= set(one.content) for pair in swapped)
 
 
@@ -160,6 +166,7 @@ GUARDS: dict[str, Callable[[Wording, Wording], bool]] = {
     "prefix": _negates_a_word,
     "opposite": _has_an_opposite,
     "replaced": _replaces_a_word,
+    "small word": _replaces_a_small_word,
     "narrower": _narrows,
     "scope": _negates_elsewhere,
     "preposition": _turns_a_preposition,

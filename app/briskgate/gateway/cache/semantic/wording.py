@@ -17,6 +17,7 @@ PIECES = re.compile(
         | (?<!\S)--?\w[\w-]*+                                  # an option of a command
         | [-.]?\d(?:[\w.,:/-]*\w)?(?:\s[ap]m\b)?                            # a number or a date
         | \w++(?:[.@/\\:+=?&\#]++\w++)++                         # an address
+        | \+\+\w++ | \w++\+\+                                     # as in C++
         | [^\W\d_]*+[\d_]\w*+                                    # an id
         | [^\w\s.,;:!?'"()-] | (?<=\s)-(?=\s*\d) | (?<=\d)!      # a symbol
       )
@@ -30,6 +31,7 @@ LITERAL = "="  # starts a term that is compared as it was written
 MOST_WORDS = 64  # in a longer text, one sentence can change and hardly move its vector
 END_OF_LATIN = "\u0250"
 STOP = "."  # the term for the end of a sentence
+UNIT = re.compile("[kKmMGT][bBWV]")  # whose case is its meaning
 SMALL_WORDS = {"a", "us", "it", "who", "am"}  # which are other words in capitals
 
 _stem: Callable[[str], str] = functools.lru_cache(20_000)(EnglishStemmer().stemWord)
@@ -79,8 +81,9 @@ def _read_words(text: str) -> tuple[list[str], list[str]]:
             words.append(LITERAL + piece)
         elif match.lastgroup == "word":
             is_name = piece != word and not (opens_sentence or text.isupper() or word == "i")
-            if is_name and (piece.isupper() or len(word) == 1) and word in SMALL_WORDS:
-                words.append(LITERAL + piece)  # as in "plan A", "the US" and "IT"
+            is_other_word = piece.isupper() and word in SMALL_WORDS  # as in "plan A" and "the US"
+            if is_name and (is_other_word or UNIT.fullmatch(piece)):
+                words.append(LITERAL + piece)
             else:
                 words += _expand(word)
                 names += _expand(word)[:1] if is_name else []

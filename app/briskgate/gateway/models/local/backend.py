@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from msgspec.structs import asdict, replace
 
 from briskgate.chat.messages import Message
+from briskgate.errors import StartupError
 from briskgate.gateway.generation import Generation
-from briskgate.gateway.models.backend import Backend, Job, PoolingJob, Prefill, Status
+from briskgate.gateway.models.backend import Backend, Checked, Job, PoolingJob, Prefill, Status
 from briskgate.gateway.models.local.decoding import TokenDecoder
-from briskgate.gateway.models.local.memory import MemoryBudget
+from briskgate.gateway.models.local.memory import MemoryBudget, memory_needed
 from briskgate.gateway.models.local.pooling import LocalPooling
 from briskgate.gateway.models.local.sequences import prefill_sequence, reply_sequences
 from briskgate.gateway.models.local.slot import ModelSlot
@@ -29,7 +30,7 @@ from briskgate.gateway.request import Request
 from briskgate.pool.dispatch import Dispatcher
 from briskgate.pool.pool import Pool
 from briskgate.pool.process import WorkerProcess
-from briskgate.protocol import Generate, ModelFacts, Task
+from briskgate.protocol import Generate, Load, ModelFacts, Task
 from briskgate.settings import ModelEntry
 from briskgate.telemetry.metrics import Metrics
 from briskgate.telemetry.trace import Timed, current_trace
@@ -48,17 +49,43 @@ class LocalBackend(Backend[EncodedRequest]):
     def __init__(
         self,
         entry: ModelEntry,
-        pool: Pool,
+        load: Load,
         budget: MemoryBudget,
         checker: SchemaChecker,
         metrics: Metrics,
     ) -> None:
         """All local models share the `budget` and the `checker`."""
         super().__init__(entry)
-        self._pool = pool
+        self._pool = Pool(entry, load, metrics, self.gauges)
         self._checker = checker
-        self._slot = ModelSlot(entry, pool, budget, metrics)
+        self._slot = ModelSlot(entry, self._pool, budget, metrics)
         self._running = RunningGenerations(self.name, metrics)
+        self.gauges.add(metrics.model_memory, lambda: self._slot.memory_bytes, self.name)
+
+    def can_take(self, entry: ModelEntry) -> bool:
+        if super().can_take(entry):
+            return True
+        plan = self._pool.plan
+        if plan and set(plan.devices) != {"cpu"} and not entry.upstreams:
+            # A second copy would be planned on what the first leaves, and so could be a worse one.
+            raise StartupError(f"{self.name} is on a GPU, so changing how it runs needs a restart.")
+        return False
+
+    @property
+    def is_busy(self) -> bool:
+        return super().is_busy or len(self._running) > 0
+
+    async def check(self) -> Checked:
+        plan = (await self._slot.check()).plan
+        form = plan.dtype if plan.quantization == "none" else plan.quantization
+        runner = "the CPU kernels" if plan.runner == "cpu" else "torch"
+        summary = (
+            f"to {plan.task}, on {', '.join(plan.devices)} with {runner} as {form} ({plan.reason})"
+        )
+        return Checked(summary, memory_needed(plan))
+
+    async def pull(self) -> None:
+        await self._slot.pull()
 
     async def start(self) -> None:
         await self._slot.start()
@@ -66,7 +93,6 @@ class LocalBackend(Backend[EncodedRequest]):
     async def close(self) -> None:
         await self._slot.close()
         await self._running.close()
-        await self._checker.close()
 
     @property
     def is_ready(self) -> bool:

@@ -53,7 +53,6 @@ class ModelSlot:
         self._loading: asyncio.Task[None] | None = None
         self._unloading: asyncio.Task[None] | None = None
         self._idle_watch: asyncio.Task[None] | None = None
-        metrics.model_memory.labels(self._name).set_function(lambda: self.memory_bytes)
         metrics.model_loads.declare((self._name,), ("ok", "failed"))
         metrics.load_seconds.labels(self._name)
 
@@ -89,7 +88,8 @@ class ModelSlot:
     async def start(self) -> None:
         """A lazy model is fetched and checked now, so that no request ever starts a download."""
         if self.entry.lazy:
-            await self._check()
+            await self.check()
+            log.info("%s will load on first use", self._name)
             if self.entry.idle_timeout:
                 self._idle_watch = asyncio.create_task(self._unload_when_idle())
         else:
@@ -105,7 +105,7 @@ class ModelSlot:
         await asyncio.gather(*tasks, return_exceptions=True)
         if self._unloading:
             await self._unloading
-        await self._pool.stop()
+        await self._stop_workers()
 
     @asynccontextmanager
     async def use(self) -> AsyncIterator[None]:
@@ -213,7 +213,8 @@ class ModelSlot:
             except RequestError as error:
                 raise StartupError(f"Cannot compute the system prompt. {error}") from None
 
-    async def _check(self) -> None:
+    async def check(self) -> Planned:
+        """Fetches it, and reads all but its weights."""
         try:
             planned = await self._pool.make_plan()
             self._budget.require(planned.plan)
@@ -227,7 +228,12 @@ class ModelSlot:
                 await asyncio.to_thread(open_tokenizer, Path(source.tokenizer_folder))
         finally:
             await self._pool.stop()
-        log.info("%s will load on first use", self._name)
+        return planned
+
+    async def pull(self) -> None:
+        """Loading is what packs the weights and compiles the kernels."""
+        await self._load()
+        await self.unload("now that its files are made")
 
     async def _stop_workers(self) -> None:
         await self._pool.stop()

@@ -6,18 +6,16 @@ import math
 from collections.abc import Callable
 from functools import partial
 from itertools import chain
-from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-import briskgate
 from briskgate.chat.messages import Chat
 from briskgate.chat.turns import split_turns
 from briskgate.chat.writing import Json
-from briskgate.errors import InvalidRequestError, queue_full, too_busy
+from briskgate.errors import InvalidRequestError, StartupError, queue_full, too_busy
 from briskgate.gateway.generation import Generation
-from briskgate.gateway.models.backend import Backend, Job, PoolingJob, Status
+from briskgate.gateway.models.backend import Backend, Checked, Job, PoolingJob, Status
 from briskgate.gateway.models.remote.pooling import PoolingExchange, read_embeddings, read_ranking
 from briskgate.gateway.models.remote.relay import Relay
 from briskgate.gateway.models.remote.stream_exchange import Outgoing, StreamExchange
@@ -28,7 +26,7 @@ from briskgate.gateway.output.pipeline import Pipeline
 from briskgate.gateway.pooling import Embedding, EmbedRequest, Ranking, RerankRequest
 from briskgate.gateway.prompt.fitting import Fitter
 from briskgate.gateway.request import CachePolicy, Request, guess_tokens
-from briskgate.hashing import digest, source_digest
+from briskgate.hashing import digest, package_digest
 from briskgate.pool.shares import is_owed_a_share
 from briskgate.settings import ModelEntry
 from briskgate.telemetry.metrics import Metrics
@@ -36,6 +34,19 @@ from briskgate.telemetry.trace import Timed, current_trace
 
 DEFAULT_CONTEXT = 2**17
 AFFINITY_LENGTH = 256  # of a text prompt
+RELAY_CODE = (  # all that decides what an upstream is sent, and what is made of its reply
+    *(
+        "chat",
+        "gateway/events.py",
+        "gateway/extras.py",
+        "gateway/output",
+        "gateway/prompt/fitting.py",
+    ),
+    *(
+        f"gateway/models/remote/{name}.py"
+        for name in ("chunks", "logprobs", "relay", "request_body")
+    ),
+)
 Result = TypeVar("Result")
 
 
@@ -51,14 +62,26 @@ class RemoteBackend(Backend[FittedRequest]):
 
     def __init__(self, entry: ModelEntry, metrics: Metrics) -> None:
         super().__init__(entry)
-        self._upstreams = Upstreams(entry, metrics)
+        self._upstreams = Upstreams(entry, metrics, self.gauges)
         models = sorted({(each.model, *sorted(each.drop)) for each in self._upstreams.members})
-        code = source_digest(Path(briskgate.__file__).parent)
-        self._fingerprint = digest(models, entry.max_context, code)
+        self._fingerprint = digest(models, entry.max_context, package_digest(*RELAY_CODE))
         self._fitter = Fitter(lambda chat, _: [0] * guess_tokens(chat), guess_tokens, self.context)
         self._running = RunningGenerations(self.name, metrics)
         self._pooling: list[str] = []  # the scope of each request for embeddings or a ranking
-        metrics.running.labels(self.name).set_function(self._count_requests)
+        self.gauges.add(metrics.running, self._count_requests, self.name)
+        self.gauges.add(metrics.waiting, lambda: 0, self.name)
+
+    @property
+    def is_busy(self) -> bool:
+        return super().is_busy or self._count_requests() > 0
+
+    async def check(self) -> Checked:
+        members = self._upstreams.members
+        faults = await asyncio.gather(*(each.health.find_fault() for each in members))
+        pairs = zip(members, faults, strict=True)
+        if failed := [f"a trial of {each.url} got {fault}" for each, fault in pairs if fault]:
+            raise StartupError(f"{'; '.join(failed)}.")
+        return Checked(f"on {', '.join(each.url for each in members)}, which passed a trial")
 
     async def start(self) -> None:
         await self._upstreams.start()

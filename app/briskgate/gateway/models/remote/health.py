@@ -120,17 +120,23 @@ class Health:
             self._trial = asyncio.create_task(self._try())
         return self._trial
 
-    async def _try(self) -> None:
+    async def find_fault(self) -> RefusalError | None:
+        """Makes a trial."""
         first, *others = self._trial_paths
         refusal = await self._ask(first)
-        is_sound = not refusal or refusal.is_requests_fault or refusal.status == 429
-        if refusal and not is_sound and refusal.may_be_requests_fault:
-            for path in others:
-                is_sound = is_sound or not await self._ask(path)
+        if not refusal or refusal.is_requests_fault or refusal.status == 429:
+            return None
+        for path in others if refusal.may_be_requests_fault else ():
+            if not await self._ask(path):
+                return None
+        return refusal
+
+    async def _try(self) -> None:
+        refusal = await self.find_fault()
         self._tried_at = time.monotonic()
-        self._has_failed_trial = not is_sound
+        self._has_failed_trial = refusal is not None
         self._failed_requests = 0
-        if not is_sound:
+        if refusal:
             self._take_out(f"a trial request got {refusal}")
 
     async def _ask(self, path: str) -> RefusalError | None:

@@ -93,6 +93,9 @@ class _Scores(msgspec.Struct):
 def read_embeddings(inputs: list[Input], reply: bytes) -> list[Embedding]:
     """An upstream counts a request's tokens as a whole, so they are shared out by length."""
     answer = msgspec.json.decode(reply, type=_Vectors)
+    indexes = sorted(each.index for each in answer.data)
+    if any(indexes) and indexes != list(range(len(inputs))):  # some servers give no indexes
+        raise ValueError("the indexes are not those of the inputs")
     vectors = [_vector(each.embedding) for each in sorted(answer.data, key=lambda v: v.index)]
     if len(vectors) != len(inputs) or len(set(map(len, vectors))) != 1:
         raise ValueError("a vector is missing, or has another length")
@@ -114,8 +117,8 @@ def read_ranking(request: RerankRequest, reply: bytes) -> Ranking:
         if score is None or each.index not in range(len(request.documents)):
             raise ValueError("a result has no score, or no document")
         scores[each.index] = score
-    if not scores:
-        raise ValueError("it has no results")
+    if len(scores) < min(request.top_n or math.inf, len(request.documents)):
+        raise ValueError("a result is missing")
     return Ranking(scores, (answer.usage or _Usage()).tokens_or(request.guess_prompt_tokens()))
 
 

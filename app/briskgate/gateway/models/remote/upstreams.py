@@ -8,6 +8,7 @@ from briskgate.errors import OverloadedError, UnavailableError
 from briskgate.gateway.models.remote.hedging import Hedging
 from briskgate.gateway.models.remote.upstream import Upstream
 from briskgate.settings import ModelEntry
+from briskgate.telemetry.gauges import Gauges
 from briskgate.telemetry.metrics import Metrics
 
 PATIENCE_SECONDS = 2  # a longer Retry-After is passed on to the client
@@ -15,7 +16,7 @@ OUTCOMES = ("ok", "refused", "failed", "lost")
 
 
 class Upstreams:
-    def __init__(self, entry: ModelEntry, metrics: Metrics) -> None:
+    def __init__(self, entry: ModelEntry, metrics: Metrics, gauges: Gauges) -> None:
         self.name = entry.served_name
         self.silence_seconds = entry.step_timeout
         self.members = [Upstream(each, entry) for each in entry.upstreams]
@@ -26,7 +27,7 @@ class Upstreams:
         for each in self.members:
             self._attempts.declare((self.name,), (each.url,), OUTCOMES)
             is_up = partial(getattr, each.health, "is_up")
-            metrics.upstream_up.labels(self.name, each.url).set_function(is_up)
+            gauges.add(metrics.upstream_up, is_up, self.name, each.url)
 
     @property
     def healthy(self) -> list[Upstream]:

@@ -18,6 +18,7 @@ from briskgate.runners.cpu.packing import NamedArrays
 from briskgate.runners.cpu.preparation import PACKING_SOURCES
 from briskgate.runners.cpu.runner import describe_packed
 from briskgate.runners.cpu.weight_file import open_weights
+from briskgate.runners.origins import Origin
 from briskgate.runners.pooling.head import Dense, Head
 from briskgate.runners.pooling.recipe import Recipe
 from briskgate.runners.pooling.runner import PoolingRunner
@@ -39,8 +40,9 @@ def load_bert(
         texts = sample_texts(Path(source.tokenizer_folder, "tokenizer.json"), bert)
         return pack_for_int8(bert, machine, texts, scratch, may_decline=activations == "auto")
 
-    code = source_digest(*PACKING_SOURCES, Path(__file__).parent)
-    packed = open_weights(cache_dir, digest(checkpoint.digest(cache_dir), code, activations), pack)
+    code = [*PACKING_SOURCES, Path(__file__).parent]
+    name = digest(checkpoint.digest(cache_dir), source_digest(*code), activations)
+    packed = open_weights(cache_dir, name, Origin(checkpoint.files, code), pack)
     step_tokens = plan.step_tokens or load.step_tokens
     rows = max(step_tokens, recipe.context)
     network = BertNetwork(bert, packed.arrays, machine, recipe.context, rows)

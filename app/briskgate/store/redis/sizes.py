@@ -61,7 +61,7 @@ return tonumber(redis.call('HGET', sizes, '#total')) or 0
 """
 
 
-class RedisUsage:
+class RedisSizes:
     """An account is in another slot than its documents, so it is written after them, and can miss
     a write. The document's next write corrects that, and so does the recount at each start."""
 

@@ -1,0 +1,96 @@
+"""Copies history and usage from a store to a file, and from a file to a store of either kind."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import aclosing, closing
+from typing import IO, Literal, NamedTuple
+
+from briskgate import __version__
+from briskgate.errors import StartupError
+from briskgate.progress import progress
+from briskgate.store.backup_file import VERSION, BackupWriter, Header, History, Usage, read_backup
+from briskgate.store.contracts import Account, Archive, Counts, Document
+
+BATCH_RECORDS = 500
+BATCH_BYTES = 4 * 2**20
+IfPresent = Literal["refuse", "overwrite", "keep"]
+
+
+class Batch(NamedTuple):
+    documents: list[Document]
+    counts: Counts
+
+
+async def back_up(archive: Archive, file: IO[bytes]) -> Counter[str]:
+    """Returns how many histories and rows of usage it wrote."""
+    tally: Counter[str] = Counter()
+    header = Header(VERSION, __version__, int(time.time()))
+    with (
+        closing(BackupWriter(file, header)) as writer,
+        progress("Backing up", None, " records") as bar,
+    ):
+        for account, counts in (await archive.ledger.read()).items():
+            writer.add(Usage(*account, dict(counts)))
+            tally["usage"] += 1
+        async with aclosing(archive.export()) as documents:
+            async for document in documents:
+                writer.add(History(*document))
+                tally["histories"] += 1
+                bar.update()
+        writer.finish()
+    return tally
+
+
+async def restore(archive: Archive, file: IO[bytes], if_present: IfPresent) -> Counter[str]:
+    """The file is read twice, so that nothing changes unless all of it can be restored."""
+    accounts = (await archive.ledger.read()).keys()
+    histories = 0
+    rows = 0
+    for documents, counts in _batches(file, "Checking", Counter()):
+        histories += len(await archive.existing([each.key for each in documents]))
+        rows += len(counts.keys() & accounts)
+    if (histories or rows) and if_present == "refuse":
+        raise StartupError(
+            f"The store already has {histories:,} of this backup's histories and {rows:,} of its "
+            "rows of usage. Nothing has changed. Add --overwrite to replace those, or "
+            "--keep-existing."
+        )
+
+    tally: Counter[str] = Counter()
+    for documents, counts in _batches(file, "Restoring", tally):
+        if if_present == "keep":
+            present = set(await archive.existing([each.key for each in documents]))
+            tally["kept"] += len(present) + len(counts.keys() & accounts)
+            documents = [each for each in documents if each.key not in present]
+            counts = {account: each for account, each in counts.items() if account not in accounts}
+        await archive.replace(documents)
+        await archive.ledger.replace(counts)
+        tally.update(histories=len(documents), usage=len(counts))
+    return tally
+
+
+def _batches(file: IO[bytes], description: str, tally: Counter[str]) -> Iterator[Batch]:
+    """Histories that have expired are counted in `tally`, and left out."""
+    total = file.seek(0, 2)
+    file.seek(0)
+    batch = Batch([], {})
+    size = 0
+    with progress(description, total, "B") as bar:
+        for record in read_backup(file):
+            if isinstance(record, Usage):
+                batch.counts[Account(record.day, record.tenant, record.model)] = Counter(
+                    record.counts
+                )
+            elif record.expires and record.expires <= time.time():
+                tally["expired"] += 1
+            else:
+                batch.documents.append(Document(record.key, record.expires, record.fields))
+                size += sum(map(len, record.fields.values()))
+            if size > BATCH_BYTES or len(batch.documents) + len(batch.counts) == BATCH_RECORDS:
+                yield batch
+                batch = Batch([], {})
+                size = 0
+                bar.update(file.tell() - bar.n)
+        yield batch
+        bar.update(total - bar.n)
