@@ -267,7 +267,7 @@ def tenants() -> Row:
     shown = {
         "Requests by tenant": (
             "reqps",
-            "Those that a model or a cache took.",
+            "Taken by a model or a cache.",
             by_tenant("requests"),
         ),
         "Tokens/s by tenant": ("short", "Of prompts and replies, cache hits included.", tokens),
@@ -319,7 +319,7 @@ def errors() -> Row:
         graph(
             "Store errors",
             "ops",
-            "history fails a request, and usage waits in memory. The others only cost a cache miss.",
+            "history fails a request, and usage waits in memory. The others cost a cache miss.",
             {"{{operation}}": store_errors},
         ),
         graph(

@@ -249,6 +249,7 @@ class Token(msgspec.Struct, frozen=True, array_like=True):
     is_closing: bool  # it completes the grammar
     is_predicted: bool = False  # the request's prediction had it in this place
     is_hurried: bool = False  # the deadline has closed its sequence's thought
+    is_drafted: bool = False  # a right guess let it come in the same step as the last
     pooled: bytes = b""  # float32 [texts, dimensions]
 
 

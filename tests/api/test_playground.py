@@ -7,6 +7,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from benchmarks.programs import nginx
+from tests.api.test_thinking import TEMPLATE
 from tests.support.fake_upstream import FakeUpstream, after
 from tests.support.programs import require_program
 from tests.support.scripted import write_model
@@ -86,6 +87,89 @@ def test_text_is_never_html(visit, scripted_server):
     assert page.locator("#log img, #log b").count() == 0
 
 
+def test_markdown_with_code_to_copy_and_nothing_that_loads_or_runs(visit, scripted_server):
+    page = visit(scripted_server)
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    lines = [
+        "# Title",
+        "1. **One** of snake_case_names, 2 * 3 * 4",
+        "   - *inner* `<b>`",
+        "2. Two",
+        "",
+    ]
+    lines += ["```python", "if a < b:", "    **x**", "```", "| h |", "|---|", "| c |", ""]
+    lines += ["![a](http://127.0.0.1:1/a.png) [b](javascript:alert(1)) <script>alert(1)</script>"]
+    ask(page, "\n".join(lines))
+    reply = page.locator("article .text")
+    for selector, texts in {
+        "h2": ["Title"],
+        "ol > li > p": ["One of snake_case_names, 2 * 3 * 4", "Two"],
+        "strong, ol ul em, li code": ["One", "inner", "<b>"],
+        "th, td": ["h", "c"],
+        "a, img, script, b": ["a"],
+    }.items():
+        assert reply.locator(selector).all_text_contents() == texts
+    page.get_by_role("button", name="Copy").click()
+    expect(page.get_by_role("button", name="Copied")).to_be_visible()
+    assert page.evaluate("navigator.clipboard.readText()") == "if a < b:\n    **x**"
+
+
+def test_a_message_outlives_its_server_and_the_chat_a_reload(visit, replica):
+    server = replica()
+    page = visit(server)
+    page.get_by_label("System prompt").fill("S")
+    ask(page, "One")
+    server.close()
+    send(page, "<recite>")
+    expect(page.locator(".failure").last).to_contain_text("server cannot be reached")
+    expect(page.get_by_role("alert")).to_contain_text("keeps trying")
+    replica("--port", server.port)
+    expect(page.get_by_role("alert")).to_be_empty()
+    page.reload()
+    page.get_by_role("button", name="Retry").click()
+    expect(page.locator("article .text")).to_have_text(["One", "S|One|One|"])
+
+
+def test_a_double_click_sends_once_the_view_follows_and_esc_stops(visit, serve_scripted):
+    server = serve_scripted(step_seconds=0.01)
+    page = visit(server, width=360)
+    log = page.locator("#log")
+    to_end = "log => log.scrollHeight - log.scrollTop - log.clientHeight"
+    page.get_by_role("button", name="Settings").click()
+    page.get_by_label("When it repeats").uncheck()
+    page.get_by_role("button", name="Settings").click()
+    page.get_by_label("Message").fill("\n\n".join(map(str, range(110))))
+    page.get_by_role("button", name="Send").dblclick()
+    reply = page.locator("article .text")
+    expect(reply).to_contain_text("1920")
+    assert log.evaluate(to_end) < 2
+    log.evaluate("log => { log.scrollTop -= 30 }")
+    top = log.evaluate("log => log.scrollTop")
+    expect(reply).to_contain_text("3940")
+    assert log.evaluate("log => log.scrollTop") == top
+
+    page.keyboard.press("Tab")
+    page.keyboard.press("Escape")
+    expect(page.locator("article dl")).to_contain_text("by you")
+    expect(page.get_by_label("Message")).to_be_focused()
+    assert page.locator(".user").count() == 1
+
+
+def test_thoughts_drafts_and_a_semantic_hit_are_shown(visit, serve, tmp_path):
+    model = write_model(tmp_path, runner="cpu", thinks=True, chat_template=TEMPLATE)
+    page = visit(serve("--model", model, "--cache-matching", "semantic", scripted=True))
+    said, figures = ask(page, "<t>Hm</t>The quick brown fox jumps over the lazy dog")
+    assert (said, figures["model"]) == ("The quick brown fox jumps over the lazy dog", str(model))
+    assert re.fullmatch(r"[1-9]\d* of \d+ tokens", figures["from drafts"])
+    expect(page.locator(".thought")).to_be_hidden()
+    page.locator("summary").click()
+    expect(page.locator(".thought")).to_have_text("Hm")
+    for question in ("How do I reset my password?", "how can i reset my password"):
+        page.get_by_role("button", name="New chat").click()
+        said, figures = ask(page, question)
+    assert (figures["cache"], float(figures["similarity"]) > 0.9) == ("semantic HIT", True)
+
+
 def test_early_stop_controls_and_a_refusal_that_gives_the_message_back(visit, scripted_server):
     page = visit(scripted_server)
     page.get_by_label("Regex").fill("(<i>")
@@ -121,10 +205,15 @@ def test_a_key_and_a_choice_of_model_on_a_phone(visit, replica, tmp_path):
     page = visit(server, width=360)
     expect(page.get_by_role("alert")).to_contain_text("API key")
     page.get_by_label("API key").fill("sk-1")
-    page.keyboard.press("Tab")
+    assert ask(page, "At once")[0] == "At once"
+    expect(page.get_by_role("status")).to_have_text("Key accepted")
     page.get_by_role("combobox", name="Model").select_option(str(tmp_path))
+    page.get_by_label("API key").fill("wrong")
+    expect(page.get_by_role("status")).to_have_text("Key not accepted")
+    page.get_by_label("API key").fill("sk-1")
     page.get_by_role("button", name="Settings").click()
-    assert ask(page, "w" * 200)[0].startswith("www")
+    said, figures = ask(page, "w" * 200)
+    assert (said[:3], figures["model"]) == ("www", str(tmp_path))
     assert server.metric("requests_total", model=str(tmp_path)) == 1
     assert page.evaluate("document.documentElement.scrollWidth") == 360
     assert page.locator("#log").evaluate("log => log.scrollWidth") == 360

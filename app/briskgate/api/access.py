@@ -8,6 +8,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from briskgate.api.errors import error_response
 from briskgate.api.playground.routes import FILES as PLAYGROUND_FILES
+from briskgate.api.state import route_path
 from briskgate.api.web_pages import PageGuard
 from briskgate.errors import ForbiddenError, UnknownKeyError
 from briskgate.settings import Settings
@@ -33,12 +34,6 @@ class Caller(NamedTuple):
         return self.viewer or named
 
 
-def route_path(scope: Scope) -> str:
-    """The path less any prefix under which another program has mounted the application."""
-    path: str = scope["path"]
-    return path.removeprefix(scope.get("root_path", ""))
-
-
 def caller_of(request: Request) -> Caller:
     caller: Caller = request.scope["caller"]
     return caller
@@ -62,13 +57,14 @@ class Keys:
     def identify(self, headers: list[tuple[bytes, bytes]]) -> Caller:
         if not self._callers:
             return Caller(DEFAULT_TENANT, is_admin=True)
-        scheme, _, key = dict(headers).get(b"authorization", b"").partition(b" ")
-        if scheme.lower() != b"bearer":
-            problem = "Send an API key, in the header `Authorization: Bearer KEY`."
-        elif caller := self._callers.get(_hash(key.strip())):
-            return caller
-        else:
-            problem = "The API key is not valid."
+        given = dict(headers)
+        scheme, _, token = given.get(b"authorization", b"").partition(b" ")
+        keys = [token if scheme.lower() == b"bearer" else b"", given.get(b"x-api-key", b"")]
+        for key in keys:
+            if caller := self._callers.get(_hash(key.strip())):
+                return caller
+        problem = "Send an API key, in the header `Authorization: Bearer KEY` or `x-api-key`."
+        problem = "The API key is not valid." if any(keys) else problem
         raise UnknownKeyError(problem, code="invalid_api_key")
 
 
@@ -90,7 +86,7 @@ class Access:
                 scope["caller"] = caller
                 current_trace().facts["tenant"] = caller.tenant
         except (ForbiddenError, UnknownKeyError) as error:
-            app = error_response(error)
+            app = error_response(error, scope)
         return await app(scope, receive, send)
 
 

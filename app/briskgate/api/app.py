@@ -11,6 +11,7 @@ from starlette.types import ASGIApp
 
 from briskgate import __version__
 from briskgate.api.access import Access, Keys
+from briskgate.api.anthropic import routes as messages
 from briskgate.api.errors import handle_error
 from briskgate.api.observer import Observer, open_spans
 from briskgate.api.openai.routes import conversations, generation, models, responses, retrieval
@@ -40,6 +41,7 @@ def create_app(gateway: Gateway, settings: Settings) -> FastAPI:
     app.state.spans = open_spans(settings.otlp_endpoint) if settings.otlp_endpoint else None
     app.state.logs_text = settings.log_text
     app.state.gateway = gateway
+    app.state.error_forms = messages.ERROR_FORMS
     app.state.keys = Keys(settings)
     app.state.reloader = None  # only a Server has one
     app.state.max_body_bytes = int(settings.max_body_mb * MEGABYTE)
@@ -50,6 +52,7 @@ def create_app(gateway: Gateway, settings: Settings) -> FastAPI:
         responses,
         conversations,
         retrieval,
+        messages,
         models,
         status,
         cache,
@@ -79,6 +82,7 @@ def create_app(gateway: Gateway, settings: Settings) -> FastAPI:
                 *responses.BODIES,
                 *conversations.BODIES,
                 *retrieval.BODIES,
+                *messages.BODIES,
             )
         ],
         ref_template="#/components/schemas/{model}",

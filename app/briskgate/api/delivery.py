@@ -65,7 +65,7 @@ class Delivery(Response):
         except RequestError as error:
             if stream and stream.has_begun:
                 return await stream.fail(error)
-            response = error_response(error)
+            response = error_response(error, scope)
         return await response(scope, receive, send)
 
 
@@ -111,7 +111,7 @@ class _EventStream:
 
     async def fail(self, error: Exception, unsent: bytes = b"") -> None:
         """With an event, since clients take a stream that merely ends for a success."""
-        events = self._wire.events(self._wire.failure_chunks(report(error)[1]))
+        events = self._wire.events(self._wire.failure_chunks(*report(error)))
         await self._send({"type": "http.response.body", "body": unsent + events})
 
     async def _begin(self, reply: Reply) -> None:

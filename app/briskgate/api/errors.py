@@ -1,4 +1,4 @@
-"""Errors in OpenAI's form."""
+"""Errors, in OpenAI's form unless a dialect has its own for the path."""
 
 import math
 from typing import Any
@@ -6,11 +6,13 @@ from typing import Any
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
 from briskgate import errors
 from briskgate.api.body import invalid_field
 from briskgate.api.json_response import json_response
 from briskgate.api.rate_headers import rate_headers
+from briskgate.api.state import route_path
 from briskgate.gateway.limits import RateLimitedError
 from briskgate.telemetry.trace import Fault, current_trace
 
@@ -50,8 +52,11 @@ def report(error: Exception) -> tuple[int, dict[str, Any]]:
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-def error_response(error: Exception) -> Response:
+def error_response(error: Exception, scope: Scope) -> Response:
     status, body = report(error)
+    for prefix, reword in scope["app"].state.error_forms.items():
+        if route_path(scope).startswith(prefix):
+            body = reword(status, body)
     headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
     if isinstance(error, errors.RequestError):
         if error.forbid_retry:
@@ -70,4 +75,4 @@ async def handle_error(request: Request, error: Exception) -> Response:
         error.detail = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
     elif isinstance(error, RequestValidationError):  # of the query
         error = invalid_field(error.errors()[0]["loc"][1:], error.errors()[0]["msg"])
-    return error_response(error)
+    return error_response(error, request.scope)

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from briskgate.api.access import OPEN_PATHS, route_path
+from briskgate.api.access import OPEN_PATHS
+from briskgate.api.state import route_path
 from briskgate.errors import StartupError
 from briskgate.telemetry.metrics import Metrics
 from briskgate.telemetry.request_log import log_request

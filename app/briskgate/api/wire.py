@@ -31,11 +31,15 @@ class WireFormat(ABC):
     def closing_chunks(self) -> list[Json]: ...
 
     @abstractmethod
-    def failure_chunks(self, error: Json) -> list[Json]:
-        """`error` is the body that an error reply would have had."""
+    def failure_chunks(self, status: int, error: Json) -> list[Json]:
+        """These are what an error reply would have had, in OpenAI's form."""
 
     def events(self, chunks: list[Json]) -> bytes:
         return b"".join(b"data: %b\n\n" % event_data(chunk) for chunk in chunks)
+
+
+def named_event(chunk: Json) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (chunk["type"].encode(), event_data(chunk))
 
 
 def event_data(chunk: Json) -> bytes:

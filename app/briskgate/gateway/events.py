@@ -62,6 +62,7 @@ class Delta(msgspec.Struct, frozen=True, array_like=True):
     calls: list[CallPiece] = []  # they follow all of the text
     reasoning: str = ""
     extras: Extras | None = None
+    stop_sequence: str | None = None  # the one that ended it, if that is known
 
     @property
     def is_cut_short(self) -> bool:
@@ -76,6 +77,7 @@ class Usage(msgspec.Struct):
     rejected_prediction_tokens: int = 0
     reasoning_tokens: int = 0  # of the completion's
     extra: Json = {}  # an upstream's other counts
+    drafted_tokens: int = 0  # of the completion's, those that took no step of their own
 
 
 class Completion(msgspec.Struct, frozen=True):
@@ -100,6 +102,7 @@ def merge(deltas: list[Delta]) -> list[Delta]:
             CallPiece.joined(piece for part in parts for piece in part.calls),
             "".join(part.reasoning for part in parts),
             join_extras([part.extras for part in parts if part.extras]),
+            parts[-1].stop_sequence,
         )
         for index, parts in sorted(by_index.items())
     ]

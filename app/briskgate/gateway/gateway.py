@@ -136,6 +136,13 @@ class Gateway:
                 done = await backend.prefill(turn.request, keys.scope(call.tenant, backend))
         return done._replace(dropped_turns=turn.skipped_turns + done.dropped_turns)
 
+    async def count_tokens(self, call: Call) -> int | None:
+        """None if only an upstream could say."""
+        with self._hold(call) as (backend, _):
+            request = backend.with_system_prompt(backend.with_defaults(call.request))
+            async with backend.use():
+                return await backend.count_tokens(request)
+
     async def purge(self, tenant: str | None, model: str | None) -> tuple[int, int]:
         """Returns how many replies and KV blocks went. None is any tenant, or any model."""
         pattern = keys.pattern(tenant, model)

@@ -110,6 +110,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     n: int = 1  # choices per prompt
     max_tokens: int | None = None  # 0 is for a prompt's own logprobs
     reasoning_effort: Effort | None = None
+    reasoning_budget: int | None = None  # asks for a thought of up to so many tokens
     seed: int | None = None
     echo: bool = False
     truncate: bool = False  # a chat over its budget loses old turns, and is not refused

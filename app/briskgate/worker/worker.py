@@ -6,6 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
+from msgspec.structs import replace
 
 from briskgate.engine.batch import Batch
 from briskgate.engine.blocks import BlockPool
@@ -256,7 +257,7 @@ class Worker:
         row: int | None = 0
         depth = 0
         while row is not None and (token := self._advance(active, outputs[row])):
-            yield token
+            yield replace(token, is_drafted=True) if depth else token
             row = None if token.last else self._scheduler.accept(active.sequence, depth)
             self._computed_tokens += row is not None
             depth += 1

@@ -5,14 +5,9 @@ import time
 from fastapi import Request
 
 from briskgate.api.access import caller_of
+from briskgate.api.common_fields import cache_policy
 from briskgate.api.openai.fields import GenerationBody, Translated
 from briskgate.gateway.call import Call
-from briskgate.gateway.request import CachePolicy
-
-
-def cache_policy(http: Request) -> CachePolicy:
-    directives = ",".join(http.headers.getlist("cache-control")).lower().replace(" ", "").split(",")
-    return CachePolicy(read="no-cache" not in directives, write="no-store" not in directives)
 
 
 def make_call(http: Request, body: GenerationBody, translated: Translated) -> Call:

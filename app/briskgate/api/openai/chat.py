@@ -6,10 +6,10 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec.structs import replace
 from pydantic import Field, PlainValidator
 
+from briskgate.api.common_fields import MAX_MESSAGES
 from briskgate.api.openai.chat_fields import ChatFields
 from briskgate.api.openai.choices import ChoicesFormat
 from briskgate.api.openai.fields import (
-    MAX_MESSAGES,
     MAX_TOP_LOGPROBS,
     Translated,
 )

@@ -4,6 +4,7 @@ import secrets
 from abc import abstractmethod
 from typing import ClassVar
 
+from briskgate.api.openai.fields import StreamOptions
 from briskgate.api.wire import Json, WireFormat
 from briskgate.chat.writing import lay_over
 from briskgate.gateway.events import Delta
@@ -18,11 +19,11 @@ class ChoicesFormat(WireFormat):
     chunk_object: ClassVar[str]
     terminator = b"data: [DONE]\n\n"
 
-    def __init__(self, reply: Reply, request: Request, *, with_usage: bool) -> None:
+    def __init__(self, reply: Reply, request: Request, *, options: StreamOptions) -> None:
         super().__init__(reply)
         self._with_logprobs = request.sampling.logprobs is not None
         self._with_prediction = request.prediction is not None
-        self._with_usage = with_usage
+        self._options = options
         id_ = f"{self.id_prefix}-{secrets.token_hex(12)}"
         self._head = {"id": id_, "created": reply.created_at, "model": reply.model}
 
@@ -43,9 +44,12 @@ class ChoicesFormat(WireFormat):
         return chunks
 
     def closing_chunks(self) -> list[Json]:
-        return [self._chunk([]) | {"usage": self._usage()}] if self._with_usage else []
+        last: Json = {"usage": self._usage()} if self._options.include_usage else {}
+        if self._options.include_drafts:
+            last["drafted_tokens"] = self.reply.usage.drafted_tokens
+        return [self._chunk([]) | last] if last else []
 
-    def failure_chunks(self, error: Json) -> list[Json]:
+    def failure_chunks(self, status: int, error: Json) -> list[Json]:
         return [error]
 
     def _chunk(self, choices: list[Json]) -> Json:

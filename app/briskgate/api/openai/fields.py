@@ -15,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from briskgate.api.common_fields import Stops, require_fitting_rules
 from briskgate.api.openai.formats import ResponseFormatOption, TextFormatOption
 from briskgate.api.openai.guided import GuidedFields
 from briskgate.api.users import users_among
@@ -23,7 +24,6 @@ from briskgate.chat.reading import require_text
 from briskgate.errors import InvalidRequestError
 from briskgate.gateway.history.continuation import Continuation
 from briskgate.gateway.request import (
-    PROSE_RULES,
     Output,
     Prompt,
     Request,
@@ -37,7 +37,6 @@ from briskgate.validation import Schema, refuse_unsupported
 
 MAX_CHOICES = 128
 MAX_LOGIT_BIASES = 4096
-MAX_MESSAGES = 8192
 MAX_METADATA = 16
 MAX_TOP_LOGPROBS = 20
 # These are not for an upstream, or go to it in a form that the gateway decides.
@@ -66,14 +65,6 @@ TokenId = Annotated[str, AfterValidator(_token_id)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 UNLIMITED = -1
 TokenCount = Annotated[int, Field(ge=UNLIMITED, lt=2**63)]
-Stops = Annotated[
-    list[Annotated[str, Field(max_length=256)]],
-    Field(max_length=32, fail_fast=True),
-    BeforeValidator(
-        lambda value: [value] if isinstance(value, str) else value,
-        json_schema_input_type=str | list[str],
-    ),
-]
 Truncation = Literal["auto", "disabled"]
 ConversationId = Annotated[
     str,
@@ -102,6 +93,7 @@ class StreamOptions(Schema):
     model_config = ConfigDict(frozen=True)  # so that the default is not copied for each request
 
     include_usage: bool = False
+    include_drafts: bool = False  # apart from usage, since it differs between equal replies
 
 
 class GenerationBody(GuidedFields, SamplingFields):
@@ -162,12 +154,7 @@ class GenerationBody(GuidedFields, SamplingFields):
         output = self._tool_output()
         format_ = self._format()
         output = self._with_guidance(format_.to_output(output) if format_ else output)
-        rules = self.early_stop.rules if self.early_stop and output.is_constrained else {}
-        for rule in (name for name in PROSE_RULES if rules.get(name)):
-            raise InvalidRequestError(
-                f"early_stop.{rule} is for text, and would break a format or a required call.",
-                param=f"early_stop.{rule}",
-            )
+        require_fitting_rules(self.early_stop, output)
         return output
 
     def _request(

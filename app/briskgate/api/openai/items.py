@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, PlainValidator
 
+from briskgate.api.common_fields import MAX_MESSAGES
 from briskgate.api.openai.call_items import (
     CALL_TYPES,
     RESULT_TYPES,
@@ -13,7 +14,6 @@ from briskgate.api.openai.call_items import (
     result_json,
 )
 from briskgate.api.openai.content import InputContent, content_json
-from briskgate.api.openai.fields import MAX_MESSAGES
 from briskgate.api.wire import Json
 from briskgate.chat.reading import text_parts
 from briskgate.gateway.history.listing import Cursor, Page

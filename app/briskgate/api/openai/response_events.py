@@ -5,7 +5,7 @@ import itertools
 from briskgate.api.openai.content import output_text
 from briskgate.api.openai.items import item_json, reasoning_text
 from briskgate.api.openai.logprobs import spell_logprobs
-from briskgate.api.wire import Json, WireFormat, event_data
+from briskgate.api.wire import Json, WireFormat, named_event
 from briskgate.gateway.events import Delta
 from briskgate.gateway.history.continuation import Answer
 from briskgate.gateway.reply import Reply
@@ -118,7 +118,7 @@ class ResponseFormat(WireFormat):
         ending = {"type": f"response.{response['status']}", "response": response}
         return [*events, *self._end_item(response["output"]), ending]
 
-    def failure_chunks(self, error: Json) -> list[Json]:
+    def failure_chunks(self, status: int, error: Json) -> list[Json]:
         """The SDK raises only on an event that has an `error` key, and reads no further."""
         cause = error["error"]
         failure = {"code": "server_error", "message": cause["message"]}
@@ -129,11 +129,8 @@ class ResponseFormat(WireFormat):
         ]
 
     def events(self, chunks: list[Json]) -> bytes:
-        events = []
-        for chunk in chunks:
-            data = event_data(chunk | {"sequence_number": next(self._sequence)})
-            events.append(b"event: %b\ndata: %b\n\n" % (chunk["type"].encode(), data))
-        return b"".join(events)
+        numbered = (chunk | {"sequence_number": next(self._sequence)} for chunk in chunks)
+        return b"".join(map(named_event, numbered))
 
     @property
     def _index(self) -> int:

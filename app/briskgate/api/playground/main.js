@@ -1,64 +1,29 @@
-// The page. Text from the model or the server only ever goes into text nodes.
+// The chat: sending, stopping and retrying, and keeping it for the life of the tab.
 
 import { call, chunks } from "./client.js";
+import * as settings from "./settings.js";
+import * as transcript from "./transcript.js";
 
 const PREFILL_PAUSE_MS = 150;
-const [settings, composer, log, notice, send, stop, reset, toggle] = [
-  "settings", "composer", "log", "notice", "send", "stop", "reset", "toggle",
-].map((id) => document.getElementById(id));
-const fields = settings.elements;
+const STORAGE_KEY = "briskgate-playground-1";
+const NEEDS_EDITING = [400, 413];
+const [composer, notice, send, stop, reset] = ["composer", "notice", "send", "stop", "reset"].map((id) =>
+  document.getElementById(id),
+);
 const draft = composer.elements.draft;
 
-let history = [];
+let turns = [];
 let replying = null; // the AbortController of the reply under way
 let prefilling = null;
 let prefillTimer;
 
-function add(parent, tag, className = "", text = "") {
-  return parent.appendChild(Object.assign(document.createElement(tag), { className, textContent: text }));
-}
-
-function showSettings(isOpen) {
-  toggle.ariaExpanded = settings.classList.toggle("open", isOpen);
-}
-
-function showError(error) {
-  notice.textContent = error.status === 401 ? "Enter a valid API key in the settings." : error.message;
-  if (error.status === 401) showSettings(true);
-}
-
-function keepingLatestInView(change) {
-  const wasAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 60;
-  change();
-  if (wasAtEnd) log.scrollTop = log.scrollHeight;
-}
-
-function requestFor(content) {
-  const number = (field) => (field.value === "" ? null : field.valueAsNumber);
-  const system = fields.system.value ? [{ role: "system", content: fields.system.value }] : [];
-  return {
-    model: fields.model.value,
-    messages: [...system, ...history, { role: "user", content }],
-    temperature: number(fields.temperature),
-    max_tokens: number(fields.limit),
-    early_stop: {
-      sentences: number(fields.sentences),
-      deadline_ms: number(fields.deadline),
-      regex: fields.regex.value || null,
-      repetition: fields.repetition.checked,
-    },
-  };
-}
-
-async function loadModels() {
-  try {
-    const { data } = await (await call("models", fields.key.value.trim())).json();
-    const chatting = data.filter(({ task }) => (task ?? "generate") === "generate");
-    fields.model.replaceChildren(...chatting.map(({ id }) => new Option(id)));
-    notice.textContent = "";
-  } catch (error) {
-    showError(error);
-  }
+function requestFor(question) {
+  const answered = turns.filter((turn) => turn.isDone && !turn.error);
+  const history = answered.flatMap(({ question, answer }) => [
+    { role: "user", content: question },
+    { role: "assistant", content: answer },
+  ]);
+  return settings.request([...history, { role: "user", content: question }]);
 }
 
 function cancelPrefill() {
@@ -68,93 +33,125 @@ function cancelPrefill() {
 
 function schedulePrefill() {
   clearTimeout(prefillTimer);
-  if (!fields.prefill.checked || !draft.value.trim() || replying) return;
+  if (!settings.wantsPrefill() || !draft.value.trim() || replying) return;
   prefillTimer = setTimeout(() => {
     cancelPrefill();
     prefilling = new AbortController();
     const options = { body: requestFor(draft.value.trim()), signal: prefilling.signal };
-    call("prefill", fields.key.value.trim(), options).catch(() => {}); // sending will say what is wrong
+    call("prefill", settings.key(), options).catch(() => {}); // sending will say what is wrong
   }, PREFILL_PAUSE_MS);
 }
 
-// Streams into `text`, and fills in `figures` as they become known.
-async function receive(body, signal, text, figures) {
+async function receive(turn, signal) {
+  await Promise.race([settings.modelsKnown(), new Promise((resolve) => (signal.onabort = resolve))]);
   const sent = performance.now();
-  body = { ...body, stream: true, stream_options: { include_usage: true } };
-  const response = await call("chat/completions", fields.key.value.trim(), { body, signal });
-  figures.cache = response.headers.get("X-Cache");
-  figures["dropped turns"] = Number(response.headers.get("X-Dropped-Turns")) || undefined;
+  const streamed = { stream: true, stream_options: { include_usage: true, include_drafts: true } };
+  const body = { ...requestFor(turn.question), ...streamed };
+  const response = await call("chat/completions", settings.key(), { body, signal });
+  const { figures } = turn;
+  const isHit = response.headers.get("X-Cache") === "HIT";
+  figures.similarity = response.headers.get("X-Cache-Similarity");
+  figures.cache = figures.similarity ? "semantic HIT" : response.headers.get("X-Cache");
+  figures["dropped turns"] = Number(response.headers.get("X-Dropped-Turns"));
   let first;
-  for await (const { choices: [choice], usage } of chunks(response)) {
-    if (choice?.delta.content) {
+  for await (const { model, choices: [choice], usage, drafted_tokens: drafted } of chunks(response)) {
+    const { content, refusal, reasoning_content: thought } = choice?.delta ?? {};
+    figures.model = model;
+    figures.stop = choice?.stop_reason ?? figures.stop;
+    if (content || refusal || thought) {
       first ??= performance.now();
       figures["first token"] = `${Math.round(first - sent)} ms`;
-      keepingLatestInView(() => text.appendData(choice.delta.content));
+      turn.thought += thought ?? "";
+      turn.answer += content || refusal || "";
+      transcript.update(turn);
     }
-    figures.stop = choice?.stop_reason ?? figures.stop;
     if (usage) {
       const rate = ((usage.completion_tokens - 1) / (performance.now() - first)) * 1000;
-      figures["tokens/s"] = figures.cache !== "HIT" && rate > 0 ? Math.round(rate) : "–";
+      figures["tokens/s"] = !isHit && rate > 0 ? Math.round(rate) : "–";
+      figures["from drafts"] = !isHit && drafted && `${drafted} of ${usage.completion_tokens} tokens`;
       figures.reused = `${usage.prompt_tokens_details.cached_tokens} of ${usage.prompt_tokens}`;
     }
   }
 }
 
-function showFigures(reply, figures) {
-  const list = add(reply, "dl");
-  for (const name of ["first token", "tokens/s", "reused", "cache", "stop", "dropped turns"]) {
-    if (figures[name] === undefined) continue;
-    const pair = add(list, "div");
-    add(pair, "dt", "", name);
-    add(pair, "dd", "", figures[name]);
-  }
-}
-
+// Focus stays with a reader who has gone on to another control.
 function setReplying(controller) {
+  const isFocusFree = [document.body, send, stop].includes(document.activeElement);
   replying = controller;
-  send.hidden = Boolean(controller);
+  send.ariaDisabled = Boolean(controller);
   stop.hidden = !controller;
+  if (isFocusFree) draft.focus();
 }
 
-async function ask(content) {
-  const [chat, body, figures] = [history, requestFor(content), {}];
-  const question = add(log, "p", "text user", content);
-  const reply = add(log, "article");
-  const text = add(reply, "p", "text").appendChild(new Text());
-  log.scrollTop = log.scrollHeight;
-  reply.ariaBusy = true;
+async function ask(question) {
+  const turn = { question, thought: "", answer: "", figures: {}, error: null, isDone: false };
+  let failure = null;
+  cancelPrefill();
+  notice.textContent = "";
+  turns.push(turn);
+  transcript.add(turn, retry);
   setReplying(new AbortController());
   try {
-    await receive(body, replying.signal, text, figures);
+    await receive(turn, replying.signal);
   } catch (error) {
-    figures.stop = error.name === "AbortError" ? "by you" : "error";
-    if (error.name !== "AbortError") showError(error);
+    if (error.name === "AbortError") turn.figures.stop = "by you";
+    else failure = error;
   }
+  turn.error = failure?.message ?? null;
+  turn.isDone = true;
+  transcript.update(turn);
   setReplying(null);
-  reply.ariaBusy = false;
-  if (figures.stop === "error" && !text.data) { // give the message back, to try again
-    question.remove();
-    reply.remove();
-    draft.value ||= content;
-    return;
+  if (NEEDS_EDITING.includes(failure?.status) && !draft.value) { // it would only be refused again
+    forget(turn);
+    draft.value = question;
+    notice.textContent = failure.message;
+  } else {
+    settings.refresh();
   }
-  chat.push({ role: "user", content }, { role: "assistant", content: text.data });
-  keepingLatestInView(() => showFigures(reply, figures));
+  save();
+}
+
+function forget(turn) {
+  turns = turns.filter((each) => each !== turn);
+  transcript.remove(turn);
+}
+
+function retry(turn) {
+  if (replying || !settings.isValid()) return;
+  forget(turn);
+  ask(turn.question);
+}
+
+function save() {
+  const cut = { isDone: true, error: "The page was left before the reply ended." };
+  const kept = turns.map((turn) => (turn.isDone ? turn : { ...turn, ...cut }));
+  try {
+    sessionStorage[STORAGE_KEY] = JSON.stringify({ turns: kept, draft: draft.value, fields: settings.values() });
+  } catch {
+    notice.textContent = "The browser will not store this chat, so a reload would lose it.";
+  }
+}
+
+function restore() {
+  try {
+    const saved = JSON.parse(sessionStorage[STORAGE_KEY]);
+    settings.restore(saved.fields);
+    draft.value = saved.draft;
+    turns = saved.turns;
+  } catch {
+    return; // there is none
+  }
+  for (const turn of turns) transcript.add(turn, retry);
 }
 
 composer.addEventListener("submit", (event) => {
   event.preventDefault();
-  const content = draft.value.trim();
-  if (!content || replying) return;
-  if (!settings.checkValidity()) {
-    showSettings(true);
-    settings.reportValidity();
-    return;
-  }
-  cancelPrefill();
-  draft.value = notice.textContent = "";
+  const question = draft.value.trim();
+  if (!settings.isValid()) return;
   draft.focus();
-  ask(content);
+  if (!question || replying) return;
+  draft.value = "";
+  ask(question);
 });
 draft.addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -163,14 +160,14 @@ draft.addEventListener("keydown", (event) => {
 });
 draft.addEventListener("input", schedulePrefill);
 stop.addEventListener("click", () => replying?.abort());
+addEventListener("keydown", (event) => event.key === "Escape" && !event.isComposing && replying?.abort());
 reset.addEventListener("click", () => {
   replying?.abort();
-  history = [];
-  log.replaceChildren();
+  turns.forEach(forget);
   notice.textContent = "";
   draft.focus();
+  save();
 });
-toggle.addEventListener("click", () => showSettings(!settings.classList.contains("open")));
-settings.addEventListener("submit", (event) => event.preventDefault());
-fields.key.addEventListener("change", loadModels);
-loadModels();
+addEventListener("pagehide", save);
+restore();
+settings.refresh();

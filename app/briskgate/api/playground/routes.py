@@ -4,11 +4,11 @@ from importlib import resources
 
 from fastapi import APIRouter, Response
 
+SCRIPTS = ("main", "client", "elements", "markdown", "settings", "transcript")
 FILES = {
     "/": ("index.html", "text/html"),
     "/playground/style.css": ("style.css", "text/css"),
-    "/playground/main.js": ("main.js", "text/javascript"),
-    "/playground/client.js": ("client.js", "text/javascript"),
+    **{f"/playground/{name}.js": (f"{name}.js", "text/javascript") for name in SCRIPTS},
     "/playground/icon.svg": ("icon.svg", "image/svg+xml"),
 }
 HEADERS = {

@@ -193,6 +193,10 @@ class Backend(ABC, Generic[Encoded]):
         It does not await, so no identical request can start between the cache's last look and this.
         """
 
+    async def count_tokens(self, request: Request) -> int | None:
+        """Of its chat's prompt, or None if the model has no tokenizer here."""
+        return None
+
     async def prefill(self, request: Request, scope: str) -> Prefill:
         """Computes a prompt ahead of its request, if the model can."""
         return Prefill(self.name)

@@ -43,6 +43,7 @@ class Choice:
         self._must_call = request.output.must_call or request.output.is_call_chosen
         self._unsent_echo = echo
         self._announced_end: StopReason | None = None
+        self._announced_sequence: str | None = None
         self._has_ended = False
 
     @property
@@ -106,9 +107,10 @@ class Choice:
         """They go out with its next delta."""
         self._unsent_extras.append(extras)
 
-    def announce_end(self, reason: StopReason) -> None:
+    def announce_end(self, reason: StopReason, sequence: str | None = None) -> None:
         """Notes why it ended, for `finish` to report. Until then the generation stays open."""
         self._announced_end = reason
+        self._announced_sequence = sequence
 
     def finish(self) -> None:
         """Ends it for the reason that was announced."""
@@ -164,4 +166,6 @@ class Choice:
         self._unsent_reasoning = ""
         extras = join_extras(self._unsent_extras)
         self._unsent_extras = []
-        self._generation.push(Delta(self._index, text, logprobs, reason, calls, reasoning, extras))
+        sequence = (self._checker.sequence or self._announced_sequence) if reason else None
+        delta = Delta(self._index, text, logprobs, reason, calls, reasoning, extras, sequence)
+        self._generation.push(delta)

@@ -33,6 +33,7 @@ TEXT_CODE = (  # beside the runner, all that decides a reply
     *(f"gateway/models/local/{name}.py" for name in ("decoding", "sequences", "triage")),
     *(f"runners/{name}.py" for name in ("constraint", "sampling", "thinking")),
 )
+UNLIMITED = 2**40
 END_TOKENS = 16  # of a prompt: enough to hold a thought's marker
 INLINE_TOKENS = 1000  # more are tokenized on a thread, so that other streams keep flowing
 
@@ -162,6 +163,11 @@ class Encoder:
         if is_large() or request.guess_prompt_tokens() > INLINE_TOKENS:
             return await on_thread(lambda: list(map(encode_one, request.prompts)))
         return list(map(encode_one, request.prompts))
+
+    def count(self, request: Request) -> int:
+        """The tokens of its chat, whether or not they fit the context."""
+        chat = self._with_variables(request.chat or Chat([]), request.reasoning_effort)
+        return len(self._encode_chat(chat, UNLIMITED) or ())
 
     async def encode_prediction(self, request: Request) -> list[int]:
         """As much of it as a reply could hold, or nothing if the workers do not guess."""

@@ -19,6 +19,11 @@ BUDGETS: dict[Effort, int] = {"none": 0, "minimal": 256, "low": 1024, "medium": 
 QUESTION = {"role": "user", "content": "Hello"}
 
 
+def effort_covering(budget: int) -> Effort:
+    levels: tuple[Effort, ...] = ("low", "medium", "high")
+    return next((level for level in levels if BUDGETS[level] >= budget), "max")
+
+
 class ThoughtSyntax(NamedTuple):
     """opening THOUGHT lead closing gap ANSWER"""
 

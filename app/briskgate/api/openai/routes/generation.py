@@ -52,6 +52,5 @@ async def _deliver(
     http: Request, body: ChatBody | CompletionBody, wire_format: type[ChoicesFormat]
 ) -> Response:
     call = make_call(http, body, await offload(body.translate))
-    with_usage = body.stream_options.include_usage
-    make_wire = partial(wire_format, request=call.request, with_usage=with_usage)
+    make_wire = partial(wire_format, request=call.request, options=body.stream_options)
     return Delivery(gateway_of(http), call, make_wire, stream=body.stream)

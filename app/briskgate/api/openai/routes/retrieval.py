@@ -8,10 +8,10 @@ from fastapi import APIRouter, Request, Response
 
 from briskgate.api.access import caller_of
 from briskgate.api.body import documented, read_body
+from briskgate.api.common_fields import cache_policy
 from briskgate.api.direct_route import DirectRoute
 from briskgate.api.disconnect import unless_abandoned
 from briskgate.api.json_response import json_response
-from briskgate.api.openai.calls import cache_policy
 from briskgate.api.openai.pooling import EmbeddingsBody, RerankBody
 from briskgate.api.rate_headers import rate_headers
 from briskgate.api.state import gateway_of

@@ -26,6 +26,7 @@ from briskgate.gateway.pooling import Embedding, EmbedRequest, Ranking, RerankRe
 from briskgate.gateway.prompt.encoder import EncodedPrompt
 from briskgate.gateway.prompt.structure.checker import SchemaChecker
 from briskgate.gateway.prompt.structure.grammar import Structure
+from briskgate.gateway.prompt.thoughts import effort_covering
 from briskgate.gateway.request import Request
 from briskgate.pool.dispatch import Dispatcher
 from briskgate.pool.pool import Pool
@@ -122,6 +123,13 @@ class LocalBackend(Backend[EncodedRequest]):
         }
         return Status(models=[model], workers=list(map(self._worker_status, self.workers)))
 
+    def with_defaults(self, request: Request) -> Request:
+        if budget := request.reasoning_budget:
+            effort = request.reasoning_effort or effort_covering(budget)
+            stop = replace(request.stop, reasoning_tokens=request.stop.reasoning_tokens or budget)
+            request = replace(request, reasoning_effort=effort, stop=stop)
+        return super().with_defaults(request)
+
     def deciding_part(self, request: Request) -> Request:
         """No worker reads how the client wrote it."""
 
@@ -207,6 +215,9 @@ class LocalBackend(Backend[EncodedRequest]):
         self._slot.hold()
         self._running.add(job.scope, generation, self._run(pipeline, sequences, dispatcher))
         return generation
+
+    async def count_tokens(self, request: Request) -> int:
+        return await offload(self._slot.encoder.count, request)
 
     async def prefill(self, request: Request, scope: str) -> Prefill:
         """The worker computes the prompt while it has nothing else to do."""

@@ -91,6 +91,7 @@ class TokenDecoder:
                 usage.cached_tokens += token.cached_tokens
                 generation.restored_tokens += token.restored_tokens
         generation.is_hurried |= token.is_hurried
+        usage.drafted_tokens += token.is_drafted
         if token.is_predicted and self._unmatched:
             self._unmatched -= 1
             usage.accepted_prediction_tokens += 1

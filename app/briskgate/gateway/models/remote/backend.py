@@ -25,6 +25,7 @@ from briskgate.gateway.offload import offload
 from briskgate.gateway.output.pipeline import Pipeline
 from briskgate.gateway.pooling import Embedding, EmbedRequest, Ranking, RerankRequest
 from briskgate.gateway.prompt.fitting import Fitter
+from briskgate.gateway.prompt.thoughts import BUDGETS, effort_covering
 from briskgate.gateway.request import CachePolicy, Request, guess_tokens
 from briskgate.hashing import digest, package_digest
 from briskgate.pool.shares import is_owed_a_share
@@ -114,6 +115,9 @@ class RemoteBackend(Backend[FittedRequest]):
                 "reasoning_effort.",
                 param="early_stop.reasoning_tokens",
             )
+        if (budget := request.reasoning_budget) and not request.reasoning_effort:
+            effort = effort_covering(min(budget, BUDGETS["high"]))  # not all take a higher one
+            request = replace(request, reasoning_effort=effort)
         if (defaults := self.entry.chat_template_kwargs) and (chat := request.chat):
             variables = json.dumps(defaults | json.loads(chat.variables or "{}"))
             request = replace(request, prompts=[replace(chat, variables=variables)])

@@ -44,6 +44,7 @@ class Piece(NamedTuple):
     logprobs: Logprobs | None
     reason: StopReason | None
     extras: Extras | None
+    stop_sequence: str | None = None
 
     @property
     def has_output(self) -> bool:
@@ -88,7 +89,11 @@ def _read_choice(given: object, of_chunk: Json) -> Piece:
     message = _take(dict, fields, "delta") or {}
     text = _take(str, fields, "text") or ""
     logprobs = _read_logprobs(fields.pop("logprobs", None))
+    matched = fields.get("stop_reason") or fields.get("matched_stop")  # as vLLM and SGLang say it
     reason = _read_reason(fields)
+    is_sequence = (
+        isinstance(matched, str) and matched != reason and reason in ("end_token", "stop_sequence")
+    )
 
     message.pop("role", None)
     reasoning = _take(str, message, "reasoning_content") or ""
@@ -105,7 +110,9 @@ def _read_choice(given: object, of_chunk: Json) -> Piece:
     extras = (
         Extras(of_chunk, of_choice, of_message) if of_chunk or of_choice or of_message else None
     )
-    return Piece(index, text, reasoning, calls, logprobs, reason, extras)
+    return Piece(
+        index, text, reasoning, calls, logprobs, reason, extras, matched if is_sequence else None
+    )
 
 
 def _read_reason(choice: Json) -> StopReason | None:

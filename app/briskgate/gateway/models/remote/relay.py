@@ -71,7 +71,7 @@ class Relay:
 
     def _advance(self, choice: Choice, piece: Piece) -> None:
         if piece.reason:
-            choice.announce_end(piece.reason)
+            choice.announce_end(piece.reason, piece.stop_sequence)
         if not piece.has_output:
             return
         text = piece.text

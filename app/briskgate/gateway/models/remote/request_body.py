@@ -11,7 +11,7 @@ from briskgate.settings.sampling import SamplingFields
 
 ANY_OBJECT = {"type": "object"}
 DEFAULTS = frozenset(SamplingFields.model_fields)
-OWN_FORMAT_FIELDS = ("response_format", "text.format")
+OWN_FORMAT_FIELDS = ("response_format", "text.format", "output_config.format")
 
 
 def request_body(request: Request) -> tuple[str, Json]:

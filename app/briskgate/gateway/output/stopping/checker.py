@@ -9,6 +9,7 @@ class Cut(NamedTuple):
     decided_at: int  # how much text it took to know
     end: int  # of the text that is kept
     reason: StopReason
+    sequence: str = ""  # the stop sequence, if that is the reason
 
 
 class Rule(Protocol):
@@ -25,6 +26,7 @@ class StopChecker:
     and nothing is passed on that a later cut would remove."""
 
     def __init__(self, rules: list[Rule]) -> None:
+        self.sequence: str | None = None  # the stop sequence that ended it
         self._rules = rules
         self._unsent = ""
         self._sent = 0
@@ -32,7 +34,9 @@ class StopChecker:
     def feed(self, piece: str, *, may_stop: bool = True) -> tuple[str, StopReason | None]:
         self._unsent += piece
         if cuts := [cut for rule in self._rules if (cut := rule.feed(piece, may_stop=may_stop))]:
-            return self.finish(min(cuts).end), min(cuts).reason
+            first = min(cuts)
+            self.sequence = first.sequence or None
+            return self.finish(first.end), first.reason
         held = max((rule.held for rule in self._rules), default=0)
         return self._take(len(self._unsent) - held), None
 

@@ -20,7 +20,7 @@ class StopSequences:
         for stop in self._stops if may_stop else ():
             start = text.find(stop, max(0, self.held - len(stop) + 1))  # it must end in the piece
             if start >= 0:
-                cuts.append(Cut(base + start + len(stop), base + start, "stop_sequence"))
+                cuts.append(Cut(base + start + len(stop), base + start, "stop_sequence", stop))
         self._tail = text[min(unfinished_start(text, stop) for stop in self._stops) :]
         self._length += len(piece)
         return min(cuts, default=None)

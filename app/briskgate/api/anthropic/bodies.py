@@ -1,0 +1,146 @@
+"""The bodies of /v1/messages, and their translation to the gateway's request."""
+
+from typing import Annotated, Literal
+
+from msgspec.structs import replace
+from pydantic import Field
+
+from briskgate.api.anthropic.blocks import BlockMessage, TextBlock, blocks_or_text
+from briskgate.api.common_fields import MAX_MESSAGES, Stops, require_fitting_rules
+from briskgate.chat.messages import Chat, Message, Text, Tool, to_json
+from briskgate.chat.reading import MAX_TOOLS, Function, JsonSchema, ToolName, schema_text
+from briskgate.errors import InvalidRequestError
+from briskgate.gateway.request import Effort, Output, Request, SamplingOptions, StopRules, Written
+from briskgate.settings.early_stop import EarlyStop
+from briskgate.validation import Schema
+
+
+class ToolDefinition(Schema):
+    type: str = Field(default="custom", pattern=r"^[\w.-]{1,64}$")  # any other is Anthropic's own
+    name: ToolName = "unnamed"
+    description: str = ""
+    input_schema: JsonSchema = Field(default={})
+    strict: bool = False
+
+    def to_tool(self) -> Tool:
+        if "name" not in self.model_fields_set:
+            raise InvalidRequestError("tools: each needs a name.", param="tools")
+        fields = self.model_dump(include={"name", "description", "strict"})
+        return Function(**fields, parameters=self.input_schema).to_tool()
+
+
+class ToolChoice(Schema):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+    def to_output(self, tools: list[Tool]) -> Output:
+        names = [tool.name for tool in tools]
+        if len(set(names)) < len(names):
+            raise InvalidRequestError("tools: two have the same name.", param="tools")
+        must_call = self.type in ("any", "tool")
+        chosen = [name for name in names if self.type != "tool" or name == self.name]
+        if must_call and not chosen:
+            wanted = self.name[:128] if self.type == "tool" else "a tool"
+            message = f"tool_choice: it requires {wanted}, which tools does not offer."
+            raise InvalidRequestError(message, param="tool_choice")
+        is_parallel = not (self.disable_parallel_tool_use or self.type == "tool")
+        return (
+            Output(callable=chosen, must_call=must_call, is_parallel=is_parallel)
+            if chosen
+            else Output()
+        )
+
+
+class Thinking(Schema):
+    type: str = "adaptive"  # all but "enabled" and "disabled" leave it to the model
+    budget_tokens: int | None = Field(default=None, ge=1, lt=2**31)
+
+
+class JsonFormat(Schema):
+    type: Literal["json_schema"]
+    schema_: JsonSchema = Field(alias="schema")
+
+
+class OutputConfig(Schema):
+    effort: Effort | None = None
+    format: JsonFormat | None = None
+
+
+class UserMetadata(Schema):
+    user_id: str | None = None
+
+
+class CountTokensBody(Schema):
+    model: str | None = None
+    messages: list[BlockMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    system: Annotated[list[TextBlock], Field(fail_fast=True), blocks_or_text(TextBlock)] = Field(
+        default=[]
+    )
+    tools: list[ToolDefinition] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: ToolChoice = ToolChoice()
+    thinking: Thinking = Thinking()
+    output_config: OutputConfig = OutputConfig()
+    output_format: JsonFormat | None = None  # the older place of output_config.format
+
+    def hosted_tools(self) -> list[str]:
+        """The types of those that are left out, since only Anthropic's own models know them."""
+        return list(dict.fromkeys(each.type for each in self.tools if each.type != "custom"))
+
+    def translate(self) -> Request:
+        offered = self.tools if self.tool_choice.type != "none" else []
+        tools = [each.to_tool() for each in offered if each.type == "custom"]
+        output = self.tool_choice.to_output(tools)
+        if format_ := self.output_config.format or self.output_format:
+            schema = schema_text(format_.schema_)
+            output = replace(output, schema=schema, schema_field="output_config.format")
+        thinking = self.thinking
+        return Request(
+            prompts=[Chat.of(self._messages(), tools)],
+            output=output,
+            reasoning_effort="none" if thinking.type == "disabled" else self.output_config.effort,
+            reasoning_budget=thinking.budget_tokens if thinking.type == "enabled" else None,
+        )
+
+    def _messages(self) -> list[Message]:
+        """A last message of the assistant's is a prefill, which the reply continues."""
+        system = [Text(block.text) for block in self.system if block.text]
+        messages = [Message("system", list(system))] if system else []
+        for index, each in enumerate(self.messages):
+            messages += each.to_messages(f"messages[{index}]")
+        last = messages[-1]
+        if last.role != "assistant":
+            return messages
+        if last.calls:
+            message = "messages: a tool_use block must be followed by its tool_result."
+            raise InvalidRequestError(message, param="messages")
+        if last.content or last.thought:
+            return [*messages[:-1], replace(last, is_open=True)]
+        if not messages[:-1]:
+            raise InvalidRequestError("messages: all of them are empty.", param="messages")
+        return messages[:-1]
+
+
+class MessagesBody(CountTokensBody):
+    max_tokens: int = Field(ge=1, lt=2**63)
+    stream: bool = False
+    stop_sequences: Stops = Field(default=[])
+    temperature: float | None = Field(default=None, ge=0, le=2)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    top_k: int | None = Field(default=None, ge=0, lt=2**31)
+    metadata: UserMetadata = UserMetadata()
+    early_stop: EarlyStop | None = None
+
+    def translate(self) -> Request:
+        request = super().translate()
+        require_fitting_rules(self.early_stop, request.output)
+        user = self.metadata.user_id and to_json({"user": self.metadata.user_id})
+        return replace(
+            request,
+            max_tokens=self.max_tokens,
+            stop=StopRules.of(self.early_stop, [stop for stop in self.stop_sequences if stop]),
+            sampling=SamplingOptions(
+                temperature=self.temperature, top_p=self.top_p, top_k=self.top_k
+            ),
+            written=Written(user, is_whole=False) if user else None,
+        )

@@ -1,0 +1,65 @@
+"""/v1/messages"""
+
+import time
+from collections.abc import Sequence
+from functools import partial
+
+from fastapi import APIRouter, Request, Response
+
+from briskgate.api.access import caller_of
+from briskgate.api.anthropic.bodies import CountTokensBody, MessagesBody
+from briskgate.api.anthropic.replies import MessageFormat, error_body
+from briskgate.api.body import documented, read_body
+from briskgate.api.common_fields import cache_policy
+from briskgate.api.delivery import Delivery
+from briskgate.api.direct_route import DirectRoute
+from briskgate.api.json_response import json_response
+from briskgate.api.state import gateway_of
+from briskgate.api.users import users_among
+from briskgate.errors import InvalidRequestError
+from briskgate.gateway.call import Call
+from briskgate.gateway.offload import offload
+
+PATH = "/v1/messages"
+BODIES = (MessagesBody, CountTokensBody)
+ERROR_FORMS = {PATH: error_body}
+router = APIRouter(prefix=PATH, route_class=DirectRoute)
+
+
+@router.post("", openapi_extra=documented(MessagesBody))
+async def create_message(request: Request) -> Response:
+    body = await read_body(request, MessagesBody)
+    call = await offload(_make_call, request, body, users_among(body.metadata.user_id))
+    headers = {"x-ignored-tools": ", ".join(hosted)} if (hosted := body.hosted_tools()) else {}
+    make_wire = partial(MessageFormat, request=call.request)
+    return Delivery(gateway_of(request), call, make_wire, stream=body.stream, headers=headers)
+
+
+@router.post("/count_tokens", openapi_extra=documented(CountTokensBody))
+async def count_tokens(request: Request) -> Response:
+    """Exact for a local model, and a guess from the length for an upstream."""
+    call = await offload(_make_call, request, await read_body(request, CountTokensBody), ())
+    gateway = gateway_of(request)
+    await gateway.limiter.count_history_call(call.tenant)
+    exact = await gateway.count_tokens(call)
+    tokens = await offload(call.request.guess_prompt_tokens) if exact is None else exact
+    headers = {"x-token-count": "estimate" if exact is None else "exact"}
+    return json_response({"input_tokens": tokens}, headers=headers)
+
+
+def _make_call(http: Request, body: CountTokensBody, users: Sequence[str]) -> Call:
+    request = body.translate()
+    messages = request.chat.system + request.chat.messages if request.chat else []
+    refusal = None
+    if any(message.written for message in messages):
+        problem = "messages: this model takes only text, and no images or files."
+        refusal = InvalidRequestError(problem, param="messages", code="unsupported_parameter")
+    return Call(
+        tenant=caller_of(http).tenant,
+        model=body.model,
+        request=request,
+        arrived=time.perf_counter(),
+        policy=cache_policy(http),
+        users=users,
+        local_refusal=refusal,
+    )
