@@ -16,9 +16,10 @@ pytest_plugins = ["tests.support.cache_dir"]
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.pop("HF_TOKEN", None)  # the tests use public models, and a hub of their own
-os.environ.pop(
-    "PYTHONDONTWRITEBYTECODE", None
-)  # or each of hundreds of servers compiles our source
+# Otherwise each of hundreds of servers would compile our source.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# Test processes outnumber the cores, so an idle thread of torch's must sleep rather than spin.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # Run in the background, pytest starts with SIGINT ignored, and its servers would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

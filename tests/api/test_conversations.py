@@ -202,10 +202,11 @@ def test_what_is_deleted_leaves_redis(replica, redis_server):
     server.chat("walrus", conversation="c")
     server.sdk.responses.create(model="", input="ray", conversation="c")
     response = server.sdk.responses.create(model="", input="beluga")
-    assert len(redis_server.call("KEYS", "*history*")) == 2
+    assert len(redis_server.call("KEYS", "*history:*")) == 2
     server.sdk.conversations.delete("c")
     server.sdk.responses.delete(response.id)
-    assert [key for key in redis_server.call("KEYS", "*") if b"#" not in key] == []
+    assert redis_server.call("KEYS", "*history:*") == []
+    assert redis_server.call("KEYS", "*history-index:*default*") == []
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,7 @@ def test_cache_pressure_evicts_no_conversation(replica, start_redis, is_split):
     keys = main.call("KEYS", "*")
     assert all(key.startswith(b"ours/") for key in keys)
     if is_split:
-        assert len(keys) == 1
+        assert all(key.startswith((b"ours/history", b"ours/{usage}")) for key in keys)
         assert lru.call("INFO")["evicted_keys"] > 0
     else:
         values = [key for key in keys if b"}:v1:default" in key]

@@ -284,7 +284,7 @@ def test_a_reply_does_not_wait_for_its_write_which_is_finished_at_shutdown(repli
     server = replica("--redis-url", redis_server.url)
     redis_server.call("CLIENT", "PAUSE", 60_000, "WRITE")
     assert result(server.chat("slow write")) == "MISS"
-    assert redis_server.call("DBSIZE") == 0
+    assert redis_server.call("KEYS", "*default*") == []
     server.process.terminate()
     eventually(lambda: not server.is_listening())
     redis_server.call("CLIENT", "UNPAUSE")

@@ -61,7 +61,7 @@ def test_an_adapter_is_merged_before_quantizing(family, options, tmp_path, cache
     assert caplog.text.count("Merge adapter") == 1
 
     assert "has changed" not in caplog.text
-    load_runner(write_model(base, seed=1), cache_dir, adapter=str(adapter))
+    load_runner(write_model(base, family, seed=1), cache_dir, adapter=str(adapter))
     assert f"The base of the adapter {adapter} has changed" in caplog.text
 
 

@@ -42,7 +42,8 @@ class Image:
         self.user = int(last["USER"])
         self.entrypoint, self.arguments = json.loads(last["ENTRYPOINT"]), json.loads(last["CMD"])
         self.health_check = json.loads(last["HEALTHCHECK"].partition(" CMD ")[2])
-        install = next(step.split() for step in last["RUN"].split("&&") if "install -d" in step)
+        commands = "&&".join(value for name, value in steps[start:] if name == "RUN").split("&&")
+        install = next(command.split() for command in commands if "install -d" in command)
         owner = int(install[install.index("-o") + 1])
         self.owners = {word: owner for word in install if word.startswith("/")}
 

@@ -40,10 +40,11 @@ def find_or_make(
     `read` raises DamagedFileError, or OSError. `write` makes it at the path that it is given.
     """
     path = cache_dir / name
-    note_use(path, origin)
+    is_read_only = not is_writable(path.parent)
+    if not is_read_only:
+        note_use(path, origin)
     with suppress(OSError, DamagedFileError):
         return read(path)
-    is_read_only = not is_writable(path.parent)
     if is_read_only:
         path = _spare_dir() / name
         path.parent.mkdir(exist_ok=True)

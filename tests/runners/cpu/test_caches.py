@@ -138,7 +138,7 @@ def test_an_edit_to_any_helper_changes_the_kernel_version(tmp_path, monkeypatch)
     assert compiler.kernel_version() in versions
     sources = list(copy.glob("*.py"))
     for source in sources:
-        source.write_text(source.read_text() + "\n")
+        source.write_text(source.read_text() + "EDITED = 1\n")
         versions.add(compiler.kernel_version())
     assert len(versions) == len(sources) + 1
 
