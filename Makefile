@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: serve test lint dashboard constraints
+.PHONY: serve test lint docs dashboard constraints
 
 # Flags go in ARGS: make serve ARGS="--port 9000"
 serve: .venv/installed
@@ -19,6 +19,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed
+	$(BIN)/python -m scripts.settings_tables
 
 dashboard: .venv/installed-dev
 	$(BIN)/python -m grafana

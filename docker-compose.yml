@@ -1,4 +1,4 @@
-# Put any BRISKGATE_* setting in a file named .env beside this one. See docs/docker.md.
+# Put any BRISKGATE_* setting in a file named .env beside this one. See docs/deployment.md.
 name: briskgate
 
 x-service: &service

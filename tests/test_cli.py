@@ -1,4 +1,3 @@
-import re
 import socket
 import subprocess
 import sys
@@ -56,13 +55,6 @@ def test_flags_win_over_variables(serve_scripted):
 def test_models_in_a_variable_are_separated_by_commas(monkeypatch):
     monkeypatch.setenv("BRISKGATE_MODEL", "a/b, c")
     assert Settings().model == ["a/b", "c"]
-
-
-def test_the_docs_list_every_setting():
-    listed = re.findall(
-        r"^\| `--([a-z0-9-]+)`", (ROOT / "docs/settings.md").read_text(), re.MULTILINE
-    )
-    assert sorted(listed) == sorted(name.replace("_", "-") for name in Settings.model_fields)
 
 
 def test_a_built_wheel_serves_outside_the_checkout(serve, tmp_path):

@@ -78,7 +78,7 @@ class ModelOptions(BaseModel):
     trust_remote_code: bool = False
     """Let a model run Python code from its own repository."""
     workers: int = Field(default=1, ge=1, le=256)
-    """Worker processes per model."""
+    """Worker processes per model. On the CPU kernels they share one copy of the weights."""
     threads: int | None = Field(default=None, ge=1, le=256)
     """Threads per worker. By default the workers share the allowed cores, up to 8 each."""
     max_context: int | None = Field(default=None, ge=2)
@@ -94,7 +94,7 @@ class ModelOptions(BaseModel):
     tool_triage: bool = True
     """If the template has no tools, first ask the model whether a question needs one."""
     sampling: Annotated[SamplingSetting, NoDecode] = DefaultSampling()
-    """Default sampling fields, as JSON: {"temperature": 0.3}."""
+    """Default sampling fields, as JSON: {"temperature": 0.3}. They lie over the model's own."""
     early_stop: Annotated[DefaultRules, NoDecode] = None
     """Default rules, as JSON: {"sentences": 3, "repetition": true}."""
     cache_sampled: bool = False
@@ -122,7 +122,7 @@ class ModelOptions(BaseModel):
     latency_target_ms: float | None = Field(default=None, gt=0)
     """A request that would wait longer for its first token gets the fallback, or 429."""
     p95_target_ms: float | None = Field(default=None, gt=0)
-    """The first token's target in dashboards and alerts. By default the above, or 500."""
+    """The first token's target in dashboards and alerts. By default the latency target, or 500."""
     step_timeout: float = Field(default=120, ge=2)
     """Seconds for which a busy worker or upstream may be silent."""
     lazy: bool = False
@@ -219,7 +219,7 @@ class Settings(BaseSettings, ModelOptions):
     config: Path | None = None
     """A YAML file of these settings, and of settings for each model."""
     host: str = "127.0.0.1"
-    """The address to listen on."""
+    """The address to listen on. Set --api-key before you expose it."""
     port: int = Field(default=8000, ge=0, le=65535)
     """The port to listen on; 0 takes a free one."""
     memory_budget_mb: float | None = Field(default=None, gt=0)
@@ -229,7 +229,7 @@ class Settings(BaseSettings, ModelOptions):
     api_key: Annotated[list[Key], NoDecode] = []
     """[TENANT:]KEY. Repeat it for more. Without any, every caller is the tenant `default`."""
     admin_key: Annotated[list[Key], NoDecode] = []
-    """The same, for keys that may also profile, and purge other tenants' caches."""
+    """The same, for keys that may also profile, see all usage, and purge any tenant's caches."""
     api_key_file: Annotated[list[File], NoDecode] = []
     """A file with one [TENANT:]KEY to a line. Repeat it for more."""
     admin_key_file: Annotated[list[File], NoDecode] = []
@@ -257,13 +257,13 @@ class Settings(BaseSettings, ModelOptions):
     history_quota_mb: Annotated[list[Rate], NoDecode] = []
     """[TENANT:]N: the most history that a tenant may store. Repeat it for more."""
     response_cache_mb: float = Field(default=256, ge=0)
-    """The size of the response cache; 0 turns it off."""
+    """The size of the response cache, whose oldest replies go first; 0 turns it off."""
     response_cache_ttl: Seconds = Field(default=3600, gt=0)
     """Seconds for which a cached reply is served."""
     semantic_model: Name = DEFAULT_SEMANTIC_MODEL
     """The embedding model of the semantic cache: one that is served, a name or a folder."""
     semantic_cache_mb: float = Field(default=128, gt=0)
-    """The size of the semantic cache's questions, at about 1 KB each."""
+    """The size of the semantic cache's questions, at about 1 KB each. The oldest go first."""
     vector_cache_mb: float = Field(default=64, ge=0)
     """Each replica's cache of embeddings; 0 turns it off."""
     context_cache_mb: float = Field(default=1024, ge=0, le=2**30)
@@ -273,13 +273,13 @@ class Settings(BaseSettings, ModelOptions):
     log_format: Literal["auto", "json", "text"] = "auto"
     """auto, json or text. auto is text on a terminal."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
-    """debug, info, warning or error. From warning up, only failed requests get a line."""
+    """debug, which adds probes; info; or warning or error, at which only failures get a line."""
     log_text: bool = False
     """Put the last message of each prompt, and the reply, in the log."""
     otlp_endpoint: HttpUrl | None = None
     """Send OpenTelemetry spans to this OTLP/HTTP collector, such as http://localhost:4318."""
     data_dir: Folder = platformdirs.user_data_path("briskgate")
-    """Where the embedded store lives."""
+    """Where the SQLite stores live."""
     cache_dir: Folder = platformdirs.user_cache_path("briskgate")
     """Where packed weights and compiled kernels live."""
 
