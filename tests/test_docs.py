@@ -1,6 +1,7 @@
 """The manual: its generated tables, its links, and the tutorial's code."""
 
 import re
+from unittest.mock import Mock
 
 import pytest
 
@@ -91,7 +92,9 @@ def test_the_tutorials_bot_runs(serve, tmp_path, monkeypatch, capsys):
         assert len(capsys.readouterr().out.split()) > 5
         assert "30 days" in bot["find_article"]("How long do I have to send something back?")
         assert "password" in bot["find_article"]("I cannot log in")
-        assert "Friday" in bot["answer"]("Where is order 1042?", tool_choice="required")
+        tool = bot["order_status"] = Mock(wraps=bot["order_status"])
+        assert bot["answer"]("Where is order 1042?", tool_choice="required")
+        tool.assert_any_call(number=1042)
     assert server.chat("hi").status_code == 401
     assert server.http.get("/status", headers=bearer(KEY)).json()["workers"][0]["draft"]
     assert 'tenant="shop"' in server.http.get("/metrics").text

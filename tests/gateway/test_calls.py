@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import transformers
@@ -65,6 +66,14 @@ def test_the_syntax_is_learnt_and_no_tool_text_becomes_a_control_token(tmp_path,
     ids = tokenizer.encode(template.render(CHAT), add_special_tokens=False, limit=9999)
     controls = [id_ for id_ in ids if not tokenizer.pieces.text(id_)]
     assert len(controls) == 2 * 4 + 1 + (source == LISTED)
+
+
+def test_calls_that_share_an_id_each_go_before_their_result(tmp_path):
+    _, template = load(tmp_path, BARE)
+    calls = [ToolCall("same", name, "{}") for name in ("walrus", "beluga")]
+    results = [Message("tool", [Text(text)], call_id="same") for text in ("tusks", "melon")]
+    chat = Chat([Message.of("user", "Hi"), Message("assistant", calls), *results])
+    assert re.search("walrus.*tusks.*beluga.*melon", template.render(chat), re.DOTALL)
 
 
 def test_a_template_gets_tools_as_transformers_gives_them(tmp_path):

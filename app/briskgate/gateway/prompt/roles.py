@@ -1,5 +1,6 @@
 """Merges messages into an order of roles that the template takes without losing any text."""
 
+from collections import deque
 from itertools import groupby
 from typing import NamedTuple, Self
 
@@ -120,17 +121,20 @@ def _with_results_answered(messages: list[Json]) -> list[Json]:
 def _with_one_call_each(messages: list[Json]) -> list[Json]:
     """Each call gets a turn of its own, just before its result."""
     spread: list[Json] = []
-    waiting: dict[str, Json] = {}  # turns by the id of their call
+    waiting: dict[int, Json] = {}  # turns by the place of their call
+    places: dict[str, deque[int]] = {}  # by the id of the call, which some clients repeat
     for message in messages:
         if message["role"] != "tool":
             spread += waiting.values()
             waiting = {}
-        elif turn := waiting.pop(message.get("tool_call_id", ""), None):
-            spread.append(turn)
+            places = {}
+        elif unanswered := places.get(message.get("tool_call_id", "")):
+            spread.append(waiting.pop(unanswered.popleft()))
         if len(calls := message.get("tool_calls", [])) > 1:
             bare = {"role": "assistant", "content": ""}
             for at, call in enumerate(calls):
-                waiting[call["id"]] = (bare if at else message) | {"tool_calls": [call]}
+                waiting[at] = (bare if at else message) | {"tool_calls": [call]}
+                places.setdefault(call["id"], deque()).append(at)
         else:
             spread.append(message)
     return spread + list(waiting.values())
