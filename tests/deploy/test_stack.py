@@ -119,7 +119,7 @@ def test_conversations_and_caches_are_each_in_their_own_kind_of_redis(stack):
             kinds = {key.split(":")[1] for key in client.scan_iter()}
             return kinds, client.info()["maxmemory_policy"], client.info()["aof_enabled"]
 
-    assert look("redis") == ({"history"}, "noeviction", 1)
+    assert look("redis") == ({"history", "history-index", "{usage}"}, "noeviction", 1)
     assert look("cache") == ({"{responses}", "{context}"}, "allkeys-lru", 0)
     assert "The Redis of" not in stack.log("gateway")
 

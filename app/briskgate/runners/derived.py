@@ -41,7 +41,7 @@ def find_or_make(
     """
     path = cache_dir / name
     is_read_only = not is_writable(path.parent)
-    if not is_read_only:
+    if path.exists() and not is_read_only:
         note_use(path, origin)
     with suppress(OSError, DamagedFileError):
         return read(path)
