@@ -6,6 +6,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
+from tests.support.tiny_models import randomize
+
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 VOCAB = 200
@@ -14,17 +16,11 @@ OWN_SIZES = {"distilbert": {"dim": 72, "hidden_dim": 100, "n_heads": 3}}
 
 
 def write_encoder(folder, family="bert", auto_class=transformers.AutoModel, **config):
-    """Matrices take three values, which int8 holds exactly, so that rounding cannot hide a bug."""
     options = {"vocab_size": VOCAB, "num_hidden_layers": 2, "max_position_embeddings": 66}
     options |= OWN_SIZES.get(family, SIZES) | config
     torch.manual_seed(0)
     model = auto_class.from_config(transformers.AutoConfig.for_model(family, **options))
-    with torch.no_grad():
-        for name, weight in model.named_parameters():
-            if weight.ndim >= 2:
-                weight.random_(-1, 2).mul_(0.125)
-            else:
-                weight.normal_(0 if name.endswith("bias") else 1, 0.3)
+    randomize(model)
     model.save_pretrained(folder)
     words = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", *(f"w{id_}" for id_ in range(4, VOCAB))]
     tokenizer = Tokenizer(models.WordLevel({word: id_ for id_, word in enumerate(words)}, "[UNK]"))

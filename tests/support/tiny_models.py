@@ -32,8 +32,6 @@ OWN_SIZES = {
 
 
 def write_model(folder, family="llama", *, dtype=torch.float32, shard="1GB", seed=0, **config):
-    """Matrices take three values, which int8 holds exactly, so that rounding cannot hide a bug.
-    Biases and gains are random too: transformers would leave them 0 and 1."""
     sizes = OWN_SIZES.get(family, LLAMA_SIZES)
     options = {
         "vocab_size": VOCAB,
@@ -47,15 +45,21 @@ def write_model(folder, family="llama", *, dtype=torch.float32, shard="1GB", see
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(family, **options)
     )
+    randomize(model)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    write_byte_level(folder)
+    return folder
+
+
+def randomize(model):
+    """Matrices take three values, which int8 holds exactly, so that rounding cannot hide a bug.
+    Biases and gains are random too: transformers would leave them 0 and 1."""
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if weight.ndim >= 2:
                 weight.random_(-1, 2).mul_(0.125)
             else:
                 weight.normal_(0 if name.endswith("bias") else 1, 0.3)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
-    write_byte_level(folder)
-    return folder
 
 
 def edit_config(folder, remove=(), **changes):

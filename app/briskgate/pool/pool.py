@@ -26,6 +26,7 @@ from briskgate.protocol import (
     Token,
 )
 from briskgate.settings import ModelEntry
+from briskgate.tasks import cancel_all
 from briskgate.telemetry.gauges import Gauges
 from briskgate.telemetry.metrics import Metrics
 
@@ -129,9 +130,7 @@ class Pool:
 
     async def stop(self) -> None:
         """Fails the sequences that are left, and ends the workers. It may be called again."""
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await cancel_all(self._tasks)
         unfinished = list(self._dispatcher.paused.values()) if self._dispatcher else []
         unfinished += [each for worker in self.workers for each in worker.abandon()]
         self._tasks = []

@@ -10,6 +10,7 @@ from briskgate.errors import InvalidRequestError, NotFoundError, StartupError, U
 from briskgate.gateway.models.backend import Backend
 from briskgate.protocol import Task
 from briskgate.settings import ModelEntry
+from briskgate.tasks import cancel_all
 
 log = logging.getLogger(__name__)
 
@@ -134,9 +135,7 @@ class Catalog:
     async def close(self) -> None:
         self._has_started = False
         await asyncio.gather(*(backend.close() for backend in self.backends))
-        for task in self._retiring.values():
-            task.cancel()
-        await asyncio.gather(*self._retiring.values(), return_exceptions=True)
+        await cancel_all(self._retiring.values())
         await self._maker.close()
 
     def _serve(self, backends: list[Backend]) -> None:

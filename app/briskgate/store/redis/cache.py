@@ -6,30 +6,22 @@ from typing import cast
 
 from briskgate.store.contracts import TAG_SLACK_SECONDS
 from briskgate.store.redis.connection import Connection
+from briskgate.store.redis.size_account import size_account
 
 READ_SECONDS = 0.25  # a reply waits for this
 WRITE_SECONDS = 2.0
 
-# Redis's own maxmemory would evict other people's keys too, so the cache keeps its own account:
-# a sorted set of keys by expiry, and a hash of their sizes with the total.
-ACCOUNT = """
-local by_expiry, sizes = KEYS[1], KEYS[2]
+# Redis's own maxmemory would evict other people's keys too, so the cache keeps its own account.
+ACCOUNT = f"""{size_account("total")}
 local ttl, budget = tonumber(ARGV[1]), tonumber(ARGV[2])
-local clock = redis.call('TIME')
-local now = clock[1] * 1000 + clock[2] / 1000
 
 local function drop(key)
-  local size = tonumber(redis.call('HGET', sizes, key))
-  redis.call('ZREM', by_expiry, key)
-  if size then
-    redis.call('HDEL', sizes, key)
-    redis.call('HINCRBY', sizes, 'total', 0 - size)
-  end
+  forget(key)
   return redis.call('DEL', key)
 end
 
 local function outlast_entries()
-  for _, key in ipairs({by_expiry, sizes}) do
+  for _, key in ipairs({{by_expiry, sizes}}) do
     if redis.call('PTTL', key) < ttl then redis.call('PEXPIRE', key, ttl) end
   end
 end

@@ -7,6 +7,7 @@ from typing import cast
 
 from briskgate.store.contracts import StoreError
 from briskgate.store.redis.connection import Connection
+from briskgate.store.redis.size_account import size_account
 
 log = logging.getLogger(__name__)
 
@@ -28,25 +29,12 @@ end
 """
 MEASURE = DOCUMENT_SIZE + "return {size_of(KEYS[1]), redis.call('PTTL', KEYS[1])}"
 
-# A tenant's account is a sorted set of its documents by expiry, and a hash of their sizes with the
-# total. Each script starts by removing, so that a full Redis lets it run.
-ACCOUNT = """
-local by_expiry, sizes = KEYS[1], KEYS[2]
-local clock = redis.call('TIME')
-local now = clock[1] * 1000 + clock[2] / 1000
-
-local function drop(name)
-  local size = tonumber(redis.call('HGET', sizes, name))
-  redis.call('ZREM', by_expiry, name)
-  if size then
-    redis.call('HDEL', sizes, name)
-    redis.call('HINCRBY', sizes, '#total', 0 - size)
-  end
-end
-"""
+# Each tenant has an account of its documents. Each script starts by removing, so that a full Redis
+# lets it run.
+ACCOUNT = size_account("#total")
 NOTE = """
 local name, size, ttl = ARGV[1], ARGV[2], tonumber(ARGV[3])
-drop(name)
+forget(name)
 if size ~= '0' then
   redis.call('ZADD', by_expiry, ttl > 0 and now + ttl or '+inf', name)
   redis.call('HSET', sizes, name, size)
@@ -55,7 +43,7 @@ end
 """
 TOTAL = """
 for _, name in ipairs(redis.call('ZRANGEBYSCORE', by_expiry, 0, now, 'LIMIT', 0, 1000)) do
-  drop(name)
+  forget(name)
 end
 return tonumber(redis.call('HGET', sizes, '#total')) or 0
 """

@@ -17,6 +17,7 @@ from briskgate.store.contracts import HEAD, READ_BYTES, Document, Found, Labeler
 from briskgate.store.sqlite import labels, ledger
 from briskgate.store.sqlite.database import Database
 from briskgate.store.sqlite.ledger import SqliteLedger
+from briskgate.tasks import cancel_all
 
 log = logging.getLogger(__name__)
 
@@ -191,9 +192,7 @@ class SqliteArchive:
         await self._database.write(change)
 
     async def close(self) -> None:
-        for task in self._upkeep:
-            task.cancel()
-        await asyncio.gather(*self._upkeep, return_exceptions=True)
+        await cancel_all(self._upkeep)
         await self._database.close()
 
     def _labels_of(self, head: bytes | None) -> Labels | None:

@@ -26,6 +26,7 @@ from briskgate.gateway.models.backend import Backend, Job, PoolingJob
 from briskgate.gateway.offload import offload
 from briskgate.gateway.pooling import EmbedRequest
 from briskgate.hashing import digest
+from briskgate.tasks import cancel_all
 from briskgate.telemetry.metrics import LookupOutcome, Metrics
 from briskgate.telemetry.trace import Timed, current_trace
 
@@ -84,10 +85,7 @@ class SemanticCache:
         self._following = asyncio.create_task(self._follow())
 
     async def close(self) -> None:
-        tasks = [task for task in (self._following, self._reading) if task]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all([self._following, self._reading])
         await self.stored.close()
 
     async def find(self, job: Job, backend: Backend) -> tuple[Asked | None, list[Match]]:

@@ -26,6 +26,7 @@ from briskgate.gateway.prompt.tokenizer import open_tokenizer
 from briskgate.pool.pool import Pool
 from briskgate.protocol import ModelFacts, Planned, Source
 from briskgate.settings import ModelEntry
+from briskgate.tasks import cancel_all
 from briskgate.telemetry.metrics import Metrics
 from briskgate.telemetry.trace import Timed
 
@@ -99,10 +100,7 @@ class ModelSlot:
     async def close(self) -> None:
         self._phase = "closed"
         self._encoder = None
-        tasks = [task for task in (self._idle_watch, self._loading) if task]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all([self._idle_watch, self._loading])
         if self._unloading:
             await self._unloading
         await self._stop_workers()

@@ -18,6 +18,7 @@ from briskgate.gateway.models.remote.refusals import RefusalError
 from briskgate.gateway.models.remote.upstream import Upstream, choose
 from briskgate.gateway.models.remote.upstreams import Upstreams
 from briskgate.gateway.offload import offload
+from briskgate.tasks import cancel_all
 from briskgate.telemetry.trace import current_trace
 
 log = logging.getLogger(__name__)
@@ -105,9 +106,7 @@ class Exchange(ABC, Generic[Kind]):
             deciding = [task for task in ended if self._speaker in (None, self._racing[task])]
             return any(task.result() for task in deciding)
         finally:
-            for task in self._racing:
-                task.cancel()
-            await asyncio.gather(*self._racing, return_exceptions=True)
+            await cancel_all(self._racing)
             self._racing = {}
 
     async def _ask(self, upstream: Upstream) -> bool:

@@ -13,6 +13,7 @@ from briskgate.gateway.models.remote.chunks import Chunk
 from briskgate.gateway.models.remote.connection import Connection
 from briskgate.gateway.models.remote.refusals import RefusalError
 from briskgate.protocol import Task
+from briskgate.tasks import cancel_all
 
 log = logging.getLogger(__name__)
 
@@ -94,10 +95,7 @@ class Health:
         self._watcher = asyncio.create_task(self._watch())
 
     async def close(self) -> None:
-        tasks = [task for task in (self._watcher, self._trial) if task]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all([self._watcher, self._trial])
 
     def note_success(self, path: str) -> None:
         """It shows what kind of model this is, and so how to try it."""

@@ -13,6 +13,7 @@ from briskgate.fairness import FairSemaphore
 from briskgate.gateway.offload import offload
 from briskgate.gateway.prompt.structure.check_process import CheckerDiedError, CheckProcess
 from briskgate.hashing import digest
+from briskgate.tasks import cancel_all
 
 log = logging.getLogger(__name__)
 
@@ -64,9 +65,7 @@ class SchemaChecker:
 
     async def close(self) -> None:
         pending = [task for memory in self._memories.values() for task in memory.pending.values()]
-        for task in pending:
-            task.cancel()
-        await asyncio.gather(*pending, return_exceptions=True)
+        await cancel_all(pending)
         while self._idle:
             await self._idle.pop().end()
 
