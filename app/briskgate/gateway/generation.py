@@ -46,6 +46,7 @@ class Generation:
         self.restored_tokens = 0  # of the cached ones, those that came from Redis
         self.has_expired = False  # its deadline came while it was running
         self.is_admitted = False  # an upstream has taken it, though it may not have spoken yet
+        self.has_sent_headers = False  # to a client, so no more turns may be dropped
         self.dropped_fields: list[str] = []  # of the request, since the upstream refused them
         self.is_hurried = False  # its deadline closed a thought
         self.outcome: Outcome | None = None

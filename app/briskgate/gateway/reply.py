@@ -36,7 +36,6 @@ class Reply:
         self.similarity = source.similarity
         self.choices = generation.choices
         self.usage = generation.usage
-        self.dropped_turns = turn.skipped_turns + generation.dropped_turns
         self.allowances = charge.allowances
         self.created_at = int(time.time())
         self.outcome: Outcome | None = None
@@ -57,6 +56,10 @@ class Reply:
             self._ticker = asyncio.get_running_loop().call_later(FIRST_TICK_SECONDS, self._tick, 1)
 
     @property
+    def dropped_turns(self) -> int:
+        return self._turn.skipped_turns + self._generation.dropped_turns
+
+    @property
     def dropped_fields(self) -> list[str]:
         return self._generation.dropped_fields
 
@@ -75,6 +78,7 @@ class Reply:
             if not (self._has_token or self.outcome):  # then it was a tick
                 self._changed.clear()
                 if on_wait and not self._generation.due:
+                    self._generation.has_sent_headers = True
                     await on_wait(self)
         if self._generation.error and not self._has_token:
             raise self._generation.error
