@@ -7,7 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
@@ -58,6 +57,7 @@ class Checkpoint:
             raise StartupError(f"{name} has shape {found}, but config.json implies {shape}.")
 
         def read() -> np.ndarray:
+            _allow(dtype)
             with safe_open(file, "np") as tensors:
                 return np.asarray(tensors.get_tensor(name))
 
@@ -79,16 +79,24 @@ class Checkpoint:
         return digest([file_digest(file, cache_dir) for file in self.files])
 
     def _are_equal(self, one: str, other: str) -> bool:
-        one_file, _, shape = self._headers[one]
-        other_file, _, other_shape = self._headers[other]
-        if shape != other_shape:
+        one_file, dtype, shape = self._headers[one]
+        other_file, other_dtype, other_shape = self._headers[other]
+        if (dtype, shape) != (other_dtype, other_shape):
             return False
+        _allow(dtype)
         with safe_open(one_file, "np") as first, safe_open(other_file, "np") as second:
             for start in range(0, shape[0], ROWS_AT_ONCE):
                 rows = slice(start, min(start + ROWS_AT_ONCE, shape[0]))
                 if first.get_slice(one)[rows].tobytes() != second.get_slice(other)[rows].tobytes():
                     return False
         return True
+
+
+def _allow(dtype: str) -> None:
+    """Importing ml_dtypes teaches NumPy bfloat16. It takes longer than the rest of a worker's
+    imports together, so it waits until such a tensor is read."""
+    if dtype == "BF16":
+        import ml_dtypes  # noqa: F401
 
 
 def _weight_files(folder: Path) -> list[Path]:

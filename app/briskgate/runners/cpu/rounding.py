@@ -1,6 +1,5 @@
 """Rounds a float matrix into one of the packed forms."""
 
-import ml_dtypes
 import numpy as np
 
 from briskgate.errors import StartupError
@@ -65,7 +64,9 @@ def _to_int4(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         best = np.where(fitted * overlap > most_explained, fitted, best)
         most_explained = np.maximum(fitted * overlap, most_explained)
 
-    scales = best.astype(ml_dtypes.bfloat16)
+    from ml_dtypes import bfloat16  # slow, and a start that finds packed weights does without it
+
+    scales = best.astype(bfloat16)
     nibbles = (to_levels(scales.astype(np.float32)) + NIBBLE_OFFSET).astype(np.uint8)
     quads = nibbles.reshape(-1, 2, 4, LANES)
     joined = quads[:, 0] | quads[:, 1] << 4
