@@ -29,15 +29,24 @@ def failure(server):
         (["--model", "some/model"], {"HF_HUB_OFFLINE": "1"}, "Cannot download some/model"),
         (["--model", "."], {}, "has no config.json"),
         (["--device", "gpu"], {}, "'cuda:N'"),
-        (["--device", "cuda:99"], {}, "--device cuda:99 is not available"),
         (["--config", "missing.yaml"], {}, "Cannot read missing.yaml"),
-        (["--memory-budget-mb", "100"], {}, "--memory-budget-mb leaves 100"),
         (["--redis-url", "localhost"], {}, "redis://host:6379"),
         (["--data-dir", "/dev/null/data"], {}, "Choose another --data-dir"),
     ],
 )
 def test_a_start_that_cannot_work_ends_with_one_clear_line(serve, flags, env, words):
     assert words in failure(serve(*flags, env=env, wait=False))
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--device cuda:99", "--device cuda:99 is not available"),
+        ("--memory-budget-mb 100 --kv-cache-mb 200", "--memory-budget-mb leaves 100"),
+    ],
+)
+def test_so_does_a_model_that_has_no_place_to_run(serve, tmp_path, flags, words):
+    assert words in failure(serve("--model", write_model(tmp_path), *flags.split(), wait=False))
 
 
 def test_a_port_in_use(serve):

@@ -11,7 +11,7 @@ import pytest
 from briskgate.runners.download import find_model
 from briskgate.settings import DEFAULT_MODEL
 from tests.support.real_model import real_model, require_default_model
-from tests.support.server import UNCACHED, Server, cached_tokens, text, user
+from tests.support.server import BRISKGATE, UNCACHED, Server, cached_tokens, text, user
 
 QUESTION = user("What is the capital of France?")
 
@@ -19,7 +19,8 @@ QUESTION = user("What is the capital of France?")
 @pytest.fixture(scope="module")
 def gpt2(tmp_path_factory, cache_dir):
     folder = tmp_path_factory.mktemp("gpt2")
-    with Server(folder, cache_dir, "--model", "openai-community/gpt2", "--workers", 2) as server:
+    flags = ("--model", "openai-community/gpt2", "--workers", 2)
+    with Server(folder, cache_dir, *flags, command=BRISKGATE) as server:
         yield server.wait_until_ready()
 
 
@@ -146,7 +147,7 @@ def test_a_conversation_moves_to_a_fresh_replica_bit_for_bit(real, serve, redis_
     flags = ("--model", real_model(), "--redis-url", redis_server.url)
     with serve(*flags) as first:
         greeting = text(first.chat(told, conversation="c", max_tokens=12))
-    moved = serve(*flags).chat("Who am I?", conversation="c", **fields)
+    moved = serve(*flags, command=BRISKGATE).chat("Who am I?", conversation="c", **fields)
     history = [*user(told), {"role": "assistant", "content": greeting}, *user("Who am I?")]
     assert cached_tokens(moved) >= (64 if real_model() == DEFAULT_MODEL else 16)
     assert moved.json()["choices"] == real.chat("", messages=history, **fields).json()["choices"]

@@ -7,7 +7,7 @@ import pytest
 from briskgate.api.openai.chat import ChatBody
 from briskgate.api.openai.completions import CompletionBody
 from tests.support import scripted
-from tests.support.server import CHAT, COMPLETIONS, bearer, events, text, user
+from tests.support.server import CHAT, COMPLETIONS, SCRIPTED, bearer, events, text, user
 from tests.support.tokenizers import TEMPLATE, write_byte_level
 from tests.support.waiting import eventually
 
@@ -289,7 +289,9 @@ def test_a_reply_does_not_wait_for_its_write_which_is_finished_at_shutdown(repli
     eventually(lambda: not server.is_listening())
     redis_server.call("CLIENT", "UNPAUSE")
     server.process.wait(30)
-    assert result(replica("--redis-url", redis_server.url).chat("slow write")) == "HIT"
+    # Forked servers share the seed of `hash`, and would agree even on a key that depended on it.
+    other = replica("--redis-url", redis_server.url, command=SCRIPTED)
+    assert result(other.chat("slow write")) == "HIT"
 
 
 def test_a_purge_needs_only_the_caches_own_redis(replica, start_redis):

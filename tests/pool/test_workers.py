@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.support.real_model import real_model
-from tests.support.server import CHAT, UNCACHED, events, user
+from tests.support.server import CHAT, SCRIPTED, UNCACHED, events, user
 from tests.support.waiting import eventually
 
 LONG = {"messages": user("x"), "min_tokens": 900, "max_tokens": 900}
@@ -56,7 +56,7 @@ def test_threads_follow_affinity(serve_scripted):
     allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(allowed)})
     try:
-        server = serve_scripted()
+        server = serve_scripted(command=SCRIPTED)  # a forked one has its parent's affinity
     finally:
         os.sched_setaffinity(0, allowed)
     assert server.workers()[0]["threads"] == 1
@@ -64,7 +64,7 @@ def test_threads_follow_affinity(serve_scripted):
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_worker_outlives_the_gateway(serve_scripted, ending):
-    server = serve_scripted("--workers", 2)
+    server = serve_scripted("--workers", 2, command=SCRIPTED)
     workers = children(server)
     assert len(workers) == 2
     os.killpg(server.process.pid, ending)  # as a terminal does

@@ -1,5 +1,6 @@
 """`briskgate serve` as a real process on a real socket."""
 
+import functools
 import json
 import os
 import subprocess
@@ -14,6 +15,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from pydantic import TypeAdapter
 
 from benchmarks.programs import free_port
+from briskgate.pool import process
+from tests.support.forked import ForkedCommand
 from tests.support.redis_server import accepts
 from tests.support.waiting import eventually
 
@@ -21,6 +24,10 @@ ROOT = Path(__file__).parents[2]
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 RESPONSE_EVENT = TypeAdapter(ResponseStreamEvent)
 UNCACHED = {"Cache-Control": "no-cache, no-store"}
+BRISKGATE = [sys.executable, "-m", "briskgate"]
+SCRIPTED = [sys.executable, "-m", "tests.support.scripted"]
+# There is no TLS here, and loading the certificates would take longer than most tests.
+CLIENT = {"timeout": 120, "trust_env": False, "verify": False}
 
 
 def user(text):
@@ -69,27 +76,32 @@ def timings(response):
 
 
 class Server:
+    """It is forked, unless `command` gives what to run in place of `briskgate`."""
+
     def __init__(self, folder, cache_dir, *flags, scripted=False, env=None, command=None):
         folder.mkdir(exist_ok=True)
-        self.port, self._log = free_port(), folder / "log"
+        self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        module = "tests.support.scripted" if scripted else "briskgate"
+        self._log = folder / "log"
         own = ["--port", self.port, "--data-dir", folder / "data", "--cache-dir", cache_dir]
-        own = list(map(str, own))
         flags = [str(flag).replace("{port}", str(self.port)) for flag in flags]
+        arguments = ["serve", *map(str, own), *flags]
         clean = {k: v for k, v in os.environ.items() if not k.startswith("BRISKGATE_")}
         clean["BRISKGATE_DEVICE"] = "cpu"  # also on a machine that has a GPU
+        place = {"cwd": ROOT if scripted else folder, "env": clean | (env or {})}
         with self._log.open("w") as log:
-            self.process = subprocess.Popen(
-                [*(command or [sys.executable, "-m", module]), "serve", *own, *flags],
-                cwd=ROOT if scripted else folder,
-                env=clean | (env or {}),
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
-        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
-        self.sdk = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+            if command:
+                self.process = subprocess.Popen(
+                    [*command, *arguments], stdout=log, stderr=log, start_new_session=True, **place
+                )
+            else:
+                worker = SCRIPTED if scripted else process.COMMAND
+                self.process = ForkedCommand(arguments, log=self._log, worker=worker, **place)
+        self.http = httpx.Client(base_url=self.url, **CLIENT)
+
+    @functools.cached_property
+    def sdk(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
 
     def __enter__(self):
         return self
@@ -114,7 +126,8 @@ class Server:
 
     def close(self):
         self.http.close()
-        self.sdk.close()
+        if "sdk" in vars(self):
+            self.sdk.close()
         self.process.terminate()
         self.process.wait(30)
 
@@ -125,7 +138,7 @@ class Server:
         return accepts(self.port)
 
     def async_http(self):
-        return httpx.AsyncClient(base_url=self.url, timeout=120, trust_env=False)
+        return httpx.AsyncClient(base_url=self.url, **CLIENT)
 
     def chat(self, text, headers=None, **fields):
         return self.http.post(CHAT, json={"messages": user(text), **fields}, headers=headers)
