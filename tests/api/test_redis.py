@@ -6,6 +6,9 @@ import subprocess
 import pytest
 
 from benchmarks.programs import free_port
+from briskgate.store.contracts import StoreError
+from briskgate.store.redis.checkup import Checkup
+from briskgate.store.redis.connection import Connection
 from tests.support.server import CHAT, events, text, user
 from tests.support.waiting import eventually
 
@@ -106,21 +109,62 @@ def test_cache_pressure_evicts_no_conversation(replica, start_redis, is_split):
     else:
         values = [key for key in keys if b"}:v1:default" in key]
         assert 0 < sum(main.call("STRLEN", key) for key in values) <= 0.012 * 2**20
-    assert "evict conversations" not in server.log
 
 
-@pytest.mark.parametrize(
-    ("options", "flags", "warning"),
-    [
-        (["--maxmemory-policy", "allkeys-lru"], [], "can evict conversations"),
-        (["--maxmemory-policy", "volatile-ttl"], [], "can evict conversations"),
-        (["--maxmemory-policy", "volatile-ttl"], ["--conversation-ttl", 0], None),
-        (["--maxmemory", "100mb"], [], "leaving little for conversations"),
-    ],
-)
-def test_a_risky_redis_draws_a_warning(replica, start_redis, options, flags, warning):
-    log = replica("--redis-url", start_redis(*options).url, *flags).log
-    assert warning in log if warning else "WARNING The Redis" not in log
+def test_a_redis_that_may_evict_stops_the_start_or_later_stores_no_turn(replica, redis_server):
+    def set_policy(policy):
+        redis_server.call("CONFIG", "SET", "maxmemory", "10gb", "maxmemory-policy", policy)
+
+    set_policy("volatile-lru")
+    refused = replica("--redis-url", redis_server.url, wait=False)
+    assert refused.process.wait(30) == 1
+    assert "volatile-lru, which can evict conversations" in refused.log
+
+    set_policy("noeviction")
+    server = replica("--redis-url", redis_server.url)
+    assert text(server.chat("kept", conversation="c")) == "kept"
+    set_policy("allkeys-lru")
+    eventually(lambda: server.chat("hi", conversation="d").status_code == 503)
+    eventually(lambda: "allkeys-lru, which can evict conversations" in server.log)
+    assert len(server.http.get("/v1/conversations/c/items").json()["data"]) == 2
+    assert server.http.delete("/v1/conversations/c").status_code == 200
+    set_policy("noeviction")
+    assert text(server.chat("again", conversation="c")) == "again"
+
+
+async def test_each_setup_of_redis_is_refused_or_warned_of_or_taken(redis_server, caplog):
+    async def findings(policy, maxmemory, ttl=60, query=""):
+        redis_server.call("CONFIG", "SET", "maxmemory", maxmemory, "maxmemory-policy", policy)
+        caplog.clear()
+        checkup = Checkup(Connection(redis_server.url + query), ttl, 2**30)
+        try:
+            await checkup.check()
+        except StoreError as error:
+            return [f"refused: {error}"]
+        finally:
+            await checkup.close()
+        return caplog.messages
+
+    (warning,) = await findings("noeviction", 0)
+    assert "--appendonly yes" in warning
+    redis_server.call("CONFIG", "SET", "appendonly", "yes")
+    assert await findings("noeviction", "2gb") == []
+    assert await findings("allkeys-lru", 0) == []  # it is never full
+    assert await findings("volatile-ttl", "2gb", ttl=0) == []
+    assert await findings("allkeys-lru", "2gb", ttl=None) == []  # it holds only caches
+    for policy, ttl in (("allkeys-lfu", 0), ("volatile-ttl", 60)):
+        (refusal,) = await findings(policy, "2gb", ttl)
+        assert refusal.startswith(
+            f"refused: The Redis of --redis-url has maxmemory-policy {policy}"
+        )
+    (warning,) = await findings("noeviction", "100mb")
+    assert "leaving little for conversations" in warning
+
+    stated = "?maxmemory_policy=noeviction&client_name=ours"
+    assert "can evict" in (await findings("allkeys-lru", "2gb", query=stated))[0]
+    redis_server.call("ACL", "SETUSER", "default", "-info")
+    assert "does not say whether it evicts" in (await findings("noeviction", 0))[0]
+    assert await findings("noeviction", 0, query=stated) == []
 
 
 def test_tls_and_a_password(replica, start_redis, tmp_path):

@@ -5,7 +5,7 @@ import sqlite3
 import pytest
 
 from briskgate.errors import StartupError
-from briskgate.store.contracts import READ_BYTES, Found, Labels, StoreError
+from briskgate.store.contracts import READ_BYTES, Document, Found, Labels, StoreError
 from briskgate.store.redis.archive import RedisArchive
 from briskgate.store.redis.connection import Connection
 from briskgate.store.sqlite import database
@@ -68,6 +68,8 @@ async def test_a_full_redis_takes_none_of_a_write(redis_server):
     redis_server.call("CONFIG", "SET", "maxmemory", 1)
     with pytest.raises(StoreError, match="memory"):
         await archive.write("k", b"1", {"head": b"2", "a": None, "b": b"B"})
+    with pytest.raises(StoreError, match="memory"):
+        await archive.replace([Document("k", None, {"head": b"2"})])
     assert await archive.read("k", ["head", "a", "b"]) == [b"1", b"A", None]
     assert await archive.write("k", b"1", {"head": None})
     await archive.close()
@@ -115,6 +117,15 @@ async def test_usage_follows_writes_deletions_and_expiry_for_each_tenant(open_ar
     await asyncio.sleep(0.06)
     await brief.start()
     await until(lambda: archive.stored_bytes("shop"), 0)
+
+
+async def test_a_restored_document_counts_towards_the_quota_at_once(open_archive):
+    archive = open_archive()
+    await archive.count_bytes()
+    await archive.write("t:k", None, {"head": b"1", "old": b"x" * 50})
+    await archive.replace([Document("t:k", None, {"head": b"2", "a": b"A" * 94})])
+    assert await archive.read("t:k", ["old", "head"]) == [None, b"2"]
+    assert await archive.stored_bytes("t") == 100
 
 
 async def test_a_full_redis_still_deletes(redis_server):
@@ -187,7 +198,7 @@ async def test_labels_follow_heads_and_older_documents_gain_theirs(open_archive,
     await archive.write("t:old", b"1 a", {"head": None})
     assert [await names(label) for label in "abc"] == [[], ["new"], ["new"]]
 
-    monkeypatch.setattr("briskgate.store.redis.labels.SWEEP_SECONDS", 0.1)
+    monkeypatch.setattr("briskgate.store.redis.archive.SWEEP_SECONDS", 0.1)
     await open_archive(0.05, labeler).write("t:brief", None, {"head": b"5 d"})
     await open_archive(0.05, labeler).start()
     await until(lambda: names("d"), [])

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from briskgate.errors import StartupError
-from briskgate.store.backup_file import BackupWriter, End, Header, History, read_backup
+from briskgate.store.backup_file import BackupWriter, End, Header, History, Usage, read_backup
 from tests.support.server import text
 
 
@@ -103,3 +103,34 @@ def test_a_cut_file_changes_nothing_and_the_expired_stay_out(briskgate, store_fl
     briskgate("backup", "again", *store_flags)
     again = read((tmp_path / "again").read_bytes())
     assert sorted(again, key=str) == sorted(records, key=str)
+
+
+def test_only_the_store_that_a_backup_came_from_overwrites_it(briskgate, store_flags, tmp_path):
+    def fill(store, *keys, requests=0):
+        usage = [Usage("2026-01-01", "t", "m", {"requests": requests})] if requests else []
+        histories = [History(key, None, {"head": b"1"}) for key in keys]
+        (tmp_path / "contents").write_bytes(write_backup([*usage, *histories]))
+        briskgate("restore", "contents", "--overwrite", *store)
+
+    def assert_refused(store, words="another store, or has lost its data"):
+        before = (tmp_path / "good").read_bytes()
+        with pytest.raises(SystemExit, match=words):
+            briskgate("backup", "good", "--overwrite", *store)
+        assert (tmp_path / "good").read_bytes() == before
+        assert not list(tmp_path.glob("*.partial"))
+
+    other = (*store_flags, "--redis-prefix", "mistyped:", "--data-dir", tmp_path / "other")
+    fill(store_flags, "t:a", "t:b")
+    briskgate("backup", "good", *store_flags)
+    assert_refused(("--data-dir", "missing"), "holds no history")
+    fill(other)
+    assert "The store is empty" in briskgate("backup", "new", *other).err
+    assert_refused(other, "lacks 2 of the 2 histories")
+    fill(store_flags, requests=5)
+    assert "2 histories" in briskgate("backup", "good", "--overwrite", *store_flags).out
+    fill(other, requests=9)
+    assert_refused(other)
+    fill(other, "t:a", requests=1)  # as a store that was wiped, and has answered since
+    assert_refused(other, "1 of the 1 rows of usage")
+    fill(other, requests=6)  # as one that has deleted a conversation
+    assert "1 histories" in briskgate("backup", "good", "--overwrite", *other).out

@@ -1,6 +1,7 @@
 """briskgate backup"""
 
 import argparse
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,13 +16,15 @@ if TYPE_CHECKING:
 def register(parser: argparse.ArgumentParser) -> None:
     parser.description = "Writes all history and usage to a file. The server may be running."
     parser.add_argument("file", metavar="FILE")
-    parser.add_argument("--overwrite", action="store_true", help="Replace the file if it exists.")
+    parser.add_argument(
+        "--overwrite", action="store_true", help="Replace an older backup of the same store."
+    )
     add_store_flags(parser)
     parser.set_defaults(run=run)
 
 
 def run(flags: dict[str, Any]) -> None:
-    from briskgate.store.backup import back_up
+    from briskgate.store.backup import back_up, require_successor
 
     if ".sqlite3" in Path(flags["file"]).name:
         raise StartupError(
@@ -34,6 +37,11 @@ def run(flags: dict[str, Any]) -> None:
             partial.touch(mode=0o600)  # it holds users' conversations
             with partial.open("wb") as file:
                 tally = await back_up(archive, file)
+            if output.path.exists():
+                with output.path.open("rb") as older:
+                    await require_successor(archive, older, tally["histories"])
+        if not tally:
+            print("The store is empty. Is it the one that the server uses?", file=sys.stderr)
         return f"{tally['histories']:,} histories and {tally['usage']:,} rows of usage"
 
     print(f"Wrote {with_archive(flags, write)} to {output}")

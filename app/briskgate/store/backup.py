@@ -42,6 +42,39 @@ async def back_up(archive: Archive, file: IO[bytes]) -> Counter[str]:
     return tally
 
 
+async def require_successor(archive: Archive, older: IO[bytes], histories: int) -> None:
+    """Refuses to let a new backup, of so many histories, replace one of a store that has gone.
+
+    Histories come and go, but a count of requests never falls. So a store that has fewer than
+    the older backup is another store, or has lost its data. Without counts, it has to share a
+    history with the backup.
+    """
+    counts = await archive.ledger.read()
+    rows = 0
+    lost_rows = 0
+    unexpired = 0
+    shared = 0
+    try:
+        for batch in _batches(older, "Comparing", Counter()):
+            rows += len(batch.counts)
+            lost_rows += sum(
+                counts.get(account, Counter())["requests"] < each["requests"]
+                for account, each in batch.counts.items()
+            )
+            unexpired += len(batch.documents)
+            shared += len(await archive.existing([each.key for each in batch.documents]))
+    except StartupError as error:  # it is no whole backup, so nearly any is better
+        if not (histories or counts):
+            raise StartupError(f"{error} The store is empty, so the file is kept.") from None
+    if lost_rows or (unexpired and not (histories if rows else shared)):
+        raise StartupError(
+            f"The store lacks {unexpired - shared:,} of the {unexpired:,} histories and "
+            f"{lost_rows:,} of the {rows:,} rows of usage in {older.name}, so it is another store, "
+            "or has lost its data. That backup is kept. Check --config, --data-dir, --redis-url "
+            "and --redis-prefix, or write to another file."
+        )
+
+
 async def restore(archive: Archive, file: IO[bytes], if_present: IfPresent) -> Counter[str]:
     """The file is read twice, so that nothing changes unless all of it can be restored."""
     accounts = (await archive.ledger.read()).keys()

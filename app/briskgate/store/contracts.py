@@ -93,7 +93,7 @@ class Archive(Protocol):
         """In the same store."""
 
     async def start(self) -> None:
-        """Begins its upkeep, which includes labelling what an older release has written."""
+        """Begins its upkeep, and the migration of what an older release wrote, if that is due."""
 
     async def read(self, key: str, fields: Sequence[str]) -> list[bytes | None]:
         """The values of the first fields, ending with the one that takes them past READ_BYTES."""
@@ -130,7 +130,7 @@ class Archive(Protocol):
     async def existing(self, keys: Sequence[str]) -> list[str]: ...
 
     async def replace(self, documents: Sequence[Document]) -> None:
-        """Writes each whole, over any that has its key."""
+        """Writes each whole or not at all, over any that has its key."""
 
     async def close(self) -> None: ...
 

@@ -48,11 +48,11 @@ class Stores:
             self._open_sqlite_cache(settings)
 
     async def start(self) -> None:
+        for checkup in self.checkups.values():
+            await checkup.start()
         if self._has_quota:
             await self.archive.count_bytes()
         await self.archive.start()
-        for checkup in self.checkups.values():
-            await checkup.start()
 
     async def close(self) -> None:
         stores = (self.archive, self.responses, self.questions, self.context, self.buckets)

@@ -1,37 +1,37 @@
 """Calls to one Redis, each within a time limit, failing only with StoreError."""
 
 import asyncio
+import re
 from collections.abc import Awaitable
 from typing import TypeVar
 
 from redis import exceptions
-from redis.asyncio import BlockingConnectionPool, Redis
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
 
 from briskgate.errors import StartupError
 from briskgate.store.contracts import StoreDownError, StoreError
+from briskgate.store.redis.client import Client
 
-CONNECTIONS = 16
+# The one option of a URL that is ours, and not redis-py's.
+STATED_POLICY = re.compile(r"(?<=[?&])maxmemory_policy=([a-z-]+)(&|$)")
+OUTAGES = (
+    *(exceptions.ConnectionError, exceptions.TimeoutError, OSError),
+    *(exceptions.RedisClusterException, exceptions.ClusterError),
+)
 Result = TypeVar("Result")
 
 
 class Connection:
     def __init__(self, url: str, flag: str = "--redis-url") -> None:
+        stated = STATED_POLICY.search(url)
+        self.stated_policy = stated[1] if stated else None  # for a Redis that does not say its own
+        self.flag = flag
         try:
-            # The one retry replaces a pooled connection that a restart of Redis has closed.
-            # The default pool fails a burst of calls where this one makes them take turns.
-            self._pool = BlockingConnectionPool.from_url(
-                url, max_connections=CONNECTIONS, retry=Retry(NoBackoff(), 1), socket_timeout=None
-            )
-            self._pool.connection_class(**self._pool.connection_kwargs)  # checks the URL's options
+            self.client = Client(STATED_POLICY.sub("", url))
         except (ValueError, TypeError, exceptions.RedisError):  # may quote the password
             raise StartupError(
                 f"{flag} should look like redis://host:6379/0 or rediss://user:password@host, "
                 "with special characters percent-encoded and only redis-py's options after a ?."
             ) from None
-        self.client = Redis.from_pool(self._pool)
-        self.flag = flag
 
     async def within(self, seconds: float | None, call: Awaitable[Result]) -> Result:
         try:
@@ -39,11 +39,13 @@ class Connection:
                 return await call
         except TimeoutError:
             raise StoreDownError(f"Redis did not answer within {seconds} s.") from None
-        except (exceptions.ConnectionError, exceptions.TimeoutError, OSError) as error:
+        except OUTAGES as error:
             raise StoreDownError(f"Redis: {error}") from error
         except exceptions.RedisError as error:
             if isinstance(error, exceptions.ReadOnlyError):  # a failover has moved the primary
-                await self._pool.disconnect(inuse_connections=False)
+                await self.client.connection_pool.disconnect(inuse_connections=False)
+            if isinstance(error, exceptions.AskError):  # a cluster of one node has grown
+                self.client.may_have_shards = True
             raise StoreError(f"Redis: {error}") from error
 
     async def close(self) -> None:

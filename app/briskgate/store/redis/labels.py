@@ -4,19 +4,13 @@ A tenant's index is in another slot than its documents, so the two cannot change
 are therefore added before a write and corrected after it, and the index may hold more than is true.
 """
 
-import asyncio
-import logging
 import time
 from typing import cast
 
-from briskgate.store.contracts import HEAD, MOST_COUNTED, Found, Labeler, Labels, StoreError
+from briskgate.store.contracts import HEAD, MOST_COUNTED, Found, Labeler, Labels
 from briskgate.store.redis.connection import Connection
 
-log = logging.getLogger(__name__)
-
 CALL_SECONDS = 2.0
-SWEEP_SECONDS = 60
-RETRY_SECONDS = 2
 LONGEST_UNCHECKED = 30 * 86400
 PAGE = 200
 
@@ -49,12 +43,10 @@ class RedisLabels:
     def __init__(
         self, connection: Connection, prefix: str, documents_prefix: str, labeler: Labeler
     ) -> None:
-        self.is_complete = asyncio.Event()
         self._connection = connection
         self._redis = connection.client
         self._prefix = f"{prefix}history-index:v1:"
         self._tenants = f"{self._prefix}tenants"
-        self._marker = f"{self._prefix}migrated"
         self._documents_prefix = documents_prefix
         self._labeler = labeler
         self._script = self._redis.register_script(SET)
@@ -90,36 +82,7 @@ class RedisLabels:
         call = self._redis.zcard(self._of_tenant(tenant, label))
         return min(MOST_COUNTED, await self._connection.within(CALL_SECONDS, call))
 
-    async def is_migrated(self) -> bool:
-        return bool(await self._connection.within(CALL_SECONDS, self._redis.exists(self._marker)))
-
-    async def keep_up(self) -> None:
-        """It labels all at each start, since a replica of an older release may have written."""
-        while True:
-            try:
-                if not self.is_complete.is_set():
-                    await self._connection.within(None, self._label_all())
-                await self._connection.within(None, self._sweep())
-            except StoreError as error:
-                log.debug("Cannot tend the index of conversations. %s", error)
-            await asyncio.sleep(SWEEP_SECONDS if self.is_complete.is_set() else RETRY_SECONDS)
-
-    async def _label_all(self) -> None:
-        cursor = None
-        while cursor != 0:
-            cursor, found = await self._redis.scan(cursor or 0, f"{self._documents_prefix}*", PAGE)
-            keys = [cast(bytes, key).decode().removeprefix(self._documents_prefix) for key in found]
-            pipeline = self._redis.pipeline(transaction=False)
-            for tenant, _, name in (key.partition(":") for key in keys):
-                pipeline.hexists(self._of_tenant(tenant, "#entries"), name)
-            are_known = await pipeline.execute()
-            unknown = [key for key, is_known in zip(keys, are_known, strict=True) if not is_known]
-            heads = await self._read_heads(unknown)
-            await self.correct([key for key in unknown if heads[key][0]])
-        await self._redis.set(self._marker, 1)
-        self.is_complete.set()
-
-    async def _sweep(self) -> None:
+    async def sweep(self) -> None:
         """Redis expires documents without a word, so each is looked at once it is due to go."""
         for tenant in map(
             bytes.decode, cast(set[bytes], await self._redis.smembers(self._tenants))

@@ -1,105 +1,102 @@
 """Counts the bytes of history that each tenant has in Redis."""
 
-import asyncio
-import contextlib
-import logging
 from typing import cast
 
-from briskgate.store.contracts import StoreError
 from briskgate.store.redis.connection import Connection
 from briskgate.store.redis.size_account import size_account
 
-log = logging.getLogger(__name__)
-
 CALL_SECONDS = 2.0
-RETRY_SECONDS = 10
+PAGE = 200
 SIZE = "#bytes"  # the field in which a document keeps its size
 
-# A document that release 0.1.0 wrote has no such field.
-DOCUMENT_SIZE = f"""
-local function size_of(key)
-  local size = tonumber(redis.call('HGET', key, '{SIZE}'))
-  if size then return size end
-  size = 0
-  for _, field in ipairs(redis.call('HKEYS', key)) do
-    size = size + #field + redis.call('HSTRLEN', key, field)
+# Each tenant has an account of its documents, which lasts as long as the last of them. Each script
+# starts by removing, so that a full Redis lets it run.
+ACCOUNT = f"""{size_account("#total")}
+local function forget_expired(most)
+  for _, name in ipairs(redis.call('ZRANGEBYSCORE', by_expiry, 0, now, 'LIMIT', 0, most)) do
+    forget(name)
   end
-  return size
 end
 """
-MEASURE = DOCUMENT_SIZE + "return {size_of(KEYS[1]), redis.call('PTTL', KEYS[1])}"
-
-# Each tenant has an account of its documents. Each script starts by removing, so that a full Redis
-# lets it run.
-ACCOUNT = size_account("#total")
 NOTE = """
-local name, size, ttl = ARGV[1], ARGV[2], tonumber(ARGV[3])
+local name, size, ttl = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3])
 forget(name)
-if size ~= '0' then
+forget_expired(10)
+if size > 0 then
   redis.call('ZADD', by_expiry, ttl > 0 and now + ttl or '+inf', name)
-  redis.call('HSET', sizes, name, size)
-  redis.call('HINCRBY', sizes, '#total', size)
+  redis.call('HSET', sizes, name, ARGV[2])
+  redis.call('HINCRBY', sizes, '#total', ARGV[2])
+end
+local last = redis.call('ZRANGE', by_expiry, -1, -1, 'WITHSCORES')[2] or 0
+for _, key in ipairs(KEYS) do
+  if last == 'inf' then redis.call('PERSIST', key)
+  else redis.call('PEXPIREAT', key, math.ceil(last)) end
 end
 """
 TOTAL = """
-for _, name in ipairs(redis.call('ZRANGEBYSCORE', by_expiry, 0, now, 'LIMIT', 0, 1000)) do
-  forget(name)
-end
+forget_expired(1000)
 return tonumber(redis.call('HGET', sizes, '#total')) or 0
 """
 
 
 class RedisSizes:
     """An account is in another slot than its documents, so it is written after them, and can miss
-    a write. The document's next write corrects that, and so does the recount at each start."""
+    a write. The document's next write corrects that, and so does the audit."""
 
     def __init__(self, connection: Connection, prefix: str, documents_prefix: str) -> None:
         self._connection = connection
         self._redis = connection.client
         self._prefix = f"{prefix}history-bytes:"
         self._documents_prefix = documents_prefix
-        self._measure = self._redis.register_script(MEASURE)
         self._note = self._redis.register_script(ACCOUNT + NOTE)
         self._total = self._redis.register_script(ACCOUNT + TOTAL)
-        self._recounting: asyncio.Task[None] | None = None
-
-    def start_recount(self) -> None:
-        self._recounting = asyncio.create_task(self._recount_until_done())
+        self._audit_cursors: dict[str, int] = {}  # of the tenants whose total has been asked for
 
     async def note(self, key: str, size: int, ttl_ms: int) -> None:
-        """It never fails, since the document has been written."""
-        with contextlib.suppress(StoreError):
-            call = self._note(self._account(key.partition(":")[0]), [key, size, ttl_ms])
-            await self._connection.within(CALL_SECONDS, call)
+        call = self._note(self._account(key.partition(":")[0]), [key, size, ttl_ms])
+        await self._connection.within(CALL_SECONDS, call)
 
     async def total(self, tenant: str) -> int:
+        self._audit_cursors.setdefault(tenant, 0)
         call = self._total(self._account(tenant), [])
         return cast(int, await self._connection.within(CALL_SECONDS, call))
 
-    async def close(self) -> None:
-        if self._recounting:
-            self._recounting.cancel()
-            await asyncio.wait([self._recounting])
+    async def correct(self, keys: list[str]) -> None:
+        """Makes their entries agree with the documents. It reads again after it has written, so
+        it does not undo a write that crossed with it."""
+        noted: dict[str, int] = {}
+        while keys:
+            found = await self._read_sizes(keys)
+            keys = [key for key in keys if noted.get(key) != found[key][0]]
+            pipeline = self._redis.pipeline(transaction=False)
+            for key in keys:
+                noted[key] = found[key][0]
+                await self._note(self._account(key.partition(":")[0]), [key, *found[key]], pipeline)
+            await self._connection.within(CALL_SECONDS, pipeline.execute())
+
+    async def correct_page(self, tenant: str, cursor: int) -> int:
+        """Of a tenant's account. Returns the cursor of the next page, or 0 after the last."""
+        call = self._redis.zscan(self._account(tenant)[0], cursor, count=PAGE)
+        cursor, entries = await self._connection.within(CALL_SECONDS, call)
+        await self.correct([cast(bytes, key).decode() for key, _ in entries])
+        return cursor
+
+    async def audit(self) -> None:
+        """Corrects the next page of each account that a quota is held to."""
+        for tenant, cursor in list(self._audit_cursors.items()):
+            self._audit_cursors[tenant] = await self.correct_page(tenant, cursor)
 
     def _account(self, tenant: str) -> list[str]:
         return [f"{self._prefix}{{{tenant}}}:{name}" for name in ("expiry", "sizes")]
 
-    async def _recount_until_done(self) -> None:
-        while True:
-            try:
-                return await self._connection.within(None, self._recount())
-            except StoreError as error:
-                log.debug("Cannot count the stored history yet. %s", error)
-            await asyncio.sleep(RETRY_SECONDS)
-
-    async def _recount(self) -> None:
-        """Finds what was written or deleted while no quota was set. It makes one call at a time."""
-        async for key in self._redis.scan_iter(f"{self._documents_prefix}*", count=1000):
-            await self._count(key.decode().removeprefix(self._documents_prefix))
-        async for account in self._redis.scan_iter(f"{self._prefix}*:expiry", count=1000):
-            async for key, _ in self._redis.zscan_iter(account):
-                await self._count(key.decode())
-
-    async def _count(self, key: str) -> None:
-        size, ttl_ms = await self._measure([self._documents_prefix + key], [])
-        await self.note(key, size, ttl_ms)
+    async def _read_sizes(self, keys: list[str]) -> dict[str, tuple[int, int]]:
+        """The size of each, and the milliseconds that it has left."""
+        pipeline = self._redis.pipeline(transaction=False)
+        for key in keys:
+            pipeline.hget(self._documents_prefix + key, SIZE)
+            pipeline.pttl(self._documents_prefix + key)
+        answers = await self._connection.within(CALL_SECONDS, pipeline.execute())
+        return {
+            key: (int(size or 0), ttl_ms or 1)
+            for key, size, ttl_ms in zip(keys, answers[::2], answers[1::2], strict=True)
+        }

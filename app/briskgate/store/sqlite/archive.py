@@ -14,7 +14,7 @@ from typing import Any
 
 from briskgate.errors import StartupError
 from briskgate.store.contracts import HEAD, READ_BYTES, Document, Found, Labeler, Labels, StoreError
-from briskgate.store.sqlite import labels, ledger
+from briskgate.store.sqlite import labels, ledger, migration
 from briskgate.store.sqlite.database import Database
 from briskgate.store.sqlite.ledger import SqliteLedger
 from briskgate.tasks import cancel_all
@@ -44,6 +44,7 @@ CREATE TABLE IF NOT EXISTS fields (
     PRIMARY KEY (key, field)
 );
 {labels.SCHEMA}
+{migration.SCHEMA}
 {ledger.SCHEMA}
 PRAGMA user_version = {VERSION};
 COMMIT;
@@ -105,11 +106,12 @@ class SqliteArchive:
         self.ledger = SqliteLedger(self._database)
         self._ttl_seconds = ttl_seconds or math.inf
         self._labeler = labeler
-        self._is_labelled = asyncio.Event()
+        self._migration = migration.Migration(self._database, labeler)
+        self.labelled = self._migration.labelled
         self._upkeep: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
-        self._upkeep = [asyncio.create_task(each) for each in (self._sweep(), self._label_all())]
+        self._upkeep = [asyncio.create_task(job) for job in (self._migration.run(), self._sweep())]
 
     async def read(self, key: str, fields: Sequence[str]) -> list[bytes | None]:
         sizes = dict(await self._select(MEASURE, key, fields, 0))
@@ -156,10 +158,6 @@ class SqliteArchive:
         rows = self._database.read("SELECT bytes FROM usage WHERE prefix = ?", (f"{tenant}:",))
         return rows[0][0] if rows else 0
 
-    async def labelled(self) -> None:
-        if not self._database.read(labels.IS_MIGRATED, ()):
-            await self._is_labelled.wait()
-
     async def find(
         self, tenant: str, label: str, after: Found | None, count: int, *, descending: bool
     ) -> list[Found]:
@@ -197,17 +195,6 @@ class SqliteArchive:
 
     def _labels_of(self, head: bytes | None) -> Labels | None:
         return self._labeler(head) if head else None
-
-    async def _label_all(self) -> None:
-        """At each start, since a replica of an older release may have written meanwhile."""
-        after: str | None = ""
-        while after is not None:
-            try:
-                after = await self._database.write(partial(labels.label_some, self._labeler, after))
-            except StoreError as error:
-                log.warning("Cannot index the older conversations yet. %s", error)
-                await asyncio.sleep(SWEEP_SECONDS)
-        self._is_labelled.set()
 
     async def _select(self, query: str, key: str, fields: Sequence[str], size: int) -> list[Any]:
         parameters = (key, time.time(), json.dumps(fields))

@@ -1,0 +1,68 @@
+"""Redis Cluster, with real nodes."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from benchmarks.programs import free_port
+from tests.support.server import text
+from tests.support.waiting import eventually
+
+SLOTS = 16384
+LONG = "long enough for its KV to be looked up and saved, "
+
+
+@pytest.fixture
+def start_cluster(start_redis):
+    def start(count):
+        buses = [free_port() for _ in range(count)]
+        options = ("--cluster-enabled", "yes", "--cluster-config-file")
+        nodes = [start_redis(*options, f"{bus}.conf", "--cluster-port", bus) for bus in buses]
+        for n, node in enumerate(nodes):
+            slots = (n * SLOTS // count, (n + 1) * SLOTS // count - 1)
+            node.call("CLUSTER", "ADDSLOTSRANGE", *slots)
+            for other, bus in zip(nodes[:n], buses, strict=False):
+                node.call("CLUSTER", "MEET", "127.0.0.1", other.port, bus)
+        eventually(lambda: all(n.call("CLUSTER INFO")["cluster_state"] == "ok" for n in nodes))
+        return nodes
+
+    return start
+
+
+def test_history_caches_and_backups_span_the_shards(replica, start_cluster, briskgate):
+    nodes = start_cluster(3)
+    nodes[1].call("HSET", "briskgate:history:old:0", "head", "{}")
+    flags = ("--history-quota-mb", 1, "--requests-per-minute", 6000)
+    server = replica("--redis-url", nodes[0].url, *flags)
+
+    def turn(n):
+        return text(server.chat(f"{n} {LONG}", conversation=f"c{n}", user=f"user{n % 2}"))
+
+    with ThreadPoolExecutor(30) as pool:
+        assert list(pool.map(turn, range(30))) == [f"{n} {LONG}" for n in range(30)]
+    assert all(node.call("KEYS", "briskgate:history:default:*") for node in nodes)
+    eventually(lambda: nodes[1].call("HGET", "briskgate:history:old:0", "#bytes") == b"6")
+    eventually(lambda: server.metric("context_cache_blocks_total", event="saved"))
+    assert [server.chat(LONG).headers["x-cache"] for _ in range(2)] == ["MISS", "HIT"]
+    server.http.delete("/v1/cache").raise_for_status()
+    assert server.chat(LONG).headers["x-cache"] == "MISS"
+    server.http.delete("/v1/users/user0").raise_for_status()
+    listed = server.http.get("/v1/conversations?limit=100").json()["data"]
+    assert {each["id"] for each in listed} == {f"c{n}" for n in range(1, 30, 2)}
+    server.http.get("/v1/usage").raise_for_status()
+    assert not server.metric("store_errors_total")
+
+    assert "16 histories and 1 rows" in briskgate("backup", "a", "--redis-url", nodes[2].url).out
+    for node in nodes:
+        node.call("FLUSHALL")
+        node.call("SCRIPT", "FLUSH")
+    assert "16 histories and 1 rows" in briskgate("restore", "a", "--redis-url", nodes[1].url).out
+    assert server.http.get("/v1/conversations?limit=100").json()["data"] == listed
+    assert text(server.chat("<recite>", conversation="c7")) == f"7 {LONG}|7 {LONG}|"
+
+    nodes[2].call("CONFIG", "SET", "maxmemory", "1gb", "maxmemory-policy", "allkeys-lru")
+    with pytest.raises(SystemExit, match="can evict conversations"):
+        briskgate("restore", "a", "--overwrite", "--redis-url", nodes[0].url)
+    (alone,) = start_cluster(1)
+    assert "16 histories" in briskgate("restore", "a", "--redis-url", alone.url).out
+    assert "16 histories" in briskgate("backup", "b", "--redis-url", alone.url).out
