@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from briskgate.runners.cpu.compiler import load_kernels
 from briskgate.settings import Settings
 from tests.support.server import ROOT
 from tests.support.tiny_models import write_model
@@ -66,7 +67,7 @@ def test_models_in_a_variable_are_separated_by_commas(monkeypatch):
     assert Settings().model == ["a/b", "c"]
 
 
-def test_a_built_wheel_serves_outside_the_checkout(serve, tmp_path):
+def test_a_built_wheel_serves_outside_the_checkout_on_the_same_kernels(serve, cache_dir, tmp_path):
     def run(*command):
         return subprocess.run(
             command, check=True, capture_output=True, text=True, cwd=tmp_path
@@ -84,9 +85,11 @@ def test_a_built_wheel_serves_outside_the_checkout(serve, tmp_path):
     installed = run(python, "-c", "import briskgate; print(briskgate.__file__)")
     assert Path(installed).resolve().is_relative_to(site.resolve())
 
+    load_kernels(cache_dir)
     server = serve(
         "--model", write_model(tmp_path / "model"), command=[tmp_path / "env/bin/briskgate"]
     )
     reply = server.chat("hi", min_tokens=3, max_tokens=3).json()
     assert reply["usage"]["completion_tokens"] == 3
     assert f"curl {server.url}/v1/chat/completions" in server.log
+    assert "Compiling" not in server.log

@@ -119,16 +119,20 @@ def test_kernels_are_loaded_not_compiled_the_second_time(cache_dir):
     assert (stats.cache_hits.total(), stats.cache_misses.total()) == (1, 0)
 
 
-def test_damaged_kernels_are_compiled_again(cache_dir, tmp_path, caplog):
-    compiler.load_kernels(cache_dir)
-    files = list(shutil.copytree(cache_dir / "kernels", tmp_path / "kernels").rglob("*.nbc"))
-    for file in files:
-        with file.open("r+b") as code:  # within the machine code, where unpickling sees nothing
-            code.seek(file.stat().st_size // 4)
-            code.write(b"\xcc" * 64)
+def do_nothing(stages_at, count, pass_at, scratch_at, to_the_end):
+    pass
+
+
+def test_damaged_kernels_are_compiled_again(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(compiler, "execute", do_nothing)  # which compiles a hundred times as fast
+    compiler.load_kernels(tmp_path)
+    (file,) = tmp_path.rglob("*.nbc")
+    with file.open("r+b") as code:  # within the machine code, where unpickling sees nothing
+        code.seek(file.stat().st_size // 8)
+        code.write(b"\xcc" * 64)
     assert compiler.load_kernels(tmp_path).stats.cache_hits.total() == 1
     assert caplog.text.count("is damaged") == 1
-    assert not all(b"\xcc" * 64 in file.read_bytes() for file in files)
+    assert b"\xcc" * 64 not in file.read_bytes()
 
 
 def test_an_edit_to_any_helper_changes_the_kernel_version(tmp_path, monkeypatch):
