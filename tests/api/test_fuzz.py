@@ -6,17 +6,15 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import fuzz_checks
 from tests.support.mutations import mutants
 
 
 def test_no_request_made_from_the_openapi_document_gets_a_5xx(replica, tmp_path):
     server = replica()
-    options = "--checks not_a_server_error --phases coverage,fuzzing --max-examples 25 --seed 1"
+    options = "--checks not_the_servers_fault --phases coverage,fuzzing --max-examples 25 --seed 1"
     options += " --exclude-path /debug/profile"  # which takes as many seconds as it is asked to
-    # The document allows a deadline of 1 ms, and 503 is the right answer to that.
-    (tmp_path / "schemathesis.toml").write_text(
-        '[checks.not_a_server_error]\nexpected-statuses = ["2xx", "3xx", "4xx", "503"]'
-    )
+    (tmp_path / "schemathesis.toml").write_text(f"hooks = '{fuzz_checks.__file__}'")
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json"]
     done = subprocess.run(
         [*command, *options.split()], cwd=tmp_path, capture_output=True, text=True
@@ -90,8 +88,8 @@ def test_no_mutation_of_a_sound_body_is_the_servers_fault(scripted_server, path)
     statuses = set()
     for body in mutants(BODIES[path], ROUNDS):
         response = http.post(f"/v1/{path}", content=body)
-        is_late = response.status_code == 503 and "deadline" in response.text
-        assert response.status_code < 500 or is_late, (body, response.text)
+        is_fault = fuzz_checks.is_the_servers_fault(body, response.status_code, response.content)
+        assert not is_fault, (body, response.text)
         assert "Internal error" not in response.text, body
         statuses.add(response.status_code)
     assert statuses >= {200, 400}
