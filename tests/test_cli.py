@@ -67,12 +67,15 @@ def test_models_in_a_variable_are_separated_by_commas(monkeypatch):
     assert Settings().model == ["a/b", "c"]
 
 
-def test_a_built_wheel_serves_outside_the_checkout_on_the_same_kernels(serve, cache_dir, tmp_path):
+def test_a_built_wheel_serves_outside_the_checkout_on_the_same_kernels(
+    serve, cache_dir, tmp_path, monkeypatch
+):
     def run(*command):
         return subprocess.run(
             command, check=True, capture_output=True, text=True, cwd=tmp_path
         ).stdout
 
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT)
     venv.create(tmp_path / "env")
     python, (wheel,) = tmp_path / "env/bin/python", tmp_path.glob("*.whl")

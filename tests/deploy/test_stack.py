@@ -1,10 +1,11 @@
 """The compose file's commands and settings, run natively: two Redis, the gateway, Prometheus."""
 
 import asyncio
+import json
 import math
 import re
 import time
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 
 import httpx
 import psutil
@@ -12,6 +13,7 @@ import pytest
 import redis
 import yaml
 
+from briskgate.runners.cpu.compiler import load_kernels
 from briskgate.telemetry.metrics import LATENCY_BUCKETS
 from tests.support import scripted, tiny_models
 from tests.support.compose import NativeStack, compose_config
@@ -19,6 +21,9 @@ from tests.support.dashboard import DASHBOARD, PANELS, queries
 from tests.support.programs import require_program
 from tests.support.server import CHAT, ROOT, user
 from tests.support.waiting import eventually
+
+STEP_SECONDS = 0.1
+SLOW_CHATS = 39  # so that no percentile falls between two of them
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +33,9 @@ def stack(tmp_path_factory, cache_dir):
         require_program(program)
     folder = tmp_path_factory.mktemp("stack")
     (folder / "deploy").symlink_to(ROOT / "deploy")
-    with scripted.serve(tmp_path_factory.mktemp("slow"), cache_dir, step_seconds=0.1) as slow:
+    with scripted.serve(
+        tmp_path_factory.mktemp("slow"), cache_dir, step_seconds=STEP_SECONDS
+    ) as slow:
         upstream = {"url": slow.url, "model": slow.workers()[0]["model"]}
         models = [
             {"model": str(tiny_models.write_model(folder / "tiny")), "name": "tiny", "threads": 1},
@@ -37,20 +44,22 @@ def stack(tmp_path_factory, cache_dir):
         (folder / "config.yaml").write_text(yaml.dump({"models": models}))
         (folder / ".env").write_text(f"BRISKGATE_CONFIG={folder}/config.yaml\n")
         stack = NativeStack(folder, compose_config(folder=folder)["services"])
+        load_kernels(cache_dir)
+        stack.seed("gateway", "models/briskgate/kernels", cache_dir / "kernels")
         try:
             for name in ("redis", "cache", "prometheus", "gateway"):
                 stack.start(name)
                 eventually(lambda name=name: time.sleep(0.3) or stack.is_healthy(name), 600)
             eventually(lambda: ask(stack, "briskgate_workers_ready == 1"), 60)
             stack.first_tokens = asyncio.run(send_traffic(stack.url("gateway")))
-            eventually(lambda: ask(stack, "sum(briskgate_requests_total) == 46"), 60)
+            eventually(lambda: ask(stack, f"sum(briskgate_requests_total) == {SLOW_CHATS + 6}"), 60)
             yield stack
         finally:
             stack.close()
 
 
 async def send_traffic(url):
-    """Returns the slow model's times to first token."""
+    """Returns how long each chat with the slow model waited for a token, by its request id."""
 
     async def first_token(number):
         body = {
@@ -63,14 +72,15 @@ async def send_traffic(url):
         async with http.stream("POST", CHAT, json=body) as response:
             # A keep-alive comment may come before the first token.
             events = (line async for line in response.aiter_lines() if line.startswith("data:"))
-            return min([time.perf_counter() - started async for _ in events])
+            waits = [time.perf_counter() - started async for _ in events]
+        return response.headers["x-request-id"], waits[0]
 
     async with httpx.AsyncClient(base_url=url, timeout=120, trust_env=False) as http:
         tiny = {"model": "tiny", "messages": user("hello " * 9), "min_tokens": 4, "max_tokens": 4}
         for extra in ({}, {}, {"conversation": "c"}, {"conversation": "c"}, {"temperature": 1}):
             (await http.post(CHAT, json=tiny | extra)).raise_for_status()
         assert (await http.post(CHAT, json=tiny | {"model": "typo"})).status_code == 404
-        return await asyncio.gather(*map(first_token, range(40)))
+        return dict(await asyncio.gather(*map(first_token, range(SLOW_CHATS))))
 
 
 def prometheus(stack, path, **query):
@@ -100,10 +110,27 @@ def test_every_series_that_is_named_exists(stack):
     assert named - set(prometheus(stack, "label/__name__/values")) == set()
 
 
-def test_the_dashboards_p95_is_the_clients_to_within_a_bucket(stack):
-    (shown,) = ask(stack, queries("Time to first token", "slow")["p95"])
-    measured = sorted(stack.first_tokens)[37]
-    assert abs(bisect_left(LATENCY_BUCKETS, shown) - bisect_left(LATENCY_BUCKETS, measured)) <= 1
+def quantile_from_buckets(values, share):
+    """As Prometheus estimates it: the values in a bucket are taken to be evenly spread."""
+    values = sorted(values)
+    rank = share * len(values)
+    index = bisect_left(LATENCY_BUCKETS, values[math.ceil(rank) - 1])
+    low, high = LATENCY_BUCKETS[index - 1 : index + 1]
+    below = bisect_right(values, low)
+    return low + (high - low) * (rank - below) / (bisect_right(values, high) - below)
+
+
+@pytest.mark.parametrize("percent", [50, 95, 99])
+def test_the_dashboard_shows_the_percentiles_of_the_logged_times(stack, percent):
+    lines = map(json.loads, re.findall(r"^{.*", stack.log("gateway"), re.MULTILINE))
+    logged = {line.get("request_id"): line.get("first_token_ms") for line in lines}
+    seconds = [logged[id_] / 1000 for id_ in stack.first_tokens]
+    # However slow the machine, a time is no shorter than a step, nor longer than its client's wait.
+    waits = zip(seconds, stack.first_tokens.values(), strict=True)
+    assert all(STEP_SECONDS <= each <= waited for each, waited in waits)
+
+    (shown,) = ask(stack, queries("Time to first token", "slow")[f"p{percent}"])
+    assert shown == pytest.approx(quantile_from_buckets(seconds, percent / 100))
 
 
 def test_the_rules_record_and_nothing_is_down(stack):
@@ -126,8 +153,8 @@ def test_conversations_and_caches_are_each_in_their_own_kind_of_redis(stack):
 
 def test_nothing_runs_as_root_and_the_gateway_writes_to_its_volume(stack):
     assert 0 not in {psutil.Process(each.pid).uids().effective for each in stack.processes.values()}
-    made = {path.name for path in (stack.folder / "gateway/models/briskgate").iterdir()}
-    assert made >= {"weights", "kernels"}
+    assert list(stack.folder.glob("gateway/models/briskgate/weights/*.packed"))
+    assert "Compiling" not in stack.log("gateway")  # so the kernels too are read from there
     assert httpx.get(
         f"{stack.url('gateway')}/debug/profile?seconds=0.1&worker=0", trust_env=False
     ).text.startswith("<svg")

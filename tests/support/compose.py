@@ -64,17 +64,22 @@ class NativeStack:
     def log(self, name):
         return (self.folder / name / "log").read_text()
 
+    def seed(self, name, path, folder):
+        """Copies a folder into a volume, as if an earlier start had made it."""
+        shutil.copytree(folder, self.folder / name / path)
+
     def start(self, name):
         service, root = self.services[name], self.folder / name
-        root.mkdir()
+        root.mkdir(exist_ok=True)
         for volume in service.get("volumes", ()):
             target = root / volume["target"][1:]
-            target.mkdir(parents=True)
+            target.mkdir(parents=True, exist_ok=True)
             if volume["type"] == "bind":
                 for source in Path(volume["source"]).iterdir():
                     (target / source.name).write_text(self._on_loopback(source.read_text()))
             elif os.geteuid() == 0 and (name != "gateway" or volume["target"] in self.image.owners):
-                os.chown(target, self.image.owners.get(volume["target"], self.image.user), -1)
+                for path in (target, *target.rglob("*")):
+                    os.chown(path, self.image.owners.get(volume["target"], self.image.user), -1)
         command = service.get("command") or self.image.entrypoint + self.image.arguments
         if name == "prometheus":
             command = ["prometheus", *command]  # its image's entrypoint
@@ -112,6 +117,7 @@ class NativeStack:
         env = (self.image.env if name == "gateway" else {}) | service.get("environment", {})
         env = {key: native(value) for key, value in env.items() if value is not None}
         env |= {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "HOME": str(root)}
+        env["PYTHONPATH"] = str(ROOT / "app")
         command = list(map(native, command))
         if os.geteuid() == 0:
             user, reading = self.image.user, "+dac_read_search"
