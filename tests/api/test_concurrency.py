@@ -63,12 +63,16 @@ def test_a_client_that_stops_reading_holds_up_nobody(serve_scripted):
 
 
 async def test_twenty_calls_to_a_queue_of_four(serve_scripted):
-    server = serve_scripted("--max-batch", 1, "--max-queue", 4, step_seconds=0.05)
+    server = serve_scripted("--max-batch", 1, "--max-queue", 4)
+    (worker,) = server.children()
     texts = [f"call number {n:02}" for n in range(20)]
     async with server.async_http() as http:
-        calls = (http.post(CHAT, json={"messages": user(text)}) for text in texts)
+        worker.suspend()
+        calls = [asyncio.create_task(http.post(CHAT, json={"messages": user(t)})) for t in texts]
+        await asyncio.to_thread(eventually, lambda: sum(call.done() for call in calls) >= 15)
+        worker.resume()
         responses = await asyncio.gather(*calls)
-    assert 5 <= sum(response.status_code == 200 for response in responses) < 10
+    assert sum(response.status_code == 200 for response in responses) == 5
     for text, response in zip(texts, responses, strict=True):
         if response.status_code == 200:
             assert response.json()["choices"][0]["message"]["content"] == text

@@ -1,9 +1,11 @@
 """Embeddings and reranking, on real models beside a chat model, and on upstreams."""
 
-import asyncio
 import base64
+import json
 import os
 import signal
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection
 
 import numpy as np
 import pytest
@@ -147,22 +149,23 @@ def test_vectors_are_cached_by_text_within_a_tenant(server):
     assert embed(server, "one", bearer("key")).status_code == 429
 
 
-async def test_concurrent_texts_share_steps_and_survive_their_worker(server):
+def test_concurrent_texts_share_steps_and_survive_their_worker(server):
     (worker,) = (each for each in server.workers() if each["model"] == EMBEDDER)
     texts = [f"text {number}" for number in range(12)]
     expected = vectors(embed(server, texts, UNCACHED))
+    steps = server.metric("batch_size_count", model=EMBEDDER)
     os.kill(worker["pid"], signal.SIGSTOP)
-    async with server.async_http() as http:
-        posts = [
-            http.post("/v1/embeddings", json={"input": each}, headers=bearer("unused"))
-            for each in texts
+    with ExitStack() as stack:
+        calls = [
+            stack.enter_context(closing(HTTPConnection("127.0.0.1", server.port))) for _ in texts
         ]
-        steps = server.metric("batch_size_count", model=EMBEDDER)
-        replies = asyncio.gather(*posts)
-        await asyncio.sleep(0.5)
+        for call, each in zip(calls, texts, strict=True):
+            call.request("POST", "/v1/embeddings", json.dumps({"input": each}), bearer("unused"))
+        refusal(embed(server, LONG))  # once it is tokenized, by when the others are with the worker
         os.kill(worker["pid"], signal.SIGCONT)
-        assert (np.concatenate(list(map(vectors, await replies))) == expected).all()
-        assert server.metric("batch_size_count", model=EMBEDDER) - steps < len(texts) / 2
+        found = [json.load(call.getresponse())["data"][0]["embedding"] for call in calls]
+    assert (found == expected).all()
+    assert server.metric("batch_size_count", model=EMBEDDER) - steps < len(texts) / 2
 
     os.kill(worker["pid"], signal.SIGKILL)
     assert (vectors(embed(server, texts, UNCACHED)) == expected).all()

@@ -12,6 +12,7 @@ from briskgate.fairness import FairSemaphore
 from briskgate.gateway.offload import on_thread
 from briskgate.gateway.prompt.structure import check_process, checker
 from briskgate.telemetry.trace import Trace, active, current_trace
+from tests.support.waiting import eventually
 
 # In place of llguidance: a rule is a line of Python.
 OBEDIENT = """
@@ -48,7 +49,7 @@ async def test_leaving_gives_a_tenant_no_more_threads():
         await asyncio.sleep(0.002)
         flood.cancel()
     assert await run("other", lambda: current_trace().tenant) == "other"
-    assert len(started) <= 4
+    assert eventually(lambda: len(started)) <= 4
     release.set()
 
 
