@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support import scripted
-from tests.support.server import UNCACHED, events, named_events, user
+from tests.support.server import UNCACHED, events, named_events, text, user
 
 # As Qwen3: thoughts are kept only after the last question, and can be turned off. With `opens`, as
 # DeepSeek-R1: the prompt opens the thought.
@@ -163,3 +163,32 @@ def test_only_a_history_that_needs_it_takes_the_newer_format(serve, redis_server
         redis_server.call("HGET", key, "head") for key in redis_server.call("KEYS", "*history:*")
     ]
     assert sorted(json.loads(head)["format"] for head in heads) == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("prefix", "rest", "thought"),
+    [
+        ("<think>\nab", " c</t>Yes", "ab c"),
+        ("<think>ab", "</t>Yes", "ab"),
+        ("<think>", "c</t>Yes", "c"),
+    ],
+)
+def test_a_continued_thought_is_stored_as_a_thought(server, prefix, rest, thought):
+    script = "." * (2 + len(prefix.removeprefix("<think>").strip())) + rest  # the prefix counts
+    messages = [*user(script), {"role": "assistant", "content": prefix}]
+    for result in ("MISS", "HIT"):
+        name = f"{result}-{len(prefix)}"
+        reply = server.chat("", messages=messages, conversation=name, continue_final_message=True)
+        assert (text(reply), reply.headers["x-cache"]) == ("Yes", result)
+        items = server.http.get(f"/v1/conversations/{name}/items?order=asc").json()["data"]
+        assert [each["type"] for each in items[1:-1]] == ["reasoning"] * (len(items) - 2)
+        assert "".join(each["content"][0]["text"] for each in items[1:-1]) == thought
+        assert text(server.chat("<recite>", UNCACHED, conversation=name)).endswith("|Yes|")
+
+
+def test_a_marker_stays_text_for_a_model_that_does_not_think(scripted_server):
+    messages = [*user("hi"), {"role": "assistant", "content": "<think>a"}]
+    fields = {"conversation": "marker", "continue_final_message": True}
+    scripted_server.chat("", messages=messages, **fields).raise_for_status()
+    items = scripted_server.http.get("/v1/conversations/marker/items?order=asc").json()["data"]
+    assert (items[1]["type"], items[1]["content"][0]["text"]) == ("message", "<think>a")

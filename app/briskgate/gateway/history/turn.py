@@ -8,10 +8,11 @@ from msgspec.structs import replace
 from briskgate.chat.turns import turn_starts
 from briskgate.errors import ConflictError
 from briskgate.gateway.history.continuation import Answer, Continuation
-from briskgate.gateway.history.records import Conversation, Head, Path, Response
+from briskgate.gateway.history.records import Conversation, Head, Item, Path, Response
 from briskgate.gateway.history.store import History
 from briskgate.gateway.history.transaction import Transaction
 from briskgate.gateway.offload import offload
+from briskgate.gateway.prompt.thoughts import MARKERS, ThoughtSyntax
 from briskgate.gateway.request import Request
 
 
@@ -84,13 +85,27 @@ def _turn_starts(recalled: Recalled, first_new: int) -> list[int]:
     return [*recalled.turn_starts, *(first_new + start for start in new_starts), first_new]
 
 
+def _with_open_thought(items: list[Item], answer: Answer) -> list[Item]:
+    """A client opens a thought with a marker in a message's text. If the model took it for one, it
+    is stored as one, since the rest of it is, and later turns would read it as the answer."""
+    if not (items and items[-1].is_open):
+        return items
+    if answer.choice.reasoning or answer.usage.reasoning_tokens:
+        for markers in MARKERS.items():
+            thought = ThoughtSyntax(*markers).unfinished_in(items[-1].message.content)
+            if thought is not None:
+                opened = replace(Item.of_thought(items[-1].id, thought), is_open=True)
+                return [*items[:-1], opened] if thought else items[:-1]
+    return items
+
+
 def _append(
     recalled: Recalled, transaction: Transaction, answer: Answer, window_start: int
 ) -> None:
     continuation = recalled.continuation
     head = transaction.head or Head()
     answer_items = [replace(item, cache_key=answer.cache_key) for item in answer.items]
-    items = continuation.items + answer_items
+    items = _with_open_thought(continuation.items, answer) + answer_items
 
     conversation = None
     path = recalled.path

@@ -87,11 +87,10 @@ class ChatTemplate:
         return self._unfinished_thought(last) is None
 
     def _unfinished_thought(self, message: Message) -> str | None:
-        content = message.content.lstrip()
+        if not message.content.strip():
+            return message.thought or None
         syntax = self.thoughts.syntax
-        if syntax and content.startswith(syntax.opening) and syntax.closing not in content:
-            return content.removeprefix(syntax.opening).lstrip()
-        return None if content else message.thought or None
+        return syntax.unfinished_in(message.content) if syntax else None
 
     def _render(self, chat: Chat, suffix: str = "") -> str:
         """`suffix` is added to the last message."""

@@ -32,6 +32,13 @@ class ThoughtSyntax(NamedTuple):
     lead: str = "\n"
     gap: str = "\n\n"
 
+    def unfinished_in(self, content: str) -> str | None:
+        """The thought that a message's text opens, unless it closes it too."""
+        content = content.lstrip()
+        if content.startswith(self.opening) and self.closing not in content:
+            return content.removeprefix(self.opening).lstrip()
+        return None
+
     def start_after(self, prompt_end: str) -> ThoughtStart | None:
         """None if the prompt has closed a thought itself, which is how templates turn them off."""
         if prompt_end.rstrip().endswith(self.opening):
