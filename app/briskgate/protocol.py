@@ -244,7 +244,6 @@ class Token(msgspec.Struct, frozen=True, array_like=True):
     logprobs: Logprobs | None
     cached_tokens: int
     restored_tokens: int  # of those, how many came from Redis
-    started_at: float  # of its sequence's first step, by perf_counter
     last: bool
     is_closing: bool  # it completes the grammar
     is_predicted: bool = False  # the request's prediction had it in this place
@@ -283,6 +282,13 @@ class Counters(msgspec.Struct, frozen=True, array_like=True):
     seconds_per_token: float = 0.0  # of a prompt, lately; 0 if unknown
 
 
+class Working(msgspec.Struct, frozen=True, tag=True):
+    """Word from within a step: that sequences are having their first, or that a long one moves."""
+
+    started: list[int] = []  # the ids of those
+    at: float = 0.0  # by perf_counter
+
+
 class Frame(msgspec.Struct, frozen=True, tag=True):
     """All that one step produced."""
 
@@ -296,7 +302,7 @@ class Frame(msgspec.Struct, frozen=True, tag=True):
 
 
 ToWorker = Load | Generate | Sibling | Cancel | Forget | Ping | Profiling
-ToGateway = Planned | Loaded | LoadFailed | Frame | Profile
+ToGateway = Planned | Loaded | LoadFailed | Working | Frame | Profile
 Message = TypeVar("Message")
 
 

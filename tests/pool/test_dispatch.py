@@ -37,7 +37,7 @@ def submit(dispatcher, **fields):
 
 
 def give_token(worker, id_):
-    worker.in_flight[id_].on_token(Token(id_, 5, None, 0, 0, 0.0, last=False, is_closing=False))
+    worker.in_flight[id_].on_token(Token(id_, 5, None, 0, 0, last=False, is_closing=False))
 
 
 def crash_and_replace(dispatcher, workers):

@@ -82,6 +82,7 @@ class ScriptedRunner:
     def __init__(self, folder, load):
         self._pause = read_json(folder / "config.json")["step_seconds"]
         self._thinks = read_json(folder / "config.json").get("thinks")
+        self._layers = read_json(folder / "config.json").get("layers", 1)  # each takes a pause
         self._kv = PagedTokens(1024, BLOCK)
         self.facts = ModelFacts(
             fingerprint=str(self._pause),
@@ -101,8 +102,14 @@ class ScriptedRunner:
             kv_bytes=self._kv.cache.nbytes,
         )
 
+    def report_progress(self, report):
+        self._report = report
+
     def forward(self, batch):
         time.sleep(self._pause)
+        for _ in range(self._layers - 1):
+            self._report()
+            time.sleep(self._pause)
         seen = zip(batch.spans, self._kv.write(batch), strict=True)
         return np.array(
             [

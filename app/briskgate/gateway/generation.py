@@ -42,7 +42,7 @@ class Generation:
         self.deltas: list[Delta] = []
         self.stop_reasons: list[StopReason] = []
         self.usage = Usage()
-        self.started_at: float | None = None  # by its worker; known from its first token
+        self.started_at: float | None = None  # of its first step on a worker
         self.restored_tokens = 0  # of the cached ones, those that came from Redis
         self.has_expired = False  # its deadline came while it was running
         self.is_admitted = False  # an upstream has taken it, though it may not have spoken yet

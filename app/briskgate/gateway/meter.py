@@ -89,11 +89,11 @@ class Meter:
         note = self._trace.note
         if self._generation.is_relayed:
             note("upstream", joined, first or now)
-        elif first:
-            started = min(max(self._generation.started_at or joined, joined), first)
+        elif (started := self._generation.started_at) or first:
+            started = min(max(started or joined, joined), first or now)
             note("queue", joined, started)
-            note("prefill", started, first)
-        else:  # without a token, there is no word of how far it got
+            note("prefill", started, first or now)
+        else:
             note("queue", joined, now)
         if first:
             note("decode", first, now)

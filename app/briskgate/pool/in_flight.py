@@ -8,10 +8,14 @@ from msgspec.structs import replace
 
 from briskgate.errors import RequestError
 from briskgate.protocol import Generate, Scores, Token
+from briskgate.telemetry.trace import current_trace
 
 
 class Listener(Protocol):
     """Hears a sequence's tokens up to the last, or one failure, unless it cancels first."""
+
+    def on_start(self, at: float) -> None:
+        """Of its first step on a worker, by perf_counter."""
 
     def on_token(self, token: Token) -> None: ...
 
@@ -26,6 +30,18 @@ class TokenQueue:
 
     def __init__(self) -> None:
         self._outcomes: asyncio.Queue[Token | RequestError] = asyncio.Queue()
+        self._created_at = time.perf_counter()
+        self._started_at: float | None = None
+
+    def on_start(self, at: float) -> None:
+        self._started_at = self._started_at or at
+
+    def note_stages(self) -> None:
+        """Tells the current request's trace where the time has gone since this was made."""
+        now = time.perf_counter()
+        current_trace().note("queue", self._created_at, self._started_at or now)
+        if self._started_at:
+            current_trace().note("prefill", self._started_at, now)
 
     def on_token(self, token: Token) -> None:
         self._outcomes.put_nowait(token)

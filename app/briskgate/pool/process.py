@@ -38,6 +38,7 @@ from briskgate.protocol import (
     Profile,
     Profiling,
     Sibling,
+    Working,
 )
 
 COMMAND = [sys.executable, "-P", "-m", "briskgate.worker"]  # -P: not from the working folder
@@ -115,6 +116,10 @@ class WorkerProcess:
                 before = self.counters
                 self._deliver(message)
                 on_frame(message, before)
+            elif isinstance(message, Working):
+                self.frames += 1
+                for id_ in self.in_flight.keys() & message.started:
+                    self.in_flight[id_].listener.on_start(message.at)
             elif isinstance(message, Profile) and not (asked := self._profiles.popleft()).done():
                 asked.set_result(message)
 

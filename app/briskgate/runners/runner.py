@@ -1,5 +1,6 @@
 """What a worker needs from a way of running a model."""
 
+from collections.abc import Callable
 from typing import Protocol, runtime_checkable
 
 import numpy as np
@@ -33,3 +34,11 @@ class DeviceRunner(Protocol):
 
     def sample(self, batch: Batch, samplers: list[Sampler]) -> list[Drawn]:
         """In place of `forward`, with a sampler for each output."""
+
+
+@runtime_checkable
+class ReportsProgress(Protocol):
+    """A runner that may have to read a whole text in one step, however long."""
+
+    def report_progress(self, report: Callable[[], None]) -> None:
+        """From now on it calls `report` while a long step advances."""

@@ -7,15 +7,27 @@ from typing import cast
 
 import numpy as np
 
-from briskgate.protocol import Counters, Failure, Frame, Generate, PoolingFacts, Texts, Token
+from briskgate.protocol import (
+    Counters,
+    Failure,
+    Frame,
+    Generate,
+    PoolingFacts,
+    Texts,
+    Token,
+    Working,
+)
 from briskgate.runners.pooling.runner import PoolingRunner, Text
 
 
 class PoolingWorker:
     """The gateway cuts a request into batches, each a step's tokens or a single text."""
 
-    def __init__(self, runner: PoolingRunner) -> None:
+    def __init__(
+        self, runner: PoolingRunner, send: Callable[[Working], None] = lambda _: None
+    ) -> None:
         self._runner = runner
+        self._send = send
         self._step_tokens = cast(PoolingFacts, runner.facts.pooling).step_tokens
         self._waiting: dict[int, Generate] = {}  # oldest first
         self._was_passed_over = False  # the oldest, in the last step
@@ -35,7 +47,7 @@ class PoolingWorker:
     def step(self, _has_mail: Callable[[], bool]) -> Frame:
         if not (chosen := self._schedule()):
             return Frame([], [], self._counters())
-        started = time.perf_counter()
+        self._send(Working([request.id for request in chosen], time.perf_counter()))
         texts = [list(_split(request)) for request in chosen]
         try:
             results = self._runner.forward([text for each in texts for text in each])
@@ -49,9 +61,7 @@ class PoolingWorker:
         failures = []
         for request, (start, stop) in zip(chosen, _bounds(list(map(len, texts))), strict=True):
             if np.isfinite(rows := results[start:stop]).all():
-                tokens.append(
-                    Token(request.id, 0, None, 0, 0, started, True, False, pooled=rows.tobytes())
-                )
+                tokens.append(Token(request.id, 0, None, 0, 0, True, False, pooled=rows.tobytes()))
             else:
                 failures.append(Failure(request.id, "The model gave NaN or infinity.", "fault"))
         return Frame(tokens, failures, self._counters(), batch_size=len(results))

@@ -27,10 +27,11 @@ from briskgate.protocol import (
     Profiling,
     Sibling,
     Source,
+    Working,
 )
 from briskgate.runners.constraint import Grammars
 from briskgate.runners.loader import load_pooling_runner
-from briskgate.runners.runner import Runner
+from briskgate.runners.runner import ReportsProgress, Runner
 from briskgate.telemetry import logs
 from briskgate.telemetry.profiler import start_profiler
 from briskgate.worker.background import Background
@@ -111,8 +112,10 @@ def _make_worker(
 ) -> tuple[Worker | PoolingWorker, Loaded]:
     if plan.task != "generate":
         pooling_runner = load_pooling_runner(load, source, plan)
-        return PoolingWorker(pooling_runner), Loaded(plan, pooling_runner.facts)
+        _report_progress(pooling_runner, channel)
+        return PoolingWorker(pooling_runner, channel.send), Loaded(plan, pooling_runner.facts)
     runner, plan = loader(load, source, plan)
+    _report_progress(runner, channel)
     facts = runner.facts
     draft_runner = None
     if draft := plan.draft:
@@ -120,10 +123,16 @@ def _make_worker(
         facts = replace(facts, draft_model=draft.model, draft=draft_runner.facts)
     grammars = Grammars(Path(source.tokenizer_folder))
     load = replace(load, step_tokens=plan.step_tokens or load.step_tokens)
-    worker = Worker(runner, load, grammars, Background(channel.wake), draft_runner)
+    worker = Worker(runner, load, grammars, Background(channel.wake), draft_runner, channel.send)
     if load.context_store and runner.facts.batching:
         worker.share_context(load.context_store)
     return worker, Loaded(plan, facts)
+
+
+def _report_progress(runner: object, channel: Channel) -> None:
+    """The gateway kills a worker that is silent for `step_timeout`."""
+    if isinstance(runner, ReportsProgress):
+        runner.report_progress(lambda: channel.send(Working()))
 
 
 def _load_draft(draft: Load, loader: Loader) -> Runner:

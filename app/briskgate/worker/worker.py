@@ -23,6 +23,7 @@ from briskgate.protocol import (
     Scores,
     Sibling,
     Token,
+    Working,
 )
 from briskgate.runners.constraint import Constraint, GrammarError, GrammarFaultError, Grammars
 from briskgate.runners.runner import DeviceRunner, Runner
@@ -56,9 +57,11 @@ class Worker:
         grammars: Grammars,
         background: Background,
         draft_runner: Runner | None = None,
+        send: Callable[[Working], None] = lambda _: None,
     ) -> None:
         facts = runner.facts
         self._runner = runner
+        self._send = send
         self._device_runner: DeviceRunner | None = None
         if isinstance(runner, DeviceRunner) and runner.samples_on_device:
             self._device_runner = runner
@@ -75,7 +78,7 @@ class Worker:
         self._context: ContextCache | None = None
         self._active: dict[int, ActiveRequest] = {}
         self._last_started: ActiveRequest | None = None
-        self._started_at: dict[int, float] = {}
+        self._started: set[int] = set()  # the sequences that have had a step
         self._failures: list[Failure] = []
         self._scores: list[Scores] = []
         self._steps = 0
@@ -109,7 +112,7 @@ class Worker:
     def stop(self, id_: int) -> None:
         if not (active := self._active.pop(id_, None)):  # a cancel can cross with the last token
             return
-        self._started_at.pop(id_, None)
+        self._started.discard(id_)
         if self._drafter:
             self._drafter.remove(active.sequence)
         if (active.request.grammar or active.request.thinking) and not active.sampler.constraint:
@@ -211,8 +214,9 @@ class Worker:
     def _run(self, batch: Batch) -> list[Token]:
         started = time.perf_counter()
         due = self._scheduler.due
-        for sequence in self._scheduler.running:
-            self._started_at.setdefault(sequence.id, started)
+        if new := [each.id for each in self._scheduler.running if each.id not in self._started]:
+            self._started.update(new)
+            self._send(Working(new, started))  # now, since its client may not outlast the step
         try:
             outputs = self._forward(batch, due)
         except MemoryError as error:  # nothing is committed, so the others just try again
@@ -277,7 +281,6 @@ class Worker:
         is_closing = bool(sampler.constraint and sampler.constraint.is_closed)
         last = is_closing or token in request.end_tokens or sampler.generated == request.max_tokens
         cached = sequence.cached_tokens or 0
-        started_at = self._started_at[request.id]
         restored = min(cached, sequence.restored_tokens)
         if last:
             self.stop(request.id)
@@ -289,7 +292,6 @@ class Worker:
             logprobs,
             cached,
             restored,
-            started_at,
             last,
             is_closing,
             is_predicted,

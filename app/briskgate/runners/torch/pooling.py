@@ -1,6 +1,7 @@
 """Runs a pooling model through transformers."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,13 +9,14 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModel, AutoModelForSequenceClassification
 
-from briskgate.protocol import Load, Plan
+from briskgate.protocol import Load, ModelFacts, Plan
 from briskgate.runners.checkpoint import Checkpoint
 from briskgate.runners.pooling.head import Head
 from briskgate.runners.pooling.recipe import Recipe
 from briskgate.runners.pooling.runner import PoolingRunner, Text
 from briskgate.runners.torch.loading import describe_loaded, load_as_planned, starting
 from briskgate.runners.torch.pretrained import is_out_of_memory
+from briskgate.runners.torch.progress import report_between_layers
 
 
 def load_torch_pooling(
@@ -24,8 +26,16 @@ def load_torch_pooling(
         auto_class = AutoModel if recipe.head else AutoModelForSequenceClassification
         model = load_as_planned(checkpoint, load, plan, auto_class)
         facts = describe_loaded(checkpoint, model, load, recipe.context)
-        forward = _PaddedModel(model, recipe.head).forward
-        return PoolingRunner(forward, recipe, facts, plan.step_tokens or load.step_tokens)
+        return _TorchPoolingRunner(model, recipe, facts, plan.step_tokens or load.step_tokens)
+
+
+class _TorchPoolingRunner(PoolingRunner):
+    def __init__(self, model: Any, recipe: Recipe, facts: ModelFacts, step_tokens: int) -> None:
+        super().__init__(_PaddedModel(model, recipe.head).forward, recipe, facts, step_tokens)
+        self._model = model
+
+    def report_progress(self, report: Callable[[], None]) -> None:
+        report_between_layers(self._model, report)
 
 
 class _PaddedModel:

@@ -27,6 +27,9 @@ class Probe:
 
     def matches(self, logits: Tensor, ends: tuple[int, ...] = CHUNK_ENDS) -> bool:
         """`logits` are those after so many tokens."""
+        return self.error(logits, ends) < self._tolerance
+
+    def error(self, logits: Tensor, ends: tuple[int, ...]) -> float:
+        """Relative to the spread of the stock logits."""
         expected = self.logits[[end - 1 for end in ends]]
-        error = (logits.float() - expected).std(dim=1) / expected.std(dim=1)
-        return bool(error.mean() < self._tolerance)
+        return float(((logits.float() - expected).std(dim=1) / expected.std(dim=1)).mean())

@@ -26,6 +26,7 @@ from briskgate.runners.torch.loading import describe_loaded, load_as_planned, st
 from briskgate.runners.torch.paged import PagedModel
 from briskgate.runners.torch.pretrained import is_out_of_memory
 from briskgate.runners.torch.probe import Probe
+from briskgate.runners.torch.progress import report_between_layers
 from briskgate.runners.torch.sampling import draw_batch
 from briskgate.runners.torch.sequential import SequentialModel
 
@@ -55,6 +56,10 @@ class TorchRunner:
 
     def sample(self, batch: Batch, samplers: list[Sampler]) -> list[Drawn]:
         return self._run(batch, lambda logits: draw_batch(logits, samplers))
+
+    def report_progress(self, report: Callable[[], None]) -> None:
+        if not self.facts.batching:  # else --step-tokens bounds each step
+            report_between_layers(self.model, report)
 
     @torch.inference_mode()
     def _run(self, batch: Batch, read: Callable[[Tensor], Result]) -> Result:

@@ -168,8 +168,7 @@ class LocalBackend(Backend[EncodedRequest]):
         structure = await self._checked_structure(request)
         verdict = Verdict(request)
         if self.entry.tool_triage and needs_triage(encoder, request):
-            with Timed("prefill"):
-                verdict = await triage(encoder, self._pool.dispatcher, job, budget)
+            verdict = await triage(encoder, self._pool.dispatcher, job, budget)
             request = verdict.request
             job = job._replace(request=request)
             structure = await self._checked_structure(request)
@@ -196,8 +195,11 @@ class LocalBackend(Backend[EncodedRequest]):
             due=job.due,
             may_be_refused=bool(job.due or structure),
         )
-        generation.usage.prompt_tokens = verdict.prompt_tokens
-        generation.usage.cached_tokens = verdict.cached_tokens
+        triaged = verdict.triaged
+        if verdict.is_prose:
+            generation.usage.prompt_tokens = len(triaged.tokens)
+            generation.usage.cached_tokens = triaged.cached_tokens
+            generation.restored_tokens = triaged.restored_tokens
         echoes = [prompt.echo for prompt in prompts]
         spelled = structure.spelled_tokens if structure else frozenset()
         thought = None
@@ -210,7 +212,9 @@ class LocalBackend(Backend[EncodedRequest]):
         for index, sequence in enumerate(sequences):
             at_start = prompts[index // request.n].is_blank
             detokenizer = Detokenizer(encoder.tokenizer.pieces, at_start=at_start, spelled=spelled)
-            decoder = TokenDecoder(request, index, sequence, detokenizer, pipeline, dispatcher)
+            decoder = TokenDecoder(
+                request, index, sequence, detokenizer, pipeline, dispatcher, triaged
+            )
             dispatcher.submit(sequence, decoder)
         self._slot.hold()
         self._running.add(job.scope, generation, self._run(pipeline, sequences, dispatcher))

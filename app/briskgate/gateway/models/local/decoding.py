@@ -4,6 +4,7 @@ import codecs
 
 from briskgate.errors import RequestError, TooLateError
 from briskgate.gateway.events import Candidate, StopReason, TokenLogprobs
+from briskgate.gateway.models.local.triage import Triaged
 from briskgate.gateway.output.detokenizer import Detokenizer
 from briskgate.gateway.output.pipeline import Pipeline
 from briskgate.gateway.output.stopping.deadline import too_late
@@ -23,7 +24,9 @@ class TokenDecoder:
         detokenizer: Detokenizer,
         pipeline: Pipeline,
         dispatcher: Dispatcher,
+        triaged: Triaged,
     ) -> None:
+        self._triaged = triaged
         self._sequence = sequence
         self._detokenizer = detokenizer
         self._pipeline = pipeline
@@ -38,6 +41,10 @@ class TokenDecoder:
         self._echo_length = 0  # the characters of those
         if request.scores_prompt:
             self._begin_echo(request.prompts[index // request.n])
+
+    def on_start(self, at: float) -> None:
+        generation = self._pipeline.generation
+        generation.started_at = generation.started_at or at
 
     def on_token(self, token: Token) -> None:
         try:
@@ -84,12 +91,13 @@ class TokenDecoder:
         generation = self._pipeline.generation
         usage = generation.usage
         if not self._choice.pieces:
-            generation.started_at = generation.started_at or token.started_at
             usage.rejected_prediction_tokens += self._unmatched
             if self._counts_prompt:
                 usage.prompt_tokens += len(self._sequence.prompt)
-                usage.cached_tokens += token.cached_tokens
-                generation.restored_tokens += token.restored_tokens
+                cached = self._triaged.cached_before(self._sequence.prompt, token.cached_tokens)
+                usage.cached_tokens += cached
+                restored = token.restored_tokens + self._triaged.restored_tokens
+                generation.restored_tokens += min(restored, cached)
         generation.is_hurried |= token.is_hurried
         usage.drafted_tokens += token.is_drafted
         if token.is_predicted and self._unmatched:

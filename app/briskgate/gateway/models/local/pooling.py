@@ -1,7 +1,6 @@
 """Embeds and reranks on this gateway's own workers."""
 
 import math
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -22,7 +21,7 @@ from briskgate.gateway.pooling import (
 from briskgate.gateway.prompt.pooling_encoder import EncodedText, PoolingEncoder
 from briskgate.pool.dispatch import Dispatcher
 from briskgate.pool.in_flight import TokenQueue
-from briskgate.telemetry.trace import Timed, current_trace
+from briskgate.telemetry.trace import Timed
 
 INLINE_TOKENS = 1000  # more are tokenized on a thread, so that streams keep flowing
 BATCHES_PER_WORKER = 2  # of one request, in flight: one running, and one ready to follow it
@@ -78,8 +77,6 @@ class LocalPooling:
         sequences = pooling_sequences([texts[i] for i in order], scope, pooling.step_tokens)
         waiter = TokenQueue()
         results: dict[int, bytes] = {}  # by sequence, in the order of submission
-        submitted = time.perf_counter()
-        started = math.inf
         running = 0
         try:
             while True:
@@ -92,12 +89,10 @@ class LocalPooling:
                 token = await waiter.next()
                 running -= 1
                 results[token.id] = token.pooled
-                started = min(started, token.started_at)
         finally:
             for id_ in [id_ for id_, result in results.items() if not result]:
                 self._dispatcher.cancel(id_)
-        current_trace().note("queue", submitted, started)
-        current_trace().note("prefill", started, time.perf_counter())
+            waiter.note_stages()
 
         joined = b"".join(results.values())
         size = pooling.dimensions * FLOAT_BYTES

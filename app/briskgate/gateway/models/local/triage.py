@@ -6,11 +6,13 @@ prose. The request then runs as one that must call, or as one with no tools.
 """
 
 import json
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from briskgate.chat.messages import Tool
+from briskgate.engine.blocks import common_length
 from briskgate.gateway.models.backend import Job
 from briskgate.gateway.models.local.sequences import probe_sequence
 from briskgate.gateway.prompt.encoder import Encoder
@@ -32,11 +34,24 @@ PROSE_PARAMETERS = {
 }
 
 
+class Triaged(NamedTuple):
+    """The prompt that triage read, which is empty if there was none."""
+
+    tokens: Sequence[int] = ()
+    cached_tokens: int = 0
+    restored_tokens: int = 0
+
+    def cached_before(self, prompt: list[int], cached_tokens: int) -> int:
+        """Of those that a later prompt found cached. What triage has just computed for the same
+        request saved it nothing."""
+        is_triages = cached_tokens <= common_length(list(self.tokens), prompt)
+        return min(cached_tokens, self.cached_tokens) if is_triages else cached_tokens
+
+
 class Verdict(NamedTuple):
     request: Request
-    # Of a prompt that the request will not read again, and so would not count.
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
+    triaged: Triaged = Triaged()
+    is_prose: bool = False  # then the request has another prompt, and both count
 
 
 def needs_triage(encoder: Encoder, request: Request) -> bool:
@@ -88,8 +103,11 @@ async def triage(encoder: Encoder, dispatcher: Dispatcher, job: Job, budget: int
                 break
     finally:
         dispatcher.cancel(sequence.id)
+        listener.note_stages()
 
+    triaged = Triaged(tokens, token.cached_tokens, token.restored_tokens)
     if not (prose.encode().startswith(name) and (chat := job.request.chat)):
-        return Verdict(replace(offered, output=replace(offered.output, is_call_chosen=True)))
+        chosen = replace(offered.output, is_call_chosen=True)
+        return Verdict(replace(offered, output=chosen), triaged)
     plain = replace(job.request, prompts=[replace(chat, tools=[])], output=Output())
-    return Verdict(plain, len(tokens), token.cached_tokens)
+    return Verdict(plain, triaged, is_prose=True)
