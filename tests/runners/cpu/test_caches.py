@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import numba
 import numpy as np
 import psutil
 import pytest
@@ -91,17 +92,17 @@ def read_only(tmp_path, monkeypatch):
     return forbid
 
 
-def test_a_read_only_cache_is_used_for_what_it_has(tmp_path, cache_dir, read_only, caplog):
-    first = load_runner(write_model(tmp_path / "known"), cache_dir)
-    read_only(cache_dir)
-    files = sorted(cache_dir.rglob("*"))
-    assert load_runner(tmp_path / "known", cache_dir).facts == first.facts
+def test_a_read_only_cache_is_used_for_what_it_has(tmp_path, own_cache_dir, read_only, caplog):
+    first = load_runner(write_model(tmp_path / "known"), own_cache_dir)
+    read_only(own_cache_dir)
+    files = sorted(own_cache_dir.rglob("*"))
+    assert load_runner(tmp_path / "known", own_cache_dir).facts == first.facts
     assert "not writable" not in caplog.text
 
-    new = load_runner(write_model(tmp_path / "new", seed=77), cache_dir)
-    assert load_runner(tmp_path / "new", cache_dir).facts == new.facts
+    new = load_runner(write_model(tmp_path / "new", seed=77), own_cache_dir)
+    assert load_runner(tmp_path / "new", own_cache_dir).facts == new.facts
     assert caplog.text.count("not writable") == 1
-    assert sorted(cache_dir.rglob("*")) == files
+    assert sorted(own_cache_dir.rglob("*")) == files
     assert len(list((tmp_path / "tmp").rglob("*.packed"))) == 1
 
 
@@ -113,10 +114,10 @@ def test_a_stand_in_folder_that_others_can_write_to_is_refused(tmp_path, read_on
         open_weights(tmp_path / "cache", "x", Origin([]), lambda _: iter(ARRAYS))
 
 
-def test_kernels_are_loaded_not_compiled_the_second_time(cache_dir):
+def test_kernels_are_loaded_not_compiled_the_second_time(cache_dir, tmp_path, monkeypatch):
     compiler.load_kernels(cache_dir)
-    stats = compiler.load_kernels(cache_dir).stats
-    assert (stats.cache_hits.total(), stats.cache_misses.total()) == (1, 0)
+    monkeypatch.setattr(numba, "njit", lambda *_, **__: pytest.fail("compiled again"))
+    assert np.std(all_logits(load_runner(write_model(tmp_path), cache_dir), [5])) > 0
 
 
 def do_nothing(stages_at, count, pass_at, scratch_at, to_the_end):
@@ -126,11 +127,11 @@ def do_nothing(stages_at, count, pass_at, scratch_at, to_the_end):
 def test_damaged_kernels_are_compiled_again(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(compiler, "execute", do_nothing)  # which compiles a hundred times as fast
     compiler.load_kernels(tmp_path)
-    (file,) = tmp_path.rglob("*.nbc")
+    (file,) = tmp_path.rglob(compiler.CODE_FILE)
     with file.open("r+b") as code:  # within the machine code, where unpickling sees nothing
         code.seek(file.stat().st_size // 8)
         code.write(b"\xcc" * 64)
-    assert compiler.load_kernels(tmp_path).stats.cache_hits.total() == 1
+    compiler.load_kernels(tmp_path)(0, 0, 0, 0, False)
     assert caplog.text.count("is damaged") == 1
     assert b"\xcc" * 64 not in file.read_bytes()
 
