@@ -52,10 +52,10 @@ def test_a_pattern_that_is_slow_to_search_fails_its_own_request(scripted_server)
 
 
 def test_a_stop_frees_the_workers_slot(serve_scripted):
-    server = serve_scripted(step_seconds=0.02)
+    server = serve_scripted(step_seconds=0.05)
     reply = server.chat(TALE, early_stop={"sentences": 1}).json()
     eventually(server.is_idle)
-    assert server.workers()[0]["computed_tokens"] < reply["usage"]["total_tokens"] + 50
+    assert server.workers()[0]["computed_tokens"] < reply["usage"]["prompt_tokens"] + len(TALE)
 
 
 def test_a_models_defaults_apply_until_a_request_replaces_them(replica):

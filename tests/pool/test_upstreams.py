@@ -196,7 +196,7 @@ def test_each_key_stays_on_its_own_side(front, fake):
     _, headers, body = upstream.requests[0]
     assert headers["Authorization"] == f"Bearer {KEY}"
     assert body.keys() == {"model", "messages", "stream", "stream_options", "user"}
-    assert "sk-client" not in str(upstream.requests)
+    assert not any("sk-client" in f"{headers}{body}" for _, headers, body in upstream.requests)
     shown = [*replies, *(server.http.get(path) for path in ("/status", "/metrics"))]
     assert KEY not in server.log + "".join(each.text for each in shown)
 

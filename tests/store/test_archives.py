@@ -53,11 +53,11 @@ async def test_one_of_many_racing_writers_wins(open_archive):
 
 
 async def test_a_document_expires_whole_counting_from_its_last_write(open_archive):
-    brief, lasting = open_archive(0.2), open_archive()
-    for key in ("left", "renewed"):
-        await brief.write(key, None, {"head": b"1", "a": b"A"})
+    brief, lasting = open_archive(1), open_archive()
+    await brief.write("renewed", None, {"head": b"1", "a": b"A"})
     await lasting.write("renewed", b"1", {"head": b"2"})
-    await asyncio.sleep(0.3)
+    await brief.write("left", None, {"head": b"1", "a": b"A"})
+    await until(lambda: brief.read("left", ["head"]), [None])
     assert await lasting.write("left", None, {"head": b"new"})
     assert [await brief.read(key, ["a"]) for key in ("left", "renewed")] == [[None], [b"A"]]
 

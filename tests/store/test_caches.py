@@ -17,8 +17,9 @@ def on_redis(url, ttl=60):
 
 
 @pytest.fixture(params=["sqlite", "redis"])
-async def open_store(request, tmp_path):
+async def open_store(request, tmp_path, monkeypatch):
     """Each call opens the same store again, as a restart or a second replica would."""
+    monkeypatch.setattr("briskgate.store.redis.cache.READ_SECONDS", 30)  # for a busy machine
     url = request.getfixturevalue("redis_server").url if request.param == "redis" else None
     stores = []
 

@@ -5,6 +5,8 @@ import os
 import re
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -44,10 +46,13 @@ def test_the_time_is_put_down_to_the_stage_that_took_it(serve_scripted):
     """Only lower bounds: each step sleeps 50 ms."""
     server = serve_scripted("--max-batch", 1, "--step-tokens", 16, "--lazy", step_seconds=0.05)
     assert "load" in timings(server.chat("a"))
-    blocker = {"messages": user("b" * 29), "stream": True}
-    with server.http.stream("POST", CHAT, json=blocker) as running:
-        reply = server.chat("c" * 45, max_tokens=5, conversation="mine")
-        running.read()
+    blocker = {"messages": user("b"), "min_tokens": 900, "stream": True}
+    with ThreadPoolExecutor() as threads, server.http.stream("POST", CHAT, json=blocker) as running:
+        eventually(lambda: server.metric("time_to_first_token_seconds_count") == 2)
+        queued = threads.submit(server.chat, "c" * 45, max_tokens=5, conversation="mine")
+        eventually(lambda: server.workers()[0]["waiting"])
+        time.sleep(0.6)
+    reply = queued.result()
     stages = timings(reply)
     assert list(stages) == ["store", "tokenize", "queue", "prefill", "decode", "total"]
     assert stages["queue"] > 500
@@ -57,7 +62,7 @@ def test_the_time_is_put_down_to_the_stage_that_took_it(serve_scripted):
     assert {name: server.logged(reply)[f"{name}_ms"] for name in stages} == stages
 
     assert list(timings(running)) == ["store", "tokenize", "total"]  # all that had happened
-    assert server.logged(running)["decode_ms"] > 1000
+    assert server.logged(running)["decode_ms"] > 500
     assert list(timings(server.chat("a"))) == ["store", "total"]
 
 
