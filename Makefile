@@ -8,11 +8,9 @@ export PATH := $(PATH):$(CURDIR)/.tools/bin
 serve: .venv/installed
 	@exec $(BIN)/briskgate serve $(ARGS)
 
-# More processes than cores, since many tests mostly wait.
 test: .venv/installed-dev
 	@scripts/get-test-programs.sh
-	$(BIN)/pytest -n 3 --dist loadfile
-	scripts/test-other-kernels.sh $(BIN)/pytest
+	scripts/test.sh $(BIN)/pytest
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

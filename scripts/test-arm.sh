@@ -42,6 +42,6 @@ fetch_wheels() {
 # Numba is told the processor, since /proc/cpuinfo is the host's.
 for pair in cortex-a72:portable neoverse-n1:neon-dot; do
   NUMBA_CPU_NAME=${pair%:*} NUMBA_CPU_FEATURES=+neon EXPECTED_KERNELS=${pair#*:} \
-    python "${pair%:*}" -m pytest -q -p no:cacheprovider --noconftest -p tests.support.cache_dir \
-    tests/runners/cpu/test_kernels.py "$@"
+    python "${pair%:*}" -m pytest -q -p no:cacheprovider -o addopts=--import-mode=importlib \
+    --noconftest -p tests.support.cache_dir tests/runners/cpu/test_kernels.py "$@"
 done

@@ -1,18 +1,40 @@
+import gc
 import json
 import os
 import signal
+import subprocess
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
 
 from briskgate.cli import main
-from tests.support import scripted
+from briskgate.runners import subprocess_task
+from tests.support import scripted, torch_tasks
 from tests.support.fake_upstream import KEY, FakeUpstream
 from tests.support.real_model import real_model, require_default_model
 from tests.support.redis_server import RedisServer
 from tests.support.server import Server
 
 pytest_plugins = ["tests.support.cache_dir"]
+
+# These go first, so that no process is left to finish one alone. The first compiles the kernels,
+# and the next two do not wait for that.
+SLOWEST = [
+    "test_bit_identity.py",
+    "test_fuzz.py",
+    "test_playground.py",
+    "test_accuracy.py",
+    "test_real_models.py",
+    "test_clients.py",
+    "test_compare.py",
+    "test_prune.py",
+    "test_tune.py",
+    "test_source.py",
+    "test_docs.py",
+    "test_failover.py",
+    "test_workers.py",
+]
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.pop("HF_TOKEN", None)  # the tests use public models, and a hub of their own
@@ -24,6 +46,34 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make millions of objects that are never freed, and need not be searched."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(20_000)
+        gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    def turn(item):
+        return SLOWEST.index(item.path.name) if item.path.name in SLOWEST else len(SLOWEST)
+
+    items.sort(key=turn)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _torch_tasks_in_this_process():
+    """A subprocess would take ten seconds to import torch and transformers."""
+    with pytest.MonkeyPatch.context() as patch:
+        stand_in = SimpleNamespace(**vars(subprocess) | {"run": torch_tasks.run_here})
+        patch.setattr(subprocess_task, "subprocess", stand_in)
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -63,6 +113,8 @@ def serve(cache_dir, tmp_path):
         return servers[-1].wait_until_ready() if wait else servers[-1]
 
     yield start
+    for server in servers:  # all at once, since each takes a few tenths of a second
+        server.process.terminate()
     for server in servers:
         server.close()
 

@@ -13,6 +13,7 @@ from tests.support.mutations import mutants
 def test_no_request_made_from_the_openapi_document_gets_a_5xx(replica, tmp_path):
     server = replica()
     options = "--checks not_the_servers_fault --phases coverage,fuzzing --max-examples 25 --seed 1"
+    options += " --generation-database none"  # for which it would rank every example
     options += " --exclude-path /debug/profile"  # which takes as many seconds as it is asked to
     (tmp_path / "schemathesis.toml").write_text(f"hooks = '{fuzz_checks.__file__}'")
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json"]

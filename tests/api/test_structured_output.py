@@ -94,7 +94,7 @@ async def test_others_are_served_while_a_slow_schema_is_refused(replica):
     server = replica()
 
     def checkers():
-        return [each for each in server.children() if "check" in each.cmdline()[-1]]
+        return [each for each in server.children() if each.cmdline()[-1].endswith(".check")]
 
     async with server.async_http() as http:
 

@@ -53,7 +53,7 @@ def test_an_alias_is_the_same_model_and_nothing_else_loads(serve_models, scripte
 
 async def test_a_lazy_model_loads_once_however_many_wait(serve_models):
     server = serve_models(a={"lazy": True, "max_batch": 2, "max_queue": 8})
-    assert psutil.Process(server.process.pid).children() == []
+    assert server.children() == []
     assert server.http.get("/ready").status_code == 200
     async with server.async_http() as http:
         calls = (http.post(CHAT, json={"messages": user(str(n))}) for n in range(8))
@@ -82,7 +82,7 @@ def test_the_least_recently_used_makes_room(serve_models):
     server = serve_models("--memory-budget-mb", 350, fixed={}, a=lazy, b=lazy, c=lazy)
     use(server, "a", "b", "a", "c")
     assert loaded(server) == {"fixed", "a", "c"}
-    assert len(psutil.Process(server.process.pid).children()) == 3
+    assert len(server.children()) == 3
 
 
 def test_a_load_waits_for_a_busy_model_to_finish(serve_models):

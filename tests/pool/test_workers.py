@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.support.real_model import real_model
-from tests.support.server import CHAT, SCRIPTED, UNCACHED, events, user
+from tests.support.server import BRISKGATE, CHAT, SCRIPTED, UNCACHED, events, user
 from tests.support.waiting import eventually
 
 LONG = {"messages": user("x"), "min_tokens": 900, "max_tokens": 900}
@@ -22,10 +22,6 @@ def is_gone(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
-
-
-def children(server):
-    return psutil.Process(server.process.pid).children(recursive=True)
 
 
 def test_a_model_changed_on_disk_is_not_served_as_the_old_one(serve_scripted):
@@ -65,7 +61,7 @@ def test_threads_follow_affinity(serve_scripted):
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_worker_outlives_the_gateway(serve_scripted, ending):
     server = serve_scripted("--workers", 2, command=SCRIPTED)
-    workers = children(server)
+    workers = server.children()
     assert len(workers) == 2
     os.killpg(server.process.pid, ending)  # as a terminal does
     server.process.wait(30)
@@ -127,12 +123,13 @@ def test_ctrl_c_while_loading_leaves_nothing_behind(serve, tmp_path, cache_dir, 
     (tmp_path / "fresh").mkdir()
     if stage != "Compiling":
         (tmp_path / "fresh/kernels").symlink_to(cache_dir / "kernels")
-    server = serve("--model", real_model(), "--cache-dir", tmp_path / "fresh", wait=False)
+    flags = ("--model", real_model(), "--cache-dir", tmp_path / "fresh")
+    server = serve(*flags, wait=False, command=BRISKGATE)
     eventually(lambda: stage in server.log, 600)
     assert server.http.get("/health").status_code == 200
     assert server.http.get("/ready").status_code == 503
     assert server.chat("hi").json()["error"]["code"] == "model_loading"
-    workers = children(server)
+    workers = server.children()
     os.killpg(server.process.pid, signal.SIGINT)
     assert server.process.wait(30) == 130
     assert [is_gone(worker) for worker in workers] == [True]

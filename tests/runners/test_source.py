@@ -7,7 +7,6 @@ import threading
 from pathlib import Path
 
 import numpy as np
-import peft
 import pytest
 import sentencepiece
 import torch
@@ -31,6 +30,8 @@ TOKENS = random_tokens(30)
 
 def write_adapter(base, folder, **options):
     """Returns the adapted model's logits, unmerged."""
+    import peft  # here, or every test process would spend seconds on it
+
     model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
     config = peft.LoraConfig(r=4, init_lora_weights=False, target_modules="all-linear", **options)
     adapted = peft.get_peft_model(model, config).eval()
@@ -65,19 +66,19 @@ def test_an_adapter_is_merged_before_quantizing(family, options, tmp_path, cache
     assert f"The base of the adapter {adapter} has changed" in caplog.text
 
 
-def test_an_adapter_for_another_model_is_refused(tmp_path, cache_dir):
+def test_an_adapter_for_another_model_is_refused(tmp_path, own_cache_dir):
     adapter = tmp_path / "lora"
     write_adapter(write_model(tmp_path / "deep", num_hidden_layers=3), adapter)
     with pytest.raises(StartupError, match=r"cannot be merged .*layers\.2"):
-        load_runner(write_model(tmp_path / "base"), cache_dir, adapter=str(adapter))
+        load_runner(write_model(tmp_path / "base"), own_cache_dir, adapter=str(adapter))
     with pytest.raises(StartupError, match="is an adapter"):
-        load_runner(adapter, cache_dir, adapter=str(adapter))
+        load_runner(adapter, own_cache_dir, adapter=str(adapter))
     shutil.move(tmp_path / "deep", tmp_path / "moved")
     with pytest.raises(StartupError, match=r"is an adapter for .*deep does not exist"):
-        load_runner(adapter, cache_dir)
+        load_runner(adapter, own_cache_dir)
     with pytest.raises(StartupError, match=r"has no adapter_config\.json"):
-        load_runner(tmp_path / "base", cache_dir, adapter=str(tmp_path / "moved"))
-    assert not list(cache_dir.rglob("*.partial"))
+        load_runner(tmp_path / "base", own_cache_dir, adapter=str(tmp_path / "moved"))
+    assert not list(own_cache_dir.rglob("*.partial"))
 
 
 def test_an_adapter_with_a_tokenizer_but_no_template_keeps_the_models(tmp_path):

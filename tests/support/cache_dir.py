@@ -1,4 +1,4 @@
-"""A fixture apart from conftest.py, so that the kernels' tests can run with few packages."""
+"""Fixtures apart from conftest.py, so that the kernels' tests can run with few packages."""
 
 import os
 
@@ -7,10 +7,16 @@ import pytest
 
 @pytest.fixture(scope="session")
 def cache_dir(tmp_path_factory):
-    """All of pytest's processes share its kernels, so that they are compiled once a run."""
+    """All of pytest's processes share it, so that a run compiles once, and packs a model once."""
     base = tmp_path_factory.getbasetemp()
-    kernels = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "kernels"
-    kernels.mkdir(exist_ok=True)
-    folder = tmp_path_factory.mktemp("cache")
-    (folder / "kernels").symlink_to(kernels)
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
+    (folder / "kernels").mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+@pytest.fixture
+def own_cache_dir(cache_dir, tmp_path_factory):
+    """For a test that looks at what is made. It has only the kernels."""
+    folder = tmp_path_factory.mktemp("own-cache")
+    (folder / "kernels").symlink_to(cache_dir / "kernels")
     return folder

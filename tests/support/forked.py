@@ -1,28 +1,32 @@
 """`briskgate` forked from a process that has done its imports, which are most of a start's cost."""
 
-import gc
+import contextlib
 import logging
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
+
+import psutil
 
 from briskgate.cli import main
 from briskgate.pool import process
+from tests.support.forked_workers import fork_workers
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    ["briskgate.cli", "briskgate.api.server", "briskgate.gateway.assembly", "uvloop"]
-)
+CONTEXT.set_forkserver_preload(["tests.support.preload"])
 
 
 class ForkedCommand:
-    """Like `subprocess.Popen`. The process has a session of its own, and starts its workers
-    as the real one does, with the command `worker`."""
+    """Like `subprocess.Popen`. The process has a session of its own. Its workers run the module
+    that ends the command `worker`."""
 
     def __init__(self, arguments, *, cwd, env, log, worker):
         self.args = arguments
+        with contextlib.chdir(Path(__file__).parents[2]):  # where it finds what to preload
+            multiprocessing.forkserver.ensure_running()
         self._process = CONTEXT.Process(
             target=_run, args=(arguments, cwd, env, log, worker), daemon=True
         )
@@ -32,6 +36,12 @@ class ForkedCommand:
     @property
     def returncode(self):
         return self._process.exitcode
+
+    def children(self):
+        """As a real gateway would have them: the nursery's in place of the nursery."""
+        direct = psutil.Process(self.pid).children()
+        nursery = min(direct, key=psutil.Process.create_time)
+        return nursery.children() + [each for each in direct if each != nursery]
 
     def poll(self):
         return self.returncode
@@ -54,7 +64,6 @@ class ForkedCommand:
 
 
 def _run(arguments, cwd, env, log, worker):
-    gc.freeze()  # or a collection would copy every page that it shares with its parent
     os.setsid()
     os.chdir(cwd)
     os.environ.clear()
@@ -64,6 +73,7 @@ def _run(arguments, cwd, env, log, worker):
         os.dup2(file.fileno(), 2)
     sys.argv = ["briskgate", *arguments]
     process.COMMAND = worker
+    fork_workers()
     try:
         main()
     finally:

@@ -132,6 +132,8 @@ class Server:
         self.process.wait(30)
 
     def children(self):
+        if isinstance(self.process, ForkedCommand):
+            return self.process.children()
         return psutil.Process(self.process.pid).children()
 
     def is_listening(self):

@@ -1,6 +1,8 @@
 """The FastAPI application."""
 
+import functools
 import time
+from typing import Any
 
 from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
@@ -74,6 +76,12 @@ def create_app(gateway: Gateway, settings: Settings) -> FastAPI:
     for kind in (RequestError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, handle_error)
 
+    app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(body_schemas())
+    return app
+
+
+@functools.cache
+def body_schemas() -> dict[str, Any]:
     _, bodies = models_json_schema(
         [
             (body, "validation")
@@ -87,5 +95,4 @@ def create_app(gateway: Gateway, settings: Settings) -> FastAPI:
         ],
         ref_template="#/components/schemas/{model}",
     )
-    app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(bodies["$defs"])
-    return app
+    return dict(bodies["$defs"])

@@ -226,16 +226,15 @@ def test_auto_takes_int8_activations_only_if_they_are_faster_and_sound(
     assert (f"will use {runner.facts.activations}" in caplog.text) == has_byte_dot
 
 
-def test_calibration_is_repeatable_and_shows_progress(tmp_path, cache_dir, caplog):
+def test_calibration_is_repeatable_and_shows_progress(tmp_path, own_cache_dir, caplog):
     caplog.set_level("INFO")
     write_model(tmp_path, seed=9)
-    before = set(cache_dir.glob("weights/*.packed"))
-    first = load_runner(tmp_path, cache_dir, quantization="4bit", threads=1)
+    first = load_runner(tmp_path, own_cache_dir, quantization="4bit", threads=1)
     assert "Calibrating on the model's own text: 100%" in caplog.text
     assert len(set(np.abs(first.weights["0.up.factors"]))) > 50
-    (packed,) = set(cache_dir.glob("weights/*.packed")) - before
+    (packed,) = own_cache_dir.glob("weights/*.packed")
     packed.unlink()
-    again = load_runner(tmp_path, cache_dir, quantization="4bit", threads=3)
+    again = load_runner(tmp_path, own_cache_dir, quantization="4bit", threads=3)
     assert again.facts.fingerprint == first.facts.fingerprint
 
 
