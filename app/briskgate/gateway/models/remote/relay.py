@@ -2,16 +2,16 @@
 
 from msgspec.structs import replace
 
-from briskgate.gateway.events import CallPiece, TokenLogprobs
+from briskgate.gateway.events import CallPiece, TokenLogprobs, Usage
 from briskgate.gateway.extras import Extras, Json
 from briskgate.gateway.models.remote.chunks import Call, Chunk, Piece
 from briskgate.gateway.models.remote.refusals import RefusalError
+from briskgate.gateway.models.remote.usage import Tally, read_usage
 from briskgate.gateway.output.choice import Choice
 from briskgate.gateway.output.pipeline import Pipeline
 
 MAX_CALLS = 128
 MAX_ID_CHARACTERS = 8192  # some hold a signature
-MAX_COUNT = 2**40
 MAX_REPLY_BYTES = 64 * 2**20  # a reply is held whole, for the cache and for history
 OBJECT_BYTES = 64  # counted for each chunk, piece of a call and logprob, beside its text
 
@@ -19,7 +19,7 @@ OBJECT_BYTES = 64  # counted for each chunk, piece of a call and logprob, beside
 class Relay:
     """The usage comes last in a stream, so choices end only when the stream does.
 
-    If a stop rule closes the stream before that, the usage is a guess: a token for each chunk.
+    Until then the generation's usage is a guess, which each chunk brings up to date.
     """
 
     def __init__(self, pipeline: Pipeline) -> None:
@@ -28,6 +28,9 @@ class Relay:
         self._call_numbers: dict[int, _CallNumbers] = {}
         self._last_extras: Extras | None = None
         self._held_bytes = 0
+        self.stated = Usage()  # the upstream's last count
+        self._completion = Tally()
+        self._reasoning = Tally()
 
     @property
     def is_whole(self) -> bool:
@@ -42,6 +45,8 @@ class Relay:
     def on_chunk(self, chunk: Chunk) -> None:
         if self.generation.outcome:
             return
+        usage = self.generation.usage
+        usage.prompt_tokens = usage.prompt_tokens or self.generation.prompt_tokens
         for piece in chunk.pieces:
             if not 0 <= piece.choice < len(self._choices):
                 raise RefusalError(f"it sent choice {piece.choice}, which was not asked for")
@@ -85,9 +90,21 @@ class Relay:
             size += sum(OBJECT_BYTES + len(f"{each.arguments}{each.extra}") for each in calls)
         logprobs = piece.logprobs.of_tokens(choice.length) if piece.logprobs else []
         self._hold(size + sum(map(_size, logprobs)))
-        usage = self.generation.usage
-        usage.prompt_tokens = usage.prompt_tokens or self.generation.prompt_tokens
+        self._count(piece, max(1, len(logprobs)))
         choice.add(text, logprobs, calls, reasoning=piece.reasoning)
+
+    def _count(self, piece: Piece, tokens: int) -> None:
+        """Before its choice takes the piece, since that may end the reply and settle its charge.
+
+        The choice adds one token by itself.
+        """
+        usage = self.generation.usage
+        refusal = piece.extras.message.get("refusal") if piece.extras else None
+        calls = "".join([f"{each.name or ''}{each.arguments}" for each in piece.calls])
+        output = f"{piece.text}{piece.reasoning}{calls}{refusal or ''}"
+        usage.completion_tokens = self._completion.add(output, tokens) - 1
+        if piece.reasoning:
+            usage.reasoning_tokens = self._reasoning.add(piece.reasoning) - 1
 
     def _hold(self, size: int) -> None:
         self._held_bytes += size
@@ -96,14 +113,17 @@ class Relay:
 
     def _note_usage(self, given: Json) -> None:
         usage = self.generation.usage
-        usage.prompt_tokens = _count(given, "prompt_tokens") or usage.prompt_tokens
-        usage.completion_tokens = _count(given, "completion_tokens") or usage.completion_tokens
-        cached = _count(given.get("prompt_tokens_details"), "cached_tokens")
-        usage.cached_tokens = cached or _count(given, "prompt_cache_hit_tokens") or 0  # DeepSeek's
-        reasoning = _count(given.get("completion_tokens_details"), "reasoning_tokens")
-        usage.reasoning_tokens = usage.reasoning_tokens if reasoning is None else reasoning
-        own = ("prompt_tokens", "completion_tokens")
-        usage.extra = {k: _without_nulls(v) for k, v in given.items() if v and k not in own}
+        stated = read_usage(given)
+        self.stated = stated
+        usage.prompt_tokens = stated.prompt_tokens or usage.prompt_tokens
+        usage.cached_tokens = stated.cached_tokens
+        usage.extra = stated.extra
+        if stated.completion_tokens:
+            usage.completion_tokens = stated.completion_tokens
+            reasoning = stated.reasoning_tokens or usage.reasoning_tokens
+            usage.reasoning_tokens = min(reasoning, usage.completion_tokens)
+            self._completion = Tally(usage.completion_tokens)
+            self._reasoning = Tally(usage.reasoning_tokens)
 
 
 class _CallNumbers:
@@ -128,12 +148,3 @@ class _CallNumbers:
 
 def _size(entry: TokenLogprobs) -> int:
     return sum(OBJECT_BYTES + len(each.piece) for each in (entry.chosen, *entry.top))
-
-
-def _count(fields: object, name: str) -> int | None:
-    value = fields.get(name) if isinstance(fields, dict) else None
-    return value if type(value) is int and 0 <= value <= MAX_COUNT else None
-
-
-def _without_nulls(value: object) -> object:
-    return {k: v for k, v in value.items() if v is not None} if isinstance(value, dict) else value
