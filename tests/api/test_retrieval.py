@@ -188,14 +188,15 @@ def test_upstreams_serve_both_routes_and_a_lazy_local_model_stands_in(front, fak
     upstream.rule = answer
     write_encoder(tmp_path / "spare")
     spare = {"model": str(tmp_path / "spare"), "name": "spare", "lazy": True}
-    server = front(upstream.url, more=[spare], fallback="spare")
+    checkpoint = {"model": spare["model"]}
+    server = front(upstream.url, more=[spare], name="remote", fallback="spare", **checkpoint)
     for _ in range(4):
         assert server.chat("hi", model="remote").status_code == 404
     own = {"model": "remote", "dimensions": 2, "input_type": "query"}
     reply = embed(server, ["abc", "packed"], api_base="http://127.0.0.1:1", **own)
     assert vectors(reply).tolist() == [[3, 0.5], [1, 2]]
     assert reply.json()["usage"]["total_tokens"] == 7
-    assert upstream.bodies[-1] == own | {"input": ["abc", "packed"]}
+    assert upstream.bodies[-1] == own | checkpoint | {"input": ["abc", "packed"]}
     embed(server, ["abcd"], **own)
     assert vectors(embed(server, ["abcd", "a"], **own)).tolist() == [[4, 0.5], [1, 0.5]]
     assert upstream.bodies[-1]["input"] == ["a"]

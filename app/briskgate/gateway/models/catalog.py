@@ -92,8 +92,8 @@ class Catalog:
     ) -> Iterator[tuple[Backend, Backend | None]]:
         """A model and any fallback that the tenant may use. No update closes them meanwhile."""
         backend = self.resolve(name, task, tenant=tenant)
-        fallback = self._fallback_of(backend)
-        if fallback and not (self.allows(tenant, fallback) and fallback.can(task)):
+        fallback = self._fallback_of(backend, task)
+        if fallback and not self.allows(tenant, fallback):
             fallback = None
         held = [backend, fallback] if fallback else [backend]
         for each in held:
@@ -107,6 +107,7 @@ class Catalog:
     async def start(self) -> None:
         await self._start_all(self.backends)
         self._has_started = True
+        self._warn_of_unusable_fallbacks()
 
     async def update(self, entries: Sequence[ModelEntry]) -> None:
         """Starts the models that are new or changed, and then serves just these, all at once.
@@ -131,6 +132,7 @@ class Catalog:
         for backend, entry in zip(backends, entries, strict=True):
             backend.take(entry)
         self._serve(backends)
+        self._warn_of_unusable_fallbacks()
 
     async def close(self) -> None:
         self._has_started = False
@@ -174,12 +176,39 @@ class Catalog:
                 raise
             raise StartupError(f"{backend.name}: {error}") from None
 
-    def _fallback_of(self, backend: Backend) -> Backend | None:
-        return self.by_name.get(backend.entry.fallback or "")
+    def _fallback_of(self, backend: Backend, task: Task | None = None) -> Backend | None:
+        """If it can stand in for this task, which by default is the one that either is known for.
+
+        Two models' vectors cannot be compared, and a client would store them side by side.
+        """
+        if not (fallback := self.by_name.get(backend.entry.fallback or "")):
+            return None
+        task = task or backend.task or fallback.task
+        if task == "embed" and not _is_same_checkpoint(backend.entry, fallback.entry):
+            return None
+        return fallback if not task or fallback.can(task) else None
 
     def _can_answer(self, backend: Backend) -> bool:
         fallback = self._fallback_of(backend)
         return backend.is_ready or bool(fallback and fallback.is_ready)
+
+    def _warn_of_unusable_fallbacks(self) -> None:
+        for backend in self.served:
+            if backend.entry.fallback and not self._fallback_of(backend):
+                log.warning(
+                    "%s will not fall back on %s, which does another task or gives other vectors",
+                    *(backend.name, backend.entry.fallback),
+                )
+
+
+def _is_same_checkpoint(one: ModelEntry, other: ModelEntry) -> bool:
+    """A name means the same weights only where one of the two loads them by that name."""
+
+    def checkpoint(entry: ModelEntry) -> tuple[object, ...]:
+        names = {each.model or entry.model for each in entry.upstreams} or {entry.model}
+        return names, entry.revision, entry.adapter, entry.model_kwargs, entry.chat_template
+
+    return checkpoint(one) == checkpoint(other) and not (one.upstreams and other.upstreams)
 
 
 def _wrong_task(backend: Backend, able: list[Backend]) -> InvalidRequestError:
