@@ -64,6 +64,19 @@ def test_a_key_that_may_chat_but_not_list_models_works(front, fake):
     assert (server.metric("upstream_up"), text(server.chat("hi"))) == (3, "fake")
 
 
+def test_an_upstream_whose_quota_is_spent_is_out_of_use_and_not_busy(front, fake):
+    spent = fake()
+    said = error("You exceeded your quota", type="insufficient_quota", code="insufficient_quota")
+    spent.rule = lambda _: (429, {"x-should-retry": "false"}, said)
+    pair = {"model": "pair", "upstreams": [spent.url, fake("far", 0.2).url]}
+    server = front(spent.url, more=[pair])
+    for _ in range(4):
+        reply = server.chat("hi", model="remote")
+        assert (reply.status_code, "insufficient_quota" in reply.text) == (503, True)
+        assert text(server.chat("hi", model="pair")) == "far"
+    eventually(lambda: server.metric("upstream_up") == 1)
+
+
 def test_an_error_as_the_first_event_fails_over(front, fake):
     near = fake("near")
     server = front(near.url, fake("far", 0.3).url)

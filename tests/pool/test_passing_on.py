@@ -233,7 +233,6 @@ def test_a_stream_that_flows_gets_no_comments(server, upstream):
 
 
 UNKNOWN = [
-    ("thinking", "Unrecognized request argument supplied: {}"),
     ("user", "[{{'type': 'extra_forbidden', 'loc': ('body', '{}')}}]"),
     ("cache_control", "tools.0.{}: Extra inputs are not permitted"),
     ("reasoning_content", "'messages.2': property '{}' is unsupported"),
@@ -242,16 +241,69 @@ UNKNOWN = [
 ]
 
 
-def test_a_field_that_is_refused_as_unknown_is_left_out_for_that_request(server, upstream):
+DECIDING = {
+    "guided_json": {"type": "object"},
+    "guided_choice": ["a", "b"],
+    "guided_regex": "a+",
+    "json_schema": {"type": "object"},
+    "grammar": 'root ::= "a"',
+    "continue_final_message": True,
+    "chat_template_kwargs": {"enable_thinking": False},
+    "parallel_tool_calls": False,
+    "thinking": {"type": "enabled"},
+    "reasoning_effort": "high",
+    "temperature": 0,
+    "never_heard_of": 1,
+}
+
+
+def test_a_field_that_is_refused_is_left_out_only_if_it_cannot_change_the_reply(server, upstream):
     for name, words in UNKNOWN:
         upstream.rule = refuse(name, words)
         reply = server.chat("", UNCACHED, messages=MESSAGES, **FIELDS)
         assert (text(reply), reply.headers["x-dropped-fields"]) == ("fake", name)
         assert f"refused {name}, so the request goes again" in server.log
     assert upstream.bodies[-1].keys() >= FIELDS.keys()
-    for name in ("reasoning_effort", "image_url", "temperature"):
+
+    messages = [*user("hi"), {"role": "assistant", "content": "So"}]
+    for name, value in DECIDING.items():
+        upstream.rule = refuse(name, "Unrecognized request argument supplied: {}")
+        reply = server.chat("", UNCACHED, messages=messages, **{name: value})
+        assert (reply.status_code, name in reply.json()["error"]["message"]) == (400, True)
+    for name in ("image_url", "tool_choice"):
         upstream.rule = refuse(name, "Unsupported parameter: {}")
         assert server.chat("", UNCACHED, messages=MESSAGES, **FIELDS).status_code == 400
+
+    upstream.rule = refuse("reasoning_effort", "Unknown field: {}")
+    assert text(server.chat("hi", reasoning_effort="none")) == "fake"
+    for said in (  # by a model that would think
+        {"message": "'reasoning_effort' does not support 'none'", "code": "unsupported_value"},
+        {"message": "The value 'none' of reasoning_effort is not supported"},
+    ):
+        upstream.cues = [(400, {}, {"error": said})]
+        assert server.chat("hi", reasoning_effort="none").status_code == 400
+
+
+def test_the_same_holds_for_embeddings_and_rankings(server, upstream):
+    answer = {"data": [{"index": 0, "embedding": [1], "relevance_score": 1}]}
+    bodies = {"embeddings": {"input": "a"}, "rerank": {"query": "a", "documents": ["a"]}}
+    for path, body in bodies.items():
+        for name, status in (("user", 200), ("instruction", 400)):
+            rule = refuse(name, "Extra inputs are not permitted: {}")
+            upstream.rule = lambda sent, rule=rule: rule(sent) or (200, {}, answer)
+            reply = server.http.post(f"/v1/{path}", json=body | {name: "x"}, headers=UNCACHED)
+            dropped = reply.headers.get("x-dropped-fields")
+            assert (reply.status_code, dropped) == (status, name if status == 200 else None)
+
+
+def test_reasoning_that_is_counted_apart_is_shown_and_charged(server, upstream):
+    usage = {"prompt_tokens": 20, "completion_tokens": 5, "total_tokens": 925}
+    upstream.cues = [(200, {}, [chunk("a", "stop"), {"choices": [], "usage": usage}])]
+    shown = server.chat("hi").json()["usage"]
+    assert shown.items() >= (usage | {"completion_tokens": 905}).items()
+    assert shown["completion_tokens_details"] == {"reasoning_tokens": 900}
+    (row,) = server.http.get("/v1/usage").json()["data"]
+    assert row["completion_tokens"] == 905
 
 
 def test_the_token_limit_goes_under_the_name_that_the_upstream_takes(front, upstream):
@@ -280,6 +332,7 @@ def test_headers_query_and_trace_context_go_on_and_secrets_do_not_come_back(fron
     assert all(headers[name] == value for name, value in (traced | {"api-key": secret}).items())
     assert upstream.paths == [f"/v1/chat/completions?sig={secret[::-1]}"]
     assert ("seed" in body, "provider" in body) == (False, True)
+    assert server.chat("hi", seed=1).headers["x-dropped-fields"] == "seed"
     shown = (
         server.log + reply.text + server.http.get("/status").text + server.http.get("/metrics").text
     )

@@ -58,6 +58,15 @@ def test_replies_through_a_gateway_equal_the_upstreams_own(pair):
     )
 
 
+def test_turns_that_another_briskgate_drops_are_reported_or_refused(pair):
+    server, back = pair()
+    messages = [*user("x" * 300), {"role": "assistant", "content": "y"}] * 5 + user("hi")
+    relayed, direct = (each.chat("", UNCACHED, messages=messages) for each in (server, back))
+    assert relayed.headers["x-dropped-turns"] == direct.headers["x-dropped-turns"] != "0"
+    refused = server.chat("", messages=messages, truncation="disabled")
+    assert refused.json()["error"]["code"] == "context_length_exceeded"
+
+
 def test_the_cache_conversations_and_metrics_apply(pair):
     server, back = pair(max_prompt_tokens=60, system_prompt="S")
     results = [server.chat("hi", temperature=t).headers["x-cache"] for t in (0, 0, None)]

@@ -45,6 +45,7 @@ class FakeUpstream(http.server.ThreadingHTTPServer):
         self.requests = []  # the time, headers and body of each
         self.paths = []
         self.models = {"data": []}
+        self.loaded = {"models": []}  # as Ollama lists them
         self.models_status = 200
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
@@ -60,7 +61,9 @@ class FakeUpstream(http.server.ThreadingHTTPServer):
 
 class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
-        self._answer(self.server.models_status, {}, self.server.models)
+        server = self.server
+        is_of_loaded = self.path == "/api/ps"
+        self._answer(server.models_status, {}, server.loaded if is_of_loaded else server.models)
 
     def do_POST(self):
         server = self.server

@@ -22,6 +22,7 @@ from briskgate.gateway.models.backend import Backend
 from briskgate.gateway.offload import offload
 from briskgate.gateway.prompt.fitting import over_budget
 from briskgate.gateway.request import Request
+from briskgate.hashing import digest
 
 CHARACTERS_PER_TOKEN = 16  # far more than any chat has, so reading that much fills a context
 FRAMING_CHARACTERS = 20
@@ -63,8 +64,12 @@ async def recall(
 
     budget = backend.prompt_budget(request)
     room = max(1, budget - await offload(_characters, system) // 4)
-    keeps_window = request.truncate and room <= path.window_budget * BUDGET_SLACK
-    start = path.window_start if keeps_window else 0
+    if backend.stated_context == backend.context:
+        keeps_window = room <= path.window_budget * BUDGET_SLACK
+    else:  # an upstream's refusal set the window, and says nothing of another model
+        room = _mark(backend, room)
+        keeps_window = room == path.window_budget
+    start = path.window_start if keeps_window and request.truncate else 0
     read = await _read_back(history, path, start, backend.context)
     window = await offload(_whole_turns, read, path)
     if read.is_cut and not (window.turn_starts or any(m.role == "user" for m in new_messages)):
@@ -81,6 +86,11 @@ async def recall(
     to_store = continuation._replace(items=new_items, users=continuation.users or earlier_users)
     recalled = Recalled(history, birth, path, to_store, window.turn_starts, room)
     return Turn(request, window.skipped_turns, recalled)
+
+
+def _mark(backend: Backend, room: int) -> int:
+    """Stands for the budget of a model whose context is not known. No true budget is negative."""
+    return -int(digest(backend.fingerprint, room)[:8], 16)
 
 
 async def _open(

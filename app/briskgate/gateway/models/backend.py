@@ -29,6 +29,12 @@ LIVE_FIELDS = {
 Encoded = TypeVar("Encoded", default=Any)  # what a backend's `encode` hands to its `submit`
 
 
+def reply_room(request: Request, context: int) -> int:
+    """Room for the reply is made only by dropping history, never by refusing a request."""
+    reply = request.max_tokens or min(REPLY_ROOM, context // 4)
+    return max(min(reply, context // 2), 1) if request.truncate else 1
+
+
 class Job(NamedTuple):
     """A whole request, with its history and defaults, that is to be generated."""
 
@@ -162,7 +168,10 @@ class Backend(ABC, Generic[Encoded]):
     @property
     @abstractmethod
     def context(self) -> int:
-        """The most tokens that a prompt and its reply can have together."""
+        """The most tokens that a prompt and its reply can have together.
+
+        If `stated_context` is None, this is only a bound that no request reaches.
+        """
 
     @property
     def template_date(self) -> str | None:
@@ -173,13 +182,8 @@ class Backend(ABC, Generic[Encoded]):
     def is_greedy(self, request: Request) -> bool: ...
 
     def prompt_budget(self, request: Request) -> int:
-        """The most tokens that the prompt may have.
-
-        Room for the reply is made only by dropping history, never by refusing a request.
-        """
-        reply = request.max_tokens or min(REPLY_ROOM, self.context // 4)
-        room = max(min(reply, self.context // 2), 1) if request.truncate else 1
-        budget = self.context - room
+        """The most tokens that the prompt may have."""
+        budget = self.context - reply_room(request, self.context)
         return min(budget, self.entry.max_prompt_tokens or budget)
 
     @abstractmethod

@@ -6,6 +6,7 @@ from briskgate.api.access import caller_of
 from briskgate.api.json_response import json_response
 from briskgate.api.state import gateway_of
 from briskgate.api.wire import Json
+from briskgate.hashing import digest
 
 router = APIRouter(prefix="/v1/models")
 
@@ -27,11 +28,14 @@ async def retrieve_model(request: Request, name: str) -> Response:
 
 def _model(request: Request, name: str) -> Json:
     backend = gateway_of(request).catalog.resolve(name, tenant=caller_of(request).tenant)
+    entry = backend.entry
     return {
         "id": name,
         "object": "model",
         "created": request.app.state.started,
         "owned_by": "briskgate",
+        # A gateway in front sees from this that a name now stands for other weights.
+        "root": digest(entry.model, entry.revision, str(entry.adapter)),
         "max_model_len": backend.stated_context,
         "task": backend.task,
     }

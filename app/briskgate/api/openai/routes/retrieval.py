@@ -18,6 +18,7 @@ from briskgate.api.state import gateway_of
 from briskgate.api.wire import Json
 from briskgate.gateway.offload import offload, on_thread
 from briskgate.gateway.retrieval import Pooled, PoolingCall
+from briskgate.telemetry.trace import current_trace
 
 BODIES = (EmbeddingsBody, RerankBody)
 INLINE_TEXTS = 32  # more are formatted on a thread, so that streams keep flowing
@@ -53,4 +54,6 @@ async def _respond(
         return Response(status_code=204)  # to nobody
     body = await on_thread(answer, pooled) if pooled.work.texts > INLINE_TEXTS else answer(pooled)
     headers = {"x-cache": pooled.work.cache.upper(), **rate_headers(pooled.allowances)}
+    if dropped := current_trace().facts.get("dropped_fields"):
+        headers["x-dropped-fields"] = str(dropped)
     return json_response(body, headers=headers)

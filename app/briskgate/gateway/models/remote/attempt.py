@@ -3,7 +3,7 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Generic, Protocol, TypeVar
 
 import aiohttp
@@ -12,6 +12,7 @@ from briskgate import sse
 from briskgate.gateway.models.remote.chunks import Chunk, read_chunk
 from briskgate.gateway.models.remote.connection import Connection
 from briskgate.gateway.models.remote.refusals import RefusalError, read_status
+from briskgate.gateway.offload import INLINE_BYTES, on_thread
 
 MAX_STREAM_BYTES = 2**30  # with its framing, and whatever in it is not kept
 MAX_PREAMBLE_BYTES = 2**20  # of chunks before the first that speaks
@@ -31,6 +32,8 @@ class Reader(Protocol):
 class Attempt(ABC):
     """Nothing of it is used until it speaks, so until then another attempt can replace it."""
 
+    _connection: Connection  # once it runs
+
     def __init__(self, silence_seconds: float, on_speaking: "OnSpeaking") -> None:
         self.started = time.monotonic()
         self.has_spoken = False
@@ -46,11 +49,10 @@ class Attempt(ABC):
     ) -> None:
         """Raises RefusalError unless it gets a whole reply."""
         cause = "no whole reply"
+        self._connection = connection
+        silence = asyncio.timeout(self._silence_seconds)
         try:
-            async with (
-                asyncio.timeout(self._silence_seconds) as silence,
-                connection.post(path, body, headers) as response,
-            ):
+            async with silence, connection.post(path, body, headers) as response:
                 if not 200 <= response.status < 300:
                     text = await read_up_to(response, MAX_ERROR_BYTES)
                     raise read_status(response.status, response.headers, text)
@@ -60,13 +62,18 @@ class Attempt(ABC):
         except sse.EventTooLargeError as error:
             raise RefusalError(str(error)) from None
         if not self.is_whole:
-            raise RefusalError(f"its stream ended early ({cause})" if self.has_spoken else cause)
+            refusal = RefusalError(
+                f"its stream ended early ({cause})" if self.has_spoken else cause
+            )
+            refusal.is_silence = silence.expired()
+            raise refusal
 
     @abstractmethod
     async def _read(self, response: aiohttp.ClientResponse, silence: asyncio.Timeout) -> None: ...
 
     def _speak(self) -> None:
         self.has_spoken = True
+        self._connection.output_at = time.monotonic()
         self._on_speaking(self)
 
 
@@ -74,13 +81,13 @@ OnSpeaking = Callable[[Attempt], None]
 
 
 class JsonAttempt(Attempt, Generic[Result]):
-    """For a reply that comes whole. `parse` raises RefusalError if it is not what was asked for."""
+    """For a reply that comes whole. `parse` raises ValueError if it is not what was asked for."""
 
     result: Result  # once it has spoken
 
     def __init__(
         self,
-        parse: Callable[[bytes], Awaitable[Result]],
+        parse: Callable[[bytes], Result],
         silence_seconds: float,
         on_speaking: OnSpeaking = lambda _: None,
     ) -> None:
@@ -92,7 +99,11 @@ class JsonAttempt(Attempt, Generic[Result]):
         if len(body) > MAX_JSON_BYTES:
             raise RefusalError(f"its reply is over {MAX_JSON_BYTES // 2**20} MB")
         silence.reschedule(None)
-        self.result = await self._parse(body)
+        try:
+            is_large = len(body) > INLINE_BYTES
+            self.result = await on_thread(self._parse, body) if is_large else self._parse(body)
+        except (ValueError, OverflowError, RecursionError):
+            raise RefusalError("its reply is not an answer to the request") from None
         self._speak()
 
 
@@ -102,7 +113,7 @@ class StreamAttempt(Attempt):
         reader: Reader,
         silence_seconds: float,
         on_speaking: OnSpeaking = lambda _: None,
-        on_taken: Callable[[], None] = lambda: None,
+        on_taken: Callable[[Mapping[str, str]], None] = lambda _: None,
     ) -> None:
         super().__init__(silence_seconds, on_speaking)
         self.is_done = False  # the upstream has said that its stream is complete
@@ -117,7 +128,7 @@ class StreamAttempt(Attempt):
         return self.has_spoken and self._reader.is_whole
 
     async def _read(self, response: aiohttp.ClientResponse, silence: asyncio.Timeout) -> None:
-        self._on_taken()
+        self._on_taken(response.headers)
         events = sse.EventReader()
         size = 0
         while data := await response.content.readany():
@@ -128,8 +139,10 @@ class StreamAttempt(Attempt):
                 if event == sse.DONE:
                     self.is_done = True
                 elif not self.is_done:
-                    self._take(read_chunk(event))
-                    self._postpone(silence)
+                    chunk = read_chunk(event)
+                    self._take(chunk)
+                    if any(piece.has_output for piece in chunk.pieces):
+                        self._postpone(silence)
             if self.is_done and not response.content.is_eof():
                 drained_by = asyncio.get_running_loop().time() + DRAIN_SECONDS
                 silence.reschedule(min(drained_by, silence.when() or drained_by))
@@ -153,6 +166,7 @@ class StreamAttempt(Attempt):
         """At most once a second, since a timer for each chunk is much of the cost of one."""
         if (now := time.monotonic()) > self._postponed_at + 1:
             self._postponed_at = now
+            self._connection.output_at = now
             silence.reschedule(asyncio.get_running_loop().time() + self._silence_seconds + 1)
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import secrets
 from collections.abc import Callable
 from functools import partial
 from itertools import chain
@@ -11,62 +12,54 @@ from typing import NamedTuple, TypeVar
 from msgspec.structs import replace
 
 from briskgate.chat.messages import Chat
-from briskgate.chat.turns import split_turns
 from briskgate.chat.writing import Json
 from briskgate.errors import InvalidRequestError, StartupError, queue_full, too_busy
 from briskgate.gateway.generation import Generation
 from briskgate.gateway.models.backend import Backend, Checked, Job, PoolingJob, Status
+from briskgate.gateway.models.remote.exchange import Sender
 from briskgate.gateway.models.remote.pooling import PoolingExchange, read_embeddings, read_ranking
 from briskgate.gateway.models.remote.relay import Relay
-from briskgate.gateway.models.remote.stream_exchange import Outgoing, StreamExchange
+from briskgate.gateway.models.remote.stream_exchange import StreamExchange
+from briskgate.gateway.models.remote.truncation import Fitted, RecentChats
+from briskgate.gateway.models.remote.upstream import Upstream
 from briskgate.gateway.models.remote.upstreams import Upstreams
+from briskgate.gateway.models.remote.vector_space import VectorSpace
 from briskgate.gateway.models.running import RunningGenerations
 from briskgate.gateway.offload import offload
 from briskgate.gateway.output.pipeline import Pipeline
-from briskgate.gateway.pooling import Embedding, EmbedRequest, Ranking, RerankRequest
-from briskgate.gateway.prompt.fitting import Fitter
+from briskgate.gateway.pooling import FLOAT_BYTES, Embedding, EmbedRequest, Ranking, RerankRequest
 from briskgate.gateway.prompt.thoughts import BUDGETS, effort_covering
-from briskgate.gateway.request import CachePolicy, Request, guess_tokens
+from briskgate.gateway.request import CachePolicy, Request
 from briskgate.hashing import digest, package_digest
 from briskgate.pool.shares import is_owed_a_share
 from briskgate.settings import ModelEntry
 from briskgate.telemetry.metrics import Metrics
 from briskgate.telemetry.trace import Timed, current_trace
 
-DEFAULT_CONTEXT = 2**17
+UNKNOWN_CONTEXT = 2**26  # more tokens than a request and its stored history have bytes
 AFFINITY_LENGTH = 256  # of a text prompt
 RELAY_CODE = (  # all that decides what an upstream is sent, and what is made of its reply
-    *(
-        "chat",
-        "gateway/events.py",
-        "gateway/extras.py",
-        "gateway/output",
-        "gateway/prompt/fitting.py",
-    ),
-    *(
-        f"gateway/models/remote/{name}.py"
-        for name in ("chunks", "logprobs", "relay", "request_body")
-    ),
+    *("chat", "gateway/events.py", "gateway/extras.py", "gateway/output"),
+    *("gateway/prompt/fitting.py", "gateway/models/remote"),
 )
 Result = TypeVar("Result")
 
 
-class FittedRequest(NamedTuple):
-    request: Request
+class Encoded(NamedTuple):
+    fitted: Fitted
     affinity: str
     prompt_tokens: int  # a guess
-    dropped_turns: int
 
 
-class RemoteBackend(Backend[FittedRequest]):
+class RemoteBackend(Backend[Encoded]):
     """With no tokenizer, lengths are guesses, so only the upstream refuses for length."""
 
     def __init__(self, entry: ModelEntry, metrics: Metrics) -> None:
         super().__init__(entry)
         self._upstreams = Upstreams(entry, metrics, self.gauges)
-        models = sorted({(each.model, *sorted(each.drop)) for each in self._upstreams.members})
-        self._fingerprint = digest(models, entry.max_context, package_digest(*RELAY_CODE))
-        self._fitter = Fitter(lambda chat, _: [0] * guess_tokens(chat), guess_tokens, self.context)
+        self._code = package_digest(*RELAY_CODE)
+        self._recent_chats = RecentChats()
+        self._vector_space = VectorSpace(self._upstreams.members)
         self._running = RunningGenerations(self.name, metrics)
         self._pooling: list[str] = []  # the scope of each request for embeddings or a ranking
         self.gauges.add(metrics.running, self._count_requests, self.name)
@@ -89,6 +82,7 @@ class RemoteBackend(Backend[FittedRequest]):
 
     async def close(self) -> None:
         await self._running.close()
+        await self._vector_space.close()
         await self._upstreams.close()
 
     @property
@@ -100,7 +94,7 @@ class RemoteBackend(Backend[FittedRequest]):
             {
                 "model": self.name,
                 "url": upstream.url,
-                "healthy": upstream.health.is_up,
+                "healthy": self._upstreams.is_in_use(upstream),
                 "latency_ms": round(upstream.latency * 1e3, 1),
                 "streams": upstream.streams,
             }
@@ -125,29 +119,32 @@ class RemoteBackend(Backend[FittedRequest]):
 
     @property
     def stated_context(self) -> int | None:
-        stated = (each.health.max_model_len for each in self._upstreams.members)
+        stated = (each.listing.context for each in self._upstreams.members)
         return self.entry.max_context or min(filter(None, stated), default=None)
 
     @property
     def fingerprint(self) -> str:
-        return self._fingerprint
+        upstreams = sorted(each.fingerprint for each in self._upstreams.members)
+        return digest(upstreams, self.entry.max_context, self._code)
 
     @property
     def context(self) -> int:
-        return self.entry.max_context or DEFAULT_CONTEXT
+        """That of the upstream which takes the most, since a chat can move to it."""
+        listed = (each.listing.context or UNKNOWN_CONTEXT for each in self._upstreams.members)
+        return self.entry.max_context or max(listed)
 
     def is_greedy(self, request: Request) -> bool:
         return request.sampling.temperature == 0
 
-    async def encode(self, job: Job) -> FittedRequest:
-        return await offload(self._fit, job.request)
+    async def encode(self, job: Job) -> Encoded:
+        return await offload(self._fit, job)
 
-    def submit(self, job: Job, encoded: FittedRequest) -> Generation:
-        self._check_room(job.scope)
+    def submit(self, job: Job, encoded: Encoded) -> Generation:
+        self._check_room(job)
         request = job.request
         generation = Generation(
             request.choices,
-            encoded.dropped_turns,
+            encoded.fitted.dropped_turns,
             prompt_tokens=encoded.prompt_tokens,
             due=job.due,
             may_be_refused=True,
@@ -155,10 +152,8 @@ class RemoteBackend(Backend[FittedRequest]):
         )
         own_rules = replace(request.stop, sequences=[])  # the upstream applies those
         pipeline = Pipeline(replace(request, stop=own_rules), generation)
-        outgoing = Outgoing(
-            encoded.request, job.scope, encoded.affinity, _onward_headers(job.policy)
-        )
-        relaying = asyncio.create_task(self._relay(outgoing, pipeline))
+        sender = Sender(job.scope, encoded.affinity, _onward_headers(job.policy))
+        relaying = asyncio.create_task(self._relay(sender, encoded.fitted, pipeline))
         self._running.add(job.scope, generation, self._run(pipeline, relaying))
         return generation
 
@@ -167,21 +162,37 @@ class RemoteBackend(Backend[FittedRequest]):
     ) -> list[Embedding]:
         inputs = [request.inputs[place] for place in places]
         read = partial(read_embeddings, inputs)
-        return await self._pool("embeddings", request.written, {"input": inputs}, read, job)
+        eligible = await self._vector_space.upstreams()
+        embeddings = await self._pool(
+            eligible, "embeddings", request.written, {"input": inputs}, read, job
+        )
+        length = len(embeddings[0].vector) // FLOAT_BYTES
+        if request.dimensions not in (None, length):
+            message = f"The upstream ignores dimensions, and sent vectors of {length} numbers."
+            raise InvalidRequestError(message, param="dimensions")
+        return embeddings
 
     async def rerank(self, request: RerankRequest, job: PoolingJob) -> Ranking:
         texts = {"query": request.query, "documents": request.documents}
+        read = partial(read_ranking, request)
         return await self._pool(
-            "rerank", request.written, texts, partial(read_ranking, request), job
+            self._upstreams.members, "rerank", request.written, texts, read, job
         )
 
     async def _pool(
-        self, path: str, written: str, texts: Json, read: Callable[[bytes], Result], job: PoolingJob
+        self,
+        eligible: list[Upstream],
+        path: str,
+        written: str,
+        texts: Json,
+        read: Callable[[bytes], Result],
+        job: PoolingJob,
     ) -> Result:
-        self._check_room(job.scope)
-        headers = _onward_headers(job.policy)
+        self._check_room(job)
+        affinity = secrets.token_hex(4)  # no upstream has an advantage
+        sender = Sender(job.scope, affinity, _onward_headers(job.policy))
         exchange = PoolingExchange(
-            self._upstreams, headers, path, lambda: json.loads(written) | texts, read
+            self._upstreams, eligible, sender, path, lambda: json.loads(written) | texts, read
         )
         self._pooling.append(job.scope)
         try:
@@ -193,24 +204,25 @@ class RemoteBackend(Backend[FittedRequest]):
     def _count_requests(self) -> int:
         return len(self._running) + len(self._pooling)
 
-    def _fit(self, request: Request) -> FittedRequest:
-        dropped = 0
-        tokens = request.guess_prompt_tokens()
-        if request.truncate and (chat := request.chat) and tokens > self.prompt_budget(request):
-            _, dropped = self._fitter.fit(chat, self.prompt_budget(request), may_drop=True)
-            if dropped:
-                turns = split_turns(chat.messages)[dropped:]
-                kept = [message for turn in turns for message in turn]
-                request = replace(request, prompts=[replace(chat, messages=kept)])
-                tokens = request.guess_prompt_tokens()
+    def _fit(self, job: Job) -> Encoded:
+        request = job.request
+        budget = self.prompt_budget(request)
+        fitted = self._recent_chats.fit(request, job.scope, budget, is_cap=self._is_capped(budget))
         affinity = _affinity(request) if self._upstreams.members[1:] else ""
-        return FittedRequest(request, affinity, tokens, dropped)
+        return Encoded(fitted, affinity, fitted.sent().guess_prompt_tokens())
 
-    def _check_room(self, scope: str) -> None:
+    def _is_capped(self, budget: int) -> bool:
+        """Whether the settings ask for a limit at which an upstream would not refuse."""
+        listed = max(each.listing.context or 0 for each in self._upstreams.members)
+        return budget == self.entry.max_prompt_tokens or listed > self.context
+
+    def _check_room(self, job: Job | PoolingJob) -> None:
+        if not (job.may_wait or self._upstreams.answering):
+            raise self._upstreams.refusal()
         capacity = self.entry.max_streams
         is_full = self._count_requests() >= capacity
         holders = chain(self._running.scopes(), self._pooling)
-        if is_full and not is_owed_a_share(holders, scope, 1, capacity):
+        if is_full and not is_owed_a_share(holders, job.scope, 1, capacity):
             raise queue_full(self.name)
         target_ms = self.entry.latency_target_ms or math.inf
         waits = (each.latency if each.streams else 0 for each in self._upstreams.healthy)
@@ -224,10 +236,14 @@ class RemoteBackend(Backend[FittedRequest]):
             if relaying.cancel():  # which closes the upstream's stream, if it is still open
                 await asyncio.wait([relaying])
 
-    async def _relay(self, outgoing: Outgoing, pipeline: Pipeline) -> None:
+    async def _relay(self, sender: Sender, fitted: Fitted, pipeline: Pipeline) -> None:
+        relay = Relay(pipeline)
+        exchange = StreamExchange(self._upstreams, sender, fitted, relay)
+        budget = self.prompt_budget(fitted.request)
         try:
-            relay = Relay(pipeline)
-            await StreamExchange(self._upstreams, outgoing, relay).run()
+            await exchange.run()
+            note = self._recent_chats.note
+            await offload(note, exchange.fitted, sender.scope, budget, relay.stated)
             relay.finish()
         except Exception as error:
             pipeline.fail(error)

@@ -9,7 +9,7 @@ import msgspec
 import pydantic_core
 
 from briskgate.gateway.events import StopReason
-from briskgate.gateway.extras import Extras, Json
+from briskgate.gateway.extras import LABELS, Extras, Json
 from briskgate.gateway.models.remote.logprobs import Logprobs
 from briskgate.gateway.models.remote.refusals import RefusalError, read_error_event
 
@@ -48,8 +48,12 @@ class Piece(NamedTuple):
 
     @property
     def has_output(self) -> bool:
-        has_more = self.extras and self.extras.message
-        return bool(self.text or self.reasoning or self.calls or self.logprobs or has_more)
+        """Labels and empty values are none, since a server that hangs may go on sending them."""
+        if self.text or self.reasoning or self.logprobs:
+            return True
+        message = self.extras.message if self.extras else {}
+        has_more = any(_has_content(value) for name, value in message.items() if name not in LABELS)
+        return has_more or any(each.name or each.arguments or each.extra for each in self.calls)
 
 
 class Chunk(NamedTuple):
@@ -184,6 +188,10 @@ def _as(kind: type[Value], value: object, what: str) -> Value | None:
     if value is None or isinstance(value, kind):
         return value
     raise RefusalError(f"it sent {what} of the wrong type")
+
+
+def _has_content(value: object) -> bool:
+    return any(map(_has_content, value.values())) if isinstance(value, dict) else bool(value)
 
 
 def _left_over(fields: Json) -> Json:

@@ -12,12 +12,14 @@ import aiohttp
 from yarl import URL
 
 from briskgate.errors import StartupError
+from briskgate.hashing import digest
 from briskgate.settings import UpstreamEntry
 
 CONNECT_SECONDS = 5
 IDLE_SECONDS = 30
 SHORTEST_SECRET = 8
-PATHS = ("chat/completions", "completions", "embeddings", "rerank", "models")
+OLLAMAS_LOADED = "../api/ps"
+PATHS = ("chat/completions", "completions", "embeddings", "rerank", "models", OLLAMAS_LOADED)
 Request = AbstractAsyncContextManager[aiohttp.ClientResponse]
 
 
@@ -36,6 +38,9 @@ class Connection:
             **({"authorization": f"Bearer {key}"} if key else {}),
             **headers,
         }
+        # A key, header or query can choose the deployment, just as the address does.
+        self.fingerprint = digest(entry.url, sorted(self._headers.items()), sorted(query.items()))
+        self.output_at = 0.0  # when it last gave output to any request, by time.monotonic
         given = (
             key,
             *(word for each in (*headers.values(), *query.values()) for word in each.split()),

@@ -2,9 +2,8 @@
 
 import binascii
 import math
-import secrets
 from array import array
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from itertools import accumulate, pairwise
 from typing import Generic, TypeVar
 
@@ -12,13 +11,12 @@ import msgspec
 
 from briskgate.chat.writing import Json
 from briskgate.gateway.models.remote.attempt import JsonAttempt, OnSpeaking
-from briskgate.gateway.models.remote.exchange import Exchange
-from briskgate.gateway.models.remote.refusals import RefusalError
+from briskgate.gateway.models.remote.exchange import Exchange, Outgoing, Sender
 from briskgate.gateway.models.remote.upstream import Upstream
 from briskgate.gateway.models.remote.upstreams import Upstreams
-from briskgate.gateway.offload import INLINE_BYTES, on_thread
 from briskgate.gateway.pooling import Embedding, Input, Ranking, RerankRequest, Vector, floats
 from briskgate.gateway.request import guess_tokens
+from briskgate.telemetry.trace import current_trace
 
 Result = TypeVar("Result")
 
@@ -27,37 +25,33 @@ class PoolingExchange(Exchange[JsonAttempt[Result]], Generic[Result]):
     def __init__(
         self,
         upstreams: Upstreams,
-        headers: Mapping[str, str],
+        eligible: list[Upstream],
+        sender: Sender,
         path: str,
         body: Callable[[], Json],
         read: Callable[[bytes], Result],
     ) -> None:
         """`read` raises ValueError for a reply that does not answer the request."""
-        super().__init__(upstreams, secrets.token_hex(4), headers)  # no upstream has an advantage
+        super().__init__(upstreams, eligible, sender)
         self._path = path
         self._body = body
         self._read = read
-        self._attempts: list[JsonAttempt[Result]] = []
+        self._attempts: list[tuple[JsonAttempt[Result], Outgoing]] = []
 
     async def result(self) -> Result:
         await self.run()
-        return next(attempt.result for attempt in self._attempts if attempt.has_spoken)
+        attempt, outgoing = next(each for each in self._attempts if each[0].has_spoken)
+        if outgoing.dropped_fields:
+            current_trace().facts["dropped_fields"] = ", ".join(outgoing.dropped_fields)
+        return attempt.result
 
     def _request_for(self, upstream: Upstream) -> tuple[str, Json]:
         return self._path, self._body()
 
-    def _new_attempt(self, on_speaking: OnSpeaking, dropped: list[str]) -> JsonAttempt[Result]:
-        self._attempts.append(
-            JsonAttempt(self._parse, self._upstreams.silence_seconds, on_speaking)
-        )
-        return self._attempts[-1]
-
-    async def _parse(self, reply: bytes) -> Result:
-        try:
-            is_large = len(reply) > INLINE_BYTES
-            return await on_thread(self._read, reply) if is_large else self._read(reply)
-        except (ValueError, OverflowError, RecursionError):
-            raise RefusalError(f"its reply is not an answer to {self._path}") from None
+    def _new_attempt(self, outgoing: Outgoing, on_speaking: OnSpeaking) -> JsonAttempt[Result]:
+        attempt = JsonAttempt(self._read, self._upstreams.silence_seconds, on_speaking)
+        self._attempts.append((attempt, outgoing))
+        return attempt
 
 
 class _Usage(msgspec.Struct):

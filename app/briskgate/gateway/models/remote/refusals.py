@@ -8,9 +8,13 @@ from typing import Any
 
 import pydantic_core
 
+from briskgate.gateway.models.remote.overflow import Overflow, read_overflow
+
 LONGEST_REST_SECONDS = 600
+MAX_MESSAGE = 1000
 REQUEST_FAULTS = (400, 413, 422)
-UPSTREAM_FAULTS = (401, 402, 407, 408, 502, 503, 504, 529)
+NO_CREDIT = 402
+UPSTREAM_FAULTS = (401, NO_CREDIT, 407, 408, 502, 503, 504, 529)
 
 
 class RefusalError(Exception):
@@ -32,7 +36,9 @@ class RefusalError(Exception):
         self.code = code
         self.param = param
         self.is_final = False  # the upstream said that asking again is no use
+        self.is_silence = False  # it said nothing for all the time that it had
         self.rest_seconds: float | None = None
+        self.overflow: Overflow | None = None  # if the request is too long for its context
 
     @property
     def is_requests_fault(self) -> bool:
@@ -56,7 +62,8 @@ def read_status(status: int, headers: Mapping[str, str], body: bytes) -> Refusal
     except ValueError:
         error = body.decode(errors="replace")
     refusal = _read(error, status, f"status {status}")
-    refusal.is_final = headers.get("x-should-retry") == "false"
+    status = refusal.status or status
+    refusal.is_final = headers.get("x-should-retry") == "false" and status != NO_CREDIT
     if status in (429, 503) and not refusal.is_requests_fault:
         seconds = _retry_after(headers.get("retry-after", ""))
         if seconds is not None or status == 429:
@@ -72,7 +79,7 @@ def read_error_event(event: dict[str, Any]) -> RefusalError:
     usual = 400 if error.get("type") in ("invalid_request_error", "BadRequestError") else 500
     status = next((each for each in stated if 400 <= each < 600), usual)
     refusal = _read(event, status, f"an error event of status {status}")
-    refusal.rest_seconds = 1 if status == 429 and not refusal.is_requests_fault else None
+    refusal.rest_seconds = 1 if refusal.status == 429 and not refusal.is_requests_fault else None
     return refusal
 
 
@@ -83,16 +90,24 @@ def _read(body: Any, status: int, cause: str) -> RefusalError:
     message = str(fields.get("message") or fields.get("detail") or "")
     labels = (fields.get("code"), fields.get("type"), fields.get("status"))
     code = next((each for each in labels if isinstance(each, str) and not each.isdecimal()), None)
-    if code == "exceed_context_size_error" or "maximum context length" in message:
+    start = message[:MAX_MESSAGE]
+    overflow = None
+    if "insufficient_quota" in labels:  # OpenAI sends it as a 429, but no wait will mend it
+        status = NO_CREDIT
+        cause += ", insufficient_quota"
+    elif status in (*REQUEST_FAULTS, 500) and (overflow := read_overflow(start, code, fields)):
+        status = 400 if status == 500 else status  # as llama.cpp once sent it
         code = "context_length_exceeded"  # the one code that clients act on
     param = fields.get("param")
-    return RefusalError(
+    refusal = RefusalError(
         cause,
         status=status,
         message=message,
         code=code and code[:100],
         param=param[:200] if isinstance(param, str) else None,
     )
+    refusal.overflow = overflow
+    return refusal
 
 
 def _retry_after(value: str) -> float | None:

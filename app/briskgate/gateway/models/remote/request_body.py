@@ -55,7 +55,7 @@ def _translated(request: Request) -> Json:
         return body if logprobs is None else body | {"logprobs": logprobs}
     if logprobs is not None:
         body |= {"logprobs": True, "top_logprobs": logprobs}
-    return body | _ending(chat) | callable_tools(chat.tools, request.output)
+    return body | _ending(chat) | _callable_tools(chat.tools, request.output)
 
 
 def _ending(chat: Chat) -> Json:
@@ -73,7 +73,7 @@ def _response_format(output: Output) -> Json | None:
     return {"type": "json_schema", "json_schema": named}
 
 
-def callable_tools(tools: list[Tool], output: Output) -> Json:
+def _callable_tools(tools: list[Tool], output: Output) -> Json:
     """Only those that may be called, under a `tool_choice` that every server takes."""
     offered = [strict_tool_json(tool) for tool in tools if tool.name in output.callable]
     if not offered:

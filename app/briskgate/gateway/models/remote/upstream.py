@@ -6,6 +6,7 @@ from collections import deque
 
 from briskgate.gateway.models.remote.connection import Connection
 from briskgate.gateway.models.remote.health import Health
+from briskgate.gateway.models.remote.listing import Listing
 from briskgate.hashing import digest
 from briskgate.settings import ModelEntry, UpstreamEntry
 
@@ -31,6 +32,15 @@ class Upstream:
         self._timed_at = 0.0
 
     @property
+    def listing(self) -> Listing:
+        return self.health.listing
+
+    @property
+    def fingerprint(self) -> str:
+        """Of all that is set for it, or that it lists, which could change a reply."""
+        return digest(self.connection.fingerprint, self.model, sorted(self.drop), self.listing)
+
+    @property
     def latency(self) -> float:
         """Its recent time to a first token, or if that is not known, its distance."""
         return self.first_token or self.health.round_trip
@@ -48,6 +58,7 @@ class Upstream:
 
 def choose(upstreams: list[Upstream], affinity: str) -> Upstream:
     """Among those that are about as fast, the same `affinity` gets the same one, on any replica."""
+    upstreams = [each for each in upstreams if not each.health.silent_seconds] or upstreams
     if len(upstreams) == 1:
         return upstreams[0]
     timed = {each: seconds for each in upstreams if (seconds := each.first_token)}

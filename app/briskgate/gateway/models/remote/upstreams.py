@@ -12,13 +12,15 @@ from briskgate.telemetry.gauges import Gauges
 from briskgate.telemetry.metrics import Metrics
 
 PATIENCE_SECONDS = 2  # a longer Retry-After is passed on to the client
-OUTCOMES = ("ok", "refused", "failed", "lost")
+SILENT_SECONDS = 10  # of a trial, after which others take all of an upstream's requests
+OUTCOMES = ("ok", "refused", "failed", "lost", "abandoned")
 
 
 class Upstreams:
     def __init__(self, entry: ModelEntry, metrics: Metrics, gauges: Gauges) -> None:
         self.name = entry.served_name
         self.silence_seconds = entry.step_timeout
+        self.max_context = entry.max_context
         self.members = [Upstream(each, entry) for each in entry.upstreams]
         self.hedging = Hedging(entry.hedge_after_ms) if entry.hedge_after_ms else None
         self.hedges_sent = metrics.hedges_sent.labels(self.name)
@@ -26,12 +28,28 @@ class Upstreams:
         self._attempts = metrics.upstream_requests
         for each in self.members:
             self._attempts.declare((self.name,), (each.url,), OUTCOMES)
-            is_up = partial(getattr, each.health, "is_up")
-            gauges.add(metrics.upstream_up, is_up, self.name, each.url)
+            gauges.add(metrics.upstream_up, partial(self.is_in_use, each), self.name, each.url)
 
     @property
     def healthy(self) -> list[Upstream]:
-        return [each for each in self.members if each.health.is_up]
+        """Silence that is within its time never takes the last one out of use."""
+        return self.answering or [each for each in self.members if each.health.is_up]
+
+    @property
+    def answering(self) -> list[Upstream]:
+        return [
+            each
+            for each in self.members
+            if each.health.is_up and each.health.silent_seconds < SILENT_SECONDS
+        ]
+
+    @property
+    def usual_wait(self) -> float:
+        """For a first token, from the fastest. 0 if none has been timed."""
+        return min(filter(None, (each.first_token for each in self.members)), default=0)
+
+    def is_in_use(self, upstream: Upstream) -> bool:
+        return upstream in self.healthy
 
     def awake(self) -> list[Upstream]:
         now = time.monotonic()
@@ -44,13 +62,13 @@ class Upstreams:
     def count(self, upstream: Upstream, outcome: str) -> None:
         self._attempts.labels(self.name, upstream.url, outcome).inc()
 
-    def refusal(self, cause: str) -> OverloadedError | UnavailableError:
+    def refusal(self, cause: str = "") -> OverloadedError | UnavailableError:
         if (seconds := self._rest_seconds()) > 0:
             message = f"The upstreams of {self.name} are busy."
             return OverloadedError(message, code="upstream_busy", retry_seconds=seconds)
-        return UnavailableError(
-            f"No upstream of {self.name} can answer.{cause}", code="no_upstream"
-        )
+        causes = [cause, *(each.health.cause for each in self.members if not each.health.is_up)]
+        last = next((f" The last said: {each}." for each in causes if each), "")
+        return UnavailableError(f"No upstream of {self.name} can answer.{last}", code="no_upstream")
 
     async def start(self) -> None:
         await asyncio.gather(*(each.health.start() for each in self.members))

@@ -1,0 +1,128 @@
+"""What may be taken out of a request that an upstream has refused, or put in other words.
+
+Only what is known to leave the reply as it is. Any other refusal goes back to the client.
+"""
+
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from briskgate.chat.writing import Json
+from briskgate.gateway.models.remote.refusals import RefusalError
+
+UNKNOWN_FIELD = re.compile(
+    r"unknown|unrecogni[sz]ed|unsupported|unexpected|extra|additional|remove|cannot find"
+    r"|not (support|permit|allow|recogni)|only allowed",
+    re.IGNORECASE,
+)
+OF_VALUE = re.compile(r"\b(values?|one of)\b", re.IGNORECASE)
+NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+# These label a request, speed it up, or ask for what the gateway does by itself.
+HINTS = {
+    *("user", "safety_identifier", "metadata", "prediction", "stream_options"),
+    *("prompt_cache_key", "prompt_cache_retention", "cache_control", "cache_prompt"),
+    *("encoding_format", "top_n"),
+}
+# With these values, they ask for what a server that does not know them does anyway.
+NEUTRAL = {
+    "add_generation_prompt": True,
+    "continue_final_message": False,
+    "logprobs": False,
+    "modalities": ["text"],
+    "n": 1,
+    "parallel_tool_calls": True,
+    "reasoning_effort": "none",
+    "service_tier": "auto",
+    "store": False,
+    "verbosity": "medium",
+}
+# A server's notes on a finished reply of its own, which mean nothing to one that refuses them.
+REPLY_NOTES = {
+    *("reasoning_content", "reasoning", "reasoning_details", "extra_content", "annotations"),
+    *("provider_specific_fields", "parsed", "parsed_arguments", "index"),
+}
+# `drop` may name one of these for the request's own field, and a message needs its own.
+STRUCTURE = {
+    *("role", "content", "name", "tool_calls", "tool_call_id", "function_call", "audio"),
+    *("type", "text", "image_url", "input_audio", "file", "video_url", "custom"),
+    *("id", "function", "arguments", "description", "parameters", "strict"),
+}
+
+
+def unknown_names(refusal: RefusalError) -> set[str]:
+    """Every word of a refusal of unknown fields. A refusal of a field's value gives none."""
+    is_of_value = refusal.code == "unsupported_value" or OF_VALUE.search(refusal.message)
+    return _words(refusal) if UNKNOWN_FIELD.search(refusal.message) and not is_of_value else set()
+
+
+def wants_new_limit_name(body: Json, refusal: RefusalError) -> bool:
+    """OpenAI's reasoning models do. Others ignore that name, so it is never tried first."""
+    is_named = "max_completion_tokens" in refusal.message or refusal.param == "max_tokens"
+    is_refused = refusal.code == "unsupported_parameter" or unknown_names(refusal)
+    return "max_tokens" in body and is_named and bool(is_refused)
+
+
+def drop_harmless(body: Json, refusal: RefusalError) -> list[str]:
+    """Changes the body, and returns the names of what it took out or put in an older form."""
+    named = unknown_names(refusal)
+    neutral = {name for name, value in NEUTRAL.items() if body.get(name) == value}
+    dropped = _remove([body], named & (HINTS | neutral))
+    dropped |= drop_within(body, named & {"cache_control"})
+    # A request for embeddings may have a field of this name, which nothing has checked.
+    messages = [] if body.keys() & {"input", "documents"} else _objects(body.get("messages"))
+    finished = messages[:-1] if body.get("continue_final_message") else messages
+    replies = [each for each in finished if each["role"] == "assistant"]
+    dropped |= _remove(list(_within(replies)), named & REPLY_NOTES)
+    return sorted(dropped or _use_older_forms(messages, _words(refusal)))
+
+
+def drop_within(body: Json, names: Collection[str]) -> set[str]:
+    """Takes these out of its messages, parts, calls and tools. Returns those that it found."""
+    if not (wanted := set(names) - STRUCTURE):
+        return set()
+    objects = [*_within(_objects(body.get("messages"))), *_with_functions(body.get("tools"))]
+    return _remove(objects, wanted)
+
+
+def _use_older_forms(messages: list[Json], named: set[str]) -> set[str]:
+    changed = set()
+    for message in messages:
+        if message["role"] == "developer" and named & {"developer", "role"}:
+            message["role"] = "system"
+            changed.add("developer")
+        content = message["content"]
+        is_text = not isinstance(content, str) and all(p["type"] == "text" for p in content or ())
+        if is_text and named & {"content", "sequence", "array"}:
+            message["content"] = "\n".join(part["text"] for part in content or ())
+            changed.add("content")
+    return changed
+
+
+def _words(refusal: RefusalError) -> set[str]:
+    return set(NAME.findall(f"{refusal.param or ''} {refusal.message}"))
+
+
+def _remove(objects: list[Json], names: set[str]) -> set[str]:
+    removed = set()
+    for fields in objects:
+        for name in fields.keys() & names:
+            del fields[name]
+            removed.add(name)
+    return removed
+
+
+def _within(messages: list[Json]) -> Iterator[Json]:
+    for message in messages:
+        yield message
+        yield from _objects(message.get("content"))
+        yield from _with_functions(message.get("tool_calls"))
+
+
+def _with_functions(given: Any) -> Iterator[Json]:
+    for fields in _objects(given):
+        yield fields
+        yield from _objects([fields.get("function")])
+
+
+def _objects(given: Any) -> list[Json]:
+    return [each for each in given if isinstance(each, dict)] if isinstance(given, list) else []
