@@ -4,13 +4,14 @@ import sys
 import uvloop
 
 from benchmarks import soak
-from benchmarks.soak import chaos, overload, relay, rolling, stalls
+from benchmarks.soak import chaos, overload, relay, rolling, silent, stalls
 
 SOAKS = {
     "chaos": chaos.run,
     "overload": overload.run,
     "relay": relay.run,
     "rolling": rolling.run,
+    "silent": silent.run,
     "stalls": stalls.run,
 }
 
