@@ -48,6 +48,21 @@ def test_a_rewording_gets_the_earlier_reply_and_an_opposite_does_not(server):
     assert len(server.http.get("/v1/models").json()["data"]) == 1  # the encoder is not served
 
 
+def test_a_loose_rewording_stops_hitting_once_other_questions_crowd_around_it(server):
+    def ask(question, control="no-cache"):
+        return text(server.chat(question, {"Cache-Control": control}, max_tokens=200))
+
+    asked = "How long does it take for a parcel to be delivered to my house?"
+    reworded = "I was wondering how long parcel delivery to my house takes. Thank you!"
+    ask(asked)
+    eventually(lambda: ask(reworded, "no-store") == asked)
+    for number in range(20):
+        ask(f"How long does it take for parcel {number} to be delivered to my house?")
+        ask(f"Who composed symphony {number}?")
+    eventually(lambda: ask(reworded, "no-store") == reworded and "crowded" in server.log)
+    eventually(lambda: ask(asked.lower(), "no-store") == asked)
+
+
 def test_only_the_last_message_may_differ(server):
     server.chat(ASKED)
     earlier = [*user("Hi"), {"role": "assistant", "content": "Hello"}]

@@ -3,6 +3,7 @@
 import base64
 import math
 from collections.abc import Iterator, Sequence
+from statistics import NormalDist
 from typing import NamedTuple
 
 import httpx
@@ -54,12 +55,21 @@ def replay(
             continue
         related = index.related(tags_of(question.context, question.wording))
         earlier = {key: stored[key] for key in nearest(related, question)}
-        matches = rank_matches(question, earlier, threshold)
+        crowding = index.crowding(question) if earlier else 1
+        matches = rank_matches(question, earlier, threshold, crowding)
         if match := next((each for each in matches if not each.objection), None):
             yield Hit(labelled[place], labelled[int(match.key)], match.similarity)
         else:
             stored[str(place)] = question
             index.add(str(place), question)
+
+
+def interval(count: float, total: float) -> tuple[float, float]:
+    """Wilson's 95% confidence interval for a share."""
+    z = NormalDist().inv_cdf(0.975)
+    centre = count + z**2 / 2
+    spread = z * math.sqrt(count * (total - count) / total + z**2 / 4)
+    return max(0, (centre - spread) / (total + z**2)), min(1, (centre + spread) / (total + z**2))
 
 
 def _encode_one(http: httpx.Client, text: str) -> Question | None:

@@ -3,9 +3,7 @@
 from typing import Any, NamedTuple
 
 from briskgate.bench.presentation import ACCENT, PLAIN, new_figure, number, table, to_json, to_png
-from briskgate.bench.replay import Hit
-
-FEWEST_HITS = 30  # with fewer, the share that is wrong says little
+from briskgate.bench.replay import Hit, interval
 
 
 class Row(NamedTuple):
@@ -14,6 +12,7 @@ class Row(NamedTuple):
     wrong_hits: int
     hit_share: float  # of the questions
     wrong_share: float | None  # of the hits
+    wrong_bound: float | None  # the top of that share's 95% confidence interval
 
 
 class ReplayReport:
@@ -25,19 +24,20 @@ class ReplayReport:
         for threshold, found in sorted(hits.items()):
             wrong = sum(hit.is_wrong for hit in found)
             share = wrong / len(found) if found else None
-            self._rows.append(Row(threshold, len(found), wrong, len(found) / questions, share))
-        sound = [
-            r for r in self._rows if r.hits >= FEWEST_HITS and r.wrong_hits <= max_wrong * r.hits
-        ]
+            bound = interval(wrong, len(found))[1] if found else None
+            hit_share = len(found) / questions
+            self._rows.append(Row(threshold, len(found), wrong, hit_share, share, bound))
+        # The share itself would pick a threshold that was lucky on these questions.
+        sound = [row for row in self._rows if row.wrong_bound and row.wrong_bound <= max_wrong]
         self._best = sound[0] if sound else None
 
     def text(self) -> str:
-        rows = [["Threshold", "Hits", "Of questions", "Wrong", "Of hits"]]
-        for threshold, hits, wrong, hit_share, wrong_share in self._rows:
+        rows = [["Threshold", "Hits", "Of questions", "Wrong", "Of hits", "At most"]]
+        for threshold, hits, wrong, hit_share, wrong_share, wrong_bound in self._rows:
             counts = [number(hits), f"{hit_share:.1%}", number(wrong), number(wrong_share, ".1%")]
-            rows.append([f"{threshold:g}", *counts])
-        bound = f"at most {self._max_wrong:.1%} wrong"
-        verdict = f"No threshold gives {FEWEST_HITS} hits with {bound}."
+            rows.append([f"{threshold:g}", *counts, number(wrong_bound, ".1%")])
+        bound = f"at most {self._max_wrong:.1%} wrong, at 95% confidence"
+        verdict = f"No threshold gives {bound}. More questions would narrow the bounds."
         if self._best:
             flags = f"--cache-matching semantic --semantic-threshold {self._best.threshold:g}"
             verdict = f"The most hits with {bound}:\n\n  {flags}"

@@ -134,7 +134,8 @@ class SemanticCache:
         if not (question := await asyncio.create_task(encoding, context=contextvars.Context())):
             return asked, []
         earlier = await self._fetch(nearest(related, question))
-        near = rank_matches(question, earlier, backend.entry.semantic_threshold)
+        crowding = self._index.crowding(question)
+        near = rank_matches(question, earlier, backend.entry.semantic_threshold, crowding)
         matches = [match for match in near if not match.objection]
         if not matches:
             self.count(backend, "guarded" if near else "distant")

@@ -117,17 +117,19 @@ WEAK = _words("get make use go come take try see appear find put need help know 
 # One question may have a word of a group where the other has none. But if each has one that the
 # other lacks, they ask different things, however the rest of them is worded.
 OPPOSITES = _groups("""
-    when, where, who, why; can, should, must, may; i, you, they; my, your; and, or
+    when, where, who, why; can, should, must; my, your
     in, off, out; up, down; over, under; above, below; before, after, during; left, right
     more, less, fewer; most, least; first, last, next, previous; early, late; always, sometimes
     high, low; big, small; long, short; fast, slow; hot, cold; old, new, young; cheap, expensive
+    higher, lower; bigger, smaller; larger, smaller; longer, shorter; older, newer, younger
+    highest, lowest; largest, smallest; longest, shortest; oldest, newest, youngest
     good, bad; best, worst; better, worse; right, wrong; true, false; same, different
     maximum, minimum; physical, virtual, digital; public, private; online, offline
     north, south, east, west; today, tomorrow, yesterday; morning, evening, night
     second, minute, hour, day, week, month, year; daily, weekly, monthly, yearly
     open, close; begin, stop, end, pause; add, delete; create, delete; allow, reject, block
     accept, reject; approve, reject; raise, lower; increase, decrease, reduce; buy, sell
-    send, get; give, get, take; make, get; deposit, withdraw; credit, debit; lend, borrow
+    send, get; deposit, withdraw; credit, debit; lend, borrow
     win, lose; find, lose; gain, lose; pass, fail; join, leave; arrive, depart, leave
     login, logout; upload, download; import, export; upgrade, downgrade; push, pull
     appear, hide; read, write; include, exclude; domestic, international; gross, net

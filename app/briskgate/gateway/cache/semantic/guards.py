@@ -6,7 +6,8 @@ one word, or in one place, is taken to matter whatever the word is, unless it is
 """
 
 from collections.abc import Callable, Iterator
-from itertools import combinations, groupby, pairwise
+from itertools import groupby, pairwise, takewhile
+from typing import NamedTuple
 
 from briskgate.gateway.cache.semantic import english
 from briskgate.gateway.cache.semantic.wording import LITERAL, STOP, Wording, term_of
@@ -14,8 +15,15 @@ from briskgate.gateway.cache.semantic.wording import LITERAL, STOP, Wording, ter
 DECISIVE = frozenset(map(term_of, english.DECISIVE))
 OPPOSITES = [frozenset(map(term_of, group)) for group in english.OPPOSITES]
 PASSED_OVER = english.FILLERS | {STOP}
-SHORT_QUESTION = 9  # terms. With fewer, each counts for more than a cosine shows
-WEAK_PIVOTS = {STOP, "my", "the", "i", "and", "or"}  # they give the terms beside them no roles
+PHRASE_ENDS = english.PREPOSITIONS | english.CLAUSE_OPENERS | {STOP}
+
+
+class Sides(NamedTuple):
+    """The terms around one term."""
+
+    before: set[str]  # as far as the start of its phrase
+    after: set[str]  # as far as the end of its phrase
+    later: set[str]  # as far as the end of the question
 
 
 def essentials(wording: Wording) -> list[str]:
@@ -28,12 +36,6 @@ def objection(one: Wording, other: Wording) -> str | None:
     """The name of the first guard that finds the questions different."""
     found = (name for name, guard in GUARDS.items() if guard(one, other) or guard(other, one))
     return next(found, None)
-
-
-def count_doubts(one: Wording, other: Wording) -> int:
-    """Of the signs, short of an objection, that a cosine overstates how alike they are."""
-    is_short = min(len(one.terms), len(other.terms)) < SHORT_QUESTION
-    return is_short + ("not" in one.terms) + _differ_in(english.TENSES, one, other)
 
 
 def _has_other_essentials(one: Wording, other: Wording) -> bool:
@@ -78,7 +80,8 @@ def _replaces_a_word(one: Wording, other: Wording) -> bool:
 
 def _replaces_a_small_word(one: Wording, other: Wording) -> bool:
     """All else is the same, as in "up by 5" and "up to 5". But "How do I" is "How can I"."""
-    ours, theirs = ([t for t in each.terms if t not in PASSED_OVER] for each in (one, other))
+    ours = _without_fillers(one)
+    theirs = _without_fillers(other)
     changes = [{a, b} for a, b in zip(ours, theirs, strict=False) if a != b]
     return len(ours) == len(theirs) and len(changes) == 1 and changes[0] != {"is", "can"}
 
@@ -86,11 +89,8 @@ def _replaces_a_small_word(one: Wording, other: Wording) -> bool:
 def _narrows(one: Wording, other: Wording) -> bool:
     """It is the other with words put in at one place, such as "for children"."""
     keeps_all = other.beyond(one) <= PASSED_OVER
-    keeps_order = [term for term in one.content if term in other.content] == other.content
     adds_substance = not one.beyond(other).isdisjoint(one.substance)
-    return (
-        keeps_all and keeps_order and adds_substance and len(_insertions(one.content, other)) == 1
-    )
+    return keeps_all and adds_substance and len(_insertions(one.content, other)) == 1
 
 
 def _turns_a_preposition(one: Wording, other: Wording) -> bool:
@@ -107,25 +107,48 @@ def _turns_a_preposition(one: Wording, other: Wording) -> bool:
 
 
 def _swaps_roles(one: Wording, other: Wording) -> bool:
-    """Two terms change places around the same word. A whole clause may move."""
-    persons = {t for t in english.PERSONS if one.terms.count(t) == other.terms.count(t) == 1}
-    roles = set(one.content) & set(other.content) | persons
-    theirs = {term: other.terms.index(term) for term in roles}
-    ours = sorted((one.terms.index(term), term) for term in roles)
-    for (start, first), (stop, second) in combinations(ours, 2):
-        other_between = other.terms[theirs[second] + 1 : theirs[first]]
-        if other_between and set(other_between) & set(one.terms[start + 1 : stop]) - WEAK_PIVOTS:
-            return True
+    """What stood just before a word now stands just after it, and another has taken its place.
+
+    A whole clause may move.
+    """
+    theirs = _sides(other)
+    for term, ours in _sides(one).items():
+        if their := theirs.get(term):
+            has_left = ours.before & their.after - ours.after - their.before
+            # A person may come from nowhere, unless the word has no object, as in a passive.
+            movers = ours.later | english.PERSONS if ours.after else ours.later
+            has_come = movers & their.before - ours.before - their.later
+            if has_left and has_come:
+                return True
     return False
 
 
 def _swaps_neighbours(one: Wording, other: Wording) -> bool:
-    """As "milk chocolate" does for "chocolate milk"."""
-    ours = set(pairwise(one.terms))
-    theirs = set(pairwise(other.terms))
+    """As "milk chocolate" does for "chocolate milk". An "of" turns a pair round harmlessly."""
+    ours = set(pairwise(t for t in one.terms if t == "of" or t not in PASSED_OVER))
+    theirs = set(pairwise(t for t in other.terms if t == "of" or t not in PASSED_OVER))
     swapped = [(a, b) for a, b in ours - theirs if (b, a) in theirs and (b, a) not in ours]
-    is_alike = set(one.terms) - PASSED_OVER == set(other.terms) - PASSED_OVER
+    is_alike = set(_without_fillers(one)) == set(_without_fillers(other))
     return is_alike and any(set(pair) <= set(one.content) for pair in swapped)
+
+
+def _without_fillers(wording: Wording) -> list[str]:
+    return [term for term in wording.terms if term not in PASSED_OVER]
+
+
+def _sides(wording: Wording) -> dict[str, Sides]:
+    """Of each term that can give roles to the phrases beside it."""
+    actors = english.PERSONS.union(wording.content)
+    terms = [term for term in wording.terms if term in actors or term in PHRASE_ENDS]
+
+    def phrase(run: list[str]) -> set[str]:
+        return set(takewhile(actors.__contains__, run))
+
+    return {
+        term: Sides(phrase(terms[:at][::-1]), phrase(terms[at + 1 :]), set(terms[at + 1 :]))
+        for at, term in enumerate(terms)
+        if term in wording.content or term in english.PREPOSITIONS
+    }
 
 
 def _differ_in(group: frozenset[str], one: Wording, other: Wording) -> bool:

@@ -21,6 +21,10 @@ from briskgate.gateway.cache.semantic.wording import Wording
 SHARED_TERMS = 0.6  # of the question that has more
 MOST_COMPARED = 2048  # for one search
 CANDIDATES = 8
+NEIGHBOUR_ANGLE = 0.7  # of the mean angle to earlier questions, since encoders differ in scale
+# A small cache says little, so the count starts as if it had seen 2 neighbours among 100.
+PRIOR_NEIGHBOURS = 2
+PRIOR_QUESTIONS = 100
 Tags = frozenset[int]
 
 
@@ -28,6 +32,7 @@ class Entry(msgspec.Struct, gc=False, eq=False):
     key: str
     signs: int
     tags: tuple[int, ...]
+    group: int  # the tag of all that have its context and its encoder
     size: int
     expiry: float
 
@@ -50,10 +55,10 @@ class QuestionIndex:
         size = len(key) + len(msgspec.msgpack.encode(question))
         expiry = time.monotonic() + self._ttl_seconds
         tags = tuple(tags_of(question.context, question.wording))
-        entry = Entry(key, question.signs, tags, size, expiry)
+        entry = Entry(key, question.signs, tags, _group_of(question), size, expiry)
         self._entries[key] = entry
         self._size += size
-        for tag in entry.tags:
+        for tag in (entry.group, *entry.tags):
             self._lists.setdefault(tag, []).append(entry)
         while self._size > self._budget:
             self.discard(next(iter(self._entries)))
@@ -62,7 +67,7 @@ class QuestionIndex:
         if not (entry := self._entries.pop(key, None)):
             return
         self._size -= entry.size
-        for tag in entry.tags:
+        for tag in (entry.group, *entry.tags):
             self._lists[tag].remove(entry)
             if not self._lists[tag]:
                 del self._lists[tag]
@@ -82,6 +87,18 @@ class QuestionIndex:
         found = dict.fromkeys(islice(newest_first, MOST_COMPARED))
         return [entry for entry in found if are_related(tags, entry.tags)]
 
+    def crowding(self, question: Question) -> float:
+        """The share of the newest questions in its context that are its neighbours.
+
+        Only misses are stored, so these are questions that were not found to be the same.
+        """
+        signs = question.signs
+        newest = self._lists.get(_group_of(question), [])[-MOST_COMPARED:]
+        angles = [(entry.signs ^ signs).bit_count() for entry in newest]
+        reach = NEIGHBOUR_ANGLE * sum(angles) / max(1, len(angles))
+        neighbours = sum(angle < reach for angle in angles)
+        return (neighbours + PRIOR_NEIGHBOURS) / (len(angles) + PRIOR_QUESTIONS)
+
 
 def tags_of(context: str, wording: Wording) -> Tags:
     """One for each term. Questions share none unless they agree in all that must be the same."""
@@ -98,3 +115,7 @@ def nearest(entries: list[Entry], question: Question) -> list[str]:
     signs = question.signs
     best = heapq.nsmallest(CANDIDATES, entries, key=lambda each: (each.signs ^ signs).bit_count())
     return [entry.key for entry in best]
+
+
+def _group_of(question: Question) -> int:
+    return hash((question.context, question.encoder))

@@ -6,12 +6,14 @@ from typing import NamedTuple, Self
 
 import msgspec
 
-from briskgate.gateway.cache.semantic.guards import count_doubts, objection
+from briskgate.gateway.cache.semantic.guards import objection
 from briskgate.gateway.cache.semantic.wording import Wording
 from briskgate.gateway.pooling import Vector, floats, with_unit_length
 
 SIGN_DIGITS = bytes(b"01"[byte >> 7] for byte in range(256))
-DOUBT_FACTOR = 0.78  # each doubt leaves this much of the room between the threshold and 1
+# These two were fitted on the training questions of Banking77. Score a change on other questions.
+TERMS_PER_CROWDING = 800  # where 1% of the cache are neighbours, 8 terms earn the whole room
+LEAST_ROOM = 0.25
 
 
 class Question(msgspec.Struct, frozen=True, array_like=True):
@@ -41,7 +43,9 @@ class Match(NamedTuple):
     objection: str | None  # the guard that ruled it out, if one did
 
 
-def rank_matches(question: Question, earlier: dict[str, Question], threshold: float) -> list[Match]:
+def rank_matches(
+    question: Question, earlier: dict[str, Question], threshold: float, crowding: float
+) -> list[Match]:
     """Those that are as near as the threshold, the nearest first. `earlier` is by reply key."""
     matches = []
     values = question.values
@@ -50,7 +54,19 @@ def rank_matches(question: Question, earlier: dict[str, Question], threshold: fl
             continue
         similarity = 1 - math.dist(values, other.values) ** 2 / 2  # the cosine, for unit lengths
         if similarity >= threshold:
-            room = (1 - threshold) * DOUBT_FACTOR ** count_doubts(question.wording, other.wording)
-            why = "doubt" if 1 - similarity > room else objection(question.wording, other.wording)
+            room = (1 - threshold) * _room(question.wording, other.wording, crowding)
+            why = "crowded" if 1 - similarity > room else objection(question.wording, other.wording)
             matches.append(Match(key, similarity, why))
     return sorted(matches, key=lambda match: -match.similarity)
+
+
+def _room(one: Wording, other: Wording, crowding: float) -> float:
+    """How much of the span from the threshold to a cosine of 1 is open to this pair.
+
+    Where many different questions lie close together, a small distance already separates two
+    intents. And a short question says too little to tell them apart.
+    """
+    if one.terms == other.terms:
+        return 1
+    terms = min(len(one.terms), len(other.terms))
+    return min(1, max(LEAST_ROOM, math.sqrt(terms / (TERMS_PER_CROWDING * crowding))))
