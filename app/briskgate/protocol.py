@@ -184,11 +184,19 @@ class Profile(msgspec.Struct, frozen=True, tag=True):
     stacks: list[tuple[list[str], float]]  # frames from the outermost in, and seconds
 
 
+class TextFormat(msgspec.Struct, frozen=True, kw_only=True):
+    """What a pooling model's files ask to have done to a text before it is tokenized."""
+
+    prompt: str = ""  # goes before each text, or in a chat template is the system's message
+    lowercases: bool = False
+    messages: Literal["auto", "flat", "structured"] | None = None  # None for no chat template
+    template_variables: dict[str, Any] = {}
+
+
 class PoolingFacts(msgspec.Struct, frozen=True, kw_only=True):
     dimensions: int  # of a text's result
     is_normalized: bool
-    prefix: str  # that goes before each text
-    lowercases: bool
+    text_format: TextFormat
     step_tokens: int
 
 

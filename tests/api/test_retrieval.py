@@ -62,7 +62,7 @@ def test_vectors_are_those_of_transformers_in_every_form(server):
     assert (found * torch.nn.functional.normalize(torch.stack(means)).numpy()).sum(1).min() > 0.999
     assert reply.usage.prompt_tokens == reply.usage.total_tokens == sum(map(len, batch))
 
-    for given in (TEXTS, batch, [ids[1:-1] for ids in batch]):
+    for given in (TEXTS, batch):
         assert (vectors(embed(server, given, UNCACHED)) == found).all()
     for given in (TEXTS[0], batch[0]):
         assert (vectors(embed(server, given, UNCACHED)) == found[:1]).all()
@@ -77,7 +77,8 @@ def test_langchain_works_once_it_sends_text(server):
         check_embedding_ctx_length=False, http_client=server.http, **options
     )
     assert (langchain.embed_documents(TEXTS) == vectors(embed(server, TEXTS))).all()
-    assert "check_embedding_ctx_length=False" in refusal(embed(server, [[9906, 50000]]))["message"]
+    for ids in ([9906, 50000], [9906, 1917]):  # OpenAI's, outside the vocabulary and within it
+        assert "check_embedding_ctx_length=False" in refusal(embed(server, [ids]))["message"]
 
 
 def test_scores_are_those_of_transformers(server):

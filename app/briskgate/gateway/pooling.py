@@ -15,7 +15,7 @@ FLOAT_BYTES = 4
 
 class Truncation(msgspec.Struct, frozen=True):
     tokens: int | None = None  # to keep, if fewer than the model takes
-    keeps_end: bool = False
+    keeps_end: bool | None = None  # by default, as the model's tokenizer does
 
 
 class EmbedRequest(msgspec.Struct, frozen=True, kw_only=True):

@@ -26,7 +26,7 @@ FILES = [
     "adapter_model.safetensors",
     # Those of sentence-transformers, which keeps each module in a numbered folder.
     "modules.json",
-    "sentence_bert_config.json",
+    "sentence_*_config.json",
     "config_sentence_transformers.json",
     "[0-9]_*/config.json",
     "[0-9]_*/model.safetensors",

@@ -11,6 +11,7 @@ from briskgate.runners.checkpoint import Checkpoint, file_digest
 from briskgate.runners.derived import check_seal, find_or_make, seal
 from briskgate.runners.download import OLDER_TOKENIZERS, find_model
 from briskgate.runners.origins import Origin
+from briskgate.runners.pooling.recipe import find_task, unmerged_adapter
 from briskgate.runners.subprocess_task import run_task
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,10 @@ def prepare(load: Load) -> Source:
         text_folder = base
     checkpoint = Checkpoint(base)
     if adapter:
+        if (load.task or find_task(checkpoint)) != "generate" or (
+            adapter / "modules.json"
+        ).exists():
+            raise unmerged_adapter(adapter)
         folder = _merge(load, checkpoint, adapter)
         if (adapter / "tokenizer.json").exists():  # it may have been tuned with its own template
             text_folder = adapter

@@ -47,7 +47,8 @@ class PoolingBody(Schema):
         limit = self.truncate_prompt_tokens
         if not (limit or {self.truncate, self.truncation} - {False, "NONE", "disabled"}):
             return None
-        return Truncation(limit if limit > 0 else None, keeps_end=self.truncate == "START")
+        keeps_end = self.truncate == "START" if self.truncate in ("START", "END") else None
+        return Truncation(limit if limit > 0 else None, keeps_end)
 
     def _written(self) -> str:
         fields = self.model_dump(exclude={"model", *self.own_fields}, exclude_unset=True)

@@ -20,8 +20,15 @@ Json = dict[str, Any]
 
 
 class JinjaTemplate:
-    def __init__(self, source: str, named_tokens: Mapping[str, str], origin: str) -> None:
-        """`origin` says where the source is from, for errors."""
+    def __init__(
+        self,
+        source: str,
+        named_tokens: Mapping[str, str],
+        origin: str,
+        *,
+        wants_parts: bool | None = None,
+    ) -> None:
+        """`origin` says where the source is from, for errors. `wants_parts` is probed if None."""
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
@@ -36,9 +43,9 @@ class JinjaTemplate:
         # Each render copies the globals, which is slow for a ChainMap.
         self._template.globals = dict(self._template.globals)
         # Those of models that also see images may read content only as a list of parts.
-        self._wants_parts = False
+        self._wants_parts = bool(wants_parts)
         question = {"role": "user", "content": "probe_text"}
-        if "probe_text" not in self.try_out([question]):
+        if wants_parts is None and "probe_text" not in self.try_out([question]):
             self._wants_parts = "probe_text" in self.try_out([_with_parts(question)])
 
     def render(

@@ -1,20 +1,26 @@
 """Turns texts into what a pooling model takes."""
 
-import logging
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import tokenizers
+from tokenizers.normalizers import BertNormalizer
 
 from briskgate.errors import InvalidRequestError, StartupError
 from briskgate.gateway.pooling import EmbedRequest, Input, RerankRequest, Truncation
+from briskgate.gateway.prompt.pooling_template import PoolingTemplate
 from briskgate.gateway.prompt.tokenizer import open_tokenizer
 from briskgate.hashing import digest
-from briskgate.protocol import ModelFacts, PoolingFacts, Source
+from briskgate.model_files import read_json
+from briskgate.protocol import ModelFacts, PoolingFacts, Source, Task
 
-log = logging.getLogger(__name__)
-
+GENERIC_TOKENIZERS = ("PreTrainedTokenizer", "TokenizersBackend")
+BERT_OPTIONS = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
 FOREIGN_IDS = (
     "Token ids must be this model's own. With LangChain's OpenAIEmbeddings, set "
     "check_embedding_ctx_length=False, so that it sends text."
@@ -27,7 +33,7 @@ class EncodedText(NamedTuple):
 
 
 class _Frame(NamedTuple):
-    """The control tokens that a tokenizer puts around one text, or around and between two."""
+    """The tokens that a tokenizer or a template puts around one text, or around two."""
 
     controls: list[list[int]]  # before each text, and after the last
     control_types: list[list[int]]
@@ -47,75 +53,118 @@ class _Frame(NamedTuple):
 
 
 class PoolingEncoder:
-    """Texts are tokenized bare and then framed, so a query is read once for all its documents."""
+    """Without a chat template, texts are tokenized bare and then framed, so a query is read once
+    for all its documents."""
 
-    def __init__(self, name: str, source: Source, facts: ModelFacts) -> None:
-        file, self._tokenizer = open_tokenizer(Path(source.tokenizer_folder))
+    def __init__(self, name: str, source: Source, facts: ModelFacts, task: Task | None) -> None:
+        folder = Path(source.tokenizer_folder)
+        file, self._tokenizer = open_tokenizer(folder)
         self._tokenizer.encode_special_tokens = True  # a user's "[SEP]" is text
+        config = read_json(folder / "tokenizer_config.json", optional=True)
+        normalizing = _configure_normalizer(self._tokenizer, config)
+        self._keeps_end = config.get("truncation_side") == "left"
         self.facts = facts
         self.pooling = cast(PoolingFacts, facts.pooling)
-        self.fingerprint = digest(facts.fingerprint, facts.context, file, self.pooling.prefix)
+        self._format = self.pooling.text_format
         self._name = name
-        self._single = _read_frame(self._tokenizer.encode("a"))
-        self._pair = _read_frame(self._tokenizer.encode("a", "a"))
-        self._has_warned_of_ids = False
-        if facts.context < self._pair.length + 2:
+
+        roles = ("query", "document") if task == "rerank" else ("user",)
+        self._template = None
+        self._prefix = ""
+        if self._format.messages:
+            self._template = PoolingTemplate(source, self._format, roles)
+            around = self._template.surroundings
+            self._frame = _Frame(around, [[0] * len(each) for each in around], [0] * len(roles))
+        else:
+            self._prefix = self._format.prompt
+            self._frame = _read_frame(self._tokenizer.encode("a", "a" if len(roles) > 1 else None))
+        # A space at its end belongs to the text's first token.
+        (self._prefix_ids,) = self._tokenize([self._prefix.rstrip(" ")])
+        self._least = self._frame.length + len(self._prefix_ids) + len(roles)
+        if facts.context < self._least:
             raise StartupError(f"A context of {facts.context} leaves no room for text.")
+        reading = (self._format, normalizing, self._template and self._template.fingerprint)
+        self.fingerprint = digest(facts.fingerprint, facts.context, file, reading, self._keeps_end)
 
     def encode_inputs(self, request: EmbedRequest, places: list[int]) -> list[EncodedText]:
-        """Of the inputs at these places."""
+        """Of the inputs at these places. Truncation spares the prompt and the template's text."""
         inputs = [request.inputs[place] for place in places]
-        texts = [self.pooling.prefix + each for each in inputs if isinstance(each, str)]
-        tokenized = iter(self._tokenize(texts))
-        room = self._room(self._single, request.truncation)
+        tokenized = iter(self._encode_texts([each for each in inputs if isinstance(each, str)]))
+        limit, keeps_end = self._limit(request.truncation)
+        opening, closing = map(len, self._frame.controls)
+        head = opening + len(self._prefix_ids) if keeps_end else limit - closing
         encoded = []
         for place, each in zip(places, inputs, strict=True):
             where = f"input[{place}]"
-            ids = next(tokenized) if isinstance(each, str) else self._bare(each, where)
-            if len(ids) > room and not request.truncation:
-                raise self._too_long(where, len(ids) + self._single.length, each)
-            encoded.append(self._single.around(_cut(ids, room, request.truncation)))
-            if not encoded[-1].ids:
+            text = next(tokenized) if isinstance(each, str) else self._framed(each, where)
+            if not text.ids:
                 raise InvalidRequestError(f"{where} has no tokens.", param=where)
+            if len(text.ids) > limit and not request.truncation:
+                raise self._too_long(where, len(text.ids), each)
+            encoded.append(EncodedText(_cut(text.ids, limit, head), _cut(text.types, limit, head)))
         return encoded
 
     def encode_pairs(self, request: RerankRequest) -> list[EncodedText]:
         """Truncation takes from the longer of a query and its document."""
-        query, *documents = self._tokenize([request.query, *request.documents])
-        truncation = request.truncation
-        room = self._room(self._pair, truncation)
+        query, *documents = self._tokenize([self._prefix + request.query, *request.documents])
+        limit, keeps_end = self._limit(request.truncation)
+        room = limit - self._frame.length
+        prefix = len(self._prefix_ids)
         encoded = []
         for place, whole in enumerate(documents):
             document = whole[: request.document_tokens]
-            length = len(query) + len(document)
-            if length > room and not truncation:
-                where = "query" if len(query) > room else f"documents[{place}]"
-                raise self._too_long(where, length + self._pair.length, "")
-            kept = _cut(query, max(room // 2, room - len(document)), truncation)
-            encoded.append(self._pair.around(kept, _cut(document, room - len(kept), truncation)))
+            if self._template and len(document) == len(whole):
+                pair = EncodedText(
+                    self._template.encode(request.query, request.documents[place]), []
+                )
+            else:
+                pair = self._frame.around(query, document)
+            if len(pair.ids) > limit:
+                if not request.truncation:
+                    where = "query" if len(query) > room else f"documents[{place}]"
+                    raise self._too_long(where, len(pair.ids), "")
+                share = max(room // 2, room - len(document), prefix + 1)
+                kept = _cut(query, share, prefix if keeps_end else share)
+                rest = room - len(kept)
+                pair = self._frame.around(kept, _cut(document, rest, 0 if keeps_end else rest))
+            encoded.append(pair)
         return encoded
 
+    def _encode_texts(self, texts: list[str]) -> list[EncodedText]:
+        if self._template:
+            return [EncodedText(self._template.encode(text), []) for text in texts]
+        return list(
+            map(self._frame.around, self._tokenize([self._prefix + each for each in texts]))
+        )
+
     def _tokenize(self, texts: list[str]) -> list[list[int]]:
-        cased = [text.lower() for text in texts] if self.pooling.lowercases else texts
+        cased = [text.lower() for text in texts] if self._format.lowercases else texts
         return [each.ids for each in self._tokenizer.encode_batch_fast(cased, False, False)]
 
-    def _room(self, frame: _Frame, truncation: Truncation | None) -> int:
-        wanted = truncation.tokens if truncation and truncation.tokens else self.facts.context
-        return max(1, min(wanted, self.facts.context) - frame.length)
+    def _limit(self, truncation: Truncation | None) -> tuple[int, bool]:
+        """The most tokens that an input may have, and whether a longer one keeps its end."""
+        asked = truncation or Truncation()
+        limit = max(self._least, min(asked.tokens or self.facts.context, self.facts.context))
+        return limit, self._keeps_end if asked.keeps_end is None else asked.keeps_end
 
-    def _bare(self, ids: list[int], where: str) -> list[int]:
-        """Ids may come with the control tokens around them, or without."""
+    def _framed(self, ids: list[int], where: str) -> EncodedText:
+        """Only the control tokens around them show that ids are not another tokenizer's."""
         if not 0 <= min(ids) <= max(ids) < self.facts.vocab_size:
             message = f"{where} has an id outside the vocabulary of {self._name}. {FOREIGN_IDS}"
             raise InvalidRequestError(message, param=where)
-        opening, closing = self._single.controls
+        opening, closing = self._frame.controls
+        if self._template and len(opening) > 1:
+            opening = opening[:-1]  # its last, such as a space, may have merged with the text
         end = len(ids) - len(closing)
-        if ids[: len(opening)] == opening and ids[end:] == closing:
-            return ids[len(opening) : end]
-        if not self._has_warned_of_ids:
-            log.warning("%s was sent ids without its control tokens. %s", self._name, FOREIGN_IDS)
-        self._has_warned_of_ids = True
-        return ids
+        if not (self._frame.length and ids[: len(opening)] == opening and ids[end:] == closing):
+            wanted = "ids within its control tokens" if self._frame.length else "no ids"
+            message = f"{where} is refused, as {self._name} takes text, and {wanted}. {FOREIGN_IDS}"
+            raise InvalidRequestError(message, param=where)
+        if self._template:
+            return EncodedText(ids, [])
+        bare = ids[len(opening) : end]
+        has_prefix = bare[: len(self._prefix_ids)] == self._prefix_ids
+        return self._frame.around(bare if has_prefix else self._prefix_ids + bare)
 
     def _too_long(self, where: str, tokens: int, given: Input) -> InvalidRequestError:
         what = f"{where}, with the query," if where.startswith("documents") else where
@@ -128,8 +177,19 @@ class PoolingEncoder:
         )
 
 
-def _cut(ids: list[int], room: int, truncation: Truncation | None) -> list[int]:
-    return ids[max(0, len(ids) - room) :] if truncation and truncation.keeps_end else ids[:room]
+def _cut(ids: list[int], limit: int, head: int) -> list[int]:
+    """Keeps the first `head`, and as many of the last as then fit."""
+    return ids if len(ids) <= limit else ids[:head] + ids[len(ids) - (limit - head) :]
+
+
+def _configure_normalizer(tokenizer: tokenizers.Tokenizer, config: dict[str, Any]) -> list[object]:
+    """transformers builds BERT's from the config, whatever tokenizer.json says. Returns that."""
+    is_generic = str(config.get("tokenizer_class")).startswith(GENERIC_TOKENIZERS)
+    if is_generic or not isinstance(normalizer := tokenizer.normalizer, BertNormalizer):
+        return []
+    for key in BERT_OPTIONS.keys() & config.keys():
+        setattr(normalizer, BERT_OPTIONS[key], config[key])
+    return [config.get(key) for key in BERT_OPTIONS]
 
 
 def _read_frame(sample: tokenizers.Encoding) -> _Frame:

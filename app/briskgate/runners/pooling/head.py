@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from briskgate.hashing import digest
+
 Transform = Callable[[np.ndarray], np.ndarray]
 
 # By sentence-transformers' names. Each takes [tokens, hidden].
@@ -42,6 +44,17 @@ def normalize(x: np.ndarray) -> np.ndarray:
 class Head(NamedTuple):
     modes: Sequence[str]  # their vectors are joined end to end
     layers: Sequence[Transform] = ()
+    dimensions: int | None = None  # to keep, after all the layers
+
+    @property
+    def fingerprint(self) -> str:
+        layers = [
+            (each.weight.tobytes(), each.bias.tobytes(), each.activation)
+            if isinstance(each, Dense)
+            else "normalize"
+            for each in self.layers
+        ]
+        return digest(self.modes, layers, self.dimensions)
 
     def __call__(self, states: list[np.ndarray]) -> np.ndarray:
         """Each text is done alone, since BLAS rounds a row differently in a batch."""
@@ -51,4 +64,4 @@ class Head(NamedTuple):
         x = np.concatenate([MODES[mode](states) for mode in self.modes])
         for layer in self.layers:
             x = layer(x)
-        return x
+        return x[: self.dimensions]

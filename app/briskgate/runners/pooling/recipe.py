@@ -4,55 +4,60 @@ import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 
 from briskgate.errors import StartupError
 from briskgate.model_files import read_json
-from briskgate.protocol import Task
+from briskgate.protocol import Task, TextFormat
 from briskgate.runners.checkpoint import Checkpoint
 from briskgate.runners.context import stated_context
 from briskgate.runners.pooling.head import ACTIVATIONS, MODES, Dense, Head, Transform, normalize
+from briskgate.runners.pooling.saved import (
+    DenseConfig,
+    ModelConfig,
+    Module,
+    NormalizeConfig,
+    PoolingConfig,
+    TransformerConfig,
+    read_modules,
+    read_saved,
+    unsupported,
+)
 
 log = logging.getLogger(__name__)
 
 # These number their positions from one past the padding token's id.
 OFFSET_FAMILIES = ("roberta", "xlm-roberta", "camembert", "mpnet")
 ENCODER_FAMILIES = ("bert", "distilbert", "electra", "modernbert", "deberta-v2", *OFFSET_FAMILIES)
-OLDER_MODE_KEYS = {
-    "cls": "pooling_mode_cls_token",
-    "max": "pooling_mode_max_tokens",
-    "mean": "pooling_mode_mean_tokens",
-    "mean_sqrt_len_tokens": "pooling_mode_mean_sqrt_len_tokens",
-    "weightedmean": "pooling_mode_weightedmean_tokens",
-    "lasttoken": "pooling_mode_lasttoken",
+MODEL_CONFIG = "config_sentence_transformers.json"
+# Options of apply_chat_template that are no variables of the template.
+TEMPLATE_OPTIONS = {
+    *("chat_template", "continue_final_message", "documents", "tools"),
+    *("max_length", "padding", "restore_suffix", "truncation"),
 }
 
 
-class _Module(msgspec.Struct):
-    path: str
-    type: str
-
-
 class Recipe(NamedTuple):
-    head: Head | None  # None for a reranker, whose head is among its weights
+    head: Head | None  # None for a classifier, whose head is among its weights
     context: int
-    prefix: str = ""
-    lowercases: bool = False
+    text_format: TextFormat
 
     @property
     def is_normalized(self) -> bool:
-        return bool(self.head and list(self.head.layers[-1:]) == [normalize])
+        head = self.head
+        return bool(head and list(head.layers[-1:]) == [normalize] and not head.dimensions)
 
 
 def find_task(checkpoint: Checkpoint) -> Task:
     config = checkpoint.config
     classes = " ".join(config.get("architectures") or ())
-    if "ForSequenceClassification" in classes:
+    modules = read_modules(checkpoint.folder)
+    if modules and _is_cross_encoder(checkpoint.folder):
+        return "rerank"
+    if "ForSequenceClassification" in classes and len(modules) < 2:
         return "rerank"
     is_encoder = config.get("model_type") in ENCODER_FAMILIES and not config.get("is_decoder")
-    is_encoder |= "ForMaskedLM" in classes
-    return "embed" if is_encoder or (checkpoint.folder / "modules.json").exists() else "generate"
+    return "embed" if is_encoder or modules or "ForMaskedLM" in classes else "generate"
 
 
 def first_position(config: dict[str, Any]) -> int:
@@ -63,68 +68,121 @@ def first_position(config: dict[str, Any]) -> int:
 def read_recipe(checkpoint: Checkpoint, task: Task, max_context: int | None) -> Recipe:
     """`max_context` can only shorten it, since one flag is often set for a chat model beside it."""
     folder = checkpoint.folder
-    own = read_json(folder / "sentence_bert_config.json", optional=True)
+    # Early releases named this file after the architecture.
+    usual = folder / "sentence_bert_config.json"
+    own_path = (
+        usual if usual.exists() else min(folder.glob("sentence_*_config.json"), default=usual)
+    )
+    own = read_saved(own_path, TransformerConfig)
+    settings = read_saved(folder / MODEL_CONFIG, ModelConfig)
     tokenizer = read_json(folder / "tokenizer_config.json", optional=True)
     positions = stated_context(checkpoint.config) - first_position(checkpoint.config)
-    trained = own.get("max_seq_length") or tokenizer.get("model_max_length")
+    trained = own.length or tokenizer.get("model_max_length")
     context = int(min(filter(None, (positions, trained, max_context))))
-    if task == "rerank":
+    text_format = _text_format(own_path, own, _default_prompt(folder, settings))
+
+    modules = read_modules(folder)
+    if modules and modules[0].path:
+        raise unsupported(folder / "modules.json", f"a Transformer in {modules[0].path}")
+    if (folder / "adapter_config.json").exists():
+        raise unmerged_adapter(folder)
+    if task == "rerank" and [each.kind for each in modules] in ([], ["Transformer"]):
         if len(labels := checkpoint.config.get("id2label") or ()) > 2:
             raise StartupError(
                 f"This model has {len(labels)} classes, so it gives no score to rank by."
             )
-        return Recipe(None, context)
-    settings = read_json(folder / "config_sentence_transformers.json", optional=True)
-    prefix = (settings.get("prompts") or {}).get(settings.get("default_prompt_name")) or ""
-    return Recipe(_read_head(folder, prefix), context, prefix, bool(own.get("do_lower_case")))
-
-
-def _read_head(folder: Path, prefix: str) -> Head:
-    listing = folder / "modules.json"
-    if not listing.exists():
+        return Recipe(None, context, text_format)
+    if not modules:
         log.warning("%s has no modules.json, so a vector is the mean of its tokens' states", folder)
-        return Head(["mean"])
-    try:
-        modules = msgspec.json.decode(listing.read_text("utf-8-sig"), type=list[_Module])
-    except ValueError as error:
-        raise StartupError(f"Cannot read {listing}: {error}") from None
-    kinds = [module.type.rpartition(".")[2] for module in modules]
+        return Recipe(Head(["mean"]), context, text_format)
+    if (task == "rerank") != _is_cross_encoder(folder):
+        raise StartupError(f"{folder} holds a {settings.model_type}, which cannot {task}.")
+    head = _read_head(folder, modules, text_format)
+    if task == "rerank" and not _gives_score(head):
+        raise StartupError(f"The modules in {folder} end in no score to rank by.")
+    return Recipe(head._replace(dimensions=settings.truncate_dim), context, text_format)
+
+
+def unmerged_adapter(adapter: Path) -> StartupError:
+    return StartupError(
+        f"{adapter} has an adapter for a model that embeds or ranks, which Briskgate does not "
+        "merge. Merge it with peft, and serve the saved model."
+    )
+
+
+def _is_cross_encoder(folder: Path) -> bool:
+    return read_json(folder / MODEL_CONFIG, optional=True).get("model_type") == "CrossEncoder"
+
+
+def _gives_score(head: Head) -> bool:
+    last = head.layers[-1] if head.layers else None
+    return isinstance(last, Dense) and len(last.weight) <= 2
+
+
+def _default_prompt(folder: Path, settings: ModelConfig) -> str:
+    prompts = {"query": "", "document": "", **(settings.prompts or {})}
+    if (name := settings.default_prompt_name) is None:
+        return ""
+    if name not in prompts:
+        raise StartupError(f"{folder / MODEL_CONFIG} lacks its default_prompt_name, {name!r}.")
+    return prompts[name] or ""
+
+
+def _text_format(path: Path, own: TransformerConfig, prompt: str) -> TextFormat:
+    """A tokenizer's chat template counts only if the model was saved as one that takes messages."""
+    if not (message := own.modality_config.message):
+        return TextFormat(prompt=prompt, lowercases=own.do_lower_case)
+    variables = own.processing_kwargs.chat_template if own.processing_kwargs else {}
+    for option in sorted(TEMPLATE_OPTIONS & variables.keys()):
+        raise unsupported(path, f"processing_kwargs.chat_template.{option}")
+    if own.do_lower_case:
+        raise unsupported(path, "do_lower_case with a chat template")
+    return TextFormat(prompt=prompt, messages=message.format, template_variables=variables)
+
+
+def _read_head(folder: Path, modules: list[Module], text_format: TextFormat) -> Head:
+    kinds = [module.kind for module in modules]
     if kinds[:2] != ["Transformer", "Pooling"] or set(kinds[2:]) - {"Dense", "Normalize"}:
         raise StartupError(
-            f"{listing} lists {', '.join(kinds)}. Briskgate runs a Transformer and a Pooling, with "
-            "any Dense and Normalize after them."
+            f"{folder / 'modules.json'} lists {', '.join(kinds)}. Briskgate runs a Transformer and "
+            "a Pooling, with any Dense and Normalize after them."
         )
-    layers: list[Transform] = [
-        _read_dense(folder / module.path) if kind == "Dense" else normalize
-        for kind, module in zip(kinds[2:], modules[2:], strict=True)
+    layers = [
+        (_read_dense if module.kind == "Dense" else _read_normalize)(folder / module.path)
+        for module in modules[2:]
     ]
-    return Head(_read_modes(folder / modules[1].path / "config.json", prefix), layers)
+    return Head(_read_modes(folder / modules[1].path / "config.json", text_format), layers)
 
 
-def _read_modes(path: Path, prefix: str) -> list[str]:
-    config = read_json(path)
-    older = [mode for mode, key in OLDER_MODE_KEYS.items() if config.get(key)]
-    given = config.get("pooling_mode") or older or "mean"
-    modes = [given] if isinstance(given, str) else list(given)
+def _read_modes(path: Path, text_format: TextFormat) -> list[str]:
+    config = read_saved(path, PoolingConfig, optional=False)
+    given = config.pooling_mode or [mode for mode in MODES if getattr(config, mode)] or "mean"
+    modes = [given] if isinstance(given, str) else given
     for mode in set(modes) - MODES.keys():
         raise StartupError(f"{path} has the unknown pooling mode {mode!r}.")
-    if prefix and not config.get("include_prompt", True):
-        raise StartupError(f"{path} leaves a default prompt out of the pooling, which is not run.")
+    # Within a chat template, the library pools over the prompt whatever this says.
+    if text_format.prompt and not (config.include_prompt or text_format.messages):
+        raise unsupported(path, "include_prompt is false, and the model has a default prompt")
     return modes
 
 
-def _read_dense(folder: Path) -> Dense:
+def _read_normalize(folder: Path) -> Transform:
+    read_saved(folder / "config.json", NormalizeConfig)
+    return normalize
+
+
+def _read_dense(folder: Path) -> Transform:
+    path = folder / "config.json"
+    config = read_saved(path, DenseConfig, optional=False)
+    activation = config.activation_function.rpartition(".")[2]
+    if activation not in ACTIVATIONS or not config.activation_function.startswith("torch."):
+        raise unsupported(path, f"activation_function is {config.activation_function}")
+    if config.use_residual:
+        raise unsupported(path, "use_residual")
     checkpoint = Checkpoint(folder)
-    config = checkpoint.config
-    activation = str(config.get("activation_function", "Tanh")).rpartition(".")[2]
-    if activation not in ACTIVATIONS or config.get("use_residual") or not checkpoint.shapes:
-        raise StartupError(
-            f"{folder} should have a plain projection in safetensors, followed by one of "
-            f"{', '.join(ACTIVATIONS)}."
-        )
-    outputs = config.get("out_features", 0)
-    weight = checkpoint.tensor("linear.weight", outputs, config.get("in_features", 0))()
-    bias = (
-        checkpoint.tensor("linear.bias", outputs)() if config.get("bias", True) else [0] * outputs
-    )
+    if not checkpoint.shapes:
+        raise StartupError(f"{folder} should have its weights in safetensors.")
+    outputs = config.out_features
+    weight = checkpoint.tensor("linear.weight", outputs, config.in_features)()
+    bias = checkpoint.tensor("linear.bias", outputs)() if config.bias else [0] * outputs
     return Dense(np.array(weight, np.float32), np.array(bias, np.float32), activation)

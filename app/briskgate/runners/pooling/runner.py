@@ -33,10 +33,8 @@ class PoolingRunner:
         pooling = PoolingFacts(
             dimensions=len(sample),
             is_normalized=recipe.is_normalized,
-            prefix=recipe.prefix,
-            lowercases=recipe.lowercases,
+            text_format=recipe.text_format,
             step_tokens=step_tokens,
         )
-        modes = recipe.head.modes if recipe.head else None
-        fingerprint = digest(facts.fingerprint, modes, pooling.dimensions, recipe.is_normalized)
+        fingerprint = digest(facts.fingerprint, recipe.head.fingerprint if recipe.head else None)
         self.facts = replace(facts, fingerprint=fingerprint, pooling=pooling)

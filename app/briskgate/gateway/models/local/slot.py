@@ -199,7 +199,7 @@ class ModelSlot:
 
     async def _make_encoder(self, source: Source, facts: ModelFacts) -> Encoder | PoolingEncoder:
         if facts.pooling:
-            return await asyncio.to_thread(PoolingEncoder, self._name, source, facts)
+            return await asyncio.to_thread(PoolingEncoder, self._name, source, facts, self.task)
         encoder = await asyncio.to_thread(Encoder, self.entry, source, facts)
         await self._compute_system_prompt(encoder)
         return encoder
