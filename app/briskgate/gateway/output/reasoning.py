@@ -62,11 +62,15 @@ class ThoughtParser:
 
     def _decide(self, text: str) -> str:
         opening = self._syntax.opening
+        skipping = self._syntax.skipping
         start = text.lstrip()
         if start.startswith(opening):
             self._state = "open"
             return start.removeprefix(opening)
-        if opening.startswith(start):
+        if skipping and start.startswith(skipping):
+            self._state = "closed"
+            return start.removeprefix(skipping)
+        if opening.startswith(start) or skipping.startswith(start):
             self._held = text
             return ""
         self._state = "answering"

@@ -205,8 +205,7 @@ class LocalBackend(Backend[EncodedRequest]):
         thought = None
         if (syntax := encoder.template.thoughts.syntax) and (start := prompts[0].thought):
             thought = (syntax, start)
-            added = encoder.tokenizer.added_tokens
-            spelled |= {added[each] for each in (syntax.opening, syntax.closing) if each in added}
+            spelled |= encoder.template.thoughts.marker_tokens
         with_stops = encoder.with_template_stops(request)
         pipeline = Pipeline(with_stops, generation, structure, echoes, thought)
         for index, sequence in enumerate(sequences):
