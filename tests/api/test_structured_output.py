@@ -69,6 +69,8 @@ def test_awkward_constants(scripted_server):
     [
         ({"type": "text"}, "Invalid type: text"),
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"enum": [1, {"id": 2**53 + 1}]}, "this enum cannot be enforced"),
+        ({"type": "object", "minProperties": 2}, "this minProperties cannot be enforced"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "Unsatisfiable"),
         ({"$ref": "#/$defs/missing"}, "missing"),
         ({"$ref": "#"}, "no value can satisfy it"),
@@ -80,6 +82,15 @@ def test_a_bad_schema_gets_400_before_any_event(scripted_server, schema, words):
     response = scripted_server.chat("a", response_format=form(schema), stream=True)
     assert response.status_code == 400
     assert words in response.json()["error"]["message"]
+
+
+def test_a_loose_tool_is_not_held_to_a_rounded_constant(scripted_server):
+    parameters = {"properties": {"id": {"type": "integer", "const": 2**53 + 1}}}
+    tools = [{"type": "function", "function": {"name": "get", "parameters": parameters}}]
+    script = '<tool_call>[{"name": "get", "arguments": {"id": 9007199254740993}}]</tool_call>'
+    reply = scripted_server.chat(script, tools=tools, tool_choice="required").json()
+    (call,) = reply["choices"][0]["message"]["tool_calls"]
+    assert json.loads(call["function"]["arguments"]) == {"id": 2**53 + 1}
 
 
 def test_a_rule_for_text_is_refused_beside_json(scripted_server):

@@ -83,7 +83,7 @@ def build_structure(
 def _format_rule(output: Output) -> str:
     if output.grammar:
         return f"%lark {{\n{as_lark(output.grammar, output.schema_field)}\n}}"
-    return as_rule(prepare(output.schema or "{}"))
+    return as_rule(prepare(output.schema or "{}", output.schema_field))
 
 
 def _arguments(
@@ -91,7 +91,7 @@ def _arguments(
 ) -> _Arguments:
     """A tool that is not strict is never refused for what cannot be enforced."""
     patterns: Patterns = "all" if tool.is_strict else "possible" if must_call else "none"
-    schema = prepare(tool.parameters, is_arguments=True, patterns=patterns)
+    schema = prepare(tool.parameters, param, is_arguments=True, patterns=patterns)
     whole = as_rule(schema, is_lenient=not tool.is_strict)
     if '"$ref"' not in tool.parameters:  # an id bears only on references
         schema.pop("$id", None)

@@ -2,24 +2,37 @@
 
 import json
 import re
-from functools import partial
 from itertools import product
 from typing import Any, Literal
+
+from briskgate.errors import InvalidRequestError
 
 # One way to write each value: a model that may choose white space can choose it for ever.
 STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 OPEN_BY_CHOICE = {"additionalProperties", "patternProperties", "minProperties"}
 LARGEST = 10**15
+LARGEST_EXACT = 2**53  # llguidance holds numbers as doubles
+BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum", "multipleOf")
 BEYOND_RUST = re.compile(r"\(\?(<?[=!]|>)|\\[1-9bBkZ]")  # look-around, references and boundaries
 
 Patterns = Literal["all", "possible", "none"]
 
 
 def prepare(
-    schema_json: str, *, is_arguments: bool = False, patterns: Patterns = "all"
+    schema_json: str, param: str, *, is_arguments: bool = False, patterns: Patterns = "all"
 ) -> dict[str, Any]:
-    """`patterns` says which of them to keep."""
-    schema: dict[str, Any] = json.loads(schema_json, object_hook=partial(_ease, patterns=patterns))
+    """`patterns` says which of them to keep. Unless that is all, nothing is refused."""
+
+    def adjust(schema: dict[str, Any]) -> dict[str, Any]:
+        for keyword, why in _inexact_keywords(_ease(schema, patterns=patterns)):
+            if patterns == "all":
+                message = f"{param}: this {keyword} cannot be enforced, since {why}."
+                raise InvalidRequestError(message, param=param, code="invalid_json_schema")
+            if keyword != "minProperties":  # it would force a value that the schema forbids
+                del schema[keyword]
+        return schema
+
+    schema: dict[str, Any] = json.loads(schema_json, object_hook=adjust)
     if '"allOf"' not in schema_json and '"oneOf"' not in schema_json:
         _close_objects(schema, is_arguments=is_arguments)
     return schema
@@ -47,6 +60,27 @@ def _ease(schema: dict[str, Any], *, patterns: Patterns) -> dict[str, Any]:
                 if key != inclusive and inclusive not in numbers and key in schema:
                     schema[inclusive] = schema.pop(key) + sign * margin
     return schema
+
+
+def _inexact_keywords(schema: dict[str, Any]) -> list[tuple[str, str]]:
+    """Those that llguidance takes, though a reply could then break them. Each has its reason."""
+    # In a map of properties, these are only names, and their values are objects.
+    keys = ["const", *(key for key in ("enum", *BOUNDS) if not isinstance(schema.get(key), dict))]
+    rounded = (key for key in keys if _is_rounded(schema.get(key)))
+    found = [(key, "it has an integer beyond 2^53") for key in rounded]
+    least = schema.get("minProperties")
+    required = schema.get("required")
+    has_unlisted = schema.get("additionalProperties") is not False or "patternProperties" in schema
+    named = len(required) if isinstance(required, list) else 0
+    if has_unlisted and type(least) is int and least > named + 1:
+        found.append(("minProperties", "an unlisted name could be written twice"))
+    return found
+
+
+def _is_rounded(value: object) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_is_rounded, value.values() if isinstance(value, dict) else value))
+    return type(value) is int and abs(value) > LARGEST_EXACT
 
 
 def _close_objects(schema: Any, *, is_arguments: bool = False) -> None:
