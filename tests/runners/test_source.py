@@ -66,6 +66,17 @@ def test_an_adapter_is_merged_before_quantizing(family, options, tmp_path, cache
     assert f"The base of the adapter {adapter} has changed" in caplog.text
 
 
+def test_a_tuned_adapter_refuses_a_changed_base_that_nobody_chose(tmp_path, cache_dir):
+    base = write_model(tmp_path / "base")
+    adapter = tmp_path / "tuned"
+    write_adapter(base, adapter)
+    record = {"base_digest": Checkpoint(base).weights_digest(cache_dir)}
+    (adapter / "briskgate.json").write_text(json.dumps(record))
+    write_model(base, seed=1)
+    with pytest.raises(StartupError, match=r"not those that .* was tuned on"):
+        prepare(Load(model=str(adapter), cache_dir=str(cache_dir), **DEFAULTS))
+
+
 def test_an_adapter_for_another_model_is_refused(tmp_path, own_cache_dir):
     adapter = tmp_path / "lora"
     write_adapter(write_model(tmp_path / "deep", num_hidden_layers=3), adapter)

@@ -64,15 +64,19 @@ def _merge(load: Load, base: Checkpoint, adapter: Path) -> Path:
         raise StartupError(f"{adapter} has no adapter_model.safetensors.")
     generation = read_json(base.folder / "generation_config.json", optional=True)
     inputs = [base.digest(cache_dir), generation, config, file_digest(weights[-1], cache_dir)]
-    _warn_if_base_differs(adapter, weights[-1], base, cache_dir)
+    _check_base(load, adapter, weights[-1], base)
     files = [*base.files, weights[-1]]
     return _derive(
         load, "merge_adapter", inputs, files, base=str(base.folder), adapter=str(adapter)
     )
 
 
-def _warn_if_base_differs(adapter: Path, weights: Path, base: Checkpoint, cache_dir: Path) -> None:
-    """`briskgate tune` records the base. For any other adapter, the first that it met stands."""
+def _check_base(load: Load, adapter: Path, weights: Path, base: Checkpoint) -> None:
+    """`briskgate tune` records the base. For any other adapter, the first that it met stands.
+
+    Another base is refused if it is known to be the wrong one, and nobody chose it.
+    """
+    cache_dir = Path(load.cache_dir)
     found = base.weights_digest(cache_dir)
     first = find_or_make(
         cache_dir,
@@ -82,6 +86,12 @@ def _warn_if_base_differs(adapter: Path, weights: Path, base: Checkpoint, cache_
         lambda note: note.write_text(found),
     )
     recorded = read_json(adapter / "briskgate.json", optional=True).get("base_digest")
+    if recorded and found != recorded and not load.adapter:
+        raise StartupError(
+            f"The weights in {base.folder} are not those that {load.model} was tuned on. Tune it "
+            "again, or name a base as `model` in a config file, with its `revision` if need be, "
+            "and this as its `adapter`."
+        )
     if found != (recorded or first):
         log.warning(
             "The base of the adapter %s has changed: the weights in %s are not those that it was "
