@@ -5,6 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from benchmarks.programs import free_port
+from briskgate.gateway.history.labels import labels_of
+from briskgate.store.contracts import StoreError
+from briskgate.store.redis.archive import RedisArchive
+from briskgate.store.redis.connection import Connection
 from tests.support.server import text
 from tests.support.waiting import eventually
 
@@ -60,9 +64,27 @@ def test_history_caches_and_backups_span_the_shards(replica, start_cluster, bris
     assert server.http.get("/v1/conversations?limit=100").json()["data"] == listed
     assert text(server.chat("<recite>", conversation="c7")) == f"7 {LONG}|7 {LONG}|"
 
+    nodes[0].call("CLUSTER", "SETSLOT", 0, "MIGRATING", nodes[1].call("CLUSTER", "MYID"))
+    with pytest.raises(SystemExit, match="is moving slots"):
+        briskgate("backup", "moving", "--redis-url", nodes[2].url)
+    nodes[0].call("CLUSTER", "SETSLOT", 0, "STABLE")
+
     nodes[2].call("CONFIG", "SET", "maxmemory", "1gb", "maxmemory-policy", "allkeys-lru")
     with pytest.raises(SystemExit, match="can evict conversations"):
         briskgate("restore", "a", "--overwrite", "--redis-url", nodes[0].url)
     (alone,) = start_cluster(1)
     assert "16 histories" in briskgate("restore", "a", "--redis-url", alone.url).out
     assert "16 histories" in briskgate("backup", "b", "--redis-url", alone.url).out
+
+
+async def test_an_export_fails_if_a_slot_has_moved_under_it(start_cluster):
+    nodes = start_cluster(2)
+    nodes[0].call("HSET", "briskgate:history:t:{b}", "head", "{}")  # which is in slot 3300
+    connection = Connection(nodes[0].url)
+    documents = RedisArchive(connection, "briskgate:", 0, labels_of).export()
+    assert (await anext(documents)).key == "t:{b}"
+    for node in reversed(nodes):
+        node.call("CLUSTER", "SETSLOT", 0, "NODE", nodes[1].call("CLUSTER", "MYID"))
+    with pytest.raises(StoreError, match="is moving slots"):
+        await anext(documents)
+    await connection.close()

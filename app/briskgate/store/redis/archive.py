@@ -160,6 +160,7 @@ class RedisArchive:
     async def export(self) -> AsyncGenerator[Document, None]:
         redis = self._connection.client
         seen: set[bytes] = set()  # a scan may give a key twice
+        layout = await self._connection.settled_layout()
         for shard in await self._connection.within(CALL_SECONDS, redis.shards()):
             cursor = None
             while cursor != 0:
@@ -169,6 +170,7 @@ class RedisArchive:
                 seen.update(keys)
                 for document in await self._read_whole(keys):
                     yield document
+        await self._connection.settled_layout(layout)
 
     async def existing(self, keys: Sequence[str]) -> list[str]:
         pipeline = self._connection.client.pipeline(transaction=False)

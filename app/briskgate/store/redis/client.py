@@ -11,8 +11,11 @@ from redis.asyncio.cluster import ClusterNode
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
+from briskgate.hashing import digest
+
 CONNECTIONS = 16
 CLUSTER_RETRIES = 3
+SLOTS = 16384
 Shard = ClusterNode | None  # None is the whole of a Redis that has no shards
 
 
@@ -51,6 +54,18 @@ class Client(Redis):
     async def shards(self) -> list[Shard]:
         cluster = await self.cluster_client()
         return [*cluster.get_primaries()] if cluster else [None]
+
+    async def layout(self) -> str | None:
+        """Changes whenever a slot moves, and is None while one does. A scan of the shards can miss
+        keys unless this is the same before and after it."""
+        owners = []
+        for shard in filter(None, await self.shards()):
+            nodes = await self.execute_command("CLUSTER NODES", target_nodes=shard)
+            owners += [node for node in nodes.values() if "myself" in node["flags"]]
+        slots = sum(int(run[-1]) - int(run[0]) + 1 for node in owners for run in node["slots"])
+        if owners and (slots != SLOTS or any(node["migrations"] for node in owners)):
+            return None
+        return "".join(sorted(digest(n["node_id"], n["epoch"], n["slots"]) for n in owners))
 
     async def info_of(self, shard: Shard, section: str) -> dict[str, Any]:
         options = {"target_nodes": shard} if shard else {}

@@ -17,6 +17,7 @@ OUTAGES = (
     *(exceptions.ConnectionError, exceptions.TimeoutError, OSError),
     *(exceptions.RedisClusterException, exceptions.ClusterError),
 )
+LAYOUT_SECONDS = 5.0
 Result = TypeVar("Result")
 
 
@@ -47,6 +48,16 @@ class Connection:
             if isinstance(error, exceptions.AskError):  # a cluster of one node has grown
                 self.client.may_have_shards = True
             raise StoreError(f"Redis: {error}") from error
+
+    async def settled_layout(self, before: str | None = None) -> str:
+        """Raises StoreError if a cluster's slots are moving, or have moved since `before`."""
+        layout = await self.within(LAYOUT_SECONDS, self.client.layout())
+        if layout is None or before not in (None, layout):
+            raise StoreError(
+                "The cluster is moving slots, so a scan could miss conversations. Try again once "
+                "it has finished."
+            )
+        return layout
 
     async def close(self) -> None:
         await self.client.aclose()

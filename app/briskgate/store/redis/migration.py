@@ -40,6 +40,7 @@ class Migration:
         self, connection: Connection, prefix: str, labels: RedisLabels, sizes: RedisSizes
     ) -> None:
         self._within = connection.within
+        self._settled_layout = connection.settled_layout
         self._redis = connection.client
         self._prefix = prefix
         self._version = f"{prefix}history-index:v1:migrated"
@@ -70,10 +71,13 @@ class Migration:
         return int(await self._within(CALL_SECONDS, self._redis.get(self._version)) or 0)
 
     async def _migrate(self) -> None:
+        layout = await self._settled_layout()
         for shard in await self._within(CALL_SECONDS, self._redis.shards()):
-            process = await self._within(CALL_SECONDS, self._process_of(shard))
+            # A scan that was begun under another layout starts again.
+            process = layout + await self._within(CALL_SECONDS, self._process_of(shard))
             while not await self._within(None, self._migrate_page(shard, process)):
                 pass
+        await self._settled_layout(layout)
         await self._within(CALL_SECONDS, self._redis.set(self._version, VERSION))
         await self._within(CALL_SECONDS, self._redis.delete(self._cursors))
 
