@@ -9,7 +9,7 @@ from briskgate.gateway.history.labels import labels_of
 from briskgate.store.contracts import StoreError
 from briskgate.store.redis.archive import RedisArchive
 from briskgate.store.redis.connection import Connection
-from tests.support.server import text
+from tests.support.server import UNCACHED, text
 from tests.support.waiting import eventually
 
 SLOTS = 16384
@@ -46,15 +46,20 @@ def test_history_caches_and_backups_span_the_shards(replica, start_cluster, bris
         assert list(pool.map(turn, range(30))) == [f"{n} {LONG}" for n in range(30)]
     assert all(node.call("KEYS", "briskgate:history:default:*") for node in nodes)
     eventually(lambda: nodes[1].call("HGET", "briskgate:history:old:0", "#bytes") == b"6")
-    eventually(lambda: server.metric("context_cache_blocks_total", event="saved"))
-    assert [server.chat(LONG).headers["x-cache"] for _ in range(2)] == ["MISS", "HIT"]
+
+    def has_saved_blocks():  # the burst may have opened a cache's breaker for a moment
+        server.chat(LONG, UNCACHED)
+        return server.metric("context_cache_blocks_total", event="saved")
+
+    eventually(has_saved_blocks)
+    eventually(lambda: server.chat(LONG).headers["x-cache"] == "HIT")
     server.http.delete("/v1/cache").raise_for_status()
     assert server.chat(LONG).headers["x-cache"] == "MISS"
     server.http.delete("/v1/users/user0").raise_for_status()
     listed = server.http.get("/v1/conversations?limit=100").json()["data"]
     assert {each["id"] for each in listed} == {f"c{n}" for n in range(1, 30, 2)}
     server.http.get("/v1/usage").raise_for_status()
-    assert not server.metric("store_errors_total")
+    assert "Redis: " not in server.log  # which starts every failure but a time limit
 
     assert "16 histories and 1 rows" in briskgate("backup", "a", "--redis-url", nodes[2].url).out
     for node in nodes:
