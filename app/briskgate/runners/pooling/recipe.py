@@ -52,9 +52,7 @@ def find_task(checkpoint: Checkpoint) -> Task:
     config = checkpoint.config
     classes = " ".join(config.get("architectures") or ())
     modules = read_modules(checkpoint.folder)
-    if modules and _is_cross_encoder(checkpoint.folder):
-        return "rerank"
-    if "ForSequenceClassification" in classes and len(modules) < 2:
+    if "ForSequenceClassification" in classes or (modules and _is_cross_encoder(checkpoint.folder)):
         return "rerank"
     is_encoder = config.get("model_type") in ENCODER_FAMILIES and not config.get("is_decoder")
     return "embed" if is_encoder or modules or "ForMaskedLM" in classes else "generate"
@@ -86,7 +84,10 @@ def read_recipe(checkpoint: Checkpoint, task: Task, max_context: int | None) -> 
         raise unsupported(folder / "modules.json", f"a Transformer in {modules[0].path}")
     if (folder / "adapter_config.json").exists():
         raise unmerged_adapter(folder)
-    if task == "rerank" and [each.kind for each in modules] in ([], ["Transformer"]):
+    is_cross_encoder = settings.model_type == "CrossEncoder"
+    # A classifier may still have the modules of the embedding model that it was tuned from.
+    has_own_head = is_cross_encoder and [each.kind for each in modules] not in ([], ["Transformer"])
+    if task == "rerank" and not has_own_head:
         if len(labels := checkpoint.config.get("id2label") or ()) > 2:
             raise StartupError(
                 f"This model has {len(labels)} classes, so it gives no score to rank by."
@@ -95,8 +96,8 @@ def read_recipe(checkpoint: Checkpoint, task: Task, max_context: int | None) -> 
     if not modules:
         log.warning("%s has no modules.json, so a vector is the mean of its tokens' states", folder)
         return Recipe(Head(["mean"]), context, text_format)
-    if (task == "rerank") != _is_cross_encoder(folder):
-        raise StartupError(f"{folder} holds a {settings.model_type}, which cannot {task}.")
+    if task == "embed" and is_cross_encoder:
+        raise StartupError(f"{folder} holds a CrossEncoder, which cannot embed.")
     head = _read_head(folder, modules, text_format)
     if task == "rerank" and not _gives_score(head):
         raise StartupError(f"The modules in {folder} end in no score to rank by.")
