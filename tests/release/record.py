@@ -2,7 +2,7 @@
 
     PYTHONPATH=app python -m tests.release.record
 
-A release's folder is never changed afterwards.
+Its stored files are never changed afterwards. Only the last release keeps its surface.
 """
 
 import contextlib
@@ -10,9 +10,11 @@ import json
 import shutil
 import signal
 import tempfile
+from itertools import chain
 from pathlib import Path
 from unittest.mock import patch
 
+import redis
 import torch
 
 import briskgate
@@ -22,7 +24,7 @@ from briskgate.optimize.training import Trainer
 from tests.release import surface
 from tests.release.stored import CONFIG, TUNING, TUNING_DATA, describe_configuration, first_logprobs
 from tests.support import scripted
-from tests.support.fake_upstream import FakeUpstream
+from tests.support.fake_upstream import FakeUpstream, chunk
 from tests.support.redis_server import RedisServer
 from tests.support.server import CHAT, ROOT, Server, bearer, user
 from tests.support.tiny_models import write_model
@@ -38,7 +40,8 @@ def write_history(http):
     """Returns what each stored thing reads back as, by its path."""
 
     def post(path, **body):
-        return http.post(path, json=body).raise_for_status().json()
+        model = {} if "/conversations" in path else {"model": "echo"}
+        return http.post(path, json=model | body).raise_for_status().json()
 
     system = [{"role": "system", "content": "Be brief."}]
     post(CHAT, conversation="chat/1", messages=system + user("é 🦉"))
@@ -63,15 +66,47 @@ def write_history(http):
     )
     responses.append(post("/v1/responses", input="inside", conversation="tools"))
 
-    paths = [
-        f"/v1/conversations/{id_}{end}" for id_ in ("chat/1", "tools") for end in ("", "/items")
-    ]
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    seen = [{"type": "text", "text": "What is it?"}, image]
+    post(CHAT, model="thinker", conversation="hers", messages=user(seen), user="ana")
+    responses.append(post("/v1/responses", input="hers", user="ana"))
+
+    conversations = ("chat/1", "tools", "hers")
+    paths = [f"/v1/conversations/{id_}{end}" for id_ in conversations for end in ("", "/items")]
+    paths += ["/v1/conversations", "/v1/conversations?user=ana", "/v1/usage"]
     paths += [f"/v1/responses/{r['id']}{end}" for r in responses for end in ("", "/input_items")]
     return {path: http.get(path).raise_for_status().json() for path in paths}
 
 
-def record_history(serve, work, redis_server):
-    config = {"models": [{"model": str(work / "scripted"), "name": "echo"}]}
+def dump_redis(redis_server):
+    """As commands, which any version of Redis takes. Caches and all that expires are left out."""
+    commands = []
+    with redis.Redis(port=redis_server.port, decode_responses=True) as client:
+        for key in sorted(key for key in client.scan_iter() if client.ttl(key) < 0):
+            match client.type(key):
+                case "hash":
+                    commands.append(["HSET", key, *chain(*client.hgetall(key).items())])
+                case "zset":
+                    members = client.zrange(key, 0, -1, withscores=True)
+                    commands.append(["ZADD", key, *chain(*map(reversed, members))])
+                case "set":
+                    commands.append(["SADD", key, *sorted(client.smembers(key))])
+                case _:
+                    commands.append(["SET", key, client.get(key)])
+    return commands
+
+
+def run(*arguments):
+    with patch("sys.argv", ["briskgate", *map(str, arguments)]):
+        main()
+
+
+def record_history(serve, work, redis_server, upstream):
+    thought = [chunk(reasoning_content="Hm."), chunk("An owl.", "stop")]
+    upstream.rule = lambda _: (200, {}, thought)
+    echo = {"model": str(work / "scripted"), "name": "echo", **surface.SCRIPT_DECIDES}
+    thinker = {"model": "thinker", "upstreams": [upstream.url], "price": {"input": 2, "output": 8}}
+    config = {"models": [echo, thinker], "history_quota_mb": 10}
     (work / "echo.yaml").write_text(json.dumps(config))
     flags = ("--config", work / "echo.yaml", "--conversation-ttl", 0, "--api-key", "shop:k")
     stores = {"sqlite": ("--data-dir", work / "data"), "redis": ("--redis-url", redis_server.url)}
@@ -80,28 +115,18 @@ def record_history(serve, work, redis_server):
             server.http.headers.update(bearer("k"))
             write_json(f"history-{kind}-answers.json", write_history(server.http))
     shutil.copy(work / "data/history.sqlite3", OUT)
-    hashes = {}
-    for key in sorted(redis_server.call("KEYS", "briskgate:history:*")):
-        fields = redis_server.call("HGETALL", key)
-        hashes[key.decode()] = {name.decode(): value.decode() for name, value in fields.items()}
-    write_json("history-redis.json", hashes)
+    write_json("history-redis.json", dump_redis(redis_server))
+    run("backup", "history.backup", *stores["sqlite"])
 
 
-def record_surface(serve, work, redis_server):
-    with (
-        contextlib.closing(FakeUpstream()) as upstream,
-        surface.start_server(serve, work, work / "scripted", upstream, redis_server.url) as server,
-    ):
+def record_surface(serve, work, redis_server, upstream):
+    with surface.start_server(serve, work, work / "scripted", upstream, redis_server.url) as server:
         lines = surface.http_lines(server) | surface.command_lines() | surface.python_lines()
     (OUT / "surface.txt").write_text("".join(f"{line}\n" for line in sorted(lines)))
     write_json("signatures.json", surface.signatures())
 
 
 def record_models(serve):
-    def run(*arguments):
-        with patch("sys.argv", ["briskgate", *map(str, arguments)]):
-            main()
-
     def interrupt_at_the_fifth(trainer, step=Trainer.step):
         if trainer.steps_done == 4:
             signal.raise_signal(signal.SIGINT)
@@ -140,10 +165,12 @@ def record():
         (work / "scripted").mkdir()
         scripted.write_model(work / "scripted")
         redis_server = RedisServer(work)
+        upstream = FakeUpstream()
         try:
-            record_history(serve, work, redis_server)
-            record_surface(serve, work, redis_server)
+            record_history(serve, work, redis_server, upstream)
+            record_surface(serve, work, redis_server, upstream)
         finally:
+            upstream.close()
             redis_server.stop()
         record_models(serve)
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tests.support.server import bearer
 
-RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.txt"))
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/config.yaml"))
 TUNING = ("--data", "chats.csv", "--learning-rate", 0.01, "--rank", 2, "--split", 0.2)
 TUNING_DATA = "prompt,response\n" + "".join(f"{n} cat,mew\n{n} dog,woof\n" for n in range(20))
 CONFIG = """\

@@ -1,4 +1,4 @@
-"""What programs can rely on, as lines of text: a release's lines must all be in every later one."""
+"""What programs can rely on, as lines of text. One that goes needs a step in the changelog."""
 
 import contextlib
 import inspect
@@ -29,8 +29,7 @@ PUBLIC_NAMES = [
     "briskgate.errors:RequestError",
 ]
 
-# A release without this setting has no triage to turn off.
-SCRIPT_DECIDES = {"tool_triage": False} if "tool_triage" in ModelEntry.model_fields else {}
+SCRIPT_DECIDES = {"tool_triage": False}
 
 
 def start_server(serve, folder, model, upstream, redis_url):
@@ -146,6 +145,9 @@ def _exchanges(http):
         yield path, http.post(path, json=body)
         yield f"{path} streamed", http.post(path, json=body | {"stream": True})
     yield "relayed", http.post(CHAT, json={"model": "remote", "messages": user("hi")})
+    for name, stream in (("message", False), ("message streamed", True)):
+        asked = {"model": "local", "messages": user("hi"), "max_tokens": 9, "stream": stream}
+        yield name, http.post("/v1/messages", json=asked)
     yield "prefill", http.post("/v1/prefill", json=chat)
     yield "refused", http.post(CHAT, json=chat | {"n": 0})
     yield "failed", http.post(CHAT, json=chat | {"messages": user("a<nan>"), "stream": True})
@@ -164,6 +166,8 @@ def _exchanges(http):
 
     for path in ("/v1/models", "/v1/models/local", "/health", "/ready", "/status", "/"):
         yield path, http.get(path)
+    yield "usage", http.get("/v1/usage")
+    yield "user erased", http.delete("/v1/users/ana")
     yield "purged", http.delete("/v1/cache")
 
 

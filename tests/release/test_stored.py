@@ -1,10 +1,12 @@
 """What users stored with a release opens whole."""
 
 import json
+import os
 import re
 import shutil
 import sqlite3
 from contextlib import closing
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -34,20 +36,35 @@ def without_later_fields(found, recorded):
     return found
 
 
-@pytest.mark.parametrize("store", ["sqlite", "redis"])
-def test_history_reads_back_whole_and_goes_on(release, store, replica, request):
+def redis_commands():
+    """0.1.0 stored only hashes, and recorded them as such."""
+    recorded = read_json("history-redis.json")
+    if isinstance(recorded, list):
+        return recorded
+    return [["HSET", key, *chain(*fields.items())] for key, fields in recorded.items()]
+
+
+@pytest.mark.parametrize("store", ["sqlite", "redis", "backup"])
+def test_history_and_usage_read_back_whole_and_go_on(release, store, replica, briskgate, request):
     flags = ("--data-dir", release)
-    if store == "redis":
+    if store != "sqlite":
         redis_server = request.getfixturevalue("redis_server")
         flags = ("--redis-url", redis_server.url)
-        for key, fields in read_json("history-redis.json").items():
-            redis_server.call("HSET", key, *(each for pair in fields.items() for each in pair))
+    os.chdir(release)  # which the command's fixture has left
+    if store == "redis":
+        for command in redis_commands():
+            redis_server.call(*command)
+    elif store == "backup":
+        if not Path("history.backup").exists():  # 0.1.0 had no such command
+            briskgate("backup", "history.backup", "--data-dir", release)
+        briskgate("restore", "history.backup", *flags)
     server = replica(*flags, "--api-key", "shop:k", "--api-key", "other:o")
     server.http.headers.update(bearer("k"))
-    answers = read_json(f"history-{store}-answers.json")
+    answers = read_json(f"history-{'redis' if store == 'redis' else 'sqlite'}-answers.json")
     for path, recorded in answers.items():
         assert without_later_fields(server.http.get(path).json(), recorded) == recorded
-        assert server.http.get(path, headers=bearer("o")).status_code == 404
+        theirs = server.http.get(path, headers=bearer("o"))
+        assert theirs.status_code == 404 or theirs.json()["data"] == []
 
     stored = [each for each in answers.values() if each.get("object") == "conversation"]
     listed = server.http.get("/v1/conversations").json()["data"]
@@ -74,6 +91,10 @@ def test_history_reads_back_whole_and_goes_on(release, store, replica, request):
     recital = text(server.chat("<recite>", conversation="tools"))
     assert re.search(r'\|So .*"a": 1.*sunny.*thanks\|thanks\|inside\|inside\|$', recital, re.S)
     assert re.search(r'\|.*\bf\b.*"a": 1.*rain', recite("call", result), re.S)
+
+    hers = len(answers.get("/v1/conversations?user=ana", {}).get("data", []))
+    erased = server.http.delete("/v1/users/ana").json()
+    assert (erased["conversations"], erased["responses"]) == (hers, hers)
 
 
 def test_history_of_a_later_release_is_refused_and_not_overwritten(release, replica):

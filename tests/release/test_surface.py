@@ -1,9 +1,10 @@
-"""A program that was written against a release keeps working."""
+"""A program that follows the last release's docs keeps working, or has an upgrade step."""
 
 import asyncio
 import inspect
 import json
 import pkgutil
+import re
 from contextlib import closing
 
 import httpx
@@ -24,24 +25,39 @@ from briskgate.runners.cpu.rope import read_rope
 from tests.release import surface
 from tests.release.stored import RELEASES
 from tests.support.fake_upstream import FakeUpstream
-from tests.support.server import CHAT, text, user
+from tests.support.server import CHAT, ROOT, text, user
 from tests.support.tiny_models import all_logits, edit_config, load_runner, write_model
 
+LAST = RELEASES[-1]
 
-def test_every_route_field_header_metric_flag_and_setting_still_exists(
+
+def without_an_upgrade_step(lost_lines):
+    """A line's subject is its last name, less a metric's prefix, labels and type."""
+    changelog = (ROOT / "CHANGELOG.md").read_text()
+    steps = changelog.partition(f"### Upgrading from {LAST.name}\n")[2].partition("\n#")[0]
+    named = set(re.findall(r"[\w-]+", " ".join(re.findall(r"`(.+?)`", steps))))
+
+    def subject(line):
+        return re.findall(r"[\w-]+", line.partition("{")[0] if line.startswith("metric") else line)[
+            -1
+        ]
+
+    return {line for line in lost_lines if subject(line).removeprefix("briskgate_") not in named}
+
+
+def test_every_route_field_header_metric_flag_and_setting_exists_or_has_an_upgrade_step(
     serve, tmp_path, scripted_model, redis_server
 ):
     with closing(FakeUpstream()) as upstream:
         server = surface.start_server(serve, tmp_path, scripted_model, upstream, redis_server.url)
         lines = surface.http_lines(server) | surface.command_lines() | surface.python_lines()
-    assert RELEASES
-    for release in RELEASES:
-        assert set((release / "surface.txt").read_text().splitlines()) - lines == set()
+    promised = set((LAST / "surface.txt").read_text().splitlines())
+    assert without_an_upgrade_step(promised - lines) == set()
+    assert without_an_upgrade_step({"flag serve --max-queue"})
 
 
-@pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
-def test_public_python_names_take_the_arguments_that_they_took(release):
-    for name, then in json.loads((release / "signatures.json").read_text()).items():
+def test_public_python_names_take_the_arguments_that_they_took():
+    for name, then in json.loads((LAST / "signatures.json").read_text()).items():
         signature = inspect.signature(pkgutil.resolve_name(name))
         signature.bind(**dict.fromkeys(then["all"]))
         signature.bind(**dict.fromkeys(then["required"]))
@@ -100,7 +116,7 @@ async def test_a_program_can_run_the_server(configuration, monkeypatch):
 
 
 def describe_own_family(checkpoint):
-    """As a user of the first release would write it, for one size of a model like Llama."""
+    """As a user would write it, for one size of a model like Llama."""
 
     def norm(name):
         return Norm(checkpoint.tensor(f"model.{name}.weight", 72))

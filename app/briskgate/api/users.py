@@ -9,7 +9,5 @@ def stored_name(user: str) -> str:
     return user if len(user) <= MAX_NAME else digest(user)
 
 
-def users_among(*given: object) -> list[str]:
-    """The first release ignored these fields, so a value that is no name is still not refused."""
-    names = (str(each) for each in given if type(each) in (str, int))
+def users_among(*names: str | None) -> list[str]:
     return list(dict.fromkeys(map(stored_name, filter(None, names))))

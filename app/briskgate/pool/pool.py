@@ -49,11 +49,7 @@ class Pool:
         self._restarts = metrics.worker_restarts.labels(self.name)
         self._moved = metrics.sequences_moved.labels(self.name)
         self._batch_size = metrics.batch_size.labels(self.name)
-        self._totals = {  # by their names in Counters
-            "preemptions": metrics.preemptions.labels(self.name),
-            "drafted_tokens": metrics.draft_tokens.labels(self.name),
-            "accepted_tokens": metrics.accepted_tokens.labels(self.name),
-        }
+        self._preemptions = metrics.preemptions.labels(self.name)
         self._drafts = (metrics.drafts_proposed, metrics.drafts_accepted)
         for family in self._drafts:
             family.declare((self.name,), get_args(DraftSource))
@@ -183,9 +179,7 @@ class Pool:
     def _on_frame(self, frame: Frame, before: Counters) -> None:
         if frame.batch_size:
             self._batch_size.observe(frame.batch_size)
-        for name, total in self._totals.items():
-            if more := getattr(frame.counters, name) - getattr(before, name):
-                total.inc(more)
+        self._preemptions.inc(frame.counters.preemptions - before.preemptions)
         for source, counts in frame.drafts.items():
             for family, count in zip(self._drafts, counts, strict=True):
                 family.labels(self.name, source).inc(count)

@@ -106,6 +106,8 @@ class GenerationBody(GuidedFields, SamplingFields):
     _given: dict[str, Any] = PrivateAttr()
 
     model: str | None = None
+    user: str | None = None
+    safety_identifier: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(default=1, ge=1, le=MAX_CHOICES)
@@ -130,7 +132,7 @@ class GenerationBody(GuidedFields, SamplingFields):
 
     @property
     def users(self) -> list[str]:
-        return users_among(self._given.get("user"), self._given.get("safety_identifier"))
+        return users_among(self.user, self.safety_identifier)
 
     def _token_limit(self) -> int | None:
         """The first of the fields that is given. It may be UNLIMITED."""

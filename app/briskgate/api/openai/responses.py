@@ -134,7 +134,8 @@ class ResponseBody(ChatFields):
 
     def _written(self) -> Written:
         """What the translation to chat would lose."""
-        shared = (*(self.model_extra or {}), *GuidedFields.__pydantic_fields__, "prediction")
+        as_in_a_chat = ("prediction", "user", "safety_identifier")
+        shared = (*(self.model_extra or {}), *GuidedFields.__pydantic_fields__, *as_in_a_chat)
         fields = {k: self._given[k] for k in shared if self._given.get(k) is not None}
         fields = {k: v for k, v in fields.items() if k not in (*OWN_FIELDS, *self.unsupported)}
         if self.text.format.type == "json_schema":

@@ -31,8 +31,8 @@ class MetadataBody(Schema):
 
 class ConversationBody(MetadataBody):
     items: InputItems = Field(default=[])
-    user: object = None
-    safety_identifier: object = None
+    user: str | None = None
+    safety_identifier: str | None = None
 
 
 class ConversationsQuery(ListQuery, extra="allow"):
