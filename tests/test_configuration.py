@@ -71,9 +71,8 @@ def test_a_dtype_in_model_kwargs_counts_as_explicit(read):
     assert (model.dtype, model.model_kwargs) == ("float16", {"use_cache": False})
 
 
-def test_an_empty_file_changes_nothing_and_says_so(read, caplog):
-    assert read("# nothing yet\n").models == configure({}).models
-    assert "sets nothing" in caplog.text
+def test_a_file_can_ask_for_the_defaults(read):
+    assert read("version: 1\n").models == configure({}).models
 
 
 @pytest.mark.parametrize(
@@ -112,7 +111,8 @@ def test_an_empty_file_changes_nothing_and_says_so(read, caplog):
         ("port: 1\n---\nport: 2", "expected a single document"),
         ("models: [{model: m, fallback: m}]", "is not another served model"),
         ("requests_per_minute: 0", "a limit is a whole number"),
-        ("tokens_per_minute: ['shop:5']", "the tenant shop, which has no key"),
+        *((nothing, "sets nothing") for nothing in ("", "\n", "# api_key: k\n", "{}", "models:")),
+        *((f"port: 1\n{empty}", "open to all") for empty in ("api_key:", "admin_key_file: []")),
         ("early_stop: {regex: '('}", "early_stop.regex is '('"),
         ("models: [{model: m, upstreams: ['http://u:pw@h']}]", "upstreams.url: a URL looks like"),
         (
@@ -165,6 +165,15 @@ def test_a_key_file_as_any_editor_saves_it(read, tmp_path, encoding):
     (tmp_path / "keys").write_bytes("one\nmy secret\n".encode(encoding))
     with pytest.raises(StartupError, match=r"keys, line 2: a key is printable ASCII[^y]*y and w"):
         read("api_key_file: keys")
+
+
+@pytest.mark.parametrize("cut", ["ops", "ops:sk-", "shop:one\ncustomer-support-team"])
+def test_a_key_file_that_may_be_cut_short_is_refused(read, tmp_path, cut):
+    (tmp_path / "keys").write_text(cut)
+    with pytest.raises(StartupError, match="may have been cut short"):
+        read("admin_key_file: keys")
+    (tmp_path / "keys").write_text(f"{cut}:sk-0123456789abcdef")  # as `kubectl` writes it
+    assert read("admin_key_file: keys").settings.admin_key
 
 
 def test_variables_with_no_effect_are_named_but_not_those_of_kubernetes(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from tests.support.compose import compose_config
 from tests.support.real_model import require_default_model
 from tests.support.server import ROOT, bearer
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 KEY = "sk-tutorial"
 
 
@@ -97,4 +97,4 @@ def test_the_tutorials_bot_runs(serve, tmp_path, monkeypatch, capsys):
         tool.assert_any_call(number=1042)
     assert server.chat("hi").status_code == 401
     assert server.http.get("/status", headers=bearer(KEY)).json()["workers"][0]["draft"]
-    assert 'tenant="shop"' in server.http.get("/metrics").text
+    assert '"tenant":"shop"' in server.http.get("/v1/usage", headers=bearer(KEY)).text

@@ -9,7 +9,7 @@ import pydantic
 
 from briskgate.errors import StartupError
 from briskgate.settings import SECRETS, ModelEntry, ModelOptions, Settings, UpstreamEntry
-from briskgate.settings.config_file import Section, read_config
+from briskgate.settings.config_file import KEY_SETTINGS, Section, read_config
 from briskgate.settings.secrets import read_keys, read_secret
 from briskgate.settings.types import by_tenant, models_by_tenant, split_key
 
@@ -37,22 +37,28 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def configure(flags: dict[str, Any], *, ignored: Collection[str] = ()) -> Configuration:
-    """A command names settings that it has no use for, and then needs no secret of theirs."""
+def read_overrides(flags: dict[str, Any]) -> dict[str, Any]:
+    """What flags and variables set. They win over the config file."""
     given = _validate(
         Settings, flags, lambda key: flag(key) if key in flags else f"BRISKGATE_{key.upper()}"
     )
-    overrides = {name: getattr(given, name) for name in given.model_fields_set}
+    return {name: getattr(given, name) for name in given.model_fields_set}
+
+
+def configure(flags: dict[str, Any], *, ignored: Collection[str] = ()) -> Configuration:
+    """A command names settings that it has no use for, and then needs no secret of theirs."""
+    overrides = read_overrides(flags)
+    config: Path | None = overrides.get("config")
     overrides |= {name: Settings.model_fields[name].default for name in overrides.keys() & ignored}
-    top, items = (
-        read_config(given.config.expanduser(), ignored) if given.config else ({}, list[Section]())
-    )
-    settings = _validate(Settings, top | overrides, lambda key: f"{given.config}: {key}")
+    top, items = read_config(config.expanduser(), ignored) if config else ({}, list[Section]())
+    settings = _validate(Settings, top | overrides, lambda key: f"{config}: {key}")
     settings = _with_keys_from_files(settings)
+    for name in top.keys() & KEY_SETTINGS if not settings.api_key + settings.admin_key else ():
+        raise StartupError(f"{config}: {name} is empty, which would leave the server open to all.")
 
     def entry(index: int, item: Section) -> ModelEntry:
         return _validate(
-            ModelEntry, item, lambda key: f"{given.config}: models[{index}].{key}".rstrip(".")
+            ModelEntry, item, lambda key: f"{config}: models[{index}].{key}".rstrip(".")
         )
 
     entries = [entry(index, item) for index, item in enumerate(items)]
@@ -99,6 +105,19 @@ def configure(flags: dict[str, Any], *, ignored: Collection[str] = ()) -> Config
     return Configuration(settings, models)
 
 
+def find_idle_limits(settings: Settings) -> list[str]:
+    """Warnings, and not errors, since they must never stand in the way of removing a key."""
+    rates = settings.requests_per_minute + settings.tokens_per_minute + settings.tokens_per_day
+    named = {
+        *by_tenant(rates + settings.history_quota_mb),
+        *models_by_tenant(settings.tenant_models),
+    }
+    return [
+        f"A limit names the tenant {tenant}, which has no key."
+        for tenant in sorted(named - settings.tenants - {""})
+    ]
+
+
 def _with_keys_from_files(settings: Settings) -> Settings:
     def of(files: list[Path]) -> list[pydantic.SecretStr]:
         return [key for file in files for key in read_keys(file)]
@@ -128,11 +147,7 @@ def _check_tenants(settings: Settings, model_names: Collection[str]) -> None:
     owners = set(map(split_key, settings.api_key + settings.admin_key))
     if len({key for _, key in owners}) < len(owners):
         raise StartupError("Two tenants have the same key. Give each its own.")
-    rates = settings.requests_per_minute + settings.tokens_per_minute + settings.tokens_per_day
     granted = models_by_tenant(settings.tenant_models)
-    for tenant in (*by_tenant(rates + settings.history_quota_mb), *granted):
-        if tenant and tenant not in settings.tenants:
-            raise StartupError(f"A limit names the tenant {tenant}, which has no key.")
     for name in set().union(*granted.values()).difference(model_names):
         raise StartupError(f"--tenant-models names {name}, which is not a served model.")
 

@@ -23,6 +23,25 @@ def test_with_a_key_set_only_probes_and_metrics_are_open(replica):
     assert "sk-1" not in server.log
 
 
+def test_only_an_admin_key_gets_the_metrics_that_name_tenants_and_upstreams(front, fake):
+    upstream = fake()
+    server = front(upstream.url, flags=["--api-key", "shop:s", "--admin-key", "ops:root"])
+    server.chat("hi", bearer("s"))
+    for headers in ({}, bearer("s"), {"Authorization": "Bearer"}, bearer("root")):
+        page = server.http.get("/metrics", headers=headers).text
+        assert 'time_to_first_token_seconds_count{cache="bypass",model="remote"} 1.0' in page
+        shown = [each in page for each in ('"shop"', '"ops"', "tenant_cost", upstream.url)]
+        assert shown == [headers == bearer("root")] * 4
+    assert server.http.get("/metrics", headers=bearer("wrong")).status_code == 401
+
+
+@pytest.mark.parametrize("env", [{"BRISKGATE_API_KEY": ""}, {"BRISKGATE_APIKEY": "sk-1"}])
+def test_a_key_that_did_not_arrive_stops_the_start(replica, env):
+    server = replica(env=env, wait=False)
+    assert server.process.wait(30)
+    assert "would be open to all" in server.log
+
+
 def test_listening_beyond_loopback_without_a_key_draws_a_warning(replica, scripted_server):
     server = replica("--host", "0.0.0.0", "--data-dir", "/dev/null/stop-here", wait=False)
     server.process.wait(30)

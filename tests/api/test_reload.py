@@ -2,6 +2,7 @@
 
 import json
 import signal
+import sys
 
 import pytest
 
@@ -22,11 +23,15 @@ class Live:
         self.server = serve("--config", self.config, *flags, scripted=True, env={"ADMIN": "root"})
         self.server.http.headers.update(bearer("root"))
 
-    def after(self, change):
-        """Makes a change, and returns what /status says of the reload that follows."""
+    def count(self, change):
+        """Makes a change, and waits for the reload that follows."""
         reloads = self.server.metric("config_reloads_total")
         change()
         eventually(lambda: self.server.metric("config_reloads_total") > reloads, 120)
+
+    def after(self, change):
+        """Also returns what /status says of the reload."""
+        self.count(change)
         return self.server.http.get("/status").json()["reload"]
 
     def set(self, **changes):
@@ -68,28 +73,108 @@ def test_keys_limits_and_defaults_change_and_the_model_stays(live, scripted_mode
     assert [each["pid"] for each in server.workers()] == [worker["pid"]]
 
 
-def test_a_bad_file_changes_nothing_and_is_reported(live, scripted_model):
-    live = live(models=[str(scripted_model)])
+def test_keys_change_at_once_whatever_else_is_wrong_or_slow(live, fake, tmp_path):
+    remote = {"model": "remote", "upstreams": [fake().url]}
+    live = live(models=[remote], tokens_per_minute="shop:9999")
     server = live.server
-    live.keys.write_text("shop:one\n")
-    for change, cause in (
-        ({"max_quue": 1}, "Did you mean max_queue?"),
-        ({"api_key": "${UNSET}"}, "the variable UNSET"),
-        ({"api_key_file": None, "admin_key": None}, "would open the server"),
-        ({"api_key": "new", "models": [str(scripted_model), "./absent"]}, "does not exist"),
-    ):
-        status = live.set(**change)
-        assert status["state"] == "failed"
-        assert cause in status["error"]
-        assert cause in eventually(lambda cause=cause: cause in server.log and server.log)
-        assert (text(live.chat("one")), live.chat("new").status_code) == ("hi", 401)
-    assert server.metric("config_last_reload_successful") == 0
-    assert server.metric("workers_ready") == 1
-    assert server.http.get("/status", headers=bearer("one")).json()["reload"]["error"] == "[hidden]"
 
-    assert live.set()["state"] == "ok"
-    assert "holds no key" in live.after(lambda: live.keys.write_text("\n"))["error"]
-    assert text(live.chat("one")) == "hi"
+    def works(*keys):
+        return [live.chat(key, model="remote").status_code == 200 for key in keys]
+
+    assert live.after(lambda: live.keys.write_text("mall:two\n"))["state"] == "ok"
+    assert works("one", "two") == [False, True]
+    eventually(lambda: "the tenant shop, which has no key" in server.log)
+
+    for number, (change, cause) in enumerate(
+        [
+            ({"max_quue": 1}, "Did you mean max_queue?"),
+            ({"redis_url": "${UNSET}"}, "the variable UNSET"),
+            ({"models": [remote, "./absent"]}, "does not exist"),
+        ]
+    ):
+        status = live.set(api_key=f"mall:new{number}", **change)
+        assert (status["state"], cause in status["error"]) == ("failed", True)
+        eventually(lambda cause=cause: cause in server.log)
+        assert works(f"new{number - 1}", f"new{number}", "two") == [False, True, True]
+    assert server.metric("config_last_reload_successful") == 0
+    assert server.http.get("/status", headers=bearer("two")).json()["reload"]["error"] == "[hidden]"
+
+    live.set(api_key="late:comer", tokens_per_dya="late:5")
+    assert works("comer") == [False]  # it would have no limit
+
+    (tmp_path / "hung").mkdir()
+    hold = scripted.write_model(tmp_path / "hung") / "hold"
+    hold.touch()
+    live.config.write_text(json.dumps(live.settings | {"models": [remote, str(hold.parent)]}))
+    (loading,) = eventually(server.children)
+    live.keys.write_text("mall:three\n")
+    eventually(lambda: works("two", "three") == [False, True])
+    assert server.http.get("/status").json()["reload"]["state"] == "applying"
+    assert live.after(hold.unlink)["state"] == "ok"
+    assert [each["pid"] for each in server.workers()] == [loading.pid]
+
+
+def test_a_key_that_is_no_longer_listed_is_dead_and_the_server_stays_closed(live, fake, tmp_path):
+    live = live(models=[{"model": "remote", "upstreams": [fake().url]}])
+    server = live.server
+    server.http.headers.clear()
+    models = f"models: {json.dumps(live.settings['models'])}\n"
+    admins = tmp_path / "admins"
+
+    def working(change):
+        live.count(change)
+        keys = ("one", "root", "ops", "sk-", "sk-admin", "")
+        return {key for key in keys if server.chat("hi", {"x-api-key": key}).status_code == 200}
+
+    def config(text):
+        return working(lambda: live.config.write_text(text + models))
+
+    assert config("admin_key: ops:${ADMIN}\nadmin_key_file: admins\n") == {"root"}
+    assert working(lambda: admins.write_text("ops:sk-admin\n")) == {"root", "sk-admin"}
+    assert config("# admin_key: ops:${ADMIN}\nadmin_key_file: admins\n\tnot YAML\n") == {"sk-admin"}
+    assert config("admin_key_file: admins\n") == {"sk-admin"}
+    for cut in ("ops", "ops\n", "ops:sk-", "# ops:sk-admin\n"):
+        assert working(lambda cut=cut: admins.write_text(cut)) == set()
+    assert config("") == set()
+    assert config("api_key_file: keys\n") == {"one"}
+    assert working(lambda: live.keys.write_text("shop:one\nshop:root\nnot a key\n")) == {"one"}
+    assert working(live.keys.unlink) == set()
+
+
+def test_no_model_or_limit_is_lost_to_a_file_that_is_not_whole(live, fake):
+    def model(name):
+        return f"  - model: {name}\n    upstreams: [{fake().url}]\n"
+
+    start = f"version: 1\nmodels:\n{model('a')}"
+    whole = f"{start}{model('b')}tokens_per_day: 10\n"
+    live = live("--admin-key", "root", models=[{"model": "a", "upstreams": [fake().url]}])
+    server = live.server
+
+    def state(change):
+        error = live.after(change)["error"]
+        names = [each["id"] for each in server.http.get("/v1/models").json()["data"]]
+        return error, names, server.chat("hi " * 20, model="a").status_code
+
+    assert state(lambda: live.config.write_text(whole)) == (None, ["a", "b"], 200)
+    for written, cause in (
+        ("\n", "sets nothing"),
+        (whole[:-2], "ends within a line"),
+        (start.replace("version: 1", "max_queue: 1"), "has lost its last lines"),
+        ("max_queue: 2\n", "no longer names any model"),
+    ):
+        error, *kept = state(lambda written=written: live.config.write_text(written))
+        assert (cause in error, kept) == (True, [["a", "b"], 429])
+
+    if sys.platform == "linux":
+        with live.config.open("wb", buffering=0) as file:
+            error, *kept = state(lambda: file.write(f"models:\n{model('c')}".encode()))
+            assert ("still being written" in error, kept) == (True, [["a", "b"], 429])
+            rest = f"{model('a')}tokens_per_day: 10\n".encode()
+            assert state(lambda: (file.write(rest), file.close())) == (None, ["c", "a"], 429)
+
+    shorter = live.config.read_text().replace("tokens_per_day: 10\n", "")
+    assert state(lambda: live.config.write_text(shorter))[2] == 429
+    assert state(lambda: server.process.send_signal(signal.SIGHUP))[::2] == (None, 200)
 
 
 def test_models_and_upstreams_come_and_go_and_no_stream_is_dropped(live, fake, tmp_path):

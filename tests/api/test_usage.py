@@ -46,6 +46,7 @@ def test_usage_is_shared_outlives_a_crash_and_bounds_a_day(front, fake, store_fl
     assert usage(other, "s", start=today + datetime.timedelta(1)).json()["data"] == []
     assert usage(other, "s", tenant="007").status_code == 403
     assert usage(other, "s", start="May").json()["error"]["param"] == "start"
+    one.http.headers.update(bearer("root"))
     assert one.metric("tenant_saved_tokens_total", tenant="shop") == 40
 
     one.process.kill()

@@ -113,6 +113,28 @@ def test_the_pods_settings_start_a_gateway_that_passes_its_probes(serve, scripte
     assert text(server.chat("<recite>", bearer("k"))).startswith("a: b")
 
 
+def test_prometheus_gets_an_admin_key_unless_the_gateway_is_open(serve, fake, tmp_path):
+    monitored = {"monitoring": {"serviceMonitor": True}}
+    assert "prometheus" not in json.dumps(by_kind(render(monitored))["ConfigMap"])
+
+    config = {"models": [{"model": "remote", "upstreams": [fake().url]}], "api_key": "shop:k"}
+    objects = render(monitored | {"config": config})
+    parts = by_kind(objects)
+    secrets = {each["metadata"]["name"]: each.get("data") for each in objects}
+    pod = parts["Deployment"]["spec"]["template"]["spec"]
+    mount = pod["containers"][0]["volumeMounts"][-1]
+    (volume,) = (each for each in pod["volumes"] if each["name"] == mount["name"])
+    for name, content in secrets[volume["secret"]["secretName"]].items():
+        (tmp_path / name).write_bytes(base64.b64decode(content))
+    written = parts["ConfigMap"]["data"]["config.yaml"]
+    (tmp_path / "config.yaml").write_text(written.replace(mount["mountPath"], str(tmp_path)))
+    server = serve("--config", tmp_path / "config.yaml")
+
+    sent = parts["ServiceMonitor"]["spec"]["endpoints"][0]["authorization"]["credentials"]
+    key = base64.b64decode(secrets[sent["name"]][sent["key"]]).decode()
+    assert 'tenant="shop"' in server.http.get("/metrics", headers=bearer(key)).text
+
+
 @pytest.mark.parametrize(
     ("values", "words"),
     [

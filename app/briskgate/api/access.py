@@ -41,30 +41,27 @@ def caller_of(request: Request) -> Caller:
 
 class Keys:
     def __init__(self, settings: Settings) -> None:
+        self.is_open = True
         self.replace(settings)
 
     def replace(self, settings: Settings) -> None:
+        """A server that has had keys stays closed, even with none left."""
         self._callers = {
             _hash(key.encode()): Caller(tenant, is_admin)
             for keys, is_admin in ((settings.api_key, False), (settings.admin_key, True))
             for tenant, key in map(split_key, keys)
         }
-
-    @property
-    def is_open(self) -> bool:
-        return not self._callers
+        self.is_open = self.is_open and not self._callers
 
     def identify(self, headers: list[tuple[bytes, bytes]]) -> Caller:
-        if not self._callers:
+        if self.is_open:
             return Caller(DEFAULT_TENANT, is_admin=True)
-        given = dict(headers)
-        scheme, _, token = given.get(b"authorization", b"").partition(b" ")
-        keys = [token if scheme.lower() == b"bearer" else b"", given.get(b"x-api-key", b"")]
+        keys = offered_keys(headers)
         for key in keys:
-            if caller := self._callers.get(_hash(key.strip())):
+            if caller := self._callers.get(_hash(key)):
                 return caller
         problem = "Send an API key, in the header `Authorization: Bearer KEY` or `x-api-key`."
-        problem = "The API key is not valid." if any(keys) else problem
+        problem = "The API key is not valid." if keys else problem
         raise UnknownKeyError(problem, code="invalid_api_key")
 
 
@@ -88,6 +85,13 @@ class Access:
         except (ForbiddenError, UnknownKeyError) as error:
             app = error_response(error, scope)
         return await app(scope, receive, send)
+
+
+def offered_keys(headers: list[tuple[bytes, bytes]]) -> list[bytes]:
+    given = dict(headers)
+    scheme, _, token = given.get(b"authorization", b"").partition(b" ")
+    keys = [token if scheme.lower() == b"bearer" else b"", given.get(b"x-api-key", b"")]
+    return list(filter(None, map(bytes.strip, keys)))
 
 
 def _hash(key: bytes) -> bytes:

@@ -8,17 +8,18 @@ import socket
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import uvicorn
 
 from briskgate.api.app import create_app
 from briskgate.api.connections import BoundedProtocol, WaitingConnections
-from briskgate.api.reload import Reloader
+from briskgate.api.reload.reloader import Reloader
 from briskgate.configuration import Configuration
 from briskgate.errors import StartupError
 from briskgate.gateway.gateway import Gateway
 from briskgate.settings import Settings
+from briskgate.tasks import cancel_all
 from briskgate.telemetry import logs
 
 log = logging.getLogger(__name__)
@@ -66,15 +67,17 @@ class Server(uvicorn.Server):
         self._on_ready = on_ready
         self._grace = settings.grace_seconds
 
-    def reload_from(self, running: Configuration, read: Callable[[], Configuration]) -> None:
+    def reload_from(self, running: Configuration, flags: dict[str, Any], read_at_ns: int) -> None:
         """Follows the files of the settings, and takes SIGHUP. Call it on the main thread."""
-        reloader = self._app.state.reloader = Reloader(self._app, running, read)
+        reloader = self._app.state.reloader = Reloader(self._app, running, flags, read_at_ns)
         signal.signal(signal.SIGHUP, lambda *_: reloader.ask())
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         self._loading = asyncio.create_task(self._load())
-        self._watching = asyncio.create_task(self._gateway.metrics.watch_event_loop())
+        self._watching = [asyncio.create_task(self._gateway.metrics.watch_event_loop())]
+        if reloader := self._app.state.reloader:  # a key can be taken away while models load
+            self._watching.append(asyncio.create_task(reloader.watch(self._loading)))
 
     async def on_tick(self, counter: int) -> bool:
         if counter % TICKS_PER_SECOND == 0:
@@ -82,6 +85,7 @@ class Server(uvicorn.Server):
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await cancel_all(self._watching)
         self._loading.cancel()
         await asyncio.wait([self._loading])
         if running := len(self.server_state.tasks):
@@ -96,7 +100,6 @@ class Server(uvicorn.Server):
             connection.transport.abort()
         await asyncio.gather(draining, *self.server_state.tasks)
         await self._gateway.close()
-        self._watching.cancel()
         if spans := self._app.state.spans:
             spans.close()
         logs.writer.flush()  # uvicorn is about to raise the signal again, which skips atexit
@@ -113,5 +116,3 @@ class Server(uvicorn.Server):
         gc.set_threshold(20_000)  # and rare: by default a burst of new streams sets off many
         sys.setswitchinterval(SWITCH_SECONDS)
         self._on_ready()
-        if reloader := self._app.state.reloader:
-            await reloader.watch()

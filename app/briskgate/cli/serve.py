@@ -9,13 +9,15 @@ import os
 import resource
 import shlex
 import signal
-from collections.abc import Callable
+import time
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from briskgate.cli.setting_flags import add_setting_flags, configured
-from briskgate.configuration import Configuration, configure
+from briskgate.configuration import Configuration
+from briskgate.errors import StartupError
 from briskgate.settings import Settings
+from briskgate.settings.environment import find_lost_keys
 from briskgate.telemetry import logs
 
 if TYPE_CHECKING:
@@ -40,12 +42,16 @@ def register(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: dict[str, Any]) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is a server to reload
+    read_at_ns = time.time_ns()
     with configured(flags) as configuration:
-        _serve(configuration, partial(configure, flags))
+        _serve(configuration, flags, read_at_ns)
 
 
-def _serve(configuration: Configuration, read_again: Callable[[], Configuration]) -> None:
+def _serve(configuration: Configuration, flags: dict[str, Any], read_at_ns: int) -> None:
     settings = configuration.settings
+    has_keys = settings.api_key or settings.admin_key
+    if not has_keys and (lost := find_lost_keys(settings.config)):
+        raise StartupError(f"The server would be open to all, since it has no key. {lost[0]}")
     allow_many_connections()
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the workers'
 
@@ -54,12 +60,12 @@ def _serve(configuration: Configuration, read_again: Callable[[], Configuration]
 
     with listen(settings.host, settings.port) as listener:
         is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
-        if not (is_local or settings.api_key or settings.admin_key):
+        if not (is_local or has_keys):
             log.warning("Anyone who can reach %s can use this server. Set --api-key", settings.host)
         gateway = build_gateway(configuration)
         greet = partial(_greet, settings, gateway.catalog, listener.getsockname()[1])
         server = Server(gateway, settings, greet)
-        server.reload_from(configuration, read_again)
+        server.reload_from(configuration, flags, read_at_ns)
         server.run([listener])
 
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from briskgate.configuration import Configuration, configure, flag
+from briskgate.configuration import Configuration, configure, find_idle_limits, flag
 from briskgate.settings import ModelOptions, Settings
 from briskgate.settings.environment import find_mistakes
 from briskgate.telemetry import logs
@@ -43,7 +43,7 @@ def configured(flags: dict[str, Any], ignored: Collection[str] = ()) -> Iterator
     settings = configuration.settings
     logs.configure_logging(settings.log_format, settings.log_level)
     try:
-        for mistake in find_mistakes(settings.config):
+        for mistake in (*find_mistakes(settings.config), *find_idle_limits(settings)):
             log.warning("%s", mistake)
         yield configuration
     finally:

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
 from functools import partial
+from itertools import product
 
 from briskgate.errors import UnavailableError
 from briskgate.gateway.accounts import Accounts
@@ -59,11 +60,12 @@ class Gateway:
         self.accounts.budgets = by_tenant(settings.tokens_per_day)
         self.histories.quota.megabytes = by_tenant(settings.history_quota_mb)
         self.catalog.granted = models_by_tenant(settings.tenant_models)
-        for tenant in settings.tenants:
-            allowed = [
-                each.name for each in self.catalog.served if self.catalog.allows(tenant, each)
-            ]
-            self.metrics.add_tenant(tenant, allowed)
+        self.metrics.set_accounts(partial(self._list_accounts, settings.tenants))
+
+    def _list_accounts(self, tenants: set[str]) -> Iterator[tuple[str, str]]:
+        for tenant, backend in product(tenants, self.catalog.served):
+            if self.catalog.allows(tenant, backend):
+                yield tenant, backend.name
 
     @asynccontextmanager
     async def generate(self, call: Call, on_wait: OnWait | None = None) -> AsyncIterator[Reply]:

@@ -1,7 +1,6 @@
 """Reads the YAML config file into plain settings."""
 
 import difflib
-import logging
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
@@ -10,24 +9,20 @@ import yaml
 
 from briskgate.errors import StartupError, first_line
 from briskgate.settings.schema import ModelEntry, Settings
-from briskgate.settings.secrets import expand
+from briskgate.settings.secrets import expand, read_text
 from briskgate.settings.types import is_template_text, split_draft
-
-log = logging.getLogger(__name__)
 
 VERSION = 1
 STAND_IN_URL = "http://unused.invalid"
 Section = dict[str, Any]
 KEY_FILES = ("api_key_file", "admin_key_file")
+KEY_SETTINGS = ("api_key", "admin_key", *KEY_FILES)
 # Only a server needs these, so other commands run without the secrets that they name.
 FOR_SERVING = (
-    *("api_key", "admin_key", *KEY_FILES, "tenant_models", "otlp_endpoint", "cors_origin"),
+    *(*KEY_SETTINGS, "tenant_models", "otlp_endpoint", "cors_origin"),
     *("requests_per_minute", "tokens_per_minute", "tokens_per_day", "history_quota_mb"),
 )
-EXPANDED = (
-    *("api_key", "admin_key", *KEY_FILES),
-    *("redis_url", "cache_redis_url", "otlp_endpoint", "cors_origin"),
-)
+EXPANDED = (*KEY_SETTINGS, "redis_url", "cache_redis_url", "otlp_endpoint", "cors_origin")
 
 
 class _Loader(yaml.SafeLoader):
@@ -48,19 +43,23 @@ def read_config(path: Path, ignored: Collection[str] = ()) -> tuple[Section, lis
     With "upstreams" among the `ignored` keys, a model that has them gets stand-ins that are never
     called.
     """
-    if not (parsed := _parse(path)):
-        log.warning("%s sets nothing", path)
+    parsed = parse_config(path, read_text(path))
+    if all(value is None for value in parsed.values()):
+        raise StartupError(
+            f"{path} sets nothing. To run on the defaults, write `version: 1` in it."
+        )
     top = _section(
         parsed, [*Settings.model_fields.keys() - {"config"}, "models", "version"], str(path)
     )
     if str(version := top.pop("version", VERSION)) != str(VERSION):
         raise StartupError(f"{path} has version {version!r}, and this Briskgate reads {VERSION}.")
+    top |= {key: [] for key in parsed.keys() & KEY_SETTINGS if not parsed[key]}
     top = {key: value for key, value in top.items() if key not in ignored}
     for key in top.keys() & EXPANDED:
         top[key] = expand(top[key], f"{path}: {key}")
     for key in top.keys() & KEY_FILES:
         files = top[key] if isinstance(top[key], list) else [top[key]]
-        top[key] = [_beside(path, each) for each in files]
+        top[key] = [beside(path, each) for each in files]
     if "model" in top and "models" in top:
         raise StartupError(f"{path} has both model and models. Keep one.")
     items = top.pop("models", None) or top.pop("model", [])
@@ -89,13 +88,13 @@ def read_config(path: Path, ignored: Collection[str] = ()) -> tuple[Section, lis
             section["draft_model"] = str(path.parent.absolute() / draft)
         template = section.get("chat_template")
         if isinstance(template, str) and not is_template_text(template):
-            section["chat_template"] = str(_beside(path, template))
+            section["chat_template"] = str(beside(path, template))
     encoder = top.get("semantic_model")
     is_served = any(encoder == each.get("name") for each in models)
     if isinstance(encoder, str) and _is_beside(path, encoder) and not is_served:
         top["semantic_model"] = str(path.parent.absolute() / encoder)
     for key in top.keys() & {"data_dir", "cache_dir"}:
-        top[key] = _beside(path, top[key])
+        top[key] = beside(path, top[key])
     return top, models
 
 
@@ -103,11 +102,11 @@ def _upstreams(config: Path, given: object, where: str) -> object:
     upstreams = expand(given, where)
     for each in upstreams if isinstance(upstreams, list) else ():
         if isinstance(each, dict) and each.get("api_key_file"):
-            each["api_key_file"] = _beside(config, each["api_key_file"])
+            each["api_key_file"] = beside(config, each["api_key_file"])
     return upstreams
 
 
-def _beside(config: Path, given: object) -> Path:
+def beside(config: Path, given: object) -> Path:
     return config.parent / Path(str(given)).expanduser()
 
 
@@ -116,11 +115,10 @@ def _is_beside(config: Path, name: str) -> bool:
     return name.startswith(".") or (bool(name.strip()) and (config.parent / name).is_dir())
 
 
-def _parse(path: Path) -> object:
+def parse_config(path: Path, text: str) -> Section:
+    """Its top level, as it is written."""
     try:
-        return yaml.load(path.read_bytes(), _Loader) or {}  # from bytes, so a BOM is understood
-    except OSError as error:
-        raise StartupError(f"Cannot read {path}: {error.strerror}.") from None
+        parsed = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
         hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
@@ -128,13 +126,19 @@ def _parse(path: Path) -> object:
         raise StartupError(f"{path}, line {line}: {problem}.{hint}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise StartupError(f"{path} is not YAML in UTF-8: {first_line(error)}.") from None
+    return _mapping(parsed or {}, str(path))
+
+
+def _mapping(given: object, where: str) -> Section:
+    """Keys may be spelled as the flags are."""
+    if not isinstance(given, dict):
+        raise StartupError(f"{where} should be a mapping of `key: value` lines.")
+    return {str(key).replace("-", "_"): value for key, value in given.items()}
 
 
 def _section(given: object, known: Iterable[str], where: str) -> Section:
-    """Keys may be spelled as the flags are, and one left empty is unset."""
-    if not isinstance(given, dict):
-        raise StartupError(f"{where} should be a mapping of `key: value` lines.")
-    section = {str(key).replace("-", "_"): value for key, value in given.items()}
+    """A key that is left empty is unset."""
+    section = _mapping(given, where)
     for key in section.keys() - set(known):
         close = difflib.get_close_matches(key.lower(), known, n=1)
         hint = f" Did you mean {close[0]}?" if close else ""
@@ -143,7 +147,4 @@ def _section(given: object, known: Iterable[str], where: str) -> Section:
         elif key in Settings.model_fields and key != "config":
             hint = " It belongs at the top level."
         raise StartupError(f"{where} has the unknown key {key!r}.{hint}")
-    for key in section.keys() & {"api_key", "admin_key", *KEY_FILES}:
-        if not section[key]:
-            log.warning("%s: %s is empty, so it sets no key", where, key)
     return {key: value for key, value in section.items() if value is not None}

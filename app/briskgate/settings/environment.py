@@ -40,6 +40,11 @@ def find_mistakes(config: Path | None) -> Iterator[str]:
         )
 
 
+def find_lost_keys(config: Path | None) -> list[str]:
+    """The mistakes that may have been meant to set a key."""
+    return [each for each in find_mistakes(config) if re.search(rf"{PREFIX}(API|ADMIN)_KEY", each)]
+
+
 def _read(path: Path) -> str:
     """Only ASCII names are sought, so dropping all else reads UTF-16 too."""
     with contextlib.suppress(OSError), path.open("rb") as file:

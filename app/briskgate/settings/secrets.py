@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,20 @@ import pydantic
 from pydantic import SecretStr
 
 from briskgate.errors import StartupError
-from briskgate.settings.types import Key
+from briskgate.settings.types import Key, split_key
 
 log = logging.getLogger(__name__)
 
 MAX_FILE_BYTES = 4 * 2**20
+SHORT_KEY = 16  # characters. What is left of a key that is cut below this could be guessed
 REFERENCE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_][A-Za-z0-9_]*)\})?")
 _keys = pydantic.TypeAdapter(Key)
+
+
+class UnreadableFileError(StartupError):
+    def __init__(self, path: Path, error: OSError) -> None:
+        super().__init__(f"Cannot read {path}: {error.strerror}.")
+        self.path = path
 
 
 def expand(value: Any, where: str) -> Any:
@@ -44,37 +52,67 @@ def expand(value: Any, where: str) -> Any:
 
 
 def read_keys(path: Path) -> list[SecretStr]:
-    """One [TENANT:]KEY to a line. An error never quotes the line."""
-    keys = []
-    for number, line in _lines(path):
-        try:
-            keys.append(_keys.validate_python(line))
-        except pydantic.ValidationError as error:
-            problem = error.errors()[0]["msg"].removeprefix("Value error, ")
-            raise StartupError(f"{path}, line {number}: {problem}.") from None
-    return keys
+    """One [TENANT:]KEY to a line. Never none, since that could leave the server open."""
+    text = read_text(path)
+    check_key_file(path, text)
+    if not (lines := key_lines(text)):
+        raise StartupError(f"{path} holds no key.")
+    return list(map(SecretStr, lines.values()))
 
 
 def read_secret(path: Path) -> str:
-    (_, secret), *others = _lines(path)
-    if others or not re.fullmatch(r"[!-~]+", secret):
+    lines = list(key_lines(read_text(path)).values())
+    if len(lines) != 1 or not re.fullmatch(r"[!-~]+", lines[0]):
         raise StartupError(f"{path} should hold one key, in printable ASCII without spaces.")
-    return secret
+    return lines[0]
 
 
-def _lines(path: Path) -> list[tuple[int, str]]:
-    """Never empty, since a file that was cut short must not leave the server open."""
+def check_key(line: str, where: str) -> None:
+    """An error never quotes the line."""
+    try:
+        _keys.validate_python(line)
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]["msg"].removeprefix("Value error, ")
+        raise StartupError(f"{where}: {problem}.") from None
+
+
+def check_key_file(path: Path, text: str, earlier: Collection[str] = ()) -> None:
+    """The start of a line is a valid key too, so a file that was cut short would add an easy one.
+
+    `earlier` are the lines that have been valid before.
+    """
+    lines = key_lines(text)
+    for number, line in lines.items():
+        check_key(line, f"{path}, line {number}")
+    if not lines or (last := lines[max(lines)]) in earlier:
+        return
+    is_unended = text.endswith(last)
+    could_be_a_name = ":" not in last and any(":" in line for line in lines.values())
+    is_easy = len(split_key(SecretStr(last))[1]) < SHORT_KEY or could_be_a_name
+    if is_unended and is_easy:
+        raise StartupError(
+            f"{path}, line {max(lines)} may have been cut short. If it is whole, end it with a "
+            "newline."
+        )
+    if any(line.startswith(last if is_unended else f"{last}:") for line in earlier):
+        raise StartupError(f"{path}, line {max(lines)} is an earlier line cut short.")
+
+
+def key_lines(text: str) -> dict[int, str]:
+    """By number, less blank lines and comments."""
+    numbered = enumerate(map(str.strip, text.splitlines()), 1)
+    return {number: line for number, line in numbered if line[:1] not in ("", "#")}
+
+
+def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
-        text = data.decode(json.detect_encoding(data))  # which knows the BOMs
     except OSError as error:
-        raise StartupError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise StartupError(f"{path} is not text in UTF-8.") from None
+        raise UnreadableFileError(path, error) from None
     if len(data) > MAX_FILE_BYTES:
         raise StartupError(f"{path} is over {MAX_FILE_BYTES // 2**20} MB.")
-    numbered = enumerate(map(str.strip, text.splitlines()), 1)
-    if not (lines := [(number, line) for number, line in numbered if line[:1] not in ("", "#")]):
-        raise StartupError(f"{path} holds no key.")
-    return lines
+    try:
+        return data.decode(json.detect_encoding(data))  # which knows the BOMs
+    except UnicodeDecodeError:
+        raise StartupError(f"{path} is not text in UTF-8.") from None

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable, Iterable
 from typing import Literal, get_args
 
 from prometheus_client import CollectorRegistry, Gauge, ProcessCollector, generate_latest
@@ -33,26 +34,32 @@ TENANT_COUNTS = {
     "cost": "By each model's price.",
     "saved_cost": "What the saved tokens would have cost.",
 }
+PRIVATE_LABELS = {"tenant", "upstream"}
 LookupOutcome = Literal["hit", "distant", "guarded", "too_long", "encoder_failed"]
 
 
 class Metrics:
     def __init__(self) -> None:
-        self._registry = registry = CollectorRegistry()
+        self._public = CollectorRegistry()
+        self._private = CollectorRegistry()
+
+        def registry_for(labels: tuple[str, ...]) -> CollectorRegistry:
+            return self._public if PRIVATE_LABELS.isdisjoint(labels) else self._private
 
         def histogram(name: str, text: str, buckets: list[float], *labels: str) -> Histogram:
-            registry.register(family := Histogram(f"briskgate_{name}", text, labels, buckets))
+            family = Histogram(f"briskgate_{name}", text, labels, buckets)
+            registry_for(labels).register(family)
             return family
 
         def latency(name: str, text: str) -> Histogram:
             return histogram(f"{name}_seconds", text, LATENCY_BUCKETS, "model", "cache")
 
         def counter(name: str, text: str, *labels: str) -> Counter:
-            registry.register(family := Counter(f"briskgate_{name}", text, labels))
+            registry_for(labels).register(family := Counter(f"briskgate_{name}", text, labels))
             return family
 
         def gauge(name: str, text: str, *labels: str) -> Gauge:
-            return Gauge(name, text, labels, "briskgate", registry=registry)
+            return Gauge(name, text, labels, "briskgate", registry=registry_for(labels))
 
         self.time_to_first_token = latency("time_to_first_token", "From arrival to a first token.")
         self.inter_token_latency = latency("inter_token_latency", "Between a choice's tokens.")
@@ -94,8 +101,6 @@ class Metrics:
         self.waiting = gauge("num_requests_waiting", "Sequences queued for a batch.", "model")
         self.batch_size = histogram("batch_size", "Sequences in a step.", BATCH_BUCKETS, "model")
         self.kv_usage = gauge("kv_cache_usage_perc", "Share of KV blocks held, 0 to 1.", "model")
-        self.draft_tokens = counter("spec_decode_num_draft_tokens", "Tokens guessed.", "model")
-        self.accepted_tokens = counter("spec_decode_num_accepted_tokens", "Right guesses.", "model")
         self.drafts_proposed = counter(
             "drafts_proposed", "Tokens guessed, by their source.", "model", "source"
         )
@@ -141,7 +146,7 @@ class Metrics:
         ).labels()
         self._lost_lines = counter("log_lines_dropped", "Lines that stderr did not take.").labels()
         gauge("build_info", "Always 1.", "version").labels(__version__).set(1)
-        ProcessCollector("briskgate", registry=registry)
+        ProcessCollector("briskgate", registry=self._public)
 
         self._declare_outcomes("")
         self.reloads.declare(("ok", "failed"))
@@ -165,9 +170,11 @@ class Metrics:
         for single in counters:
             single.labels(name)
 
-    def add_tenant(self, tenant: str, models: list[str]) -> None:
+    def set_accounts(self, list_accounts: Callable[[], Iterable[tuple[str, str]]]) -> None:
+        """Each tenant, with each model that it may use. They can be many, so a scrape's thread
+        lists them."""
         for family in self.by_tenant.values():
-            family.declare((tenant,), models)
+            family.list_zeros = list_accounts
 
     def count_request(self, trace: Trace, *, is_api: bool) -> None:
         if is_api:
@@ -186,10 +193,11 @@ class Metrics:
             await asyncio.sleep(LAG_PERIOD_SECONDS)
             self._lag.observe(max(0.0, time.perf_counter() - due))
 
-    async def render(self) -> bytes:
+    async def render(self, *, is_whole: bool = True) -> bytes:
         """On a thread, since each model adds some milliseconds."""
         self._lost_lines.value = logs.writer.dropped
-        return await asyncio.to_thread(generate_latest, self._registry)
+        registries = [self._public, self._private] if is_whole else [self._public]
+        return await asyncio.to_thread(lambda: b"".join(map(generate_latest, registries)))
 
     def _declare_outcomes(self, model: str) -> None:
         self._requests.declare((model,), get_args(Outcome))

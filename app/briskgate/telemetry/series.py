@@ -3,7 +3,7 @@ check their labels at each call, which was two thirds of telemetry's cost per to
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, product
 from typing import Generic, TypeVar
 
@@ -57,10 +57,12 @@ class _Family(Collector, Generic[Series]):
 class Counter(_Family[Count]):
     def __init__(self, name: str, text: str, labels: Sequence[str]) -> None:
         super().__init__(name, text, labels, Count)
+        self.list_zeros: Callable[[], Iterable[tuple[str, ...]]] = list  # as if declared
 
     def collect(self) -> Iterator[CounterMetricFamily]:
         family = CounterMetricFamily(self._name, self._text, labels=self._labels)
-        for values, count in self._series.copy().items():  # a scrape runs on another thread
+        counted = self._series.copy()  # a scrape runs on another thread
+        for values, count in (dict.fromkeys(self.list_zeros(), Count()) | counted).items():
             family.add_metric(values, count.value)
         yield family
 

@@ -72,7 +72,7 @@ ingress:
   className: nginx
   host: ""
   tlsSecret: ""
-  paths: [/v1] # / would also expose /metrics, which takes no key
+  paths: [/v1] # / would also expose the part of /metrics that takes no key
   annotations: # for SSE; other controllers need their own forms of these
     nginx.ingress.kubernetes.io/proxy-buffering: "off"
     nginx.ingress.kubernetes.io/proxy-read-timeout: "600"
@@ -80,6 +80,7 @@ ingress:
 
 monitoring: # these need the Prometheus Operator, or for the dashboard Grafana's sidecar
   serviceMonitor: false
+  adminKey: true # if there are keys or secrets.existing, make one for the series of tenants and upstreams
   rules: false
   dashboard: false
   interval: 15s

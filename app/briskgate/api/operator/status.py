@@ -4,7 +4,7 @@ from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from briskgate import __version__
-from briskgate.api.access import caller_of
+from briskgate.api.access import Keys, caller_of, offered_keys
 from briskgate.api.json_response import json_response
 from briskgate.api.state import gateway_of
 
@@ -55,4 +55,9 @@ async def status(request: Request) -> Response:
 
 @router.get("/metrics", response_class=Response)
 async def metrics(request: Request) -> Response:
-    return Response(await gateway_of(request).metrics.render(), media_type=CONTENT_TYPE_LATEST)
+    """Only an admin key gets the series that name tenants or upstreams."""
+    keys: Keys = request.app.state.keys
+    headers = request.scope["headers"]
+    is_admin = bool(keys.is_open or offered_keys(headers)) and keys.identify(headers).is_admin
+    text = await gateway_of(request).metrics.render(is_whole=is_admin)
+    return Response(text, media_type=CONTENT_TYPE_LATEST)

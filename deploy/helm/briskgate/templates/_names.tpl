@@ -22,3 +22,16 @@ runAsNonRoot: true
 capabilities: {drop: [ALL]}
 seccompProfile: {type: RuntimeDefault}
 {{- end }}
+
+{{/* Not empty if the gateway seems to have keys. */}}
+{{- define "briskgate.hasKeys" -}}
+{{- $variables := keys .Values.secrets.values }}
+{{- range .Values.extraEnv }}{{ $variables = append $variables .name }}{{ end }}
+{{- $named := concat $variables (keys .Values.config) | join " " }}
+{{- if or .Values.secrets.existing .Values.secrets.keys (regexMatch "(?i)(api|admin)[_-]key" $named) }}yes{{ end }}
+{{- end }}
+
+{{/* Not empty if Prometheus gets an admin key of its own, which would close an open gateway. */}}
+{{- define "briskgate.scrapesWithKey" -}}
+{{- if and .Values.monitoring.serviceMonitor .Values.monitoring.adminKey }}{{ include "briskgate.hasKeys" . }}{{ end }}
+{{- end }}

@@ -129,7 +129,14 @@ spec:
             {{- if .Values.secrets.keys }}
             - {name: keys, mountPath: /etc/briskgate-keys, readOnly: true}
             {{- end }}
+            {{- if include "briskgate.scrapesWithKey" . }}
+            - {name: prometheus, mountPath: /etc/briskgate-prometheus, readOnly: true}
+            {{- end }}
       volumes:
+        {{- if include "briskgate.scrapesWithKey" . }}
+        - name: prometheus
+          secret: {secretName: {{ $name }}-prometheus}
+        {{- end }}
         {{- with .Values.secrets.keys }}
         - name: keys
           secret: {secretName: {{ quote . }}}

@@ -11,7 +11,26 @@ spec:
   selector:
     matchLabels: {{- include "briskgate.gateway" . | nindent 6 }}
   endpoints:
-    - {port: http, path: /metrics, interval: {{ .Values.monitoring.interval }}}
+    - port: http
+      path: /metrics
+      interval: {{ .Values.monitoring.interval }}
+      {{- if include "briskgate.scrapesWithKey" . }}
+      authorization:
+        credentials: {name: {{ $name }}-prometheus, key: key}
+      {{- end }}
+{{- end }}
+{{- if include "briskgate.scrapesWithKey" . }}
+{{- $earlier := lookup "v1" "Secret" .Release.Namespace (printf "%s-prometheus" $name) }}
+{{- $key := dig "data" "key" "" $earlier | b64dec | default (randAlphaNum 40) }}
+---
+apiVersion: v1
+kind: Secret
+metadata:
+  name: {{ $name }}-prometheus
+  labels: {{- include "briskgate.gateway" . | nindent 4 }}
+data:
+  key: {{ b64enc $key }}
+  admin-keys: {{ printf "prometheus:%s\n" $key | b64enc }}
 {{- end }}
 {{- if .Values.monitoring.rules }}
 ---

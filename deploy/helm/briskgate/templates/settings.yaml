@@ -3,6 +3,12 @@
 {{- /* So that a missing GPU stops the start. */}}
 {{- $config = merge (deepCopy $config) (dict "device" "cuda") }}
 {{- end }}
+{{- $config = merge (deepCopy $config) (dict "version" 1) }}
+{{- if include "briskgate.scrapesWithKey" . }}
+{{- $own := $config.admin_key_file | default list }}
+{{- $files := ternary (list $own) $own (kindIs "string" $own) }}
+{{- $_ := set $config "admin_key_file" (append $files "/etc/briskgate-prometheus/admin-keys") }}
+{{- end }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
