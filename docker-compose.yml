@@ -58,6 +58,15 @@ services:
   prometheus:
     <<: *service
     image: prom/prometheus:v3.5.0
+    # Only an admin key gets the series of tenants and upstreams. Prometheus sends the first one,
+    # less its tenant, and can read it only from a file.
+    environment:
+      BRISKGATE_ADMIN_KEY:
+    entrypoint:
+      - sh
+      - -c
+      - key=$${BRISKGATE_ADMIN_KEY%%,*}; printf %s "$${key#*:}" > "$$0" && exec prometheus "$$@"
+      - /prometheus/admin-key
     command:
       - --config.file=/etc/prometheus/prometheus.yml
       - --storage.tsdb.path=/prometheus

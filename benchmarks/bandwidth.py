@@ -12,7 +12,8 @@ from benchmarks.local import DEFAULTS, load_local
 from briskgate.engine.batch import Batch, Span
 from briskgate.runners.cpu.kernels.memory import pointer, prefetch
 from briskgate.runners.cpu.kernels.vector import LANES, lane_max, load, maximum, zeros
-from briskgate.settings import DEFAULT_MODEL, Settings
+from briskgate.settings import Settings
+from briskgate.settings.schema import DEFAULT_MODEL
 
 POSITION, ROUNDS, REPEATS = 256, 40, 8
 DISTANCES = (0, 512, 2048)  # floats to prefetch ahead; the best counts

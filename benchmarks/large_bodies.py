@@ -91,15 +91,19 @@ def measure(server: Replica, shape: Shape, part: float) -> Cost:
     ):
         sending = pool.submit(send)
         while not sending.done():
-            asked = time.perf_counter()
-            probe.sendall(PROBE)
-            while not probe.recv(4096).endswith(b"}"):
-                pass
-            stall = max(stall, time.perf_counter() - asked)
+            stall = max(stall, time_probe(probe))
             peak = max(peak, gateway.memory_info().rss)
             time.sleep(0.005)
     status, seconds = sending.result()
     return Cost(status, seconds * 1e3, (peak - before) / 2**20, stall * 1e3)
+
+
+def time_probe(probe: socket.socket) -> float:
+    asked = time.perf_counter()
+    probe.sendall(PROBE)
+    while not probe.recv(4096).endswith(b"}"):
+        pass
+    return time.perf_counter() - asked
 
 
 def _encode(shape: Shape, part: float) -> bytes:

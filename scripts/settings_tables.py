@@ -4,7 +4,8 @@ import re
 from pathlib import Path
 
 from briskgate.configuration import flag
-from briskgate.settings import ModelOptions, Settings
+from briskgate.settings import Settings
+from briskgate.settings.schema import ModelOptions
 
 PATH = Path(__file__).parents[1] / "docs/settings.md"
 START = "<!-- make docs writes from here -->"

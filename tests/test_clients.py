@@ -10,7 +10,7 @@ from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
 from pydantic import BaseModel, Field
 
-from briskgate.settings import DEFAULT_MODEL
+from briskgate.settings.schema import DEFAULT_MODEL
 from tests.support.real_model import real_model, require_default_model
 from tests.support.server import user
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from briskgate.runners.download import find_model
-from briskgate.settings import DEFAULT_MODEL
+from briskgate.settings.schema import DEFAULT_MODEL
 from tests.support.real_model import real_model, require_default_model
 from tests.support.server import BRISKGATE, UNCACHED, Server, cached_tokens, text, user
 

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 import pydantic
 
 from briskgate.errors import StartupError
-from briskgate.settings import SECRETS, ModelEntry, ModelOptions, Settings, UpstreamEntry
+from briskgate.settings import ModelEntry, Settings, UpstreamEntry
 from briskgate.settings.config_file import KEY_SETTINGS, Section, read_config
+from briskgate.settings.schema import SECRETS, ModelOptions
 from briskgate.settings.secrets import read_keys, read_secret
 from briskgate.settings.types import by_tenant, models_by_tenant, split_key
 

@@ -136,6 +136,7 @@ class Generate(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     seed: int
     sampling: Sampling
     scope: str = ""  # with whom it may share KV: a tenant and a model. "" is everyone
+    epoch: int = 0  # and only within this, which changes when one of the tenant's users is erased
     public_tokens: int = 0  # its first so many tokens are shared with everyone
     is_spare: bool = False  # to be computed only while there is nothing else to do
     resumed: list[int] = []  # the reply so far, from a worker that died

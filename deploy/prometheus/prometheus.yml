@@ -7,5 +7,7 @@ rule_files:
 
 scrape_configs:
   - job_name: briskgate
+    authorization:
+      credentials_file: /prometheus/admin-key # the compose file writes it
     static_configs:
       - targets: [gateway:8000]

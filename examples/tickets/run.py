@@ -16,7 +16,7 @@ import httpx
 
 from briskgate.bench.presentation import table
 from briskgate.bench.server import private_server
-from briskgate.settings import DEFAULT_MODEL
+from briskgate.settings.schema import DEFAULT_MODEL
 
 TRAIN, TEST = (Path(__file__).with_name(name) for name in ("train.csv", "test.csv"))
 SHOTS, COLD_STARTS = 25, 5

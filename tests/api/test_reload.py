@@ -3,6 +3,7 @@
 import json
 import signal
 import sys
+from functools import partial
 
 import pytest
 
@@ -150,31 +151,37 @@ def test_no_model_or_limit_is_lost_to_a_file_that_is_not_whole(live, fake):
     live = live("--admin-key", "root", models=[{"model": "a", "upstreams": [fake().url]}])
     server = live.server
 
-    def state(change):
-        error = live.after(change)["error"]
-        names = [each["id"] for each in server.http.get("/v1/models").json()["data"]]
-        return error, names, server.chat("hi " * 20, model="a").status_code
+    def state(change, cause=None):
+        """One write can cause two reloads, since it first empties the file."""
+        live.after(change)
 
-    assert state(lambda: live.config.write_text(whole)) == (None, ["a", "b"], 200)
+        def has_that_cause():
+            error = server.http.get("/status").json()["reload"]["error"]
+            return cause in (error or "") if cause else error is None
+
+        eventually(has_that_cause)
+        names = [each["id"] for each in server.http.get("/v1/models").json()["data"]]
+        return names, server.chat("hi " * 20, model="a").status_code
+
+    assert state(lambda: live.config.write_text(whole)) == (["a", "b"], 200)
     for written, cause in (
         ("\n", "sets nothing"),
         (whole[:-2], "ends within a line"),
         (start.replace("version: 1", "max_queue: 1"), "has lost its last lines"),
         ("max_queue: 2\n", "no longer names any model"),
     ):
-        error, *kept = state(lambda written=written: live.config.write_text(written))
-        assert (cause in error, kept) == (True, [["a", "b"], 429])
+        assert state(partial(live.config.write_text, written), cause) == (["a", "b"], 429)
 
     if sys.platform == "linux":
         with live.config.open("wb", buffering=0) as file:
-            error, *kept = state(lambda: file.write(f"models:\n{model('c')}".encode()))
-            assert ("still being written" in error, kept) == (True, [["a", "b"], 429])
+            first = partial(file.write, f"models:\n{model('c')}".encode())
+            assert state(first, "still being written") == (["a", "b"], 429)
             rest = f"{model('a')}tokens_per_day: 10\n".encode()
-            assert state(lambda: (file.write(rest), file.close())) == (None, ["c", "a"], 429)
+            assert state(lambda: (file.write(rest), file.close())) == (["c", "a"], 429)
 
     shorter = live.config.read_text().replace("tokens_per_day: 10\n", "")
-    assert state(lambda: live.config.write_text(shorter))[2] == 429
-    assert state(lambda: server.process.send_signal(signal.SIGHUP))[::2] == (None, 200)
+    assert state(lambda: live.config.write_text(shorter), "has lost its last lines")[1] == 429
+    assert state(lambda: server.process.send_signal(signal.SIGHUP))[1] == 200
 
 
 def test_models_and_upstreams_come_and_go_and_no_stream_is_dropped(live, fake, tmp_path):

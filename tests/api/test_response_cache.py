@@ -54,6 +54,7 @@ CHANGES = {
     "grammar": 'start: "::="',
 }
 NOT_IN_THE_KEY = {
+    "safety_identifier",
     "model",
     "stream",
     "stream_options",

@@ -1,11 +1,16 @@
 """What tenants use, their budgets, and the models that they may use."""
 
+import asyncio
 import csv
 import datetime
 import io
+import threading
 
-from tests.support.fake_upstream import chunk
-from tests.support.server import UNCACHED, bearer, text
+import httpx
+import pytest
+
+from tests.support.fake_upstream import chunk, event
+from tests.support.server import CHAT, UNCACHED, bearer, text, user
 from tests.support.waiting import eventually
 
 KEYS = ("--api-key", "shop:s", "--api-key", "007:b", "--admin-key", "ops:root")
@@ -66,13 +71,106 @@ def test_usage_is_shared_outlives_a_crash_and_bounds_a_day(front, fake, store_fl
     assert "0.000480" in briskgate("usage", "--tenant", "shop", *store_flags).out
 
 
-def test_usage_waits_for_a_redis_that_is_away(front, fake, redis_server):
-    server = front(fake().url, flags=[*KEYS, "--redis-url", redis_server.url])
+def total(server, name):
+    return sum(row[name] for row in usage(server, "root").json()["data"])
+
+
+async def test_a_burst_on_two_replicas_passes_a_budget_by_at_most_one_request(
+    front, fake, store_flags
+):
+    upstream = fake()
+    upstream.socket.listen(512)
+    upstream.rule = lambda _: ANSWER
+    upstream.distance = 0.05
+    flags = [*KEYS, *store_flags, "--tokens-per-day", "shop:1000"]
+    servers = [front(upstream.url, flags=flags) for _ in range(2)]
+
+    async def burst(server):
+        async with server.async_http() as http:
+            body = {"messages": user("hi"), "max_tokens": 10}
+            calls = (http.post(CHAT, json=body, headers=bearer("s")) for _ in range(150))
+            return [each.status_code for each in await asyncio.gather(*calls)]
+
+    one, other = await asyncio.gather(*map(burst, servers))
+    assert set(one + other) == {200, 429}
+    # A request that only had to wait for others to settle is not lost to the budget.
+    while servers[0].chat("hi", bearer("s"), max_tokens=10).status_code == 200:
+        pass
+    assert len(upstream.requests) == 25
+    eventually(lambda: total(servers[0], "prompt_tokens") == 25 * 30)
+
+
+def test_an_outage_and_a_crash_neither_reset_a_budget_nor_lose_a_count(
+    front, fake, redis_server, tmp_path
+):
+    upstream = fake()
+    upstream.rule = lambda _: ANSWER
+    flags = [*KEYS, "--redis-url", redis_server.url, "--data-dir", tmp_path / "data"]
+
+    def start():
+        return front(upstream.url, flags=[*flags, "--tokens-per-day", "shop:100"])
+
+    server = start()
+    assert text(server.chat("hi", bearer("s"))) == "ok"
+    assert total(server, "requests") == 1
+    redis_server.call("SAVE")
     redis_server.stop()
-    assert text(server.chat("hi", bearer("s"))) == "fake"
+    assert [server.chat("hi", bearer("s")).status_code for _ in range(3)] == [200, 200, 429]
     assert usage(server, "s").status_code == 503
+    spool = tmp_path / "data"
+    eventually(lambda: any('"requests":2' in each.read_text() for each in spool.glob("*/*.json")))
+    server.process.kill()
+
+    server = start()
+    assert server.chat("hi", bearer("s")).json()["error"]["code"] == "store_unavailable"
+    assert text(server.chat("hi", bearer("b"))) == "ok"
     redis_server.start()
-    assert eventually(lambda: usage(server, "s").json().get("data"))[0]["requests"] == 1
+    eventually(lambda: server.chat("hi", bearer("s")).status_code == 429)
+    assert total(server, "requests") == 4
+    eventually(lambda: not list(spool.glob("*/*")))
+
+
+def test_work_is_charged_whoever_leaves_and_however_it_ends(front, fake, store_flags):
+    upstream = fake()
+    may_end = threading.Event()
+
+    def held():
+        yield event(chunk("a"))
+        may_end.wait(60)
+        yield event(chunk("b", "stop"))
+        yield event(ANSWER[2][1])
+
+    def start():
+        return front(upstream.url, price={"input": 1e6, "output": 1e6}, flags=[*KEYS, *store_flags])
+
+    server = start()
+    server.http.headers.update(bearer("s"))
+    body = {"messages": user("hi"), "temperature": 0, "stream": True}
+    upstream.cues.append((200, {}, held()))
+    with (
+        server.http.stream("POST", CHAT, json=body) as first,
+        server.http.stream("POST", CHAT, json=body) as second,
+    ):
+        assert second.headers["x-cache"] == "HIT"
+        first.close()
+        eventually(lambda: server.metric("requests_total", outcome="cancelled"))
+        may_end.set()
+        second.read()
+    assert (total(server, "requests"), total(server, "cost")) == (2, 40)
+
+    may_end.clear()
+    upstream.cues.append((200, {}, held()))
+    with pytest.raises(httpx.ReadTimeout):
+        server.http.post("/v1/embeddings", json={"input": "four" * 100}, timeout=0.5)
+    eventually(lambda: total(server, "cost") == 140)
+
+    upstream.cues.append((200, {}, held()))
+    with server.http.stream("POST", CHAT, json=body | {"messages": user("four" * 200)}):
+        watcher = start()
+        eventually(lambda: total(watcher, "cost") > 340)
+        server.process.kill()
+    may_end.set()
+    assert total(watcher, "requests") == 4
 
 
 def test_a_tenant_reaches_only_its_models_by_any_name_or_fallback(front, fake):

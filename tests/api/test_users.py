@@ -1,8 +1,15 @@
 """Finding conversations, and erasing a person."""
 
+import asyncio
+import sqlite3
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
 import pytest
 
-from tests.support.server import bearer, text
+from tests.support.fake_upstream import chunk, event
+from tests.support.server import CHAT, UNCACHED, bearer, cached_tokens, text, user
 from tests.support.waiting import eventually
 
 ANA = "ana/ä @example.com"
@@ -71,11 +78,15 @@ def test_erasing_a_person_takes_all_of_theirs_and_nothing_else(server):
     his = respond(input="his", previous_response_id=seed.id, user="bo")
     alone = respond(input="alone", user=ANA)
     in_conversation = respond(input="in", conversation="hers")
+    respond(input="unstored", previous_response_id=alone.id, store=False)
+    server.chat("his first", user="bo")
+    assert text(server.chat("his first", user=ANA)) == "his first"
     assert is_cached("stateless")
+    assert server.chat("hi", user=7).json()["error"]["param"] == "user"
 
     erased = server.http.delete(f"/v1/users/{ANA}").json()
     assert (erased["id"], erased["conversations"], erased["responses"]) == (ANA, 2, 4)
-    assert erased["cached_replies"] == 4
+    assert erased["cached_replies"] == 8
     assert not any(map(exists, (hers, next_of_hers, alone, in_conversation)))
     assert all(map(exists, (seed, his)))
     assert ids(server) == ["his"]
@@ -97,3 +108,98 @@ def test_an_erasure_that_cannot_reach_the_cache_says_so(replica, redis_server):
     assert ids(server) == []
     redis_server.start()
     eventually(lambda: server.http.delete("/v1/users/ana").status_code == 200)
+
+
+def stored_replies(store_flags, request):
+    if store_flags[0] == "--redis-url":
+        return request.getfixturevalue("redis_server").call(
+            "ZCARD", "briskgate:{responses}:v1:#expiry"
+        )
+    with closing(sqlite3.connect(store_flags[1] / "cache-v1.sqlite3")) as database:
+        return database.execute("SELECT count(*) FROM entries").fetchone()[0]
+
+
+async def test_nothing_of_a_burst_outlives_an_erasure_through_another_gateway(
+    front, fake, store_flags, request
+):
+    upstream = fake()
+    upstream.socket.listen(512)
+    one, other = (front(upstream.url, flags=store_flags) for _ in range(2))
+
+    async def hits(server, headers=None, **fields):
+        async with server.async_http() as http:
+            bodies = ({"messages": user(str(n)), "temperature": 0, **fields} for n in range(400))
+            replies = await asyncio.gather(
+                *(http.post(CHAT, json=b, headers=headers) for b in bodies)
+            )
+        return sum(each.raise_for_status().headers["x-cache"] == "HIT" for each in replies)
+
+    await hits(one, user="ana")
+    assert other.http.delete("/v1/users/ana").json()["cached_replies"] > 0
+    assert await hits(one, {"Cache-Control": "no-store"}, user="ana") == 0
+    eventually(lambda: stored_replies(store_flags, request) == 0)
+
+
+def test_a_reply_under_way_on_another_gateway_is_neither_stored_nor_shared(
+    front, fake, store_flags, request
+):
+    upstream = fake()
+    one, other = (front(upstream.url, flags=store_flags) for _ in range(2))
+    may_end = threading.Event()
+
+    def held():
+        yield event(chunk("old"))
+        may_end.wait(60)
+        yield event(chunk("", "stop"))
+
+    upstream.cues += [(200, {}, held()) for _ in range(3)]
+    hers = {"user": "ana", "temperature": 0}
+    with ThreadPoolExecutor() as threads:
+        chat = threads.submit(one.chat, "a", **hers)
+        turn = threads.submit(one.chat, "b", conversation="new", **hers)
+        response = threads.submit(one.http.post, "/v1/responses", json={"input": "c", **hers})
+        eventually(lambda: len(upstream.requests) == 3)
+        assert other.http.delete("/v1/users/ana").json()["deleted"]
+        assert text(one.chat("a", {"Cache-Control": "no-store"}, **hers)) == "fake"
+        may_end.set()
+    assert text(chat.result()) == "old"
+    assert [each.result().json()["error"]["code"] for each in (turn, response)] == ["deleted"] * 2
+    assert ids(other) == []
+    one.close()  # which finishes its writes
+    assert stored_replies(store_flags, request) == 0
+
+
+def test_an_erasure_reaches_a_gateway_that_has_a_cache_of_its_own(front, fake, start_redis):
+    history, cache = start_redis(), start_redis()
+    upstream = fake()
+    one = front(upstream.url, flags=["--redis-url", history.url, "--cache-redis-url", cache.url])
+    other = front(upstream.url, flags=["--redis-url", history.url])
+
+    def ask():
+        return one.chat("hi", user="ana", temperature=0).headers["x-cache"]
+
+    ask()
+    (tag,) = eventually(lambda: cache.call("KEYS", "*#tagged:*"))
+    cache.call("DEL", tag)  # as a full Redis would evict it
+    other.http.delete("/v1/users/ana")
+    assert ask() == "MISS"
+    eventually(lambda: ask() == "HIT")
+    other.http.delete("/v1/users/ana")
+    eventually(lambda: not cache.call("ZCARD", "briskgate:{responses}:v1:#expiry"))
+
+
+def test_no_kv_from_before_an_erasure_is_reused_or_restored(replica, store_flags, request):
+    flags = (*store_flags, "--api-key", "k", "--api-key", "other:o")
+    one, other = replica(*flags), replica(*flags)
+
+    def reused(server, key):
+        return cached_tokens(server.chat("secret " * 20, bearer(key) | UNCACHED, user="ana"))
+
+    assert [reused(one, key) > 100 for key in "kkoo"] == [False, True, False, True]
+    if store_flags[0] == "--redis-url":
+        blocks = request.getfixturevalue("redis_server").call
+        eventually(lambda: blocks("KEYS", "*{context}:v1:default:*"))
+    other.http.delete("/v1/users/ana", headers=bearer("k"))
+    assert [reused(one, key) > 100 for key in "kko"] == [False, True, True]
+    one.http.delete("/v1/users/ana", headers=bearer("k"))
+    assert reused(other, "k") == 0

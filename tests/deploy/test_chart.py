@@ -79,7 +79,8 @@ def test_the_parts_point_at_each_other():
     assert container["resources"]["limits"]["nvidia.com/gpu"] == 2
     claims = [each.get("persistentVolumeClaim") for each in pod["spec"]["volumes"]]
     assert {"claimName": parts["PersistentVolumeClaim"]["metadata"]["name"]} in claims
-    assert base64.b64decode(parts["Secret"]["data"]["BRISKGATE_API_KEY"]) == b'shop:a"b'
+    (values,) = (each for each in objects if each["metadata"]["name"] == f"{name}-values")
+    assert base64.b64decode(values["data"]["BRISKGATE_API_KEY"]) == b'shop:a"b'
     assert pod["spec"]["securityContext"]["runAsUser"] == Image().user
     assert pod["spec"]["enableServiceLinks"] is False
 

@@ -19,9 +19,10 @@ from tests.support import scripted, tiny_models
 from tests.support.compose import NativeStack, compose_config
 from tests.support.dashboard import DASHBOARD, PANELS, queries
 from tests.support.programs import require_program
-from tests.support.server import CHAT, ROOT, user
+from tests.support.server import CHAT, ROOT, bearer, user
 from tests.support.waiting import eventually
 
+KEY = "sk-456"  # without it Prometheus would lack the series of tenants and upstreams
 STEP_SECONDS = 0.1
 SLOW_CHATS = 39  # so that no percentile falls between two of them
 
@@ -42,7 +43,8 @@ def stack(tmp_path_factory, cache_dir):
             {"model": "slow", "upstreams": [upstream]},
         ]
         (folder / "config.yaml").write_text(yaml.dump({"models": models}))
-        (folder / ".env").write_text(f"BRISKGATE_CONFIG={folder}/config.yaml\n")
+        keys = f"BRISKGATE_ADMIN_KEY=ops:{KEY},other:sk-7"
+        (folder / ".env").write_text(f"BRISKGATE_CONFIG={folder}/config.yaml\n{keys}\n")
         stack = NativeStack(folder, compose_config(folder=folder)["services"])
         load_kernels(cache_dir)
         stack.seed("gateway", "models/briskgate/kernels", cache_dir / "kernels")
@@ -75,7 +77,9 @@ async def send_traffic(url):
             waits = [time.perf_counter() - started async for _ in events]
         return response.headers["x-request-id"], waits[0]
 
-    async with httpx.AsyncClient(base_url=url, timeout=120, trust_env=False) as http:
+    async with httpx.AsyncClient(
+        base_url=url, headers=bearer(KEY), timeout=120, trust_env=False
+    ) as http:
         tiny = {"model": "tiny", "messages": user("hello " * 9), "min_tokens": 4, "max_tokens": 4}
         for extra in ({}, {}, {"conversation": "c"}, {"conversation": "c"}, {"temperature": 1}):
             (await http.post(CHAT, json=tiny | extra)).raise_for_status()
@@ -146,7 +150,8 @@ def test_conversations_and_caches_are_each_in_their_own_kind_of_redis(stack):
             kinds = {key.split(":")[1] for key in client.scan_iter()}
             return kinds, client.info()["maxmemory_policy"], client.info()["aof_enabled"]
 
-    assert look("redis") == ({"history", "history-index", "{usage}"}, "noeviction", 1)
+    kept = {"history", "history-index", "history-bytes", "{usage}"}
+    assert look("redis") == (kept, "noeviction", 1)
     assert look("cache") == ({"{responses}", "{context}"}, "allkeys-lru", 0)
     assert "The Redis of" not in stack.log("gateway")
 
@@ -155,6 +160,5 @@ def test_nothing_runs_as_root_and_the_gateway_writes_to_its_volume(stack):
     assert 0 not in {psutil.Process(each.pid).uids().effective for each in stack.processes.values()}
     assert list(stack.folder.glob("gateway/models/briskgate/weights/*.packed"))
     assert "Compiling" not in stack.log("gateway")  # so the kernels too are read from there
-    assert httpx.get(
-        f"{stack.url('gateway')}/debug/profile?seconds=0.1&worker=0", trust_env=False
-    ).text.startswith("<svg")
+    profile = f"{stack.url('gateway')}/debug/profile?seconds=0.1&worker=0"
+    assert httpx.get(profile, headers=bearer(KEY), trust_env=False).text.startswith("<svg")

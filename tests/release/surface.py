@@ -13,6 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from briskgate import errors
 from briskgate.cli import main
 from briskgate.settings import ModelEntry, Settings, UpstreamEntry
+from tests.support.fake_upstream import chunk
 from tests.support.server import CHAT, COMPLETIONS, bearer, user
 
 TOOL = {"name": "f", "parameters": {"properties": {"a": {"type": "integer"}}}}
@@ -34,6 +35,7 @@ SCRIPT_DECIDES = {"tool_triage": False}
 
 def start_server(serve, folder, model, upstream, redis_url):
     """With every feature on that adds a header, a metric or a part of /status."""
+    upstream.rule = lambda _: (200, {}, [chunk(reasoning_content="Hm."), chunk("Hi.", "stop")])
     config = {
         "admin_key": "k",
         "requests_per_minute": 1000,

@@ -76,13 +76,14 @@ class NativeStack:
             target.mkdir(parents=True, exist_ok=True)
             if volume["type"] == "bind":
                 for source in Path(volume["source"]).iterdir():
-                    (target / source.name).write_text(self._on_loopback(source.read_text()))
+                    text = self._on_loopback(source.read_text())
+                    (target / source.name).write_text(text.replace("_file: /", f"_file: {root}/"))
             elif os.geteuid() == 0 and (name != "gateway" or volume["target"] in self.image.owners):
                 for path in (target, *target.rglob("*")):
                     os.chown(path, self.image.owners.get(volume["target"], self.image.user), -1)
         command = service.get("command") or self.image.entrypoint + self.image.arguments
         if name == "prometheus":
-            command = ["prometheus", *command]  # its image's entrypoint
+            command = [word.replace("$$", "$") for word in service["entrypoint"]] + command
         elif name != "gateway":
             command = [*command, "--bind", "127.0.0.1"]
         with (root / "log").open("w") as log:

@@ -6,7 +6,7 @@ import pytest
 
 from briskgate.errors import StartupError
 from briskgate.runners.download import find_model
-from briskgate.settings import DEFAULT_MODEL
+from briskgate.settings.schema import DEFAULT_MODEL
 
 STAND_IN = "distilbert/distilgpt2"
 

@@ -21,7 +21,7 @@ from briskgate.api.operator import cache, profile, status, usage, users
 from briskgate.api.playground import routes as playground
 from briskgate.errors import RequestError
 from briskgate.gateway.gateway import Gateway
-from briskgate.settings import MEGABYTE, Settings
+from briskgate.settings import Settings
 
 
 class _ObservedApp(FastAPI):
@@ -29,7 +29,7 @@ class _ObservedApp(FastAPI):
         """`add_middleware` would put the Observer inside the layer that turns a bug into a 500."""
         state = self.state
         stack = super().build_middleware_stack()
-        return Observer(stack, state.gateway.metrics, state.spans, logs_text=state.logs_text)
+        return Observer(stack, state.gateway, state.spans, logs_text=state.logs_text)
 
 
 def create_app(gateway: Gateway, settings: Settings) -> FastAPI:
@@ -46,7 +46,6 @@ def create_app(gateway: Gateway, settings: Settings) -> FastAPI:
     app.state.error_forms = messages.ERROR_FORMS
     app.state.keys = Keys(settings)
     app.state.reloader = None  # only a Server has one
-    app.state.max_body_bytes = int(settings.max_body_mb * MEGABYTE)
     app.state.started = int(time.time())
     app.state.profiled = set()  # workers, and None for the gateway
     for routes in (

@@ -10,6 +10,7 @@ from fastapi import Request
 from starlette.requests import ClientDisconnect
 
 from briskgate.errors import InvalidRequestError, TooLargeError
+from briskgate.gateway.in_flight import BytesInFlight
 from briskgate.gateway.offload import offload
 from briskgate.telemetry.trace import current_trace
 from briskgate.validation import field_path
@@ -23,7 +24,7 @@ STRUCTURE = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|([{}[:])', re.DOTALL)  # a strin
 
 
 async def read_body(request: Request, schema: type[Body]) -> Body:
-    raw = await _read(request, request.app.state.max_body_bytes)
+    raw = await _read(request, request.app.state.gateway.in_flight)
     current_trace().input_bytes += len(raw)
     return await offload(parse_body, raw, schema)
 
@@ -47,22 +48,29 @@ def documented(body: type[pydantic.BaseModel]) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
 
-async def _read(request: Request, limit: int) -> bytes:
-    size = int(request.headers.get("content-length", 0))
+async def _read(request: Request, in_flight: BytesInFlight) -> bytes:
+    taken = 0
+
+    def make_room(size: int) -> None:
+        nonlocal taken
+        if size > (limit := in_flight.max_body_bytes):
+            raise TooLargeError(
+                f"The body is over the limit of {limit:,} bytes.", code="body_too_large"
+            )
+        if size > taken:
+            in_flight.take(size - taken)
+            taken = size
+
+    make_room(int(request.headers.get("content-length", 0)))
     chunks = []
-    if size <= limit:
-        size = 0
-        try:
-            async for chunk in request.stream():
-                chunks.append(chunk)
-                if (size := size + len(chunk)) > limit:
-                    break
-        except ClientDisconnect:
-            raise InvalidRequestError("The connection closed before the body ended.") from None
-    if size > limit:
-        raise TooLargeError(
-            f"The body is over the limit of {limit:,} bytes.", code="body_too_large"
-        )
+    received = 0
+    try:
+        async for chunk in request.stream():
+            received += len(chunk)
+            make_room(received)
+            chunks.append(chunk)
+    except ClientDisconnect:
+        raise InvalidRequestError("The connection closed before the body ended.") from None
     return b"".join(chunks)
 
 

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from briskgate.api.access import OPEN_PATHS
 from briskgate.api.state import route_path
 from briskgate.errors import StartupError
-from briskgate.telemetry.metrics import Metrics
+from briskgate.gateway.gateway import Gateway
 from briskgate.telemetry.request_log import log_request
 from briskgate.telemetry.trace import Trace, active
 
@@ -24,10 +24,11 @@ TRACE_STATE = re.compile(rb"[ -~]{1,512}")
 
 class Observer:
     def __init__(
-        self, app: ASGIApp, metrics: Metrics, spans: "Spans | None", *, logs_text: bool
+        self, app: ASGIApp, gateway: Gateway, spans: "Spans | None", *, logs_text: bool
     ) -> None:
         self._app = app
-        self._metrics = metrics
+        self._metrics = gateway.metrics
+        self._in_flight = gateway.in_flight
         self._logs_text = logs_text
         self._spans = spans
 
@@ -65,6 +66,7 @@ class Observer:
             await self._app(scope, receive, send_with_timing)
         finally:
             trace.ended = time.perf_counter()
+            self._in_flight.release(trace)
             self._metrics.count_request(trace, is_api=path.startswith(("/v1/", "/v2/")))
             log_request(trace, method, path, is_routine=is_routine)
             if self._spans and span:

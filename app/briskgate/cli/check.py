@@ -8,8 +8,9 @@ from typing import Any
 from briskgate.cli.setting_flags import add_setting_flags, configured
 from briskgate.configuration import Configuration
 from briskgate.errors import StartupError
-from briskgate.settings import MEGABYTE, Settings
+from briskgate.settings import Settings
 from briskgate.settings.environment import find_mistakes
+from briskgate.settings.schema import MEGABYTE
 
 Finding = tuple[bool, str]  # whether it passed, and what was found
 

@@ -9,7 +9,8 @@ from briskgate.cli.arguments import within
 from briskgate.cli.pull import UNUSED
 from briskgate.cli.setting_flags import add_setting_flags, configured
 from briskgate.errors import StartupError
-from briskgate.settings import MEGABYTE, Settings
+from briskgate.settings import Settings
+from briskgate.settings.schema import MEGABYTE
 
 
 def register(parser: argparse.ArgumentParser) -> None:

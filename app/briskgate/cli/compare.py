@@ -14,7 +14,7 @@ from briskgate.cli.arguments import (
 from briskgate.errors import StartupError
 from briskgate.outputs import Output
 from briskgate.progress import say
-from briskgate.settings import DEFAULT_MODEL
+from briskgate.settings.schema import DEFAULT_MODEL
 
 if TYPE_CHECKING:
     from briskgate.optimize.candidate import Candidate

@@ -7,8 +7,8 @@ from typing import Any
 from briskgate.cli.setting_flags import add_setting_flags, configured
 from briskgate.configuration import Configuration
 from briskgate.errors import StartupError
-from briskgate.settings import ModelOptions
 from briskgate.settings.config_file import FOR_SERVING
+from briskgate.settings.schema import ModelOptions
 
 SETTINGS = ("model", "config", "cache_dir", "semantic_model", *ModelOptions.model_fields)
 UNUSED = (*FOR_SERVING, "upstreams", "redis_url", "cache_redis_url")

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from briskgate.configuration import Configuration, configure, find_idle_limits, flag
-from briskgate.settings import ModelOptions, Settings
+from briskgate.settings import Settings
 from briskgate.settings.environment import find_mistakes
+from briskgate.settings.schema import ModelOptions
 from briskgate.telemetry import logs
 
 log = logging.getLogger(__name__)

@@ -28,12 +28,17 @@ def register(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: dict[str, Any]) -> None:
     from briskgate.bench.presentation import table
-    from briskgate.gateway.accounts import COUNTS, MONEY, to_rows
+    from briskgate.gateway.accounts.counts import COUNTS, MONEY, Row, to_rows
+    from briskgate.store.contracts import Archive
 
     if flags["start"] > flags["end"]:
         raise StartupError("--start is after --end.")
-    days = (flags["start"].isoformat(), flags["end"].isoformat())
-    rows = to_rows(with_archive(flags, lambda archive: archive.ledger.read(*days)), flags["tenant"])
+
+    async def read(archive: Archive) -> list[Row]:
+        pages = archive.ledger.pages(flags["tenant"], str(flags["start"]), str(flags["end"]))
+        return [row async for page in pages for row in to_rows(page)]
+
+    rows = with_archive(flags, read)
     columns = [*NAMES, *COUNTS, *MONEY]
     if flags["format"] == "csv":
         writer = csv.writer(sys.stdout, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")

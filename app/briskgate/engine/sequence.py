@@ -25,6 +25,7 @@ class Sequence:
     public_blocks: int = 0
     is_spare: bool = False  # computed only while there is nothing else to do
     priority: int = 0  # among its scope's that wait, lower goes first
+    epoch: int = 0  # it shares KV within its scope only with those of the same
     computed: int = 0  # how many tokens have their KV in `blocks`
     blocks: list[int] = field(default_factory=list)
     cached_tokens: int | None = None  # of the prompt, found when it was first admitted
@@ -34,6 +35,10 @@ class Sequence:
     draft: Draft = field(default_factory=Draft)  # of the latest step
     forks: dict[int, int] = field(default_factory=dict)  # the block of each of its alternatives
     _names: list[bytes] = field(default_factory=lambda: [ROOT])
+
+    @property
+    def cache_salt(self) -> str:
+        return f"{self.scope}:{self.epoch}"
 
     @property
     def unread(self) -> int:
@@ -59,4 +64,4 @@ class Sequence:
     def parent_name(self, index: int, block_tokens: int) -> bytes:
         """What the block at this index is chained to. The first private one takes the salt."""
         name = self.prefix_name(index, block_tokens)
-        return salted(name, self.scope) if self.scope and index == self.public_blocks else name
+        return salted(name, self.cache_salt) if self.scope and index == self.public_blocks else name

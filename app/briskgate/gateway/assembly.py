@@ -20,7 +20,8 @@ from briskgate.gateway.models.local.memory import MemoryBudget
 from briskgate.gateway.prompt.structure.checker import SchemaChecker
 from briskgate.pool import cpus
 from briskgate.protocol import ContextStore, Load
-from briskgate.settings import MEGABYTE, ModelEntry, Settings
+from briskgate.settings import ModelEntry, Settings
+from briskgate.settings.schema import MEGABYTE
 from briskgate.store.stores import Stores
 from briskgate.telemetry.metrics import Metrics
 

@@ -42,6 +42,10 @@ class Generation:
         self.deltas: list[Delta] = []
         self.stop_reasons: list[StopReason] = []
         self.usage = Usage()
+        # Each token costs one request its price, and the others that share it nothing. When the
+        # payer leaves, another pays for the rest.
+        self.payer: Follower | None = None
+        self.paid = Usage()  # by earlier payers
         self.started_at: float | None = None  # of its first step on a worker
         self.restored_tokens = 0  # of the cached ones, those that came from Redis
         self.has_expired = False  # its deadline came while it was running
@@ -58,7 +62,7 @@ class Generation:
     def replay(cls, completion: Completion) -> Self:
         """A generation that has already completed, from the response cache."""
         generation = cls(len(completion.choices), completion.dropped_turns)
-        generation.usage = completion.usage
+        generation.usage = generation.paid = completion.usage
         for choice in completion.choices:
             generation.push(choice)
         return generation

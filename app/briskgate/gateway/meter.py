@@ -1,10 +1,8 @@
 """Times and counts a reply, for the metrics and for its request's trace."""
 
 import time
-from collections.abc import Callable
 
 from briskgate.gateway.cache.responses import Source
-from briskgate.gateway.events import Usage
 from briskgate.gateway.generation import Outcome
 from briskgate.gateway.request import Request
 from briskgate.telemetry.metrics import Metrics
@@ -18,7 +16,6 @@ class Meter:
         request: Request,
         source: Source,
         arrived: float,
-        account: Callable[[Usage, Usage | None], None],
         metrics: Metrics,
     ) -> None:
         generation = source.generation
@@ -28,7 +25,6 @@ class Meter:
         self._cache = cache
         self._generation = generation
         self._arrived = arrived
-        self._account = account
         self._metrics = metrics
         self._trace = current_trace()  # tokens come in another task
         self._joined_at = time.perf_counter() if cache == "shared" else generation.submitted_at
@@ -78,10 +74,6 @@ class Meter:
         if trace.texts is not None:
             reply = "".join(delta.text for delta in generation.deltas if delta.index == 0)
             trace.texts["reply"] = reply[:MAX_TEXT]
-
-    def account(self, usage: Usage) -> None:
-        """Adds the reply to its tenant's usage."""
-        self._account(usage, None if self._cache in ("miss", "bypass") else usage)
 
     def _note_stages(self, now: float) -> None:
         joined = self._joined_at

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from msgspec.structs import replace
 
 from briskgate.chat.messages import to_json
+from briskgate.gateway.accounts.book import Bill, Owed
 from briskgate.gateway.cache.responses import Source
 from briskgate.gateway.events import CallPiece, Completion, Delta, Usage, merge
 from briskgate.gateway.generation import Outcome
@@ -28,7 +29,7 @@ class Reply:
     """Ends exactly once. Workers never wait for a reader: a slow one gets its deltas merged."""
 
     def __init__(
-        self, model: str, source: Source, turn: Turn, charge: Charge, meter: Meter
+        self, model: str, source: Source, turn: Turn, charge: Charge, bill: Bill, meter: Meter
     ) -> None:
         generation = source.generation
         self.model = model
@@ -44,6 +45,7 @@ class Reply:
         self._cache_key = source.key
         self._turn = turn
         self._charge = charge
+        self._bill = bill
         self._meter = meter
         self._nonce = secrets.token_hex(12)
         self._has_token = False
@@ -51,6 +53,8 @@ class Reply:
         self._ended_at: int | None = None
         self._changed = asyncio.Event()
         self._ticker: asyncio.TimerHandle | None = None
+        generation.payer = generation.payer or self
+        bill.read = self._owed
         generation.follow(self)
         if generation.is_relayed and not self.outcome:
             self._ticker = asyncio.get_running_loop().call_later(FIRST_TICK_SECONDS, self._tick, 1)
@@ -148,13 +152,25 @@ class Reply:
         if self._ticker:
             self._ticker.cancel()
         self._meter.end(outcome)
+        generation = self._generation
+        has_tokens = self.usage.prompt_tokens + self.usage.completion_tokens
+        if outcome == "failed" and not (has_tokens or generation.has_expired):
+            self._bill.settle(None)
+            return
+        usage, saved = self._owed()
+        self._charge.settle(usage.prompt_tokens + usage.completion_tokens)
+        self._bill.settle((usage, saved))
+        if generation.payer is self:
+            generation.payer = None
+            generation.paid = replace(usage)
+
+    def _owed(self) -> Owed:
+        generation = self._generation
         usage = self.usage
         if not usage.prompt_tokens + usage.completion_tokens:
-            if outcome == "failed" and not self._generation.has_expired:
-                return
-            usage = Usage(prompt_tokens=self._generation.prompt_tokens)
-        self._charge.settle(usage.prompt_tokens + usage.completion_tokens)
-        self._meter.account(usage)
+            usage = Usage(prompt_tokens=generation.prompt_tokens)
+        generation.payer = generation.payer or self
+        return usage, generation.paid if generation.payer is self else usage
 
     def _tick(self, count: int) -> None:
         """Wakes the reader, to show its client a sign of life. The first sign gives up the chance

@@ -1,5 +1,6 @@
 """The life of a request to a pooling model: limits, model, cache, workers or upstreams."""
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -7,8 +8,9 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from briskgate.gateway.accounts import Accounts
+from briskgate.gateway.accounts.book import Accounts
 from briskgate.gateway.cache import keys
+from briskgate.gateway.cache.erasures import Erasures
 from briskgate.gateway.cache.vectors import VectorCache
 from briskgate.gateway.events import Usage
 from briskgate.gateway.fallback import start_or_fall_back
@@ -55,12 +57,14 @@ class Retrieval:
         limiter: Limiter,
         accounts: Accounts,
         vectors: VectorCache,
+        erasures: Erasures,
         metrics: Metrics,
     ) -> None:
         self._catalog = catalog
         self._limiter = limiter
         self._accounts = accounts
         self._vectors = vectors
+        self._erasures = erasures
         self._metrics = metrics
 
     async def embed(self, call: PoolingCall, request: EmbedRequest) -> Pooled[list[Vector]]:
@@ -87,17 +91,25 @@ class Retrieval:
         async def start(backend: Backend, *, may_wait: bool) -> Pooled[Result]:
             async with backend.use():
                 job = PoolingJob(keys.scope(call.tenant, backend), call.policy, may_wait)
-                result, work = await run(backend, job)
+                bill = await self._accounts.open_bill(call.tenant, backend.entry, lambda: 4 * guess)
+                bill.read = lambda: (Usage(guess), Usage())
+                try:
+                    result, work = await run(backend, job)
+                    bill.settle((Usage(work.tokens), Usage(work.cached_tokens)))
+                except asyncio.CancelledError:  # its client has left, and the work had begun
+                    bill.settle((Usage(guess), Usage()))
+                    raise
+                finally:
+                    bill.settle(None)
             charge.settle(work.tokens)
-            self._accounts.record(
-                call.tenant, backend.entry, Usage(work.tokens), Usage(work.cached_tokens)
-            )
             self._measure(backend.name, work, call.arrived)
             return Pooled(backend.name, result, work, charge.allowances)
 
         with self._catalog.hold(call.tenant, call.model, task) as (backend, fallback):
             current_trace().model = backend.name
-            self._accounts.require_budget(call.tenant)
+            self._accounts.budgets.require_some_left(call.tenant)
+            guess = await offload(request.guess_prompt_tokens)
+            await self._erasures.catch_up()
             async with self._limiter.charge(call.tenant, request) as charge:
                 stand_in = fallback if may_fall_back else None
                 return await start_or_fall_back(start, backend, stand_in, self._metrics)

@@ -11,7 +11,8 @@ from briskgate.configuration import configure, flag
 from briskgate.errors import StartupError
 from briskgate.pool import cpus
 from briskgate.protocol import Load
-from briskgate.settings import MEGABYTE, Settings
+from briskgate.settings import Settings
+from briskgate.settings.schema import MEGABYTE
 
 PRECISIONS = {
     "auto": {},

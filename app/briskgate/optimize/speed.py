@@ -13,7 +13,7 @@ from briskgate.errors import StartupError
 from briskgate.optimize.candidate import Candidate
 from briskgate.progress import progress
 from briskgate.runners.hardware import release_gpu_memory
-from briskgate.settings import MEGABYTE
+from briskgate.settings.schema import MEGABYTE
 
 
 def measure_speeds(

@@ -10,7 +10,8 @@ from briskgate import __version__
 from briskgate.errors import StartupError
 from briskgate.progress import progress
 from briskgate.store.backup_file import VERSION, BackupWriter, Header, History, Usage, read_backup
-from briskgate.store.contracts import Account, Archive, Counts, Document
+from briskgate.store.contracts import Archive, Document
+from briskgate.store.ledger import Account, Counts
 
 BATCH_RECORDS = 500
 BATCH_BYTES = 4 * 2**20

@@ -1,15 +1,14 @@
 """What the rest of Briskgate may expect of a store, whichever kind it is."""
 
-from collections import Counter
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol
+
+from briskgate.store.ledger import Ledger
 
 HEAD = "head"
 READ_BYTES = 2**20
-FIRST_DAY = "0001-01-01"
-LAST_DAY = "9999-12-31"
 MOST_COUNTED = 1000
-TAG_SLACK_SECONDS = 3600  # an entry is tagged when its request starts, and written when that ends
+BRIEF = "~"  # starts the subject of a notice that need not last
 
 
 class StoreError(Exception):
@@ -39,13 +38,14 @@ class Cache(Protocol):
         Each is its expiry, on the store's own clock, its key, and its value unless that has gone.
         """
 
-    async def put(self, key: str, value: bytes) -> None: ...
+    async def put(self, key: str, value: bytes, tags: Collection[str] = ()) -> None:
+        """The entry and its tags are written together, or not at all."""
 
     async def drop(self, keys: Sequence[str]) -> int:
         """Returns how many there were."""
 
-    async def tag(self, tag: str, key: str) -> None:
-        """Notes a key under a tag, for a while longer than an entry lasts."""
+    async def tag(self, key: str, tags: Collection[str]) -> None:
+        """Notes a key under each tag, for as long as an entry lasts."""
 
     async def tagged(self, tag: str, count: int) -> list[str]:
         """Some of the keys under a tag."""
@@ -89,8 +89,12 @@ class Archive(Protocol):
     kind: str
 
     @property
-    def ledger(self) -> "Ledger":
+    def ledger(self) -> Ledger:
         """In the same store."""
+
+    @property
+    def notices(self) -> "Notices":
+        """Likewise."""
 
     async def start(self) -> None:
         """Begins its upkeep, and the migration of what an older release wrote, if that is due."""
@@ -135,21 +139,12 @@ class Archive(Protocol):
     async def close(self) -> None: ...
 
 
-class Account(NamedTuple):
-    day: str  # in UTC, as YYYY-MM-DD
-    tenant: str
-    model: str
+class Notices(Protocol):
+    """The latest mark of each subject. A mark is about the store's time in microseconds, and is
+    higher than all before it."""
 
+    async def post(self, subjects: Sequence[str], brief_seconds: float) -> int:
+        """Gives them all one new mark. BRIEF subjects that are older than that may go."""
 
-Counts = dict[Account, Counter[str]]
-
-
-class Ledger(Protocol):
-    """Whole numbers by account and name, which all replicas add to. They are kept for ever."""
-
-    async def add(self, writer: str, serial: int, counts: Counts) -> None:
-        """All or none. A writer's last call may be made again, and is then counted once."""
-
-    async def replace(self, counts: Counts) -> None: ...
-
-    async def read(self, first_day: str = FIRST_DAY, last_day: str = LAST_DAY) -> Counts: ...
+    async def after(self, mark: int) -> list[tuple[str, int]]:
+        """Each subject that has a higher mark, and that mark, lowest first."""

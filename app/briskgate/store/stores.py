@@ -3,8 +3,10 @@
 import logging
 from typing import TYPE_CHECKING
 
+from briskgate.hashing import digest
 from briskgate.protocol import ContextStore
-from briskgate.settings import MEGABYTE, Settings
+from briskgate.settings import Settings
+from briskgate.settings.schema import MEGABYTE
 from briskgate.store.contracts import Archive, Cache, Labeler, StoreError
 from briskgate.store.sqlite.archive import SqliteArchive
 from briskgate.store.sqlite.cache import QUESTIONS_FILE_NAME, SqliteCache
@@ -12,8 +14,7 @@ from briskgate.store.sqlite.cache import QUESTIONS_FILE_NAME, SqliteCache
 if TYPE_CHECKING:
     from briskgate.store.redis.buckets import RedisBuckets
     from briskgate.store.redis.checkup import Checkup
-    from briskgate.store.redis.connection import Connection
-    from briskgate.store.redis.notices import RedisNotices
+    from briskgate.store.spool import Spool
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ class Stores:
         self.context: Cache | None = None  # the gateway only purges it
         self.for_workers: ContextStore | None = None
         self.buckets: RedisBuckets | None = None
-        self.erasures: RedisNotices | None = None  # of the indexes of replies
+        self.spool: Spool | None = None  # for usage, while its Redis is out of reach
         self.checkups: dict[str, Checkup] = {}  # by what each Redis is for
         self._response_bytes = int(settings.response_cache_mb * MEGABYTE)
         self._question_bytes = int(settings.semantic_cache_mb * MEGABYTE) * keeps_questions
@@ -42,6 +43,7 @@ class Stores:
             self._open_redis_archive(settings.redis_url.get_secret_value(), settings, labeler)
         else:
             self.archive = SqliteArchive(settings.data_dir, settings.conversation_ttl, labeler)
+        self.notices = self.archive.notices
         if url := settings.cache_redis_url or settings.redis_url:
             self._open_redis_caches(url.get_secret_value(), settings)
         elif self._response_bytes:
@@ -56,7 +58,7 @@ class Stores:
 
     async def close(self) -> None:
         stores = (self.archive, self.responses, self.questions, self.context, self.buckets)
-        for each in (self.erasures, *self.checkups.values(), *stores):
+        for each in (*self.checkups.values(), *stores):
             if each:
                 await each.close()
 
@@ -74,6 +76,7 @@ class Stores:
         from briskgate.store.redis.archive import RedisArchive
         from briskgate.store.redis.checkup import Checkup
         from briskgate.store.redis.connection import Connection
+        from briskgate.store.spool import Spool
 
         connection = Connection(url)
         ttl = settings.conversation_ttl
@@ -81,21 +84,23 @@ class Stores:
         all_caches = self._response_bytes + self._question_bytes + self._context_bytes
         cache_bytes = 0 if settings.cache_redis_url else all_caches
         self.checkups["history"] = Checkup(connection, ttl, cache_bytes)
-        self._open_erasures(connection, settings)
+        place = digest(url.rpartition("@")[2], settings.redis_prefix)[:12]  # less any password
+        self.spool = Spool(settings.data_dir / f"unsent-usage-v1-{place}")
 
     def _open_redis_caches(self, url: str, settings: Settings) -> None:
         from briskgate.store.redis.buckets import RedisBuckets
         from briskgate.store.redis.cache import RedisCache
         from briskgate.store.redis.checkup import Checkup
         from briskgate.store.redis.connection import Connection
+        from briskgate.store.redis.notices import RedisNotices
 
         connection = Connection(url, "--cache-redis-url")
         prefix = settings.redis_prefix
         self.buckets = RedisBuckets(connection, prefix)
         if settings.cache_redis_url:
             self.checkups["cache"] = Checkup(connection, None, 0)
-        if not self.erasures:
-            self._open_erasures(connection, settings)
+        if not settings.redis_url:  # replicas may then share nothing else
+            self.notices = RedisNotices(connection, prefix)
         if budget := self._response_bytes:
             ttl = settings.response_cache_ttl
             self.responses = RedisCache(connection, prefix, "responses", budget, ttl)
@@ -106,8 +111,3 @@ class Stores:
             ttl = settings.context_cache_ttl
             self.context = RedisCache(connection, prefix, "context", budget, ttl)
             self.for_workers = ContextStore(url=url, prefix=prefix, budget=budget, ttl_seconds=ttl)
-
-    def _open_erasures(self, connection: "Connection", settings: Settings) -> None:
-        from briskgate.store.redis.notices import RedisNotices
-
-        self.erasures = RedisNotices(connection, f"{settings.redis_prefix}drafts#erasures")

@@ -11,6 +11,7 @@ MAX_TEXT = 2000  # characters of a prompt, a reply or an error
 SHED_REASONS = (
     *("queue_full", "latency_target", "deadline_unreachable"),
     *("rate_limit_exceeded", "daily_budget_exceeded", "upstream_busy"),
+    *("daily_budget_reserved", "too_many_bytes"),
 )
 
 
@@ -31,6 +32,7 @@ class Trace:
     fault: Fault | None = None
     is_cancelled: bool = False
     input_bytes: int = 0  # of its body, and of the history that it has read
+    held_bytes: int = 0  # of those, what counts against the limit on bytes in flight
     intervals: list[tuple[Stage, float, float]] = field(default_factory=list)  # by perf_counter
     facts: dict[str, str | int | float] = field(default_factory=dict)  # none is users' text
     texts: dict[str, str] | None = None  # users' text, gathered only if it is to be logged

@@ -158,6 +158,7 @@ class Worker:
             request.public_tokens // self._runner.facts.block_tokens,
             request.is_spare,
             request.priority,
+            request.epoch,
             limit=len(request.prompt) + request.max_tokens,
             unscored=range(len(request.prompt) - 1 if request.scores_prompt else 0),
         )

@@ -1,7 +1,7 @@
 import pytest
 
 from benchmarks.local import load_local
-from briskgate.settings import DEFAULT_MODEL
+from briskgate.settings.schema import DEFAULT_MODEL
 from tests.support import accuracy
 from tests.support.real_model import require_default_model
 

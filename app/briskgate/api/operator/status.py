@@ -48,6 +48,7 @@ async def status(request: Request) -> Response:
             "upstreams": upstreams,
             "store": {"kind": histories.archive.kind, "healthy": histories.is_healthy},
             "cache": cache and {"kind": cache.kind, "healthy": cache.is_healthy},
+            "bytes_in_flight": {"held": gateway.in_flight.total, "limit": gateway.in_flight.limit},
             "reload": reloader and reloader.status(shows_cause=caller.is_admin),
         }
     )

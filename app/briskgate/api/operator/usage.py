@@ -1,15 +1,18 @@
 """/v1/usage"""
 
 import datetime
+from collections.abc import AsyncIterator
 from typing import Annotated
 
+import msgspec
 from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
 
 from briskgate.api.access import caller_of
-from briskgate.api.json_response import json_response
 from briskgate.api.state import gateway_of
 from briskgate.errors import InvalidRequestError
+from briskgate.gateway.accounts.counts import Row
 from briskgate.settings.types import TENANT_PATTERN
 
 router = APIRouter()
@@ -30,5 +33,14 @@ async def usage(request: Request, query: Annotated[UsageQuery, Query()]) -> Resp
         raise InvalidRequestError("start is after end.", param="start")
     gateway = gateway_of(request)
     await gateway.limiter.count_history_call(caller.tenant)
-    rows = await gateway.accounts.report(tenant, query.start.isoformat(), query.end.isoformat())
-    return json_response({"object": "list", "data": rows})
+    pages = gateway.accounts.report(tenant, query.start.isoformat(), query.end.isoformat())
+    first: list[Row] = await anext(pages, [])  # so that a store that is down gets a 503
+    return StreamingResponse(_as_json_list(first, pages), media_type="application/json")
+
+
+async def _as_json_list(first: list[Row], pages: AsyncIterator[list[Row]]) -> AsyncIterator[bytes]:
+    """A year of a thousand tenants' rows is too much to build or encode at once."""
+    yield b'{"object":"list","data":' + msgspec.json.encode(first)[:-1]
+    async for rows in pages:
+        yield b"," + msgspec.json.encode(rows)[1:-1]
+    yield b"]}"

@@ -13,7 +13,7 @@ router = APIRouter()
 
 @router.delete("/v1/users/{user:path}")
 async def erase_user(request: Request, user: str) -> Response:
-    """Erase a person's conversations, responses, cached replies and drafts, within the tenant."""
+    """Erase a person's history, cached replies, drafts and KV, within the tenant."""
     if not user:
         raise InvalidRequestError("Name a user: /v1/users/NAME.", param="user")
     for name in request.query_params:  # or an admin who names a tenant would erase in its own
@@ -23,7 +23,7 @@ async def erase_user(request: Request, user: str) -> Response:
     tenant = caller_of(request).tenant
     gateway = gateway_of(request)
     await gateway.limiter.count_history_call(tenant)
-    erased = await gateway.erase_user(tenant, stored_name(user))
+    erased = await gateway.eraser.erase(tenant, stored_name(user))
     return json_response(
         {"id": user, "object": "user.deleted", "deleted": True, **erased._asdict()}
     )

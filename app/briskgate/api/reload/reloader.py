@@ -17,7 +17,7 @@ from briskgate.errors import StartupError
 from briskgate.gateway.gateway import Gateway
 from briskgate.settings import Settings
 from briskgate.settings.config_file import KEY_SETTINGS
-from briskgate.settings.schema import DEFAULT_MODEL, MEGABYTE, ModelOptions
+from briskgate.settings.schema import DEFAULT_MODEL, ModelOptions
 from briskgate.settings.secrets import UnreadableFileError, read_text
 from briskgate.store.contracts import StoreError
 from briskgate.tasks import cancel_all
@@ -206,7 +206,6 @@ class Reloader:
         self._settings = self._accepted.settings.model_copy(update=keys.by_setting | quota)
         self._gateway.set_limits(self._settings)
         state = self._app.state
-        state.max_body_bytes = int(self._settings.max_body_mb * MEGABYTE)
         state.keys.replace(self._settings)
         if keys.files or keys.problems:  # keys are meant, even if none can be read yet
             state.keys.is_open = False

@@ -9,6 +9,8 @@ from briskgate.gateway.models.backend import Backend, Job
 from briskgate.gateway.request import Prompt
 from briskgate.hashing import digest
 
+REPLY_FORMAT = 2  # of what is stored under a reply's key
+
 
 def scope(tenant: str, backend: Backend) -> str:
     return f"{tenant}:{_model_part(backend.name)}:{backend.fingerprint}"
@@ -31,7 +33,9 @@ def reply_key(job: Job, backend: Backend) -> str | None:
         return None
     if is_loose := entry.cache_matching == "loose" and not request.echo:
         request = replace(request, prompts=list(map(_fold_prompt, request.prompts)))
-    fingerprint = digest(backend.template_date, entry.max_prompt_tokens, is_loose, request)
+    fingerprint = digest(
+        REPLY_FORMAT, backend.template_date, entry.max_prompt_tokens, is_loose, request
+    )
     return f"{job.scope}:{fingerprint}"
 
 

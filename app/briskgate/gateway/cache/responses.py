@@ -1,11 +1,15 @@
 """The response cache: finds an answer that is running or finished, or else starts one."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from fnmatch import fnmatchcase
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from briskgate.gateway.cache.keys import reply_key, user_tag
+import msgspec
+
+from briskgate.gateway.cache.erasures import Erasures, Owners
+from briskgate.gateway.cache.keys import reply_key
 from briskgate.gateway.cache.semantic.cache import Asked, SemanticCache
 from briskgate.gateway.cache.semantic.question import Match
 from briskgate.gateway.cache.stored import StoredValues
@@ -13,7 +17,7 @@ from briskgate.gateway.events import Completion
 from briskgate.gateway.generation import Generation
 from briskgate.gateway.models.backend import Backend, Job
 from briskgate.gateway.offload import offload
-from briskgate.store.contracts import Cache
+from briskgate.store.contracts import Cache, StoreError
 from briskgate.telemetry.metrics import Metrics
 
 CacheResult = Literal["hit", "semantic", "shared", "miss", "bypass"]
@@ -28,22 +32,56 @@ class Source(NamedTuple):
     similarity: float | None = None  # of its question to this one, for a semantic hit
 
 
+class _Stored(msgspec.Struct, frozen=True):
+    """It names its owners, so it is dead once one is erased, wherever and whenever it lands."""
+
+    completion: Completion
+    owners: dict[str, int]
+
+
+class _Recent(NamedTuple):
+    generation: Generation
+    owners: dict[str, int]  # of all the requests that have followed it
+
+
 class ResponseCache:
     """An answer stays in `_recent` from its start until it is in the store, so an identical
     request finds it at every moment."""
 
     def __init__(
-        self, store: Cache | None, semantic: SemanticCache | None, metrics: Metrics
+        self,
+        store: Cache | None,
+        semantic: SemanticCache | None,
+        erasures: Erasures,
+        metrics: Metrics,
     ) -> None:
         """Without a store the cache is off, and nothing is shared."""
-        self.stored = StoredValues(store, Completion, "response cache", metrics) if store else None
+        self.stored = StoredValues(store, _Stored, "response cache", metrics) if store else None
         self.semantic = semantic
-        self._recent: dict[str, Generation] = {}
+        self._erasures = erasures
+        self._recent: dict[str, _Recent] = {}
         self._writers: dict[asyncio.Task[None], tuple[str, Generation]] = {}
-        self._tagging: set[asyncio.Task[None]] = set()
+        self._chores: set[asyncio.Task[None]] = set()  # tags to write, and others' erasures
+        erasures.on_user = lambda tag: self._in_background(self._follow_erasure(tag))
 
-    async def share_or_start(self, job: Job, backend: Backend) -> Source:
-        """The caller must follow the generation before it next awaits."""
+    async def share_or_start(self, job: Job, backend: Backend, owners: Owners) -> Source:
+        """The caller must follow the generation before it next awaits.
+
+        Erasing any of the owners erases the reply, whoever it was made for.
+        """
+        if owners and self._chores and self.stored and self.stored.is_backlogged:
+            await asyncio.wait(self._chores)  # since a tag, unlike a reply, is never dropped
+        source = await self._share_or_start(job, backend, owners)
+        if not (owners and source.key and self.stored):
+            return source
+        recent = self._recent.get(source.key)
+        if recent and recent.generation is source.generation and not source.generation.outcome:
+            recent.owners.update({**owners, **recent.owners})  # the earlier mark stands
+        elif source.result in ("hit", "semantic"):
+            self._in_background(self.stored.tag(source.key, owners))
+        return source
+
+    async def _share_or_start(self, job: Job, backend: Backend, owners: Owners) -> Source:
         key = await offload(reply_key, job, backend) if self.stored else None
         key_to_read = key if job.policy.read else None
         if key_to_read and (found := await self._find(key_to_read)):
@@ -59,19 +97,11 @@ class ResponseCache:
             return found
         generation = backend.submit(job, encoded)
         if key and job.policy.write:
-            self._recent[key] = generation
-            writer = asyncio.create_task(self._store_when_complete(key, generation, asked, backend))
+            recent = self._recent[key] = _Recent(generation, dict(owners))
+            writer = asyncio.create_task(self._store_when_complete(key, recent, asked, backend))
             self._writers[writer] = (key, generation)
             writer.add_done_callback(self._writers.pop)
         return Source(generation, "miss" if key_to_read else "bypass", key)
-
-    def note_users(self, tenant: str, users: Sequence[str], key: str) -> None:
-        """So that erasing any of them erases this reply, whoever it was made for."""
-        for user in users:
-            if self.stored:
-                task = asyncio.create_task(self.stored.tag(user_tag(tenant, user), key))
-                self._tagging.add(task)
-                task.add_done_callback(self._tagging.discard)
 
     async def forget(self, keys: list[str]) -> int:
         """Returns how many replies went. This and the next two raise StoreError."""
@@ -82,10 +112,24 @@ class ResponseCache:
             await self.semantic.stored.drop(keys)
         return await self.stored.drop(keys)
 
-    async def forget_user(self, tenant: str, user: str) -> int:
-        if self._tagging:
-            await asyncio.wait(self._tagging)
-        tag = user_tag(tenant, user)
+    async def forget_user(self, tag: str) -> int:
+        """Call it after the erasure's notice, which keeps new replies of theirs from the store."""
+        if self._chores:
+            await asyncio.wait(self._chores)
+        return await self._drop_tagged(tag)
+
+    async def _follow_erasure(self, tag: str) -> None:
+        """The gateway that erased them may have another cache, or have missed a late write."""
+        with suppress(StoreError):  # they can no longer be served, and will expire
+            await self._drop_tagged(tag)
+
+    async def _drop_tagged(self, tag: str) -> int:
+        owned = {
+            key
+            for key, recent in self._recent.items()
+            if tag in recent.owners and self._erasures.is_erased(recent.owners)
+        }
+        await self._withdraw(owned.__contains__)
         replies = 0
         while self.stored and (keys := await self.stored.tagged(tag)):
             replies += await self.forget(keys)
@@ -105,7 +149,7 @@ class ResponseCache:
 
     async def close(self) -> None:
         """Call it once every generation has ended."""
-        await asyncio.gather(*self._writers, *self._tagging)
+        await asyncio.gather(*self._writers, *self._chores)
         if self.stored:
             await self.stored.close()
         if self.semantic:
@@ -114,8 +158,10 @@ class ResponseCache:
     async def _find(self, key: str) -> Source | None:
         if found := self._find_recent(key):
             return found
-        completion = await self.stored.get(key) if self.stored else None
-        return Source(Generation.replay(completion), "hit", key) if completion else None
+        stored = await self.stored.get(key) if self.stored else None
+        if stored and self._erasures.may_serve(stored.owners):
+            return Source(Generation.replay(stored.completion), "hit", key)
+        return None
 
     async def _find_reworded(
         self, matches: list[Match], semantic: SemanticCache, backend: Backend
@@ -130,8 +176,9 @@ class ResponseCache:
         return None
 
     def _find_recent(self, key: str) -> Source | None:
-        if not (generation := self._recent.get(key)):
+        if not (recent := self._recent.get(key)) or self._erasures.is_erased(recent.owners):
             return None
+        generation = recent.generation
         if _is_reusable(generation):
             return Source(generation, "hit", key)
         # A running generation's deadline would come too early for a request that arrived later.
@@ -140,23 +187,31 @@ class ResponseCache:
         return None
 
     async def _store_when_complete(
-        self, key: str, generation: Generation, asked: Asked | None, backend: Backend
+        self, key: str, recent: _Recent, asked: Asked | None, backend: Backend
     ) -> None:
+        generation, owners = recent
         try:
             await generation.wait()
-            if not (
-                self.stored and self._recent.get(key) is generation and _is_reusable(generation)
-            ):
+            if not (self.stored and _is_reusable(generation)):
+                return
+            if owners:
+                await self._erasures.catch_up()
+            if self._recent.get(key) is not recent or self._erasures.is_erased(owners):
                 return
             keeping = None
             if self.semantic and asked and not _calls_tools(generation):
                 keeping = self.semantic.keep(key, asked, backend)
-            await self.stored.put(key, await generation.whole_completion())
+            await self.stored.put(key, _Stored(await generation.whole_completion(), owners), owners)
             if keeping:
                 await keeping
         finally:
-            if self._recent.get(key) is generation:
+            if self._recent.get(key) is recent:
                 del self._recent[key]
+
+    def _in_background(self, chore: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(chore)
+        self._chores.add(task)
+        task.add_done_callback(self._chores.discard)
 
     async def _withdraw(self, matches: Callable[[str], bool]) -> None:
         """After this, no request that began earlier writes a matching key to the store."""

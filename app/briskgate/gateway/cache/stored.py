@@ -1,7 +1,7 @@
 """Values in a cache's store. A store that fails makes a read miss, and loses a write."""
 
 import zlib
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
@@ -46,6 +46,10 @@ class StoredValues(Generic[Value]):
     def is_healthy(self) -> bool:
         return self._breaker.is_healthy
 
+    @property
+    def is_backlogged(self) -> bool:
+        return self._pending_writes >= MAX_PENDING_WRITES
+
     async def get(self, key: str) -> Value | None:
         return (await self.get_many([key]) or {}).get(key)
 
@@ -61,8 +65,11 @@ class StoredValues(Generic[Value]):
         values = self._decode((key, value) for _, key, value in entries)
         return Page(values, entries[-1][0] if entries else cursor, len(entries) == count)
 
-    async def put(self, key: str, content: Value) -> None:
+    async def put(self, key: str, content: Value, tags: Collection[str] = ()) -> None:
         if not self.is_healthy:
+            return
+        if self.is_backlogged:
+            self._errors.labels("backlog").inc()
             return
         try:
             encoded = msgspec.msgpack.encode(content)
@@ -71,11 +78,11 @@ class StoredValues(Generic[Value]):
         if len(encoded) > MAX_ENTRY_BYTES:
             return
         value = msgspec.msgpack.encode(_Entry(_checksum(key, encoded), msgspec.Raw(encoded)))
-        await self._write(partial(self._store.put, key, value))
+        await self._write(partial(self._store.put, key, value, tags))
 
-    async def tag(self, tag: str, key: str) -> None:
+    async def tag(self, key: str, tags: Collection[str]) -> None:
         if self.is_healthy:
-            await self._write(partial(self._store.tag, tag, key))
+            await self._write(partial(self._store.tag, key, tags))
 
     async def tagged(self, tag: str) -> list[str]:
         """Some of the keys under it. This and the next three raise StoreError."""
@@ -102,9 +109,6 @@ class StoredValues(Generic[Value]):
         await self._breaker.close()
 
     async def _write(self, write: Callable[[], Awaitable[None]]) -> None:
-        if self._pending_writes == MAX_PENDING_WRITES:
-            self._errors.labels("backlog").inc()
-            return
         self._pending_writes += 1
         try:
             with self._breaker.guard():

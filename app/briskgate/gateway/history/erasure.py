@@ -1,17 +1,23 @@
-"""Erases one person's history."""
+"""Erases one person: their history, their cached replies, and all that replicas hold of theirs."""
 
 import contextlib
+from collections.abc import AsyncIterator, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from briskgate.errors import DamagedError, NotFoundError
+from briskgate.errors import ConflictError, DamagedError, NotFoundError, UnavailableError
+from briskgate.gateway.cache import keys
+from briskgate.gateway.cache.erasures import Erasures
+from briskgate.gateway.cache.responses import ResponseCache
 from briskgate.gateway.history import labels
 from briskgate.gateway.history.directory import walk
 from briskgate.gateway.history.records import response_field
 from briskgate.gateway.history.responses import delete_response
 from briskgate.gateway.history.store import History, HistoryStore
 from briskgate.gateway.history.transaction import Transaction
+from briskgate.store.contracts import StoreError
+from briskgate.store.stores import Stores
 
 
 class Erased(NamedTuple):
@@ -20,7 +26,70 @@ class Erased(NamedTuple):
     cached_replies: int
 
 
-async def erase_history_of(histories: HistoryStore, tenant: str, user: str) -> tuple[int, int]:
+class Eraser:
+    def __init__(
+        self, histories: HistoryStore, cache: ResponseCache, erasures: Erasures, stores: Stores
+    ) -> None:
+        self._histories = histories
+        self._cache = cache
+        self._erasures = erasures
+        self._stores = stores
+
+    async def erase(self, tenant: str, user: str) -> Erased:
+        """If a store fails, it raises UnavailableError once it has erased all that it can.
+
+        The first notice stops the person's turns that are under way. The second covers requests
+        that came since, and could still read their history.
+        """
+        replies = 0
+        with contextlib.suppress(StoreError):  # the second time will tell
+            replies = await self._erase_copies(tenant, user)
+        conversations, responses = await _erase_history_of(self._histories, tenant, user)
+        try:
+            replies += await self._erase_copies(tenant, user)
+            if context := self._stores.context:
+                await context.purge(keys.pattern(tenant, None))
+        except StoreError:
+            message = "The history is erased, but the cache's store is out of reach. Call again."
+            raise UnavailableError(message, code="store_unavailable") from None
+        return Erased(conversations, responses, replies)
+
+    @contextlib.asynccontextmanager
+    async def unless_erased(
+        self, tenant: str, users: Sequence[str], mark: int
+    ) -> AsyncIterator[None]:
+        """For storing a turn that started at the mark. Raises ConflictError.
+
+        An erasure posts its notice and then looks for history, and a turn is written and then looks
+        for a notice, so one of the two always sees the other.
+        """
+        if await self._erased_since(tenant, users, mark):
+            raise _erased_meanwhile()
+        yield
+        if erased := await self._erased_since(tenant, users, mark):
+            for user in erased:
+                await _erase_history_of(self._histories, tenant, user)
+            raise _erased_meanwhile()
+
+    async def _erase_copies(self, tenant: str, user: str) -> int:
+        await self._erasures.post_user(tenant, user)
+        return await self._cache.forget_user(keys.user_tag(tenant, user))
+
+    async def _erased_since(self, tenant: str, users: Sequence[str], mark: int) -> list[str]:
+        erasures = self._erasures
+        if self._stores.notices is self._stores.archive.notices:
+            await self._histories.checked(erasures.confirm(), is_write=True)
+        else:  # history must not fail with a Redis that holds only caches
+            await erasures.catch_up()
+        return [user for user in users if erasures.is_erased(erasures.owners(tenant, [user], mark))]
+
+
+def _erased_meanwhile() -> ConflictError:
+    message = "The user was erased during this turn, which is not stored."
+    return ConflictError(message, code="deleted", forbid_retry=True)
+
+
+async def _erase_history_of(histories: HistoryStore, tenant: str, user: str) -> tuple[int, int]:
     """Returns how many conversations and responses went.
 
     A conversation goes whole, since its other turns may repeat what the person said. Of a tree of

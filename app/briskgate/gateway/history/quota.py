@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 
 from briskgate.errors import OverloadedError
-from briskgate.settings import MEGABYTE
+from briskgate.settings.schema import MEGABYTE
 
 
 class Quota:

@@ -15,11 +15,12 @@ from msgspec.structs import replace
 from briskgate.errors import ConflictError, DamagedError, UnavailableError
 from briskgate.fairness import FairSemaphore
 from briskgate.gateway.cache import keys
-from briskgate.gateway.cache.local_copies import LocalCopies
+from briskgate.gateway.cache.erasures import Erasures
 from briskgate.gateway.cache.responses import ResponseCache
 from briskgate.gateway.history.quota import Quota
 from briskgate.gateway.history.records import FORMAT, Head, Item
 from briskgate.gateway.history.transaction import Transaction
+from briskgate.gateway.in_flight import BytesInFlight
 from briskgate.gateway.offload import is_large, offload
 from briskgate.store.contracts import HEAD, Archive, StoreDownError, StoreError
 from briskgate.telemetry.metrics import Metrics
@@ -41,15 +42,17 @@ class HistoryStore:
         self,
         archive: Archive,
         cache: ResponseCache,
-        copies: LocalCopies,
+        erasures: Erasures,
+        in_flight: BytesInFlight,
         metrics: Metrics,
     ) -> None:
         self.archive = archive
         self.is_healthy = True
+        self.in_flight = in_flight
         self.quota = Quota(lambda tenant: self.checked(archive.stored_bytes(tenant)))
         self._large_writes = FairSemaphore(1)
         self._cache = cache
-        self._copies = copies
+        self._erasures = erasures
         self._errors = metrics.store_errors
 
     async def open(self, tenant: str, id_: str) -> "History":
@@ -73,7 +76,7 @@ class HistoryStore:
                 await self._cache.purge(keys.pattern(tenant, None))
             else:
                 await self._cache.forget(cache_keys)
-        await self._copies.erase(tenant)
+        await self._erasures.post_copies(tenant)
 
     async def checked(self, call: Awaitable[Result], *, is_write: bool = False) -> Result:
         """Times a call to the archive, and turns its failure into an error for the client."""
@@ -139,10 +142,11 @@ class History:
         return await self.get(f"at:{item_id}", int)
 
     async def items(self, positions: Iterable[int]) -> AsyncIterator[tuple[int, Item]]:
-        """Those that have not been deleted."""
+        """Those that have not been deleted. The request is taken to keep them."""
         async for position, item in self.scan(positions):
             if not item:
                 raise damaged(f"Item {position + 1} of this history")
+            self._store.in_flight.take(item.size)
             yield position, item
 
     async def scan(self, positions: Iterable[int]) -> AsyncIterator[tuple[int, Item | None]]:

@@ -1,6 +1,8 @@
 """One turn of a chat: the request with its history, and afterwards the storing of its answer."""
 
 import asyncio
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -31,6 +33,7 @@ class Turn(NamedTuple):
     request: Request
     skipped_turns: int = 0  # old ones that were not even read
     recalled: Recalled | None = None  # None for a request without stored history
+    guard: Callable[[], AbstractAsyncContextManager[None]] = nullcontext  # around its storing
 
     @property
     def history_id(self) -> str | None:
@@ -39,6 +42,17 @@ class Turn(NamedTuple):
     @property
     def is_stored(self) -> bool:
         return bool(self.recalled and self.recalled.continuation.is_stored)
+
+    @property
+    def users(self) -> Sequence[str]:
+        """Whose turn it is, even if it is not stored. A response can inherit them."""
+        return self.recalled.continuation.users if self.recalled else ()
+
+    @property
+    def earlier_users(self) -> Collection[str]:
+        """All who have spoken in its conversation, since its answer may repeat what they said."""
+        head = self.recalled.history.head if self.recalled else None
+        return head.users if head and head.conversation else ()
 
     async def store(self, answer: Answer) -> None:
         """Stores the new items and their answer, all or none.
@@ -59,7 +73,11 @@ class Turn(NamedTuple):
                 window_start = starts[dropped_turns - self.skipped_turns]
             await offload(_append, recalled, transaction, answer, window_start)
 
-        storing = asyncio.create_task(recalled.history.update(change, may_overdraw=True))
+        async def write() -> None:
+            async with self.guard():
+                await recalled.history.update(change, may_overdraw=True)
+
+        storing = asyncio.create_task(write())
         try:
             await asyncio.shield(storing)
         except asyncio.CancelledError:

@@ -44,6 +44,7 @@ class Job(NamedTuple):
     due: float | None = None  # its deadline, by perf_counter
     priority: int = 0
     may_wait: bool = True  # for a worker that is being replaced; False if there is a fallback
+    epoch: int = 0  # KV is shared only within one. Each erasure of a person starts a tenant's next
 
 
 class PoolingJob(NamedTuple):
@@ -201,7 +202,7 @@ class Backend(ABC, Generic[Encoded]):
         """Of its chat's prompt, or None if the model has no tokenizer here."""
         return None
 
-    async def prefill(self, request: Request, scope: str) -> Prefill:
+    async def prefill(self, job: Job) -> Prefill:
         """Computes a prompt ahead of its request, if the model can."""
         return Prefill(self.name)
 

@@ -16,6 +16,7 @@ from briskgate.store.redis.connection import Connection
 from briskgate.store.redis.labels import RedisLabels
 from briskgate.store.redis.ledger import RedisLedger
 from briskgate.store.redis.migration import Migration
+from briskgate.store.redis.notices import RedisNotices
 from briskgate.store.redis.sizes import SIZE, RedisSizes
 from briskgate.tasks import cancel_all
 
@@ -109,6 +110,7 @@ class RedisArchive:
         self, connection: Connection, prefix: str, ttl_seconds: float, labeler: Labeler
     ) -> None:
         self.ledger = RedisLedger(connection, prefix)
+        self.notices = RedisNotices(connection, prefix)
         self._connection = connection
         self._prefix = f"{prefix}history:"
         self._ttl_ms = math.ceil(ttl_seconds * 1000)

@@ -1,10 +1,9 @@
 """A cache on Redis that keeps to its own budget."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import cast
 
-from briskgate.store.contracts import TAG_SLACK_SECONDS
 from briskgate.store.redis.connection import Connection
 from briskgate.store.redis.size_account import size_account
 
@@ -31,7 +30,7 @@ if redis.call('EXISTS', by_expiry) == 0 then redis.call('DEL', sizes) end
 for _, key in ipairs(redis.call('ZRANGEBYSCORE', by_expiry, 0, now, 'LIMIT', 0, 100)) do
   drop(key)
 end
-for i = 3, #KEYS do
+for i = 3, #ARGV do
   redis.call('SET', KEYS[i], ARGV[i], 'PX', ttl)
   redis.call('ZADD', by_expiry, now + ttl, KEYS[i])
   redis.call('HINCRBY', sizes, 'total', #ARGV[i] - (redis.call('HGET', sizes, KEYS[i]) or 0))
@@ -54,12 +53,15 @@ end
 outlast_entries()
 return missing
 """
-TAG = f"""
-local lifetime = ttl + {TAG_SLACK_SECONDS * 1000}
-redis.call('ZADD', KEYS[3], now + lifetime, ARGV[3])
-redis.call('ZREMRANGEBYSCORE', KEYS[3], 0, now)
-redis.call('PEXPIRE', KEYS[3], lifetime)
+# After one entry, KEYS has its tags. Each is a sorted set of keys, by when they expire.
+TAG = """
+for i = 4, #KEYS do
+  redis.call('ZADD', KEYS[i], now + ttl, KEYS[3])
+  redis.call('ZREMRANGEBYSCORE', KEYS[i], 0, now)
+  if redis.call('PTTL', KEYS[i]) < ttl then redis.call('PEXPIRE', KEYS[i], ttl) end
+end
 """
+PUT_TAGGED = PUT + TAG
 DROP = """
 local dropped = 0
 for i = 3, #KEYS do dropped = dropped + drop(KEYS[i]) end
@@ -79,7 +81,8 @@ class RedisCache:
         self._prefix = f"{prefix}{{{name}}}:v1:"  # the braces keep a script's keys in one slot
         self._ttl_ms = math.ceil(ttl_seconds * 1000)
         self._scripts = {
-            body: self._redis.register_script(ACCOUNT + body) for body in (PUT, TOUCH, DROP, TAG)
+            body: self._redis.register_script(ACCOUNT + body)
+            for body in (PUT, PUT_TAGGED, TOUCH, DROP, TAG)
         }
 
     async def get(self, key: str) -> bytes | None:
@@ -99,8 +102,9 @@ class RedisCache:
         values = await self.get_many(keys) if keys else []
         return list(zip([expiry for _, expiry in found], keys, values, strict=True))
 
-    async def put(self, key: str, value: bytes) -> None:
-        await self.put_many({key: value})
+    async def put(self, key: str, value: bytes, tags: Collection[str] = ()) -> None:
+        if len(value) <= self.budget:
+            await self._run(PUT_TAGGED, [key, *map(_tag_key, tags)], [value])
 
     async def put_many(self, entries: Mapping[str, bytes]) -> None:
         if keys := [key for key, value in entries.items() if len(value) <= self.budget]:
@@ -113,16 +117,16 @@ class RedisCache:
     async def drop(self, keys: Sequence[str]) -> int:
         return cast(int, await self._run(DROP, keys))
 
-    async def tag(self, tag: str, key: str) -> None:
-        await self._run(TAG, [f"#tag:{tag}"], [key.encode()])
+    async def tag(self, key: str, tags: Collection[str]) -> None:
+        await self._run(TAG, [key, *map(_tag_key, tags)])
 
     async def tagged(self, tag: str, count: int) -> list[str]:
-        call = self._redis.zrange(f"{self._prefix}#tag:{tag}", 0, count - 1)
+        call = self._redis.zrange(self._prefix + _tag_key(tag), 0, count - 1)
         keys = cast(list[bytes], await self._connection.within(WRITE_SECONDS, call))
-        return list(map(bytes.decode, keys))
+        return [key.decode().removeprefix(self._prefix) for key in keys]
 
     async def untag(self, tag: str, keys: Sequence[str]) -> None:
-        call = self._redis.zrem(f"{self._prefix}#tag:{tag}", *keys)
+        call = self._redis.zrem(self._prefix + _tag_key(tag), *(self._prefix + key for key in keys))
         await self._connection.within(WRITE_SECONDS, call)
 
     async def purge(self, pattern: str) -> int:
@@ -144,3 +148,7 @@ class RedisCache:
         names = [self._prefix + key for key in ("#expiry", "#sizes", *keys)]
         call = self._scripts[script](names, [self._ttl_ms, self.budget, *values])
         return await self._connection.within(WRITE_SECONDS, call)
+
+
+def _tag_key(tag: str) -> str:
+    return f"#tagged:{tag}"

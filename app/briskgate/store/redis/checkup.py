@@ -7,7 +7,7 @@ from typing import Any
 from redis import AuthenticationError
 
 from briskgate.errors import StartupError
-from briskgate.settings import MEGABYTE
+from briskgate.settings.schema import MEGABYTE
 from briskgate.store.contracts import StoreDownError, StoreError
 from briskgate.store.redis.connection import Connection
 from briskgate.tasks import cancel_all

@@ -1,56 +1,39 @@
-"""Lets one replica tell the others that something has happened."""
+"""Notices on Redis: one sorted set, in which a subject's score is its mark."""
 
-import asyncio
-import contextlib
-import secrets
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import cast
 
-from briskgate.store.contracts import StoreError
+from briskgate.store.contracts import BRIEF
 from briskgate.store.redis.connection import Connection
 
 CALL_SECONDS = 2.0
-POLL_SECONDS = 1.0
-KEEP_SECONDS = 86400
 # Notices follow deletions, so they must pass a full Redis. It refuses no script that has written.
 POST = f"""
-redis.call('HDEL', KEYS[1], ARGV[1])
-redis.call('HSET', KEYS[1], ARGV[1], ARGV[2])
-redis.call('EXPIRE', KEYS[1], {KEEP_SECONDS})
+local clock, newest = redis.call('TIME'), redis.call('ZRANGE', KEYS[1], -1, -1, 'WITHSCORES')[2]
+local mark = math.max(clock[1] * 1e6 + clock[2], (newest or 0) + 1)
+local function whole(number) return string.format('%.0f', number) end
+redis.call('ZREM', KEYS[1], unpack(ARGV, 2))
+for _, subject in ipairs(redis.call('ZRANGEBYSCORE', KEYS[1], 0, whole(mark - ARGV[1] * 1e6))) do
+  if string.sub(subject, 1, 1) == '{BRIEF}' then redis.call('ZREM', KEYS[1], subject) end
+end
+for i = 2, #ARGV do redis.call('ZADD', KEYS[1], whole(mark), ARGV[i]) end
+return mark
 """
 
 
 class RedisNotices:
-    """A hash holds a random mark for each subject, and a notice replaces the mark. Replicas poll
-    it, so one that was cut off still hears what it missed, which Redis's pub/sub would lose."""
+    """Replicas ask, so one that was cut off hears what it missed, which pub/sub would lose."""
 
-    def __init__(self, connection: Connection, key: str) -> None:
+    def __init__(self, connection: Connection, prefix: str) -> None:
         self._connection = connection
-        self._key = key
+        self._key = f"{prefix}erasures:v1"
         self._post = connection.client.register_script(POST)
-        self._heard: dict[bytes, bytes] = {}
-        self._polling: asyncio.Task[None] | None = None
 
-    def listen(self, on_notice: Callable[[str], None]) -> None:
-        self._polling = asyncio.create_task(self._poll(on_notice))
+    async def post(self, subjects: Sequence[str], brief_seconds: float) -> int:
+        call = self._post([self._key], [brief_seconds, *subjects])
+        return cast(int, await self._connection.within(CALL_SECONDS, call))
 
-    async def post(self, subject: str) -> None:
-        """Raises StoreError. This replica may hear it too."""
-        mark = secrets.token_bytes(8)
-        await self._connection.within(CALL_SECONDS, self._post([self._key], [subject, mark]))
-        self._heard[subject.encode()] = mark
-
-    async def close(self) -> None:
-        if self._polling:
-            self._polling.cancel()
-            await asyncio.wait([self._polling])
-
-    async def _poll(self, on_notice: Callable[[str], None]) -> None:
-        while True:
-            with contextlib.suppress(StoreError):  # the checkup reports an outage
-                call = self._connection.client.hgetall(self._key)
-                marks = cast(dict[bytes, bytes], await self._connection.within(CALL_SECONDS, call))
-                for subject, _ in marks.items() - self._heard.items():
-                    on_notice(subject.decode())
-                self._heard = marks
-            await asyncio.sleep(POLL_SECONDS)
+    async def after(self, mark: int) -> list[tuple[str, int]]:
+        call = self._connection.client.zrangebyscore(self._key, mark + 1, "+inf", withscores=True)
+        found = cast(list[tuple[bytes, float]], await self._connection.within(CALL_SECONDS, call))
+        return [(subject.decode(), int(score)) for subject, score in found]

@@ -14,9 +14,10 @@ from typing import Any
 
 from briskgate.errors import StartupError
 from briskgate.store.contracts import HEAD, READ_BYTES, Document, Found, Labeler, Labels, StoreError
-from briskgate.store.sqlite import labels, ledger, migration
+from briskgate.store.sqlite import labels, ledger, migration, notices
 from briskgate.store.sqlite.database import Database
 from briskgate.store.sqlite.ledger import SqliteLedger
+from briskgate.store.sqlite.notices import SqliteNotices
 from briskgate.tasks import cancel_all
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,7 @@ CREATE TABLE IF NOT EXISTS fields (
 {labels.SCHEMA}
 {migration.SCHEMA}
 {ledger.SCHEMA}
+{notices.SCHEMA}
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
@@ -104,6 +106,7 @@ class SqliteArchive:
         except StoreError as error:
             raise StartupError(f"Cannot open {path}: {error}. Choose another --data-dir.") from None
         self.ledger = SqliteLedger(self._database)
+        self.notices = SqliteNotices(self._database)
         self._ttl_seconds = ttl_seconds or math.inf
         self._labeler = labeler
         self._migration = migration.Migration(self._database, labeler)

@@ -5,11 +5,11 @@ import contextlib
 import logging
 import sqlite3
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from briskgate.store.contracts import TAG_SLACK_SECONDS, StoreDamagedError, StoreError
+from briskgate.store.contracts import StoreDamagedError, StoreError
 from briskgate.store.sqlite.database import Database
 
 log = logging.getLogger(__name__)
@@ -73,13 +73,14 @@ class SqliteCache:
     async def scan(self, after: float, count: int) -> list[tuple[float, str, bytes | None]]:
         return self._read(SCAN, max(after, time.time()), count)
 
-    async def put(self, key: str, value: bytes) -> None:
+    async def put(self, key: str, value: bytes, tags: Collection[str] = ()) -> None:
         def insert(db: sqlite3.Connection) -> None:
             now = time.time()
             db.execute("DELETE FROM entries WHERE key = ? OR expires <= ?", (key, now))
             db.execute(
                 "INSERT INTO entries VALUES (?, ?, ?)", (key, now + self._ttl_seconds, value)
             )
+            self._add_tags(db, key, tags)
             while db.execute(DROP_ONE_IF_OVER, (self._budget,)).rowcount:
                 pass
 
@@ -92,14 +93,8 @@ class SqliteCache:
     async def purge(self, pattern: str) -> int:
         return await self._delete("entries WHERE key GLOB ?", [(pattern,)])
 
-    async def tag(self, tag: str, key: str) -> None:
-        def insert(db: sqlite3.Connection) -> None:
-            now = time.time()
-            expires = now + self._ttl_seconds + TAG_SLACK_SECONDS
-            db.execute("DELETE FROM tags WHERE expires <= ?", (now,))
-            db.execute("REPLACE INTO tags VALUES (?, ?, ?)", (tag, key, expires))
-
-        await self._write(insert)
+    async def tag(self, key: str, tags: Collection[str]) -> None:
+        await self._write(lambda db: self._add_tags(db, key, tags))
 
     async def tagged(self, tag: str, count: int) -> list[str]:
         rows = self._read("SELECT CAST(key AS TEXT) FROM tags WHERE tag = ? LIMIT ?", tag, count)
@@ -113,6 +108,12 @@ class SqliteCache:
             await self._replacing
         if self._database:
             await self._database.close()
+
+    def _add_tags(self, db: sqlite3.Connection, key: str, tags: Collection[str]) -> None:
+        now = time.time()
+        db.execute("DELETE FROM tags WHERE expires <= ?", (now,))
+        rows = [(tag, key, now + self._ttl_seconds) for tag in tags]
+        db.executemany("REPLACE INTO tags VALUES (?, ?, ?)", rows)
 
     def _read(self, query: str, *parameters: object) -> list[Any]:
         if database := self._database:

@@ -44,7 +44,7 @@ class Drafter:
         self.cost = PassCost()  # of the served model
         self._model = draft_runner and DraftModel(draft_runner, facts.vocab_size, load.step_tokens)
         self._index_bytes = load.reply_index_bytes
-        self._indexes: dict[str, ReplyIndex] = {}  # by scope
+        self._indexes: dict[str, ReplyIndex] = {}  # by cache salt
         self._streams: dict[Sequence, Stream] = {}
         self._drafted: list[Stream] = []  # in the current step
         self._draft_seconds = 0.0  # likewise
@@ -54,9 +54,10 @@ class Drafter:
 
     def add(self, request: Generate, sequence: Sequence, sampler: Sampler) -> None:
         lookups: list[Proposer] = [ContextProposer(sequence.tokens)]
-        if request.may_index and self._index_bytes and request.scope not in self._indexes:
-            self._indexes[request.scope] = ReplyIndex(self._index_bytes)
-        if index := self._indexes.get(request.scope):
+        salt = sequence.cache_salt
+        if request.may_index and self._index_bytes and salt not in self._indexes:
+            self._indexes[salt] = ReplyIndex(self._index_bytes)
+        if index := self._indexes.get(salt):
             lookups.append(ReplyProposer(index, sequence.tokens, may_add=request.may_index))
         prediction = None
         if request.prediction:
@@ -70,8 +71,8 @@ class Drafter:
             stream.model.cache.release()
 
     def forget(self, pattern: str) -> None:
-        for scope in [scope for scope in self._indexes if fnmatchcase(scope, pattern)]:
-            self._indexes.pop(scope).erase()
+        for salt in [salt for salt in self._indexes if fnmatchcase(salt, pattern)]:
+            self._indexes.pop(salt).erase()
 
     def observe(self, sequence: Sequence) -> bool:
         """Take in its new token. Returns whether its prediction had that token."""

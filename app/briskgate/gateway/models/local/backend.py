@@ -222,15 +222,16 @@ class LocalBackend(Backend[EncodedRequest]):
     async def count_tokens(self, request: Request) -> int:
         return await offload(self._slot.encoder.count, request)
 
-    async def prefill(self, request: Request, scope: str) -> Prefill:
+    async def prefill(self, job: Job) -> Prefill:
         """The worker computes the prompt while it has nothing else to do."""
         encoder = self._slot.encoder
+        request = job.request
         if self.entry.tool_triage and needs_triage(encoder, request):
             request = with_prose_tool(request)
         (prompt,) = await encoder.encode(request, self.prompt_budget(request))
         token = None
         if encoder.facts.batching:
-            sequence = prefill_sequence(encoder, scope, prompt.ids)
+            sequence = prefill_sequence(encoder, prompt.ids, job.scope, job.epoch)
             with contextlib.suppress(TimeoutError):
                 token = await asyncio.wait_for(self._pool.prefill(sequence), PREFILL_SECONDS)
         cached = token.cached_tokens if token else 0

@@ -5,7 +5,8 @@ import logging
 from briskgate.gateway.models.local.siblings import small_sibling
 from briskgate.pool.process import WorkerProcess
 from briskgate.protocol import ModelFacts
-from briskgate.settings import MEGABYTE, ModelEntry
+from briskgate.settings import ModelEntry
+from briskgate.settings.schema import MEGABYTE
 
 log = logging.getLogger(__name__)
 

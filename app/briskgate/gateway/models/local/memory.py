@@ -9,7 +9,8 @@ from typing import Protocol
 
 from briskgate.errors import StartupError
 from briskgate.protocol import ModelFacts, Plan
-from briskgate.settings import MEGABYTE, ModelEntry
+from briskgate.settings import ModelEntry
+from briskgate.settings.schema import MEGABYTE
 
 BUSY_SECONDS = 30  # how long a load waits for busy models to give up their memory
 LOADING_SECONDS = 600  # and for other loads that have the memory it needs

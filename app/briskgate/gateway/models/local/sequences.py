@@ -42,6 +42,7 @@ def reply_sequences(
             seed=_choice_seed(request.seed, choice),
             sampling=sampling,
             scope=job.scope,
+            epoch=job.epoch,
             public_tokens=public_tokens,
             grammar=grammar,
             thinking=thinking,
@@ -65,7 +66,7 @@ def reply_sequences(
     return sequences
 
 
-def prefill_sequence(encoder: Encoder, scope: str, prompt: list[int]) -> Generate:
+def prefill_sequence(encoder: Encoder, prompt: list[int], scope: str, epoch: int) -> Generate:
     return Generate(
         id=next(_ids),
         prompt=prompt,
@@ -74,6 +75,7 @@ def prefill_sequence(encoder: Encoder, scope: str, prompt: list[int]) -> Generat
         seed=0,
         sampling=Sampling(),
         scope=scope,
+        epoch=epoch,
         public_tokens=common_length(prompt, encoder.system_tokens),
         is_spare=bool(scope),
     )
@@ -84,7 +86,7 @@ def probe_sequence(
 ) -> Generate:
     """A greedy choice that the gateway asks for itself, on the way to a job's reply."""
     return replace(
-        prefill_sequence(encoder, job.scope, prompt),
+        prefill_sequence(encoder, prompt, job.scope, job.epoch),
         is_spare=False,
         max_tokens=max_tokens,
         grammar=grammar,
@@ -94,7 +96,7 @@ def probe_sequence(
 
 def warming_sequence(encoder: Encoder) -> Generate:
     """Computes the model's system prompt. It has no scope, since every tenant shares it."""
-    return prefill_sequence(encoder, "", encoder.system_tokens)
+    return prefill_sequence(encoder, encoder.system_tokens, scope="", epoch=0)
 
 
 def pooling_sequences(texts: list[EncodedText], scope: str, step_tokens: int) -> Iterator[Generate]:

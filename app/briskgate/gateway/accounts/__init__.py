@@ -1,0 +1,1 @@
+"""What each tenant uses, by day and model, and its budget for the day."""
