@@ -14,7 +14,7 @@ trap 'kill -- "-$others"' INT TERM
 
 # More processes than cores, since many tests mostly wait. tests/conftest.py sets the order.
 status=0
-"$pytest" -n 3 --dist loadfile --no-loadscope-reorder || status=$?
+"$pytest" -n 4 --dist loadfile --no-loadscope-reorder || status=$?
 wait "$others" || status=$?
 cat "$log"
 exit "$status"

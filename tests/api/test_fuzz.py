@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import fuzz_checks
+from tests.support.fuzz_checks import is_the_servers_fault
 from tests.support.mutations import mutants
+from tests.support.server import ROOT
 
 
 def test_no_request_made_from_the_openapi_document_gets_a_5xx(replica, tmp_path):
@@ -15,10 +16,14 @@ def test_no_request_made_from_the_openapi_document_gets_a_5xx(replica, tmp_path)
     options = "--checks not_the_servers_fault --phases coverage,fuzzing --max-examples 25 --seed 1"
     options += " --generation-database none"  # for which it would rank every example
     options += " --exclude-path /debug/profile"  # which takes as many seconds as it is asked to
-    (tmp_path / "schemathesis.toml").write_text(f"hooks = '{fuzz_checks.__file__}'")
+    hooks = {"SCHEMATHESIS_HOOKS": "tests.support.fuzz_hooks", "PYTHONPATH": str(ROOT)}
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json"]
     done = subprocess.run(
-        [*command, *options.split()], cwd=tmp_path, capture_output=True, text=True
+        [*command, *options.split()],
+        cwd=tmp_path,
+        env=os.environ | hooks,
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0, done.stdout[-6000:]
     assert int(re.search(r"(\d+) generated", done.stdout)[1]) > 500
@@ -89,7 +94,7 @@ def test_no_mutation_of_a_sound_body_is_the_servers_fault(scripted_server, path)
     statuses = set()
     for body in mutants(BODIES[path], ROUNDS):
         response = http.post(f"/v1/{path}", content=body)
-        is_fault = fuzz_checks.is_the_servers_fault(body, response.status_code, response.content)
+        is_fault = is_the_servers_fault(body, response.status_code, response.content)
         assert not is_fault, (body, response.text)
         assert "Internal error" not in response.text, body
         statuses.add(response.status_code)

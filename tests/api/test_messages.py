@@ -1,8 +1,8 @@
 """Anthropic's Messages API, through its own SDK."""
 
+import importlib
 import json
 
-import anthropic
 import pytest
 
 from tests.api.test_thinking import SCRIPT, TEMPLATE
@@ -30,8 +30,14 @@ def server(tmp_path_factory, cache_dir):
         yield server.wait_until_ready()
 
 
+@pytest.fixture(scope="module")
+def anthropic():
+    """Imported only by the process that runs this file, since that takes seconds."""
+    return importlib.import_module("anthropic")
+
+
 @pytest.fixture
-def connect():
+def connect(anthropic):
     clients = []
 
     def connect(server, key="key"):
@@ -58,7 +64,7 @@ def ask(client, said, **fields):
         "extra_headers": UNCACHED,
     } | fields
     whole = client.messages.create(**fields)
-    anthropic.types.Message.model_validate(whole.to_dict())
+    type(whole).model_validate(whole.to_dict())
     with client.messages.stream(**fields) as stream:
         streamed = stream.get_final_message()
     assert summary(streamed) == summary(whole)
@@ -148,7 +154,7 @@ def test_tools_under_every_choice_and_their_results(client):
     }
 
 
-def test_errors_take_anthropics_form(client, server, connect):
+def test_errors_take_anthropics_form(anthropic, client, server, connect):
     def refusal(client=client, **fields):
         with pytest.raises(anthropic.APIStatusError) as caught:
             ask(client, **{"said": "hi"} | fields)

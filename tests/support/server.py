@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -154,13 +155,15 @@ class Server:
     def is_idle(self):
         return not any(w["running"] or w["waiting"] or w["kv_blocks_used"] for w in self.workers())
 
-    def samples(self):
-        families = text_string_to_metric_families(self.http.get("/metrics").text)
+    def samples(self, pattern=r"\w+"):
+        """Only those whose name matches are parsed, since parsing is most of a poll's cost."""
+        lines = re.findall(rf"^{pattern}[ {{].*\n", self.http.get("/metrics").text, re.MULTILINE)
+        families = text_string_to_metric_families("".join(lines))
         return [sample for family in families for sample in family.samples]
 
     def metric(self, name, **labels):
-        return sum(
-            sample.value
-            for sample in self.samples()
-            if sample.name == f"briskgate_{name}" and labels.items() <= sample.labels.items()
-        )
+        """A series that has not appeared yet counts as 0, but a name that no server has fails."""
+        found = self.samples(f"briskgate_{name}")
+        family = re.sub("_(bucket|count|sum)$", "", name)
+        assert found or f"`{family}`" in (ROOT / "docs/metrics.md").read_text(), name
+        return sum(sample.value for sample in found if labels.items() <= sample.labels.items())

@@ -4,10 +4,11 @@ import time
 
 def eventually(condition, seconds=30):
     """Poll until `condition()` is true. The limit only turns a hang into a failure."""
-    deadline = time.monotonic() + seconds
+    started = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.01)
+        waited = time.monotonic() - started
+        assert waited < seconds, "the condition never came true"
+        time.sleep(0.01 if waited < 0.5 else 0.05)  # a poll of a server costs both sides
     return result
 
 
