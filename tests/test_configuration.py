@@ -126,12 +126,20 @@ def test_a_file_can_ask_for_the_defaults(read):
         ("tenant_models: 'default:other'", "names other, which is not a served model"),
         ("models: [{model: m, price: {in: 1}}]", "price.in"),
         ("version: 2", "has version 2"),
+        ("admin_key: yes", "admin_key: YAML reads this as true or false"),
+        ("data_dir: ~no-such-user/data", "the home of an unknown user"),
         ("host: !!python/name:os.system", "line 1"),
     ],
 )
 def test_mistakes_are_named(read, text, words):
     with pytest.raises(StartupError, match=re.escape(words)):
         read(text)
+
+
+def test_digits_are_not_read_as_octal_or_in_base_60(read):
+    settings = read("api_key: [42:50, 0123]\nrequests_per_minute: 42:50\nmax_queue: 010").settings
+    assert [key.get_secret_value() for key in settings.api_key] == ["42:50", "0123"]
+    assert (settings.requests_per_minute, settings.max_queue) == (["42:50"], 10)
 
 
 def test_the_example_in_the_docs_is_valid(read):

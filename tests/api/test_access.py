@@ -35,7 +35,9 @@ def test_only_an_admin_key_gets_the_metrics_that_name_tenants_and_upstreams(fron
     assert server.http.get("/metrics", headers=bearer("wrong")).status_code == 401
 
 
-@pytest.mark.parametrize("env", [{"BRISKGATE_API_KEY": ""}, {"BRISKGATE_APIKEY": "sk-1"}])
+@pytest.mark.parametrize(
+    "env", [{"BRISKGATE_API_KEY": ""}, {"BRISKGATE_APIKEY": "sk-1"}, {"BRISKGATE_CONFIG": ""}]
+)
 def test_a_key_that_did_not_arrive_stops_the_start(replica, env):
     server = replica(env=env, wait=False)
     assert server.process.wait(30)

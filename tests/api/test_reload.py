@@ -19,7 +19,8 @@ class Live:
         self.config = folder / "live.yaml"
         self.keys = folder / "keys"
         self.keys.write_text("shop:one\n")
-        self.settings = {"api_key_file": "keys", "admin_key": "ops:${ADMIN}", **settings}
+        keys = {"api_key_file": "keys", "admin_key": "ops:${ADMIN}"}
+        self.settings = keys | settings if settings.pop("keyed", True) else settings
         self.config.write_text(json.dumps(self.settings))
         self.server = serve("--config", self.config, *flags, scripted=True, env={"ADMIN": "root"})
         self.server.http.headers.update(bearer("root"))
@@ -124,7 +125,7 @@ def test_a_key_that_is_no_longer_listed_is_dead_and_the_server_stays_closed(live
 
     def working(change):
         live.count(change)
-        keys = ("one", "root", "ops", "sk-", "sk-admin", "")
+        keys = ("one", "root", "ops", "sk-", "sk-admin", "None", "")
         return {key for key in keys if server.chat("hi", {"x-api-key": key}).status_code == 200}
 
     def config(text):
@@ -136,10 +137,25 @@ def test_a_key_that_is_no_longer_listed_is_dead_and_the_server_stays_closed(live
     assert config("admin_key_file: admins\n") == {"sk-admin"}
     for cut in ("ops", "ops\n", "ops:sk-", "# ops:sk-admin\n"):
         assert working(lambda cut=cut: admins.write_text(cut)) == set()
+    assert config("admin_key:\n  - # ops:sk-admin\n") == set()
+    assert working(lambda: live.config.write_text(models + "admin_key: ops:root\n")) == {"root"}
+    assert working(lambda: live.config.write_text(models + "admin_key: ops")) == set()
+    assert config("admin_key: ops:root\n") == {"root"}
+    assert config(f"draft_model: {'x' * 300}\n") == set()  # too long for the system to look up
     assert config("") == set()
+    assert working(lambda: live.config.write_text(models + "admin_key: ops")) == set()
     assert config("api_key_file: keys\n") == {"one"}
     assert working(lambda: live.keys.write_text("shop:one\nshop:root\nnot a key\n")) == {"one"}
     assert working(live.keys.unlink) == set()
+
+
+def test_an_open_server_closes_at_a_first_key_that_waits_for_its_limits(live, fake):
+    live = live(models=[{"model": "remote", "upstreams": [fake().url]}], keyed=False)
+    assert live.chat("any").status_code == 200
+    live.server.http.headers.clear()
+    settings = live.settings | {"api_key": "shop:one", "tokens_per_dya": "shop:5"}
+    live.count(lambda: live.config.write_text(json.dumps(settings)))
+    assert [live.chat(key).status_code for key in ("any", "one")] == [401, 401]
 
 
 def test_no_model_or_limit_is_lost_to_a_file_that_is_not_whole(live, fake):

@@ -1,6 +1,7 @@
 """Reads the YAML config file into plain settings."""
 
 import difflib
+import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,14 @@ class _Loader(yaml.SafeLoader):
                 raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
             seen.add(name)
         return node
+
+    def construct_whole_number(self, node: yaml.ScalarNode) -> int | str:
+        """YAML 1.1 reads 010 as octal, and 42:50, a tenant and its limit or key, in base 60."""
+        is_misread = re.match(r"0\d|.*:", node.value)
+        return str(node.value) if is_misread else int(self.construct_yaml_int(node))
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_whole_number)
 
 
 def read_config(path: Path, ignored: Collection[str] = ()) -> tuple[Section, list[Section]]:
@@ -107,7 +116,10 @@ def _upstreams(config: Path, given: object, where: str) -> object:
 
 
 def beside(config: Path, given: object) -> Path:
-    return config.parent / Path(str(given)).expanduser()
+    try:
+        return config.parent / Path(str(given)).expanduser()
+    except RuntimeError:
+        raise StartupError(f"{config}: {given} names the home of an unknown user.") from None
 
 
 def _is_beside(config: Path, name: str) -> bool:

@@ -28,6 +28,8 @@ def find_mistakes(config: Path | None) -> Iterator[str]:
             continue
         if name in ("API_KEY", "ADMIN_KEY", "API_KEY_FILE", "ADMIN_KEY_FILE") and not value:
             yield f"{variable} is empty, so it sets no key."
+        if name == "CONFIG" and not (value or config):
+            yield f"{variable} is empty, so no config file is read."
         is_of_service = OF_KUBERNETES.fullmatch(name) or SERVICE_ADDRESS.fullmatch(value)
         if not (name in SETTINGS or name in OF_OTHER_COMMANDS or is_of_service):
             (nearest,) = difflib.get_close_matches(name, SETTINGS, n=1, cutoff=0)
@@ -41,8 +43,9 @@ def find_mistakes(config: Path | None) -> Iterator[str]:
 
 
 def find_lost_keys(config: Path | None) -> list[str]:
-    """The mistakes that may have been meant to set a key."""
-    return [each for each in find_mistakes(config) if re.search(rf"{PREFIX}(API|ADMIN)_KEY", each)]
+    """The mistakes that may have been meant to set a key, or to name a file that does."""
+    of_keys = re.compile(rf"{PREFIX}((API|ADMIN)_KEY|CONFIG is empty)")
+    return list(filter(of_keys.search, find_mistakes(config)))
 
 
 def _read(path: Path) -> str:

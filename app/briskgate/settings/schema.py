@@ -310,4 +310,6 @@ class Settings(BaseSettings, ModelOptions):
     )
     @classmethod
     def _split_commas(cls, value: object) -> object:
+        if isinstance(value, bool):
+            raise ValueError("YAML reads this as true or false. If it is text, put it in quotes")
         return str(value).split(",") if isinstance(value, str | int) else value

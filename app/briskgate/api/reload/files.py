@@ -46,11 +46,10 @@ def find_cut(before: str, now: str) -> Cut | None:
     if now.rstrip().endswith("}") and now.lstrip().startswith("{"):  # JSON closes what it opens
         return None
     lines = before.splitlines()
-    for change, start, end, _, _ in SequenceMatcher(None, lines, now.splitlines()).get_opcodes()[
-        -1:
-    ]:
-        has_lost_its_newline = before.endswith("\n") and not now.endswith("\n")
-        if change == "replace" and (has_lost_its_newline or before.startswith(now)):
+    has_lost_its_newline = before.endswith("\n") and not now.endswith("\n")
+    changes = SequenceMatcher(None, lines, now.splitlines()).get_opcodes()
+    for change, start, end, _, _ in changes[-1:]:
+        if change in ("replace", "insert") and (has_lost_its_newline or before.startswith(now)):
             return "within a line"
         if change == "delete" and any(line.strip()[:1] not in "#" for line in lines[start:end]):
             return "after a line"

@@ -41,6 +41,7 @@ class ReadKeys(NamedTuple):
     by_setting: dict[str, list[SecretStr]]
     files: list[Path]  # all that are named, whether or not they exist
     problems: list[str]
+    are_meant: bool  # even if none of them counts yet
 
 
 class KeyReader:
@@ -90,7 +91,7 @@ class KeyReader:
         by_setting: dict[str, list[SecretStr]] = {"api_key": [], "admin_key": []}
         for setting, line in self._valid:
             by_setting[setting].append(SecretStr(line))
-        return ReadKeys(by_setting, files, problems)
+        return ReadKeys(by_setting, files, problems, bool(listed or files or problems))
 
     def _follow_config(self, text: str) -> str:
         """Notes what it sets for keys, and returns the text of its other settings."""
@@ -140,6 +141,8 @@ class KeyReader:
         where = f"{self._config}: {setting}"
         lines = []
         problem = None
+        if not all(map(_is_text, given if isinstance(given, list) else [given])):
+            problem = f"{where}: a key is text. Remove an empty item, or put the key in quotes."
         for item in _items(given):
             try:
                 expanded = expand(item, where)
@@ -152,7 +155,14 @@ class KeyReader:
 
 
 def _items(value: object) -> list[str]:
-    return list(map(str, value)) if isinstance(value, list) else str(value).split(",")
+    if isinstance(value, list):
+        return [str(each) for each in value if _is_text(each)]
+    return str(value).split(",") if _is_text(value) else []
+
+
+def _is_text(value: object) -> bool:
+    """An item that is commented out after its dash is None, which must not become a key."""
+    return isinstance(value, str | int | float) and not isinstance(value, bool)
 
 
 def _unless_shared(new: set[Listed], valid: set[Listed], problems: list[str]) -> set[Listed]:

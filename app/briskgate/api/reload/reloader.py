@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from fastapi import FastAPI
 
-from briskgate.api.reload.files import Stamp, find_cut, stamp, stamp_as_of
+from briskgate.api.reload.files import Cut, Stamp, find_cut, stamp, stamp_as_of
 from briskgate.api.reload.keys import KeyReader, ReadKeys
 from briskgate.configuration import Configuration, configure, find_idle_limits, flag, read_overrides
 from briskgate.errors import StartupError
@@ -126,13 +126,14 @@ class Reloader:
     def _read(self, *, is_asked: bool) -> _Read:
         """On a thread."""
         text = self._read_config()
+        cut = find_cut(self._accepted_text, text)
         files = self._accepted.files
         rest = None
         problems = []
         try:
             new = _without_keys(configure(self._flags, ignored=KEY_SETTINGS))
             files = new.files
-            self._require_whole(new, text, is_asked=is_asked)
+            self._require_whole(new, cut, is_asked=is_asked)
             self._require_safe(new, text)
             rest = self._accepted = new
             self._accepted_text = text
@@ -141,11 +142,12 @@ class Reloader:
             problems.append(str(error))
             if isinstance(error, UnreadableFileError):
                 files = [*files, error.path]
+        except Exception:  # not even a bug may keep a key from being taken away
+            log.exception("The config file is not reloaded")
+            problems.append(INTERNAL_ERROR)
 
         def is_whole(file: Path) -> bool:
-            is_torn = (
-                file == self._config and find_cut(self._accepted_text, text) == "within a line"
-            )
+            is_torn = file == self._config and cut == "within a line"
             return not (is_torn or self._is_being_written(file))
 
         keys = self._key_reader.read(text, is_whole, has_limits=rest is not None)
@@ -163,23 +165,19 @@ class Reloader:
         now = stamp(file)
         return bool(now and now.has_writer) or now != self._seen.get(file, now)
 
-    def _require_whole(self, new: Configuration, text: str, *, is_asked: bool) -> None:
+    def _require_whole(self, new: Configuration, cut: Cut | None, *, is_asked: bool) -> None:
         for file in filter(self._is_being_written, new.files):
             raise StartupError(_being_written(file))
-        if not self._config or new in (
-            self._accepted,
-            self._loaded,
-        ):  # it has lost nothing that ran
-            return
-        before = self._accepted_stamp
-        now = self._seen[self._config]
-        is_renamed_into_place = before and now and before.inode != now.inode
-        cut = find_cut(self._accepted_text, text)
-        if cut == "within a line":
+        if cut == "within a line":  # even if that line has only a key, whose start would be one too
             raise StartupError(
                 f"{self._config} ends within a line, and may have been cut short. If it is whole, "
                 "end it with a newline."
             )
+        if not self._config or new in (self._accepted, self._loaded):  # it lost nothing that ran
+            return
+        before = self._accepted_stamp
+        now = self._seen[self._config]
+        is_renamed_into_place = before and now and before.inode != now.inode
         if cut and not (is_asked or is_renamed_into_place):
             raise StartupError(
                 f"{self._config} has lost its last lines, and may have been cut short. If it is "
@@ -207,7 +205,7 @@ class Reloader:
         self._gateway.set_limits(self._settings)
         state = self._app.state
         state.keys.replace(self._settings)
-        if keys.files or keys.problems:  # keys are meant, even if none can be read yet
+        if keys.are_meant:
             state.keys.is_open = False
         if not (state.keys.is_open or any(keys.by_setting.values())):
             log.warning("No key is left, so every call is refused until one is added")
