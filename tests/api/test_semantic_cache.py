@@ -4,6 +4,8 @@ shows which question it was made for."""
 import json
 import os
 import signal
+import sqlite3
+from contextlib import closing
 
 import pytest
 
@@ -105,6 +107,19 @@ def test_cache_control_purges_and_deleted_history_apply(server):
     assert text(server.chat(REWORDED, conversation="yours")) == ASKED
     server.http.delete("/v1/conversations/mine")
     assert text(server.chat(REWORDED, conversation="theirs")) == REWORDED
+
+
+def test_a_question_is_erased_even_if_its_reply_was_never_stored(replica, tmp_path):
+    server = replica(*SEMANTIC, "--response-cache-mb", "0.0001", "--data-dir", tmp_path)
+
+    def questions():
+        with closing(sqlite3.connect(tmp_path / "questions-v1.sqlite3")) as database:
+            return database.execute("SELECT count(*) FROM entries").fetchone()[0]
+
+    server.chat(ASKED, user="ana")
+    eventually(questions)
+    assert server.http.delete("/v1/users/ana").json()["cached_replies"] == 0
+    assert questions() == 0
 
 
 def test_a_slow_encoder_means_a_miss(server):

@@ -99,6 +99,8 @@ def test_the_pods_settings_start_a_gateway_that_passes_its_probes(serve, scripte
     flags = dict(each.split("=") for each in container["args"][1:])
     assert (flags.pop("--host"), flags.pop("--port")) == ("0.0.0.0", "8000")
     assert flags.pop("--config") == f"{container['volumeMounts'][0]['mountPath']}/config.yaml"
+    writable = [each["mountPath"] for each in container["volumeMounts"] if "readOnly" not in each]
+    assert Image().env["BRISKGATE_DATA_DIR"] in writable
     delay = int(container["lifecycle"]["preStop"]["exec"]["command"][1])
     assert pod["terminationGracePeriodSeconds"] > delay + int(flags["--grace-seconds"]) > 90
 

@@ -137,6 +137,10 @@ def test_each_tenant_has_its_own_salt_where_the_upstream_takes_one(front, fake):
     own = salt("key-a")
     assert own == salt("key-a")
     assert len({None, own, salt("key-b"), salt("key-b", cache_salt=own)}) == 4
+    other = salt("key-b")
+    server.http.delete("/v1/users/ana", headers=bearer("key-a")).raise_for_status()
+    assert salt("key-a") not in (None, own)
+    assert salt("key-b") == other
     assert salt("key-a", strict, "strict") is salt("key-a", model="open") is None
     vllm.cues = [(400, {}, {"message": "Parameter 'cache_salt' is not supported with engine V0."})]
     assert salt("key-a") is None

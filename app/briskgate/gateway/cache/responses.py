@@ -131,9 +131,11 @@ class ResponseCache:
         }
         await self._withdraw(owned.__contains__)
         replies = 0
-        while self.stored and (keys := await self.stored.tagged(tag)):
-            replies += await self.forget(keys)
-            await self.stored.untag(tag, keys)
+        # A question has its own tags, since it is kept even if its reply's write was dropped.
+        for stored in (self.stored, self.semantic.stored if self.semantic else None):
+            while stored and (keys := await stored.tagged(tag)):
+                replies += await self.forget(keys)
+                await stored.untag(tag, keys)
         return replies
 
     async def purge(self, pattern: str) -> int:
@@ -176,7 +178,7 @@ class ResponseCache:
         return None
 
     def _find_recent(self, key: str) -> Source | None:
-        if not (recent := self._recent.get(key)) or self._erasures.is_erased(recent.owners):
+        if not (recent := self._recent.get(key)) or not self._erasures.may_serve(recent.owners):
             return None
         generation = recent.generation
         if _is_reusable(generation):
@@ -200,7 +202,7 @@ class ResponseCache:
                 return
             keeping = None
             if self.semantic and asked and not _calls_tools(generation):
-                keeping = self.semantic.keep(key, asked, backend)
+                keeping = self.semantic.keep(key, asked, backend, owners)
             await self.stored.put(key, _Stored(await generation.whole_completion(), owners), owners)
             if keeping:
                 await keeping

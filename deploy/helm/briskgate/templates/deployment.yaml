@@ -125,6 +125,7 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/briskgate, readOnly: true}
             - {name: models, mountPath: /models}
+            - {name: data, mountPath: /data} # for usage, while Redis is down
             - {name: tmp, mountPath: /tmp}
             {{- if .Values.secrets.keys }}
             - {name: keys, mountPath: /etc/briskgate-keys, readOnly: true}
@@ -150,5 +151,7 @@ spec:
           {{- else }}
           emptyDir: {}
           {{- end }}
+        - name: data
+          emptyDir: {}
         - name: tmp
           emptyDir: {}

@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -105,12 +105,14 @@ class SemanticCache:
             asked = Asked(text, context, wording, tags_of(context, wording), own_job)
             return await self._search(asked, backend) if job.policy.read else (asked, [])
 
-    def keep(self, key: str, asked: Asked, backend: Backend) -> asyncio.Task[None]:
+    def keep(
+        self, key: str, asked: Asked, backend: Backend, user_tags: Collection[str]
+    ) -> asyncio.Task[None]:
         """Stores the question of a finished reply. A related one that comes now waits for that."""
 
         async def store() -> None:
             if question := asked.question or await self._encode(asked, backend, KEEPING_SECONDS):
-                await self.stored.put(key, question)
+                await self.stored.put(key, question, user_tags)
                 self._index.add(key, question)
 
         task = asyncio.create_task(store(), context=contextvars.Context())

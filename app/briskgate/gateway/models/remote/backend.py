@@ -152,7 +152,7 @@ class RemoteBackend(Backend[Encoded]):
         )
         own_rules = replace(request.stop, sequences=[])  # the upstream applies those
         pipeline = Pipeline(replace(request, stop=own_rules), generation)
-        sender = Sender(job.scope, encoded.affinity, _onward_headers(job.policy))
+        sender = Sender(job.scope, encoded.affinity, _onward_headers(job.policy), job.epoch)
         relaying = asyncio.create_task(self._relay(sender, encoded.fitted, pipeline))
         self._running.add(job.scope, generation, self._run(pipeline, relaying))
         return generation

@@ -42,6 +42,7 @@ class Sender(NamedTuple):
     scope: str
     affinity: str
     headers: Mapping[str, str]
+    epoch: int = 0  # of the tenant's KV, which changes when one of its users is erased
 
     @property
     def tenant(self) -> str:
@@ -256,13 +257,14 @@ class Exchange(ABC, Generic[Kind]):
         A client's own salt is mixed with its tenant, so that it cannot name another's.
         """
         tenant = self._sender.tenant
+        epoch = self._sender.epoch
         given = body.get("cache_salt")
         takes_salt = (
             upstream.listing.server in SALTING_SERVERS and "cache_salt" not in upstream.drop
         )
-        adds_salt = given is None and takes_salt and tenant != DEFAULT_TENANT
+        adds_salt = given is None and takes_salt and (tenant != DEFAULT_TENANT or epoch > 0)
         if given is not None or adds_salt:
-            body["cache_salt"] = digest(tenant, repr(given))
+            body["cache_salt"] = digest(tenant, epoch, repr(given))
         return adds_salt
 
     def _judge(self, upstream: Upstream, refusal: RefusalError) -> None:
