@@ -68,7 +68,9 @@ def test_bad_prompts(scripted_server, prompt):
     assert refusal(scripted_server.complete(prompt))["param"] == "prompt"
 
 
-@pytest.mark.parametrize("fields", [{"suffix": "end"}, {"best_of": 3}])
+@pytest.mark.parametrize(
+    "fields", [{"suffix": "end"}, {"best_of": 3}, {"regex": "a|b"}, {"bad_words": ["a"]}]
+)
 def test_completion_fields_that_cannot_be_honoured(scripted_server, fields):
     assert refusal(scripted_server.complete("hi", **fields))["param"] == next(iter(fields))
 

@@ -1,8 +1,10 @@
 """Settings that change while the server runs."""
 
 import json
+import os
 import signal
 import sys
+import threading
 from functools import partial
 
 import pytest
@@ -147,6 +149,17 @@ def test_a_key_that_is_no_longer_listed_is_dead_and_the_server_stays_closed(live
     assert config("api_key_file: keys\n") == {"one"}
     assert working(lambda: live.keys.write_text("shop:one\nshop:root\nnot a key\n")) == {"one"}
     assert working(live.keys.unlink) == set()
+
+
+def test_keys_from_a_pipe_outlast_a_reload_and_do_not_hold_it_up(live, fake, tmp_path):
+    pipe = tmp_path / "pipe"
+    os.mkfifo(pipe)
+    threading.Thread(target=pipe.write_text, args=["mall:piped\n"], daemon=True).start()
+    remote = {"model": "remote", "upstreams": [fake().url]}
+    live = live(models=[remote], api_key_file=["keys", "pipe"])
+    live.keys.write_text("shop:two\n")
+    keys = ("one", "two", "piped")
+    eventually(lambda: [live.chat(key).status_code for key in keys] == [401, 200, 200])
 
 
 def test_an_open_server_closes_at_a_first_key_that_waits_for_its_limits(live, fake):

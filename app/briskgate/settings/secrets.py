@@ -1,5 +1,6 @@
 """Secrets that are not written in the config file: in variables, and in files of their own."""
 
+import functools
 import json
 import logging
 import os
@@ -106,8 +107,7 @@ def key_lines(text: str) -> dict[int, str]:
 
 def read_text(path: Path) -> str:
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
+        data = _read_pipe(path) if path.is_fifo() else _read_bytes(path)
     except OSError as error:
         raise UnreadableFileError(path, error) from None
     if len(data) > MAX_FILE_BYTES:
@@ -116,3 +116,12 @@ def read_text(path: Path) -> str:
         return data.decode(json.detect_encoding(data))  # which knows the BOMs
     except UnicodeDecodeError:
         raise StartupError(f"{path} is not text in UTF-8.") from None
+
+
+def _read_bytes(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(MAX_FILE_BYTES + 1)
+
+
+# A pipe, such as <(sops -d keys), gives its text once. A reload would find no key in it, or hang.
+_read_pipe = functools.cache(_read_bytes)

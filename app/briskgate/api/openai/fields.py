@@ -46,6 +46,10 @@ OWN_FIELDS = frozenset(
         *("conversation", "truncation", "early_stop", "priority"),
     }
 )
+# Other servers' ways to constrain a reply. To ignore one would give free text that passes for it.
+FOREIGN_CONSTRAINTS: dict[str, list[Any]] = {
+    name: ["", []] for name in ("regex", "ebnf", "structural_tag", "bad_words", "allowed_token_ids")
+}
 
 
 def _token_id(key: str) -> str:
@@ -210,7 +214,7 @@ class GenerationBody(GuidedFields, SamplingFields):
 
     def _local_refusal(self, messages: Sequence[Message] = ()) -> InvalidRequestError | None:
         try:
-            refuse_unsupported(self._given, self.only_for_upstreams)
+            refuse_unsupported(self._given, self.only_for_upstreams | FOREIGN_CONSTRAINTS)
             require_text(messages, by_index=True)
         except InvalidRequestError as error:
             return error

@@ -158,7 +158,7 @@ class Reloader:
     def _read_config(self) -> str:
         """One that cannot be read lists no key."""
         with contextlib.suppress(StartupError):
-            return read_text(self._config) if self._config and self._config.is_file() else ""
+            return read_text(self._config) if self._config else ""
         return ""
 
     def _is_being_written(self, file: Path) -> bool:
