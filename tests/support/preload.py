@@ -4,13 +4,22 @@ import gc
 import importlib
 import os
 
+# Not huggingface_hub, which reads its variables when it is imported, and tests set those.
 MODULES = (
+    "briskgate.api.server",
     "briskgate.cli",
     "briskgate.gateway.assembly",
-    "briskgate.api.server",
-    "briskgate.worker.process",
+    "briskgate.gateway.models.remote.backend",
+    "briskgate.runners.cpu.bert.loading",
     "briskgate.runners.cpu.runner",
+    "briskgate.store.redis.archive",
+    "briskgate.store.redis.cache",
+    "briskgate.worker.context_cache",
+    "briskgate.worker.process",
+    "httpx",
+    "ml_dtypes",
     "tests.support.forked",
+    "tqdm",
     "uvloop",
 )
 
