@@ -17,7 +17,7 @@ TOPICS = {
         "api_key admin_key api_key_file admin_key_file tenant_models requests_per_minute "
         "tokens_per_minute tokens_per_day"
     ),
-    "[Devices and precision](precision.md)": (
+    "[Devices and precision](models.md#devices-and-precision)": (
         "device dtype quantization activations trust_remote_code"
     ),
     "Workers and [memory](#lazy-models)": (

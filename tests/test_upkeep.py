@@ -1,7 +1,6 @@
 """check, pull and clean."""
 
 import json
-import re
 import shutil
 
 import pytest
@@ -33,17 +32,11 @@ def test_check_reports_each_part_and_fails_if_any_does(
         assert cause in printed
 
 
-def test_check_fails_for_models_that_only_a_load_finds_wrong(briskgate, tmp_path, capsys):
+def test_check_fails_for_a_model_that_nothing_can_load(briskgate, tmp_path, capsys):
     transformers.SmolVLMConfig().save_pretrained(tiny_models.write_model(tmp_path / "vision"))
-    tiny_models.write_model(tmp_path / "tiny")
-    wordy = {"model": "./tiny", "max_context": 32, "system_prompt": "Too long. " * 9}
-    models = [{"model": "./vision", "lazy": True}, wordy]
-    (tmp_path / "c.yaml").write_text(json.dumps({"models": models}))
-    with pytest.raises(SystemExit, match="2 of the checks failed"):
-        briskgate("check", "--config", "c.yaml")
-    printed = capsys.readouterr().out
-    assert "FAIL  ./vision: transformers cannot load" in printed
-    assert re.search(r"FAIL  \./tiny: .*system.prompt", printed)
+    with pytest.raises(SystemExit, match="1 of the checks failed"):
+        briskgate("check", "--model", "./vision")
+    assert "FAIL  ./vision: The smolvlm architecture" in capsys.readouterr().out
 
 
 def test_a_pulled_model_starts_with_no_work_and_clean_removes_only_the_stale(

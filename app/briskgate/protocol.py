@@ -201,6 +201,12 @@ class PoolingFacts(msgspec.Struct, frozen=True, kw_only=True):
     step_tokens: int
 
 
+class ExpertFacts(msgspec.Struct, frozen=True, kw_only=True):
+    count: int  # in a layer
+    per_token: int
+    share_of_reading: float  # of the bytes of weights that one token reads
+
+
 class ModelFacts(msgspec.Struct, frozen=True, kw_only=True):
     """What a runner loaded, read from the loaded arrays."""
 
@@ -221,6 +227,7 @@ class ModelFacts(msgspec.Struct, frozen=True, kw_only=True):
     block_tokens: int
     kv_blocks: int
     kv_bytes: int
+    experts: ExpertFacts | None = None
     draft_model: str | None = None
     draft: "ModelFacts | None" = None
     pooling: PoolingFacts | None = None

@@ -1,3 +1,4 @@
+import math
 import random
 
 import pytest
@@ -7,6 +8,7 @@ from briskgate.engine.drafts.matching import ContextProposer, PredictionProposer
 from briskgate.engine.drafts.proposer import Guess, HitRate
 from briskgate.engine.drafts.replies import ReplyIndex, ReplyProposer
 from briskgate.engine.drafts.tree import GuessTree
+from briskgate.protocol import ExpertFacts
 
 TEXT = list(range(55_290, 55_330))  # across the surrogates, which are not ordinary characters
 
@@ -153,6 +155,20 @@ def test_the_cost_of_a_row_is_learnt_from_passes(free_rows):
     before = cost.seconds(1)
     cost.note(1, 100.0)  # the process lost its core
     assert cost.seconds(1) < 1.1 * before
+
+
+def test_more_rows_are_known_to_read_more_experts_and_their_share_is_learnt():
+    def seconds(rows):
+        return math.hypot(0.002 + 0.06 * (1 - 0.75**rows), 0.001 * rows)
+
+    experts = PassCost(ExpertFacts(count=32, per_token=8, share_of_reading=0.7))
+    dense = PassCost()
+    for cost in (experts, dense):
+        cost.note(1, seconds(1))
+    assert experts.seconds(3) > 1.8 * seconds(1) > 1.6 * dense.seconds(3)
+    for rows in [1, 100, 2, 1, 4] * 100:
+        experts.note(rows, seconds(rows))
+    assert experts.seconds(7) == pytest.approx(seconds(7), rel=0.1)  # which it has never run
 
 
 def test_a_step_at_the_end_of_a_tile_is_learnt():

@@ -25,7 +25,6 @@ PUBLIC_NAMES = [
     "briskgate.api.app:create_app",
     "briskgate.api.server:Server",
     "briskgate.api.server:listen",
-    *(f"briskgate.runners.cpu.decoder:{name}" for name in ("Decoder", "Layer", "Linear", "Norm")),
     "briskgate.errors:first_line",
     "briskgate.errors:RequestError",
 ]

@@ -8,7 +8,6 @@ import re
 from contextlib import closing
 
 import httpx
-import numpy as np
 import pytest
 from pydantic import SecretStr
 from starlette.applications import Starlette
@@ -19,14 +18,10 @@ from briskgate.api.app import create_app
 from briskgate.api.server import Server, listen
 from briskgate.configuration import configure
 from briskgate.gateway.assembly import build_gateway
-from briskgate.runners.cpu import families
-from briskgate.runners.cpu.decoder import Decoder, Layer, Linear, Norm
-from briskgate.runners.cpu.rope import read_rope
 from tests.release import surface
 from tests.release.stored import RELEASES
 from tests.support.fake_upstream import FakeUpstream
 from tests.support.server import CHAT, ROOT, text, user
-from tests.support.tiny_models import all_logits, edit_config, load_runner, write_model
 
 LAST = RELEASES[-1]
 
@@ -58,6 +53,8 @@ def test_every_route_field_header_metric_flag_and_setting_exists_or_has_an_upgra
 
 def test_public_python_names_take_the_arguments_that_they_took():
     for name, then in json.loads((LAST / "signatures.json").read_text()).items():
+        if not without_an_upgrade_step({name}):
+            continue
         signature = inspect.signature(pkgutil.resolve_name(name))
         signature.bind(**dict.fromkeys(then["all"]))
         signature.bind(**dict.fromkeys(then["required"]))
@@ -113,49 +110,3 @@ async def test_a_program_can_run_the_server(configuration, monkeypatch):
         server.should_exit = True
         await serving
     assert text(reply) == "embedded"
-
-
-def describe_own_family(checkpoint):
-    """As a user would write it, for one size of a model like Llama."""
-
-    def norm(name):
-        return Norm(checkpoint.tensor(f"model.{name}.weight", 72))
-
-    def linear(name, outputs=72, inputs=72):
-        return Linear(checkpoint.tensor(f"model.layers.0.{name}_proj.weight", outputs, inputs))
-
-    layer = Layer(
-        attention_norm=norm("layers.0.input_layernorm"),
-        query=linear("self_attn.q"),
-        key=linear("self_attn.k", outputs=24),
-        value=linear("self_attn.v", outputs=24),
-        score_scale=12**-0.5,
-        output=linear("self_attn.o"),
-        mlp_norm=norm("layers.0.post_attention_layernorm"),
-        gate=linear("mlp.gate", outputs=100),
-        up=linear("mlp.up", outputs=100),
-        down=linear("mlp.down", inputs=100),
-    )
-    sizes = {"hidden_size": 72, "mlp_size": 100, "heads": 6, "kv_heads": 2, "head_size": 12}
-    return Decoder(
-        vocab_size=301,
-        context=256,
-        **sizes,
-        activation="silu",
-        eps=checkpoint.config["rms_norm_eps"],
-        embedding=checkpoint.tensor("model.embed_tokens.weight", 301, 72),
-        positions=read_rope(checkpoint.config, 12),
-        layers=[layer],
-        final_norm=norm("norm"),
-        head=checkpoint.tensor("lm_head.weight", 301, 72),
-    )
-
-
-def test_a_family_that_a_user_added_still_runs(tmp_path, cache_dir, monkeypatch):
-    folder = write_model(tmp_path, num_hidden_layers=1)
-    as_llama = all_logits(load_runner(folder, cache_dir), [5, 6, 7])
-    monkeypatch.setitem(families.FAMILIES, "own", describe_own_family)
-    edit_config(folder, model_type="own")
-    runner = load_runner(folder, cache_dir)
-    assert runner.facts.runner == "cpu"
-    assert np.array_equal(all_logits(runner, [5, 6, 7]), as_llama)

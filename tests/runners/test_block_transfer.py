@@ -2,14 +2,23 @@ import numpy as np
 import pytest
 
 from briskgate.engine.batch import Batch, Span
-from tests.support.tiny_models import load_runner, random_tokens, write_model
+from tests.support.families import write_family
+from tests.support.tiny_models import load_runner, random_tokens
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"quantization": "none"}, {"quantization": "none", "dtype": "bfloat16"}]
+    ("name", "options"),
+    [
+        ("llama", {}),
+        ("gemma4 small", {}),
+        ("gemma4 experts", {}),
+        ("llama", {"quantization": "none"}),
+        ("llama", {"quantization": "none", "dtype": "bfloat16"}),
+    ],
 )
-def test_blocks_moved_to_another_runner_give_the_same_logits(tmp_path, cache_dir, options):
-    model, tokens = write_model(tmp_path), random_tokens(35)
+def test_blocks_moved_to_another_runner_give_the_same_logits(tmp_path, cache_dir, name, options):
+    model = write_family(tmp_path, name)
+    tokens = random_tokens(35)
     one, other = (load_runner(model, cache_dir, **options) for _ in range(2))
     one.forward(Batch([Span(tokens[:32], 0, [3, 1], 0), Span(tokens[:1], 0, [0], 1)]))
     for block, contents in zip((4, 7), one.read_blocks([3, 1]), strict=True):

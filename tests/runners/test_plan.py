@@ -16,6 +16,7 @@ MODEL = Survey(
     dtype="bfloat16",
     kv_values_per_token=40_000,
     context=32_768,
+    kernel_bytes={"8bit": 3_560_000_000, "4bit": 2_020_000_000},
 )
 FP16, FP32 = replace(MODEL, dtype="float16"), replace(MODEL, dtype="float32")
 GEMMA = replace(MODEL, overflows_float16=True)
@@ -176,4 +177,4 @@ def test_an_fp8_checkpoint_is_sized_as_its_device_will_hold_it():
         ("cpu", "none", 4 * model.parameters),
         ("cpu", "none", 4 * model.parameters),
     ]
-    assert "FP8 is widened" in plans[1].reason
+    assert "checkpoint is widened" in plans[1].reason

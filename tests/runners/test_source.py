@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import sentencepiece
 import torch
-import transformers
 from huggingface_hub.utils import filter_repo_objects
 from tokenizers import Tokenizer
 
@@ -21,7 +20,17 @@ from briskgate.protocol import Load, Source
 from briskgate.runners.checkpoint import Checkpoint
 from briskgate.runners.download import find_model
 from briskgate.runners.source import prepare
-from tests.support.tiny_models import VOCAB, all_logits, load_runner, random_tokens, write_model
+from tests.support.families import write_family
+from tests.support.tiny_models import (
+    VOCAB,
+    all_logits,
+    edit_config,
+    load_runner,
+    random_tokens,
+    reference_model,
+    relative_error,
+    write_model,
+)
 from tests.support.tokenizers import TEMPLATE, write_byte_level
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -32,7 +41,7 @@ def write_adapter(base, folder, **options):
     """Returns the adapted model's logits, unmerged."""
     import peft  # here, or every test process would spend seconds on it
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    model = reference_model(base)
     config = peft.LoraConfig(r=4, init_lora_weights=False, target_modules="all-linear", **options)
     adapted = peft.get_peft_model(model, config).eval()
     adapted.save_pretrained(folder)
@@ -75,6 +84,16 @@ def test_a_tuned_adapter_refuses_a_changed_base_that_nobody_chose(tmp_path, cach
     write_model(base, seed=1)
     with pytest.raises(StartupError, match=r"not those that .* was tuned on"):
         prepare(Load(model=str(adapter), cache_dir=str(cache_dir), **DEFAULTS))
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "granitemoe", "gemma4 small", "gpt_oss mxfp4"])
+def test_adapters_of_models_with_experts_and_shared_kv(name, tmp_path, cache_dir):
+    base = write_family(tmp_path / "base", name)
+    expected = write_adapter(base, tmp_path / "lora")
+    runner = load_runner(base, cache_dir, adapter=str(tmp_path / "lora"), activations="int16")
+    assert runner.facts.runner == "cpu"
+    plain = relative_error(load_runner(base, cache_dir), TOKENS, expected)
+    assert relative_error(runner, TOKENS, expected) < min(0.1, plain / 3)
 
 
 def test_an_adapter_for_another_model_is_refused(tmp_path, own_cache_dir):
@@ -139,25 +158,49 @@ def test_the_hubs_refusals_get_one_clear_line(code, words, serve, tmp_path):
     assert "Traceback" not in server.log
 
 
-def test_shards_are_fetched_by_the_names_in_the_index(tmp_path, monkeypatch):
-    hub = write_model(tmp_path / "hub", shard="50KB")
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """The folder that any name is downloaded from, into `local` beside it."""
+    (hub := tmp_path / "hub").mkdir()
+    (local := tmp_path / "local").mkdir()
+
+    def download(_, revision, allow_patterns):
+        names = [each.name for each in hub.iterdir()]
+        for name in filter_repo_objects(names, allow_patterns=allow_patterns):
+            shutil.copy(hub / name, local)
+        return local
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    return hub
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"model_type": "smolvlm"}, "The smolvlm architecture"),
+        ({"model_type": "novel"}, "The novel architecture"),
+        ({"model_type": "novel", "auto_map": {}}, "--trust-remote-code"),
+        ({"model_type": "t5", "is_encoder_decoder": True}, "encoder-decoder"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "quantized with gptq"),
+    ],
+)
+def test_what_cannot_be_served_is_refused_before_its_weights_come(config, cause, hub, cache_dir):
+    edit_config(write_model(hub), **config)
+    with pytest.raises(StartupError, match=cause):
+        prepare(Load(model="a/b", cache_dir=str(cache_dir), **DEFAULTS))
+    assert [path.name for path in hub.parent.glob("local/*") if "model" in path.name] == []
+    assert (hub.parent / "local/config.json").exists()
+
+
+def test_shards_are_fetched_by_the_names_in_the_index(hub):
+    write_model(hub, shard="50KB")
     index = hub / "model.safetensors.index.json"
     index.write_text(index.read_text().replace('"model-0', '"weights[a]-0'))
     for shard in hub.glob("model-0*"):
         shard.rename(hub / shard.name.replace("model-", "weights[a]-"))
     (hub / "consolidated.safetensors").touch()
-    (local := tmp_path / "local").mkdir()
-
-    def download(_, revision, allow_patterns):
-        for name in filter_repo_objects(
-            [each.name for each in hub.iterdir()], allow_patterns=allow_patterns
-        ):
-            shutil.copy(hub / name, local)
-        return local
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     assert len(Checkpoint(find_model("a/b")).files) > 2
-    assert not (local / "consolidated.safetensors").exists()
+    assert not (hub.parent / "local/consolidated.safetensors").exists()
 
 
 def test_gguf_gets_a_message_that_names_what_to_use(tmp_path, monkeypatch):

@@ -5,12 +5,15 @@ import json
 import numpy as np
 import torch
 import transformers
+from safetensors.numpy import load_file, save_file
 
 from benchmarks.local import load_local
 from briskgate.engine.batch import Batch, Span
+from briskgate.model_files import read_json
 from tests.support.tokenizers import write_byte_level
 
 VOCAB, CONTEXT = 301, 256
+LEARNT_BUFFERS = ("layer_scalar", "e_score_correction_bias")
 LLAMA_SIZES = {
     "hidden_size": 72,
     "intermediate_size": 100,
@@ -31,7 +34,17 @@ OWN_SIZES = {
 }
 
 
-def write_model(folder, family="llama", *, dtype=torch.float32, shard="1GB", seed=0, **config):
+def write_model(
+    folder,
+    family="llama",
+    *,
+    dtype=torch.float32,
+    shard="1GB",
+    seed=0,
+    as_published=True,
+    mxfp4=False,
+    **config,
+):
     sizes = OWN_SIZES.get(family, LLAMA_SIZES)
     options = {
         "vocab_size": VOCAB,
@@ -46,20 +59,39 @@ def write_model(folder, family="llama", *, dtype=torch.float32, shard="1GB", see
         transformers.AutoConfig.for_model(family, **options)
     )
     randomize(model)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard, save_original_format=as_published)
+    if mxfp4:
+        _draw_mxfp4_experts(folder)
     write_byte_level(folder)
     return folder
+
+
+def _draw_mxfp4_experts(folder):
+    """As gpt-oss is published: any codes, with exponents that differ from run to run."""
+    rng = np.random.default_rng(0)
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        runs = (experts, outputs, inputs // 32)
+        tensors[f"{name}_blocks"] = rng.integers(0, 256, (*runs, 16), np.uint8)
+        tensors[f"{name}_scales"] = rng.integers(120, 124, runs, np.uint8)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    edit_config(folder, quantization_config={"quant_method": "mxfp4"})
 
 
 def randomize(model):
     """Matrices take three values, which int8 holds exactly, so that rounding cannot hide a bug.
     Biases and gains are random too: transformers would leave them 0 and 1."""
     with torch.no_grad():
-        for name, weight in model.named_parameters():
+        buffers = [each for each in model.named_buffers() if each[0].endswith(LEARNT_BUFFERS)]
+        for name, weight in (*model.named_parameters(), *buffers):
             if weight.ndim >= 2:
                 weight.random_(-1, 2).mul_(0.125)
             else:
                 weight.normal_(0 if name.endswith("bias") else 1, 0.3)
+            # Gemma 4 does not scale its scores, and gains near 1 would make its attention chaotic.
+            if model.config.model_type.startswith("gemma4") and "q_norm" in name:
+                weight.mul_(0.25)
 
 
 def edit_config(folder, remove=(), **changes):
@@ -68,10 +100,30 @@ def edit_config(folder, remove=(), **changes):
     (folder / "config.json").write_text(json.dumps(kept))
 
 
+def reference_model(model):
+    options = {"dtype": torch.float32}
+    if "mxfp4" in (model / "config.json").read_text():
+        options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
+    is_multimodal = "vision_config" in read_json(model / "config.json")
+    auto = (
+        transformers.AutoModelForImageTextToText
+        if is_multimodal
+        else transformers.AutoModelForCausalLM
+    )
+    return auto.from_pretrained(model, **options).float()
+
+
 def reference_logits(model, tokens):
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     with torch.no_grad():
-        return loaded(torch.tensor([tokens])).logits[0].numpy()
+        return reference_model(model)(torch.tensor([tokens])).logits[0].numpy()
+
+
+def relative_error(runner, tokens, expected):
+    """The root mean square. With experts it leaves out the worst two tokens, since any rounding
+    can tip a close choice between two of them."""
+    by_token = np.sort(np.mean((all_logits(runner, tokens) - expected) ** 2, axis=1))
+    counted = by_token[:-2] if runner.facts.experts else by_token
+    return np.sqrt(counted.mean()) / expected.std()
 
 
 def load_runner(folder, cache_dir, **changes):

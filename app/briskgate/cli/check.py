@@ -18,7 +18,7 @@ Finding = tuple[bool, str]  # whether it passed, and what was found
 def register(parser: argparse.ArgumentParser) -> None:
     parser.description = (
         "Tries what `serve` would use with these flags, and exits with 1 if any of it fails. It "
-        "loads each model in turn, and asks each upstream for one token."
+        "downloads models but loads none, and asks each upstream for one token."
     )
     add_setting_flags(parser, Settings.model_fields)
     parser.set_defaults(run=run)

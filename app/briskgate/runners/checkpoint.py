@@ -3,9 +3,13 @@
 import hashlib
 import json
 import logging
-from collections.abc import Callable
+import math
+import os
+import weakref
+from collections.abc import Callable, Iterable
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -19,9 +23,57 @@ from briskgate.runners.origins import Origin
 log = logging.getLogger(__name__)
 
 Tensor = Callable[[], np.ndarray]  # read on demand: a start that finds packed weights reads none
-HEAD = "lm_head.weight"
 ROWS_AT_ONCE = 4096
-FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+FLOAT_TYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+BYTE_TYPES = {"U8": "uint8"}
+
+
+class Stored(NamedTuple):
+    """One tensor in its file. It is read and not mapped, so only what is in use takes memory."""
+
+    file: Path
+    offset: int
+    stored_as: str
+    shape: tuple[int, ...]
+
+    @property
+    def dtype(self) -> np.dtype:
+        if self.stored_as == "BF16":  # this teaches NumPy the type, but is slow to import
+            import ml_dtypes  # noqa: F401
+        return np.dtype((FLOAT_TYPES | BYTE_TYPES)[self.stored_as])
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """Those rows of its first axis."""
+        shape = (len(range(self.shape[0])[start:stop]), *self.shape[1:])
+        offset = self.offset + start * self.row_bytes
+        return np.fromfile(self.file, self.dtype, math.prod(shape), offset=offset).reshape(shape)
+
+
+class Table:
+    """A tensor whose rows are read while the model runs. Its file may be removed or replaced."""
+
+    def __init__(self, stored: Stored) -> None:
+        self._stored = stored
+        self._written_at = stored.file.stat().st_mtime_ns
+
+    def take(self, rows: Iterable[int]) -> np.ndarray:
+        stored = self._stored
+        file = self._file.fileno()
+        if os.fstat(file).st_mtime_ns != self._written_at:
+            raise RuntimeError(f"{stored.file} was changed while it was being served.")
+        size = stored.row_bytes
+        data = b"".join(os.pread(file, size, stored.offset + row * size) for row in rows)
+        return np.frombuffer(data, stored.dtype).reshape(-1, *stored.shape[1:])
+
+    @cached_property
+    def _file(self) -> IO[bytes]:
+        file = self._stored.file.open("rb", buffering=0)
+        weakref.finalize(self, file.close)
+        return file
 
 
 class Checkpoint:
@@ -29,46 +81,59 @@ class Checkpoint:
         self.folder = folder
         self.config: dict[str, Any] = read_json(folder / "config.json")
         self.files = _weight_files(folder)
-        self._headers: dict[str, tuple[Path, str, tuple[int, ...]]] = {}
-        for file in (file for file in self.files if file.suffix == ".safetensors"):
-            try:
-                with safe_open(file, "np") as tensors:
-                    for name in tensors.keys():  # noqa: SIM118  (not a dict)
-                        header = tensors.get_slice(name)
-                        self._headers[name] = (file, header.get_dtype(), tuple(header.get_shape()))
-            except (OSError, SafetensorError) as error:
-                raise StartupError(f"Cannot read {file}: {error}. Download it again.") from None
+        self._tensors: dict[str, Stored] = {}
+        for file in self.files:
+            if file.suffix == ".safetensors":
+                self._tensors |= _read_header(file)
 
-    @property
+    @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Empty for pickled weights, which only torch can read."""
-        return {name: shape for name, (_, _, shape) in self._headers.items()}
+        return {name: stored.shape for name, stored in self._tensors.items()}
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """The weights in each tensor. MXFP4 has two in each byte, and its scales apart."""
+        sizes = {name: math.prod(shape) for name, shape in self.shapes.items()}
+        if self.quantization_method != "mxfp4":
+            return sizes
+        return {
+            name: 2 * size if name.endswith("_blocks") else size
+            for name, size in sizes.items()
+            if not name.endswith("_scales")
+        }
+
+    @property
+    def file_bytes(self) -> int:
+        return sum(file.stat().st_size for file in self.files)
+
+    @property
+    def quantization_method(self) -> str | None:
+        """Of a checkpoint that is quantized already."""
+        config = self.config.get("quantization_config")
+        return str(config.get("quant_method", "unknown")) if config else None
 
     def __contains__(self, name: str) -> bool:
-        return name in self._headers
+        return name in self._tensors
+
+    def stored(self, name: str, *shape: int, types: Iterable[str] = FLOAT_TYPES) -> Stored:
+        if not (stored := self._tensors.get(name)):
+            raise StartupError(f"The weights in {self.folder} lack the tensor {name}.")
+        if stored.stored_as not in types:
+            raise StartupError(
+                f"{name} is stored as {stored.stored_as}. Use the model's unquantized release."
+            )
+        if stored.shape != shape:
+            raise StartupError(f"{name} has shape {stored.shape}, but config.json implies {shape}.")
+        return stored
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        if name not in self:
-            raise StartupError(f"The weights in {self.folder} lack the tensor {name}.")
-        file, dtype, found = self._headers[name]
-        if dtype not in FLOAT_TYPES:
-            raise StartupError(f"{name} is stored as {dtype}. Use the model's unquantized release.")
-        if found != shape:
-            raise StartupError(f"{name} has shape {found}, but config.json implies {shape}.")
+        return self.stored(name, *shape).read
 
-        def read() -> np.ndarray:
-            _allow(dtype)
-            with safe_open(file, "np") as tensors:
-                return np.asarray(tensors.get_tensor(name))
-
-        return read
-
-    def head(self, embedding: str, *shape: int, is_tied: bool) -> Tensor | None:
-        """None if it is the embedding. Like transformers, this keeps a stored head that differs
-        from the embedding, whatever the config says."""
-        if is_tied and (HEAD not in self or self._are_equal(HEAD, embedding)):
-            return None
-        return self.tensor(HEAD, *shape)
+    def ties(self, head: str, embedding: str, *, is_tied: bool) -> bool:
+        """Like transformers, this keeps a stored head that differs from the embedding, whatever
+        the config says."""
+        return is_tied and (head not in self or self._are_equal(head, embedding))
 
     def digest(self, cache_dir: Path) -> str:
         """Of the contents, so that it is the same on every machine that has this model."""
@@ -79,24 +144,27 @@ class Checkpoint:
         return digest([file_digest(file, cache_dir) for file in self.files])
 
     def _are_equal(self, one: str, other: str) -> bool:
-        one_file, dtype, shape = self._headers[one]
-        other_file, other_dtype, other_shape = self._headers[other]
-        if (dtype, shape) != (other_dtype, other_shape):
+        first = self._tensors[one]
+        second = self._tensors[other]
+        if (first.stored_as, first.shape) != (second.stored_as, second.shape):
             return False
-        _allow(dtype)
-        with safe_open(one_file, "np") as first, safe_open(other_file, "np") as second:
-            for start in range(0, shape[0], ROWS_AT_ONCE):
-                rows = slice(start, min(start + ROWS_AT_ONCE, shape[0]))
-                if first.get_slice(one)[rows].tobytes() != second.get_slice(other)[rows].tobytes():
-                    return False
-        return True
+        parts = [(row, row + ROWS_AT_ONCE) for row in range(0, first.shape[0], ROWS_AT_ONCE)]
+        return all(first.read(*part).tobytes() == second.read(*part).tobytes() for part in parts)
 
 
-def _allow(dtype: str) -> None:
-    """Importing ml_dtypes teaches NumPy bfloat16. It takes longer than the rest of a worker's
-    imports together, so it waits until such a tensor is read."""
-    if dtype == "BF16":
-        import ml_dtypes  # noqa: F401
+def _read_header(file: Path) -> dict[str, Stored]:
+    """The library checks the header against the file, but does not give the tensors' offsets."""
+    try:
+        with safe_open(file, "np"), file.open("rb") as stream:
+            length = int.from_bytes(stream.read(8), "little")
+            header = json.loads(stream.read(length))
+    except (OSError, SafetensorError) as error:
+        raise StartupError(f"Cannot read {file}: {error}. Download it again.") from None
+    header.pop("__metadata__", None)
+    return {
+        name: Stored(file, 8 + length + each["data_offsets"][0], each["dtype"], (*each["shape"],))
+        for name, each in header.items()
+    }
 
 
 def _weight_files(folder: Path) -> list[Path]:

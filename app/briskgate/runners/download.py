@@ -3,6 +3,7 @@
 import glob
 import logging
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from briskgate.errors import StartupError, first_line
@@ -20,8 +21,6 @@ FILES = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
-    "model.safetensors",
-    "model.safetensors.index.json",
     "adapter_config.json",
     "adapter_model.safetensors",
     # Those of sentence-transformers, which keeps each module in a numbered folder.
@@ -31,18 +30,27 @@ FILES = [
     "[0-9]_*/config.json",
     "[0-9]_*/model.safetensors",
 ]
+WEIGHTS = ["model.safetensors", "model.safetensors.index.json"]
 OLDER_WEIGHTS = ["pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.bin"]
 GGUF_NAME = re.compile(r"[-_.]gguf(:|$)", re.IGNORECASE)  # as in NAME-GGUF and NAME-GGUF:Q4_K_M
 OLDER_TOKENIZERS = ["vocab.*", "merges.txt", "added_tokens.json", "*.model", "*.tiktoken"]
 
 
-def find_model(name: str, revision: str | None = None, *, with_code: bool = False) -> Path:
+def find_model(
+    name: str,
+    revision: str | None = None,
+    *,
+    with_code: bool = False,
+    screen: Callable[[Path], None] = lambda _: None,
+) -> Path:
+    """`screen` sees the folder before any weights are downloaded, and may raise StartupError."""
     path = Path(name).expanduser()
     if path.is_dir():
         if revision:
             raise StartupError(f"{name} is a folder, which has no revisions. Remove revision.")
         if not _has_weights(path) and any(path.glob("*.gguf")):
             raise _gguf(name)
+        screen(path)
         return path.resolve()
     if name.lower().endswith(".gguf"):
         raise _gguf(name)
@@ -52,7 +60,9 @@ def find_model(name: str, revision: str | None = None, *, with_code: bool = Fals
         raise StartupError(f"The folder {name} does not exist.")
     log.info("Fetching %s from the Hugging Face Hub", name)
     try:
-        folder = _fetch(name, revision, [*FILES, "*.py"] if with_code else FILES)
+        folder = _download(name, revision, [*FILES, "*.py"] if with_code else FILES)
+        screen(folder)
+        folder = _fetch(name, revision, WEIGHTS)
         older = [] if _has_weights(folder) else OLDER_WEIGHTS
         older = older if (folder / "tokenizer.json").exists() else older + OLDER_TOKENIZERS
         folder = _fetch(name, revision, older) if older else folder

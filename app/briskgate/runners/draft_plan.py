@@ -10,8 +10,8 @@ from briskgate.model_files import read_json
 from briskgate.protocol import Load, Plan, Source
 from briskgate.runners.checkpoint import Checkpoint
 from briskgate.runners.cpu import families
+from briskgate.runners.cpu.cache_layout import block_bytes
 from briskgate.runners.cpu.kernels.kv_cache import BLOCK_TOKENS
-from briskgate.runners.cpu.network import block_bytes
 from briskgate.runners.plan import Hardware, choose
 from briskgate.runners.source import prepare
 from briskgate.runners.survey import survey
@@ -52,18 +52,19 @@ def _with_plan(load: Load, served: Source, max_context: int | None) -> Load:
     source = load.source or prepare(load)
     checkpoint = Checkpoint(Path(source.folder))
     model = survey(checkpoint, load)
-    if lack := model.kernels_lack or (model.quantized_as and "quantized checkpoints"):
+    if lack := model.kernels_lack:
         raise StartupError(f"A draft runs on the CPU kernels, which do not support {lack}.")
     _require_same_tokens(_ordinary_tokens(source), _ordinary_tokens(served))
 
-    decoder = families.describe(checkpoint)
-    served_block = block_bytes(families.describe(Checkpoint(Path(served.folder))))
-    blocks = max(1, load.kv_bytes // max(served_block, block_bytes(decoder)))
+    draft = families.describe(checkpoint)
+    draft_block = block_bytes(draft.cache_specs())
+    served_block = block_bytes(families.describe(Checkpoint(Path(served.folder))).cache_specs())
+    blocks = max(1, load.kv_bytes // max(served_block, draft_block))
     load = replace(
         load,
         source=source,
-        kv_bytes=blocks * block_bytes(decoder),
-        max_context=int(min(decoder.context, blocks * BLOCK_TOKENS, max_context or math.inf)),
+        kv_bytes=blocks * draft_block,
+        max_context=int(min(draft.context, blocks * BLOCK_TOKENS, max_context or math.inf)),
     )
     return replace(load, plan=choose(load, model, Hardware(free_ram=0)))
 

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 def plan_model(load: Load) -> Planned:
     source = load.source or prepare(load)
     checkpoint = Checkpoint(Path(source.folder))
-    task = load.task or find_task(checkpoint)
+    task = load.task or find_task(checkpoint.folder, checkpoint.config)
     model = survey(checkpoint, load, task)
     machine = hardware.detect(load.device)
     generates = task == "generate"

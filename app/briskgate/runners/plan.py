@@ -11,7 +11,7 @@ from briskgate.protocol import Load, Plan
 
 FLOAT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 BITSANDBYTES_BYTES = {"8bit": 1.0, "4bit": 0.5625}  # per weight, with the scales
-KERNEL_BYTES = {"8bit": 1.0625, "4bit": 0.79}
+QUANTIZATIONS = ("8bit", "4bit")
 GPU_RESERVE = 600 * 2**20  # for each worker's CUDA context and activations
 GPU_HEADROOM = 0.12  # of a worker's share, which a KV cache that grows leaves for longer steps
 GPU_STEP_TOKENS = {2 * 2**30: 2048, 2**29: 512}  # by the bytes that the KV cache leaves
@@ -24,6 +24,11 @@ class Gpu(msgspec.Struct, frozen=True):
     has_bfloat16: bool
     problem: str | None = None  # why torch cannot use it
     has_fp8: bool = False
+
+    def can_compute_with(self, quantized_as: str | None) -> bool:
+        if quantized_as == "mxfp4":
+            return self.name != "mps" and self.has_bfloat16
+        return quantized_as != "fp8" or self.has_fp8
 
 
 class Hardware(msgspec.Struct, frozen=True):
@@ -42,6 +47,7 @@ class Survey(msgspec.Struct, frozen=True, kw_only=True):
     context: int
     overflows_float16: bool = False
     kernels_lack: str | None = None  # why the CPU kernels cannot run it
+    kernel_bytes: dict[str, int] = {}  # of its packed weights, by quantization
     quantized_as: str | None = None  # for a checkpoint that is quantized already
     file_bytes: int = 0
 
@@ -66,12 +72,13 @@ def choose(load: Load, model: Survey, hardware: Hardware) -> Plan:
 
 
 def _choose(load: Load, model: Survey, hardware: Hardware) -> Plan:
-    if model.quantized_as and load.quantization not in ("auto", model.quantized_as):
+    gpus = allowed_gpus(load.device, hardware)
+    may_choose = not model.quantized_as or (model.quantized_as == "mxfp4" and not gpus)
+    if not may_choose and load.quantization not in ("auto", model.quantized_as):
         raise StartupError(
             f"This checkpoint is already quantized ({model.quantized_as}), so it cannot be served "
             f"with --quantization {load.quantization}. Use auto, or the unquantized release."
         )
-    gpus = allowed_gpus(load.device, hardware)
     if not gpus:
         why = next((gpu.problem for gpu in hardware.gpus if gpu.problem), "no GPU was found")
         why = "the CPU was asked for" if load.device == "cpu" else why
@@ -81,8 +88,8 @@ def _choose(load: Load, model: Survey, hardware: Hardware) -> Plan:
         return _on_cpu(load, model, hardware, "quantized weights run on the CPU kernels, not MPS")
 
     stored = model
-    if not all(gpu.has_fp8 for gpu in gpus):
-        model = _with_fp8_widened(model, "bfloat16")
+    if not all(gpu.can_compute_with(model.quantized_as) for gpu in gpus):
+        model = _widened(model, "bfloat16")
     forms = list(_gpu_forms(load, model, gpus, hardware))
     for tokens in (KV_ROOM_TOKENS, 1):  # with a short context rather than not at all
         for form in forms:
@@ -189,23 +196,28 @@ def _on_gpus(
 
 def _on_cpu(load: Load, model: Survey, hardware: Hardware, why_cpu: str) -> Plan:
     def plan(form: Form, why: str, *, on_kernels: bool = False) -> Plan:
-        packed = int(model.parameters * KERNEL_BYTES.get(form.quantization, 0))
         return Plan(
             runner="cpu" if on_kernels else "torch",
             devices=["cpu"] * load.workers,
             dtype=form.dtype,
             quantization=form.quantization,
             kv_bytes=load.kv_bytes,
-            weight_bytes=packed if on_kernels else _torch_bytes(model, form),
+            weight_bytes=(
+                model.kernel_bytes[form.quantization] if on_kernels else _torch_bytes(model, form)
+            ),
             reason=f"{why_cpu}; {why}",
         )
 
     dtype = "float32" if load.dtype == "auto" else load.dtype
     lack = model.kernels_lack or (f"{dtype} arithmetic" if dtype != "float32" else None)
+    if (
+        model.quantized_as == "mxfp4"
+    ):  # our kernels keep those weights as they are, and torch widens
+        model = replace(model, quantized_as=None)
     if model.quantized_as:
-        model = _with_fp8_widened(model, dtype)
+        model = _widened(model, dtype)
         return plan(Form(dtype, str(model.quantized_as)), _why_quantized(model))
-    if load.quantization in KERNEL_BYTES:
+    if load.quantization in QUANTIZATIONS:
         form = Form(dtype, load.quantization)
         if not lack:
             return plan(form, f"{form} was asked for", on_kernels=True)
@@ -224,16 +236,16 @@ def _on_cpu(load: Load, model: Survey, hardware: Hardware, why_cpu: str) -> Plan
     return plan(full, why + "float32 reads prompts faster than half precision on most CPUs")
 
 
-def _with_fp8_widened(model: Survey, dtype: str) -> Survey:
-    """On a device with no FP8 arithmetic, transformers loads such weights as floats."""
-    if model.quantized_as != "fp8":
+def _widened(model: Survey, dtype: str) -> Survey:
+    """On a device that cannot compute with them, transformers loads such weights as floats."""
+    if model.quantized_as not in ("fp8", "mxfp4"):
         return model
     return replace(model, quantized_as="none", file_bytes=model.parameters * FLOAT_BYTES[dtype])
 
 
 def _why_quantized(model: Survey) -> str:
     if model.quantized_as == "none":
-        return "the checkpoint's FP8 is widened, since this device cannot compute with it"
+        return "the checkpoint is widened, since this device cannot compute with its type"
     return "the checkpoint is quantized already"
 
 

@@ -1,6 +1,7 @@
 """Brings a model to the local disk in the form that the runners and the gateway read."""
 
 import logging
+from functools import partial
 from pathlib import Path
 
 from briskgate.errors import StartupError
@@ -12,6 +13,7 @@ from briskgate.runners.derived import check_seal, find_or_make, seal
 from briskgate.runners.download import OLDER_TOKENIZERS, find_model
 from briskgate.runners.origins import Origin
 from briskgate.runners.pooling.recipe import find_task, unmerged_adapter
+from briskgate.runners.screening import screen
 from briskgate.runners.subprocess_task import run_task
 
 log = logging.getLogger(__name__)
@@ -20,9 +22,7 @@ VERSION = 1  # of the derived folders
 
 
 def prepare(load: Load) -> Source:
-    base = folder = text_folder = find_model(
-        load.model, load.revision, with_code=load.trust_remote_code
-    )
+    base = folder = text_folder = _find(load, load.model, load.revision)
     adapter = find_model(load.adapter) if load.adapter else None
     if _is_adapter(folder):
         if adapter:
@@ -31,9 +31,8 @@ def prepare(load: Load) -> Source:
         text_folder = base
     checkpoint = Checkpoint(base)
     if adapter:
-        if (load.task or find_task(checkpoint)) != "generate" or (
-            adapter / "modules.json"
-        ).exists():
+        task = load.task or find_task(base, checkpoint.config)
+        if task != "generate" or (adapter / "modules.json").exists():
             raise unmerged_adapter(adapter)
         folder = _merge(load, checkpoint, adapter)
         if (adapter / "tokenizer.json").exists():  # it may have been tuned with its own template
@@ -41,6 +40,11 @@ def prepare(load: Load) -> Source:
     if not (text_folder / "tokenizer.json").exists():
         text_folder = _convert_tokenizer(load, text_folder)
     return Source(str(folder), str(text_folder), str(base))
+
+
+def _find(load: Load, name: str, revision: str | None) -> Path:
+    with_code = load.trust_remote_code
+    return find_model(name, revision, with_code=with_code, screen=partial(screen, load))
 
 
 def _is_adapter(folder: Path) -> bool:
@@ -53,7 +57,7 @@ def _find_base(adapter: Path, load: Load) -> Path:
     if not (name := config.get("base_model_name_or_path")):
         raise StartupError(f"{load.model} is an adapter that names no base model. {advice}")
     try:
-        return find_model(name, config.get("revision"), with_code=load.trust_remote_code)
+        return _find(load, name, config.get("revision"))
     except StartupError as error:
         raise StartupError(f"{load.model} is an adapter for {name}. {error} {advice}") from None
 

@@ -1,57 +1,62 @@
 """Sizes up a model from its config and the headers of its weights."""
 
-import math
+import re
 from typing import Any
 
-from briskgate.errors import StartupError, UnsupportedModelError
+from briskgate.errors import UnsupportedModelError
 from briskgate.protocol import Load, Task
 from briskgate.runners.checkpoint import Checkpoint
 from briskgate.runners.context import stated_context
-from briskgate.runners.plan import FLOAT_BYTES, Survey
+from briskgate.runners.plan import FLOAT_BYTES, QUANTIZATIONS, Survey
 
 # Families whose activations are known to pass float16's range. Others are caught while loading.
-OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "glm4")
+OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma4", "glm4")
+EXPERTS = re.compile(r"\.(experts|block_sparse_moe)\.")
 
 
 def survey(checkpoint: Checkpoint, load: Load, task: Task = "generate") -> Survey:
     config = checkpoint.config | (checkpoint.config.get("text_config") or {})
-    if config.get("is_encoder_decoder"):
-        raise StartupError(f"{load.model} is an encoder-decoder model, not a GPT-style one.")
     dtype = config.get("dtype") or config.get("torch_dtype")
     dtype = dtype if dtype in FLOAT_BYTES else "float32"
-    file_bytes = sum(file.stat().st_size for file in checkpoint.files)
-    sizes = {name: math.prod(shape) for name, shape in checkpoint.shapes.items()}
+    file_bytes = checkpoint.file_bytes
+    sizes = checkpoint.sizes
+    kernels_lack = None
+    kernel_bytes = {}
+    try:
+        kernel_bytes = _kernel_bytes(checkpoint, load, task)
+    except UnsupportedModelError as error:
+        kernels_lack = str(error)
     tables = {
         name for name, shape in checkpoint.shapes.items() if config.get("vocab_size") in shape
     }
     return Survey(
         parameters=sum(sizes.values()) or file_bytes // FLOAT_BYTES[dtype],
         float_parameters=sum(
-            n for name, n in sizes.items() if name in tables or ".experts." in name
+            n for name, n in sizes.items() if name in tables or EXPERTS.search(name)
         ),
         dtype=dtype,
         kv_values_per_token=_kv_values_per_token(config),
         context=stated_context(config),
         overflows_float16=str(config.get("model_type")).startswith(OVERFLOW_FLOAT16),
-        kernels_lack=_kernels_lack(checkpoint, load, task),
+        kernels_lack=kernels_lack,
+        kernel_bytes=kernel_bytes,
         quantized_as=_quantized_as(config.get("quantization_config")),
         file_bytes=file_bytes,
     )
 
 
-def _kernels_lack(checkpoint: Checkpoint, load: Load, task: Task) -> str | None:
+def _kernel_bytes(checkpoint: Checkpoint, load: Load, task: Task) -> dict[str, int]:
+    """Raises UnsupportedModelError."""
     from briskgate.runners.cpu import families  # imports Numba
     from briskgate.runners.cpu.bert import families as encoders
+    from briskgate.runners.cpu.bit_widths import choose_bit_widths, packed_bytes
 
     if load.model_kwargs:
-        return "model_kwargs"
+        raise UnsupportedModelError("model_kwargs")
     if load.trust_remote_code and "auto_map" in checkpoint.config:
-        return "remote code"
-    try:
-        (families if task == "generate" else encoders).describe(checkpoint)
-    except UnsupportedModelError as error:
-        return str(error)
-    return None
+        raise UnsupportedModelError("remote code")
+    model = (families if task == "generate" else encoders).describe(checkpoint)
+    return {each: packed_bytes(model, choose_bit_widths(model, each)) for each in QUANTIZATIONS}
 
 
 def _kv_values_per_token(config: dict[str, Any]) -> int:

@@ -7,8 +7,9 @@ import pytest
 
 from briskgate.engine.batch import Batch, Fork, Span
 from briskgate.protocol import Sampling
+from tests.support.families import write_family
 from tests.support.stepping import generate, new_worker
-from tests.support.tiny_models import all_logits, load_runner, random_tokens, write_model
+from tests.support.tiny_models import all_logits, load_runner, random_tokens
 
 P, A, B = random_tokens(50, 1), random_tokens(9, 2), random_tokens(30, 3)
 
@@ -16,19 +17,24 @@ P, A, B = random_tokens(50, 1), random_tokens(9, 2), random_tokens(30, 3)
 @pytest.fixture(
     scope="module",
     params=[
-        ("llama", {}, "8bit", "int16"),
-        ("llama", {}, "8bit", "int8"),
-        ("llama", {}, "4bit", "int8"),
-        ("mistral", {"sliding_window": 21}, "8bit", "int8"),
-        ("qwen3", {}, "8bit", "int16"),
-        ("gpt2", {}, "8bit", "int16"),
-        ("gpt2", {}, "4bit", "int8"),
+        ("llama", "8bit", "int16"),
+        ("llama", "8bit", "int8"),
+        ("llama", "4bit", "int8"),
+        ("mistral window", "8bit", "int8"),
+        ("qwen3", "8bit", "int16"),
+        ("gpt2", "8bit", "int16"),
+        ("gpt2", "4bit", "int8"),
+        ("qwen3_moe", "8bit", "int8"),
+        ("glm4_moe", "4bit", "int8"),
+        ("gpt_oss mxfp4", "8bit", "int16"),
+        ("gemma4 small", "8bit", "int16"),
+        ("gemma4 experts", "8bit", "int16"),
     ],
-    ids=lambda param: f"{param[0]} {param[2]} {param[3]}",
+    ids=" ".join,
 )
 def load(request, tmp_path_factory, cache_dir):
-    family, config, quantization, activations = request.param
-    model = write_model(tmp_path_factory.mktemp("model"), family, **config)
+    name, quantization, activations = request.param
+    model = write_family(tmp_path_factory.mktemp("model"), name)
     with pytest.MonkeyPatch.context() as patch:  # so that these short texts span several
         patch.setattr("briskgate.runners.cpu.kernels.attention.SHORTEST_SEGMENT", 32)
         yield partial(

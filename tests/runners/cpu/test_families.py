@@ -3,104 +3,36 @@ import shutil
 
 import numpy as np
 import pytest
-import torch
 from safetensors.numpy import load_file, save_file
 
+from briskgate.engine.batch import Batch, Span
 from briskgate.errors import StartupError, UnsupportedModelError
 from briskgate.model_files import read_json
 from briskgate.runners.checkpoint import Checkpoint
 from briskgate.runners.cpu import families, preparation
+from briskgate.runners.cpu.bit_widths import BitWidths, packed_bytes
 from briskgate.runners.cpu.compiler import load_kernels
 from briskgate.runners.cpu.kernels.groups import PAIRS, QUADS
+from tests.support.families import (
+    GEMMA,
+    MIXED,
+    MODELS,
+    MULTIMODAL,
+    STRETCH,
+    WINDOWS,
+    rope,
+    write_family,
+    write_multimodal,
+)
 from tests.support.tiny_models import (
     all_logits,
     edit_config,
     load_runner,
     random_tokens,
     reference_logits,
+    relative_error,
     write_model,
 )
-
-WINDOWS = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}
-STRETCH = {"factor": 4.0, "original_max_position_embeddings": 64}
-MIXED = ["sliding_attention", "full_attention"]
-GEMMA = {"head_dim": 20, "query_pre_attn_scalar": 90, "sliding_window": 21, "layer_types": MIXED}
-
-
-def rope(kind, **parameters):
-    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **parameters}}
-
-
-MODELS = {
-    "llama": ("llama", {}),
-    "llama tied": ("llama", {"tie_word_embeddings": True}),
-    "llama biased": ("llama", {"attention_bias": True, "mlp_bias": True}),
-    "llama bf16 shards": ("llama", {"dtype": torch.bfloat16, "shard": "50KB"}),
-    "llama fp16": ("llama", {"dtype": torch.float16}),
-    "wide heads": ("llama", {"head_dim": 80, "num_key_value_heads": 6}),
-    "seven to a KV head": (
-        "llama",
-        {"hidden_size": 70, "num_attention_heads": 7, "num_key_value_heads": 1},
-    ),
-    "no padding": ("llama", {"hidden_size": 192, "intermediate_size": 128, "vocab_size": 320}),
-    "linear rope": ("llama", rope("linear", factor=3.0)),
-    "dynamic rope": ("llama", rope("dynamic", factor=2.0)),
-    "llama3 rope": ("llama", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **STRETCH)),
-    "yarn": ("qwen2", rope("yarn", **STRETCH)),
-    "yarn options": (
-        "qwen2",
-        rope("yarn", beta_fast=4.0, truncate=False, mscale=3.0, mscale_all_dim=0.5, **STRETCH),
-    ),
-    "longrope": (
-        "llama",
-        rope(
-            "longrope",
-            factor=2.0,
-            original_max_position_embeddings=128,
-            short_factor=[1.0, 1.5, 2.0, 2.5, 3.0, 3.5],
-            long_factor=[9.0] * 6,
-        ),
-    ),
-    "mistral": ("mistral", {"sliding_window": None}),
-    "mistral window": ("mistral", {"sliding_window": 21}),
-    "mistral by layer": (
-        "ministral",
-        {"sliding_window": 21, "head_dim": 12, "layer_types": MIXED},
-    ),
-    "gemma3": ("gemma3_text", GEMMA),
-    "phi3": ("phi3", {"sliding_window": 21}),
-    "phi4 mini": (
-        "phi3",
-        {"tie_word_embeddings": True, "original_max_position_embeddings": 128}
-        | rope(
-            "longrope",
-            partial_rotary_factor=0.5,
-            short_factor=[1.0, 1.5, 2.0],
-            long_factor=[9.0] * 3,
-        ),
-    ),
-    "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
-    "smollm3 windows": ("smollm3", {"no_rope_layer_interval": 2, **WINDOWS}),
-    "granite": (
-        "granite",
-        {
-            "tie_word_embeddings": True,
-            "attention_bias": True,
-            "embedding_multiplier": 3.0,
-            "attention_multiplier": 0.2,
-            "residual_multiplier": 0.25,
-            "logits_scaling": 8.0,
-        },
-    ),
-    "qwen2": ("qwen2", {"tie_word_embeddings": True}),
-    "qwen2 windows": ("qwen2", WINDOWS),
-    "qwen3": ("qwen3", {"head_dim": 20}),
-    "qwen3 biased windows": ("qwen3", {"head_dim": 32, "attention_bias": True, **WINDOWS}),
-    "gpt2": ("gpt2", {}),
-    "gpt2 untied gelu": ("gpt2", {"tie_word_embeddings": False, "activation_function": "gelu"}),
-    "gpt2 odd heads": ("gpt2", {"n_embd": 51, "n_inner": 37, "activation_function": "relu"}),
-    "gpt2 layer scale": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
-}
 
 
 def assert_matches_transformers(folder, cache_dir):
@@ -108,15 +40,26 @@ def assert_matches_transformers(folder, cache_dir):
     expected = reference_logits(folder, tokens)
     runner = load_runner(folder, cache_dir, activations="int16")
     assert runner.facts.runner == "cpu"
-    error = all_logits(runner, tokens) - expected
     rounds_head = "n_embd" in (folder / "config.json").read_text()  # GPT-2's is standardized first
-    assert np.sqrt(np.mean(error**2)) / expected.std() < (0.01 if rounds_head else 0.001)
+    assert relative_error(runner, tokens, expected) < (0.01 if rounds_head else 0.001)
+    return runner
+
+
+def assert_torch_matches(runner, folder):
+    tokens = random_tokens(30)
+    runner.forward(Batch([Span(tokens[:-1], 0, [0, 1], 1)]))
+    (found,) = runner.forward(Batch([Span(tokens[-1:], 29, [0, 1], 1)]))
+    assert runner.facts.runner == "torch"
+    np.testing.assert_allclose(found, reference_logits(folder, tokens)[-1], atol=1e-3)
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_match_transformers(name, tmp_path, cache_dir):
-    family, config = MODELS[name]
-    assert_matches_transformers(write_model(tmp_path, family, **config), cache_dir)
+    runner = assert_matches_transformers(write_family(tmp_path, name), cache_dir)
+    assert ("mxfp4" in runner.facts.weight_types) == ("mxfp4" in name)
+    model = families.describe(Checkpoint(tmp_path))
+    matrices = sum(array.nbytes for array in runner.weights.values() if array.dtype.names)
+    assert matrices <= packed_bytes(model, BitWidths()) <= runner.facts.weight_bytes
 
 
 def test_configs_from_before_rope_parameters_and_layer_types(tmp_path, cache_dir):
@@ -157,6 +100,35 @@ def test_gemma3_as_its_published_configs_have_it(tmp_path, cache_dir):
     assert np.array_equal(text, found)
 
 
+def test_gemma4_as_its_published_configs_have_it(tmp_path, cache_dir):
+    write_family(tmp_path, "gemma4 experts")
+    edit_config(tmp_path, ["per_layer_config"], global_head_dim=40, num_global_key_value_heads=1)
+    assert_matches_transformers(tmp_path, cache_dir)
+
+
+@pytest.mark.parametrize("name", MULTIMODAL)
+def test_the_text_model_of_a_multimodal_checkpoint(name, tmp_path, cache_dir):
+    assert_matches_transformers(write_multimodal(tmp_path, name), cache_dir)
+    on_torch = load_runner(tmp_path, cache_dir, quantization="none")
+    assert_torch_matches(on_torch, tmp_path)
+
+
+def test_torch_widens_mxfp4(tmp_path, cache_dir):
+    runner = load_runner(write_family(tmp_path, "gpt_oss mxfp4"), cache_dir, dtype="float32")
+    assert list(runner.facts.weight_types) == ["float32"]
+    assert_torch_matches(runner, tmp_path)
+
+
+def test_qwen3_vl_moe_with_its_experts_transposed_as_published(tmp_path, cache_dir):
+    file = write_multimodal(tmp_path, "qwen3_vl_moe") / "model.safetensors"
+    tensors = load_file(file)
+    for name in (name for name in tensors if ".experts." in name):
+        is_upright = tensors[name].shape[1 if "down" in name else 2] == 72
+        tensors[name] = np.ascontiguousarray(tensors[name].mT) if is_upright else tensors[name]
+    save_file(tensors, file, metadata={"format": "pt"})
+    assert_matches_transformers(tmp_path, cache_dir)
+
+
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_a_stored_head_counts_though_the_config_says_tied(family, tmp_path, cache_dir):
     edit_config(write_model(tmp_path, family, tie_word_embeddings=False), tie_word_embeddings=True)
@@ -165,15 +137,19 @@ def test_a_stored_head_counts_though_the_config_says_tied(family, tmp_path, cach
     tensors = load_file(tmp_path / "model.safetensors")
     (embedding,) = (v for k, v in tensors.items() if k.endswith(("wte.weight", "tokens.weight")))
     save_file(tensors | {"lm_head.weight": embedding.copy()}, tmp_path / "model.safetensors")
-    assert families.describe(Checkpoint(tmp_path)).head is None
+    assert families.describe(Checkpoint(tmp_path)).embedding.table is None
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_every_matrix_is_int8_and_nothing_else_is_large(family, tmp_path, cache_dir):
     runner = load_runner(write_model(tmp_path, family, tie_word_embeddings=True), cache_dir)
     matrices = {name for name, array in runner.weights.items() if array.dtype in (PAIRS, QUADS)}
-    projections = {f"{n}.{name}" for n in (0, 1) for name in ("qkv", "output", "up", "down")}
-    assert matrices - {"positions"} == projections | {"embedding"}
+    projections = {
+        f"{block}.{name}"
+        for block in (0, 1)
+        for name in ("mixer.qkv", "mixer.output", "ffn.up", "ffn.down")
+    }
+    assert matrices - {"positions"} == projections | {"head"}
     assert all(runner.weights[name]["weights"].dtype == np.int8 for name in matrices)
     assert max(a.size for name, a in runner.weights.items() if name not in matrices) < 400
 
@@ -188,6 +164,9 @@ def test_every_matrix_is_int8_and_nothing_else_is_large(family, tmp_path, cache_
         "gemma3",
         "gpt2",
         "gpt2 odd heads",
+        "granitemoe shared",
+        "gpt_oss mxfp4",
+        "gemma4 small",
     ],
 )
 @pytest.mark.parametrize(
@@ -206,7 +185,7 @@ def test_int8_activations_follow_transformers(
     expected = reference_logits(tmp_path, tokens)
     assert runner.facts.activations == "int8"
     assert weight_type in runner.facts.weight_types
-    assert np.std(all_logits(runner, tokens) - expected) / expected.std() < tolerance
+    assert relative_error(runner, tokens, expected) < tolerance
 
 
 @pytest.mark.parametrize(
@@ -222,7 +201,7 @@ def test_auto_takes_int8_activations_only_if_they_are_faster_and_sound(
     monkeypatch.setattr(preparation.jit, "has_byte_dot", lambda: has_byte_dot)
     monkeypatch.setattr(preparation, "MOST_INT8_DIVERGENCE", most_divergence)
     runner = load_runner(write_model(tmp_path, seed=7 + int(most_divergence)), cache_dir)
-    assert runner.weights["1.down"].dtype == layout
+    assert runner.weights["1.ffn.down"].dtype == layout
     assert (f"will use {runner.facts.activations}" in caplog.text) == has_byte_dot
 
 
@@ -231,7 +210,7 @@ def test_calibration_is_repeatable_and_shows_progress(tmp_path, own_cache_dir, c
     write_model(tmp_path, seed=9)
     first = load_runner(tmp_path, own_cache_dir, quantization="4bit", threads=1)
     assert "Calibrating on the model's own text: 100%" in caplog.text
-    assert len(set(np.abs(first.weights["0.up.factors"]))) > 50
+    assert len(set(np.abs(first.weights["0.ffn.up.factors"]))) > 50
     (packed,) = own_cache_dir.glob("weights/*.packed")
     packed.unlink()
     again = load_runner(tmp_path, own_cache_dir, quantization="4bit", threads=3)
@@ -244,7 +223,7 @@ def test_calibration_is_repeatable_and_shows_progress(tmp_path, own_cache_dir, c
         ({"model_type": "bloom"}, "the bloom architecture"),
         ({"remove": ["hidden_size"]}, "a config without 'hidden_size'"),
         ({"hidden_act": "mish"}, "the activation 'mish'"),
-        (rope("proportional"), "RoPE of type 'proportional'"),
+        (rope("axial"), "RoPE of type 'axial'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"quantization_config": {"quant_method": "gptq"}}, "already quantized"),
     ],

@@ -10,20 +10,27 @@ import numpy as np
 import pytest
 from numba import int8, int32
 
-from briskgate.engine.batch import Batch, Span
+from briskgate.engine.batch import Span
+from briskgate.runners.cpu.builder import Phase
 from briskgate.runners.cpu.compiler import load_kernels
 from briskgate.runners.cpu.kernels import activate, dots, jit, vector
 from briskgate.runners.cpu.kernels.activations import TILE_ROWS, Activations, buffer_bytes
 from briskgate.runners.cpu.kernels.attention import Attend, Merge, scratch_length
 from briskgate.runners.cpu.kernels.embed import Embed
-from briskgate.runners.cpu.kernels.kv_cache import Remember, page_length
+from briskgate.runners.cpu.kernels.kv_cache import (
+    HeadEncoding,
+    Heads,
+    Pages,
+    StoreKv,
+    page_length,
+)
 from briskgate.runners.cpu.kernels.matmul import Matmul
-from briskgate.runners.cpu.kernels.memory import pointer
+from briskgate.runners.cpu.kernels.memory import pointer, rows_of
 from briskgate.runners.cpu.kernels.normalize import Normalize
 from briskgate.runners.cpu.network import make_step
 from briskgate.runners.cpu.program import Program
 from briskgate.runners.cpu.rotation import HADAMARD, choose_factors
-from briskgate.runners.cpu.rounding import bits_of, pack_matrix
+from briskgate.runners.cpu.rounding import bits_of, pack_matrix, pack_mxfp4
 
 FORMS = [(8, 16), (8, 8), (4, 8)]  # the bits of the weights and of the activations
 # For a product of int16s and one of int8s. LLVM may fuse a product and a sum, or take them apart.
@@ -41,9 +48,11 @@ INSTRUCTIONS = {
 def run(cache_dir):
     execute = load_kernels(cache_dir)
 
-    def run(*ops, tokens, blocks=(0,), share=1, segment=256):
-        step = make_step(Batch([Span(list(tokens), 0, list(blocks), 0)]), share, segment)
-        Program(execute, ops, [], 2, scratch_length(64, 1024)).run(step)
+    def run(*ops, tokens, blocks=(0,), group=1, segment=256):
+        step = make_step([Span(list(tokens), 0, list(blocks), 0)], [group], segment)
+        phase = Phase()
+        phase.ops += ops
+        Program(execute, [phase], 2, scratch_length(64, 1024)).run(step, step)
 
     return run
 
@@ -87,9 +96,9 @@ def values(x, rows):
 
 
 def rounding(x, out):
-    """An op that only rounds x: ReLU of a gate of ones, times x."""
-    gated = np.stack([np.ones_like(x), x], axis=1)
-    return activate.Activate(gated, x.shape[1], activate.RELU, True, out)
+    return activate.Activate(
+        activate.Function(activate.IDENTITY), rows_of(x), False, rows_of(x), out
+    )
 
 
 def test_the_reported_instruction_set_is_the_one_emitted():
@@ -143,7 +152,7 @@ def product(run, matrix, x, form, factors, y=None, bias=None):
     outputs = len(matrix)
     bias = np.zeros(outputs, np.float32) if bias is None else bias
     out = np.full((len(x), outputs), np.nan, np.float32) if y is None else y.copy()
-    op = Matmul(packed, weight_bits, bias, len(packed), rounded, out, outputs, y is not None)
+    op = Matmul(packed, weight_bits, bias, len(packed), rounded, rows_of(out), y is not None)
     run(rounding(x, rounded), op, tokens=range(len(x)))
     return out, packed, rounded
 
@@ -162,6 +171,23 @@ def test_matmul(run, rows, accumulate, form):
     np.testing.assert_allclose(found, values(rounded, rows) @ unpack(packed).T + rest, atol=1e-4)
     error = np.std(found - rest - x @ matrix.T) / np.std(x @ matrix.T)
     assert error < {8: 0.015, 4: 0.13}[form[0]]
+
+
+@pytest.mark.parametrize("rows", [1, 5, 23])
+def test_mxfp4_weights_are_multiplied_exactly(run, rows):
+    """Some runs lack FP4's largest values, or have only zeros."""
+    rng = np.random.default_rng(rows)
+    codes = rng.integers(0, rng.integers(1, 9, (48, 6, 1)), (48, 6, 32))
+    magnitudes = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes]
+    scales = rng.choice([-1, 1], codes.shape) * 2.0 ** rng.integers(-9, 3, (48, 6, 1))
+    matrix = (magnitudes * scales).reshape(48, 192).astype(np.float32)
+    packed = pack_mxfp4(matrix)
+    x = room_for(rows, 192)
+    y = np.zeros((rows, 48), np.float32)
+    product = Matmul(packed, 4, np.zeros(48, np.float32), 3, x, rows_of(y), False)
+    run(rounding(normal(rows, 192), x), product, tokens=range(rows))
+    np.testing.assert_allclose(y, values(x, rows) @ matrix.T, atol=1e-4)
+    assert packed["weights"].nbytes == matrix.size / 2
 
 
 @pytest.mark.parametrize("form", FORMS, ids=str)
@@ -237,7 +263,8 @@ def test_activate(run, function, formula, gated):
     x = normal(4, 1 + gated, 64)
     out = room_for(4, 64)
     x *= np.float32([0, 1, 3, 100])[:, None, None]
-    run(activate.Activate(x, 64, function, gated, out), tokens=range(4))
+    op = activate.Activate(activate.Function(function), rows_of(x), gated, rows_of(x[:, -1]), out)
+    run(op, tokens=range(4))
     expected = np.vectorize(formula, [float])(x[:, 0].astype(float)) * (x[:, 1] if gated else 1)
     assert (np.abs(values(out, 4) - expected) <= read(out, 4)[1] * 0.7).all()
 
@@ -252,31 +279,35 @@ def test_rounding_does_not_hide_an_overflow(run, bad, bits):
     assert np.isfinite(read(out, 2)[1][:, 0]).tolist() == [True, False]
 
 
-@pytest.mark.parametrize(("share", "window"), [(1, 99), (2, 1), (3, 16), (4, 20), (7, 99)])
+@pytest.mark.parametrize(("group", "window"), [(1, 99), (2, 1), (3, 16), (4, 20), (7, 99)])
 @pytest.mark.parametrize("segment", [16, 32, 256])
-def test_attention_over_scattered_blocks_full_of_stale_nans(run, share, window, segment):
-    rows, width, heads = 41, 32, 2 * share
+def test_attention_over_scattered_blocks_full_of_stale_nans(run, group, window, segment):
+    rows, width, heads = 41, 32, 2 * group
     qkv, angles = normal(rows, heads + 4, width), normal(rows, width // 2)
     turned = (qkv[..., :16] + 1j * qkv[..., 16:]) * np.exp(1j * angles)[:, None]
-    queries, keys = turned[:, :heads], turned[:, heads : heads + 2].repeat(share, 1)
+    queries, keys = turned[:, :heads], turned[:, heads : heads + 2].repeat(group, 1)
     scores = np.einsum("thd,shd->hts", queries, keys.conj()).real * 0.3
     age = np.arange(rows)[:, None] - np.arange(rows)
     weights = np.exp(scores) * ((age >= 0) & (age < window))
     weights /= weights.sum(axis=2, keepdims=True)
-    expected = np.einsum("hts,shd->thd", weights, qkv[:, heads + 2 :].repeat(share, 1))
+    expected = np.einsum("hts,shd->thd", weights, qkv[:, heads + 2 :].repeat(group, 1))
 
     cache = np.full((5, 2, page_length(width)), -1, np.int16)
-    pages, moved = (cache, cache.shape[2], cache[0].size), normal(rows, heads, width)
+    pages = Pages(cache, cache.shape[2], cache[0].size)
+    moved = normal(rows, heads, width)
+    shape = Heads(2, group, width, width)
     parts = np.full((3, rows, heads, width + 16), np.nan, np.float32)
     out = room_for(rows, heads * width)
     rotations = np.hstack([np.cos(angles), np.sin(angles)])
+    rope = HeadEncoding(False, qkv, True, rotations)
+    plain = rope._replace(rotary=False)
     run(
-        Remember(qkv, 2, share, width, width, False, qkv, 0.0, True, rotations, moved, *pages),
-        Attend(moved, 2, share, width, *pages, 0.3, window, segment, parts),
-        Merge(parts, heads, width, window, segment, heads * width, out),
+        StoreKv(rows_of(qkv), shape, 0.0, rope, rope, plain, moved, True, pages),
+        Attend(moved, shape, 0, pages, 0.3, window, segment, parts),
+        Merge(parts, heads, width, window, segment, False, qkv, out),
         tokens=range(rows),
         blocks=[4, 0, 2],
-        share=share,
+        group=group,
         segment=segment,
     )
     np.testing.assert_allclose(values(out, rows), expected.reshape(rows, -1), atol=5e-4)

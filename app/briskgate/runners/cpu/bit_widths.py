@@ -1,44 +1,69 @@
-"""Which matrices of a 4-bit model stay at 8 bits."""
+"""Which matrices of a 4-bit model stay at 8 bits, and what a model then takes."""
 
+import math
+from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from briskgate.runners.cpu.decoder import Decoder
+from briskgate.runners.cpu.kernels.activations import GROUP
 from briskgate.runners.cpu.kernels.groups import NIBBLES, PAIRS
+from briskgate.runners.cpu.kernels.vector import LANES
+from briskgate.runners.cpu.model import Model
+from briskgate.runners.cpu.parameters import ExpertProjection, Linear, Projection, Role
 
 MOST_OF_8_BIT_SIZE = 0.735
 SMALL_MODEL = 1e9  # weights
 
 
 class BitWidths(NamedTuple):
+    """For each role of a matrix."""
+
     tables: int = 8  # the embedding and the head
     values: int = 8
     down: int = 8
+    experts: int = 8
     others: int = 8
+    precise: int = 8
     activations: int = 16  # of the int8 projections; int4 ones always take 8
 
+    def of(self, linear: Linear, role: Role) -> int:
+        return 4 if linear.is_mxfp4 else int(getattr(self, role))
 
-def choose_bit_widths(decoder: Decoder, bits: int) -> BitWidths:
-    """At 4 bits, the kinds that cost most accuracy per byte get 8, as far as the size allows."""
-    if bits == 8:
+
+def choose_bit_widths(model: Model, quantization: str) -> BitWidths:
+    """At 4 bits, the roles that cost most accuracy per byte get 8, as far as the size allows."""
+    if quantization != "4bit":
         return BitWidths()
-    per_unit = len(decoder.layers) * decoder.hidden_size
-    mlp = per_unit * decoder.mlp_size
-    attention = per_unit * decoder.head_size
-    ups = 2 if decoder.layers[0].gate else 1
-    weights = {
-        "tables": decoder.vocab_size * decoder.hidden_size * (2 if decoder.head else 1),
-        "values": attention * decoder.kv_heads,
-        "down": mlp,
-        "others": attention * (2 * decoder.heads + decoder.kv_heads) + mlp * ups,
-    }
-    total = sum(weights.values())
+    weights: Counter[str] = Counter()
+    for linear, role in _linears(model):
+        if role != "precise":
+            weights[role] += linear.outputs * linear.inputs
+    total = weights.total()
     # Small models suffer most from rounding, and their bytes matter least.
     sensitive = ["tables", "values", *(["down"] if total < SMALL_MODEL else [])]
     widths = dict.fromkeys(weights, 4)
     int4_size = NIBBLES.itemsize / PAIRS.itemsize
     size = int4_size
-    for kind in sensitive:
-        if (grown := size + (1 - int4_size) * weights[kind] / total) <= MOST_OF_8_BIT_SIZE:
-            widths[kind] = 8
+    for name in sensitive:
+        if (grown := size + (1 - int4_size) * weights[name] / total) <= MOST_OF_8_BIT_SIZE:
+            widths[name] = 8
             size = grown
     return BitWidths(**widths)
+
+
+def packed_bytes(model: Model, widths: BitWidths) -> int:
+    """Of its matrices and their biases. The norms add a thousandth."""
+    size = 0
+    for linear, role in _linears(model):
+        groups = math.ceil(linear.outputs / LANES) * math.ceil(linear.inputs / GROUP)
+        size += groups * (NIBBLES if widths.of(linear, role) == 4 else PAIRS).itemsize
+        size += 4 * linear.outputs if linear.bias else 0
+    return size
+
+
+def _linears(model: Model) -> Iterator[tuple[Linear, Role]]:
+    for parameter in model.parameters():
+        if isinstance(parameter, Projection):
+            yield from parameter.parts
+        elif isinstance(parameter, ExpertProjection):
+            yield from ((expert, "experts") for expert in parameter.experts)

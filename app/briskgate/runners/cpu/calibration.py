@@ -10,23 +10,24 @@ import numpy as np
 from briskgate.engine.batch import Batch, Span
 from briskgate.errors import StartupError
 from briskgate.protocol import Sampling
-from briskgate.runners.cpu.decoder import Decoder
-from briskgate.runners.cpu.kernels.activations import GROUP, TILE_ROWS, Activations
+from briskgate.runners.cpu.builder import Builder, Weights
+from briskgate.runners.cpu.kernels.activations import GROUP, SCALE, TILE_ROWS, Activations
 from briskgate.runners.cpu.kernels.kv_cache import BLOCK_TOKENS
+from briskgate.runners.cpu.model import Model
 from briskgate.runners.cpu.network import Capacity, Machine, Network
+from briskgate.runners.cpu.rotation import HADAMARD
 from briskgate.runners.sampling import draw, log_softmax, uniform
 
 log = logging.getLogger(__name__)
 
-Weights = dict[str, np.ndarray]
 WRITERS = 24
 REPORTS = 4  # lines in the log
-INT16_RECORD = np.dtype([("levels", np.int16, GROUP), ("trailer", np.float32, 4)])
+PRIOR_TOKENS = 8  # of its layer's average, with which each expert starts, so a rare one keeps that
 
 
 class Calibrator(NamedTuple):
-    decoder: Decoder
-    reference: Weights  # int8 for int16 activations, the most accurate form
+    model: Model
+    reference: Weights  # a form that needs no calibration
     machine: Machine
     start_token: int | None
     length: int
@@ -35,13 +36,14 @@ class Calibrator(NamedTuple):
         """For each matrix, the share that each channel has of its input's squared length, summed
         over tokens. As shares, the few tokens with massive activations count like the rest."""
         network = self._network(self.reference, keeps_inputs=True)
-        inputs = network.ops.inputs
-        energies = {name: np.zeros(each.width, np.float32) for name, each in inputs.items()}
+        energies: dict[str, np.ndarray] = {}
         for step, _ in enumerate(self._write(network), start=1):
-            for name, each in inputs.items():
-                energies[name] += energy_shares(each, WRITERS)
+            for name, shares in energy_shares(network.ops, WRITERS).items():
+                energies[name] = energies.get(name, 0) + shares
             if step % math.ceil(self.length / REPORTS) == 0:
                 log.info("Calibrating on the model's own text: %d%%", 100 * step // self.length)
+        for name in network.ops.routings:
+            energies[name] += PRIOR_TOKENS / energies[name].shape[1]
         return energies
 
     def divergence(self, candidate: Weights) -> float:
@@ -50,29 +52,28 @@ class Calibrator(NamedTuple):
         That is over each text's second half. The first few tokens have massive activations, which
         make any two roundings differ, and no chat uses their logits.
         """
-        reference = self._network(self.reference)
+        # One form runs after the other, so that memory need not hold both.
+        written = self._write(self._network(self.reference))
+        steps = [(batch, log_softmax(logits)) for batch, logits in written]
         other = self._network(candidate)
         divergences = []
-        for batch, logits in self._write(reference):
-            expected = log_softmax(logits)
+        for batch, expected in steps:
             found = log_softmax(other.forward(batch))
             divergences.append((np.exp(expected) * (expected - found)).sum(axis=1))
         return float(np.mean(divergences[len(divergences) // 2 :]))
 
     def _network(self, weights: Weights, *, keeps_inputs: bool = False) -> Network:
         capacity = Capacity(WRITERS * self.length // BLOCK_TOKENS, self.length, WRITERS)
-        return Network(self.decoder, weights, self.machine, capacity, keeps_inputs=keeps_inputs)
+        return Network(self.model, weights, self.machine, capacity, keeps_inputs=keeps_inputs)
 
     def _write(self, network: Network) -> Iterator[tuple[Batch, np.ndarray]]:
         """Each step of several texts, sampled with fixed seeds, and its logits. Half begin as a
         document or a chat does, and the others with a common token, as most low ids are."""
-        tokens = [
-            int(uniform(writer, 0) * self.decoder.vocab_size / 3) for writer in range(WRITERS)
-        ]
+        tokens = [int(uniform(writer, 0) * self.model.vocab_size / 3) for writer in range(WRITERS)]
         if self.start_token is not None:
             tokens[::2] = [self.start_token] * (WRITERS // 2)
         tables = np.arange(len(network.cache)).reshape(WRITERS, -1).tolist()
-        for position in range(min(self.length, self.decoder.context)):
+        for position in range(min(self.length, self.model.context)):
             pairs = zip(tokens, tables, strict=True)
             batch = Batch([Span([token], position, table, 1) for token, table in pairs])
             logits = network.forward(batch)
@@ -87,11 +88,34 @@ class Calibrator(NamedTuple):
             ]
 
 
-def energy_shares(activations: Activations, rows: int) -> np.ndarray:
-    """Of int16 activations: each channel's share of a row's squared length, summed over rows."""
-    records = activations.records.view(INT16_RECORD).reshape(
-        -1, activations.width // GROUP, TILE_ROWS
-    )
-    levels = records["levels"].swapaxes(1, 2).reshape(-1, activations.width)[:rows]
-    squares = np.square(levels.astype(np.float32))
-    return np.asarray(1 / np.maximum(squares.sum(axis=1), 1) @ squares)
+def energy_shares(forward: Builder, rows: int) -> dict[str, np.ndarray]:
+    """Of each input in the last pass: each channel's share of a row's squared length, summed over
+    the rows. Where each expert has its own input, that is [experts, channels]."""
+    shares = {}
+    for name, activations in forward.inputs.items():
+        if routing := forward.routings.get(name):
+            chosen = routing.chosen[:rows].ravel()
+            values = _read(activations, routing.slots[:rows].ravel(), chosen)
+            is_chosen = chosen == np.arange(len(forward.weights[name]))[:, None]
+        else:
+            values = _read(activations, np.arange(rows), np.zeros(rows, int))
+            is_chosen = np.ones(rows, bool)
+        squares = np.square(values)
+        shares[name] = is_chosen / np.maximum(squares.sum(axis=1), 1) @ squares
+    return shares
+
+
+def _read(activations: Activations, rows: np.ndarray, experts: np.ndarray) -> np.ndarray:
+    """Rounded rows, each at a scale of its own, with any rotation and factors undone."""
+    records, bits, width, factors = activations
+    record = np.dtype([("levels", f"i{bits // 8}", GROUP), ("trailer", np.float32, 4)])
+    groups = width // GROUP
+    tiles = len(records) // (groups * TILE_ROWS * record.itemsize)
+    by_tile = np.frombuffer(records, record, tiles * groups * TILE_ROWS).reshape(tiles, groups, -1)
+    found = by_tile[rows // TILE_ROWS, :, rows % TILE_ROWS]
+    levels = found["levels"].astype(np.float32)
+    if bits == 8:
+        scales = found["trailer"][..., SCALE, None]
+        levels = levels * (scales / scales.max(axis=1, keepdims=True)) @ HADAMARD
+        levels /= factors.reshape(-1, groups, GROUP)[experts]
+    return np.asarray(levels.reshape(len(rows), width))

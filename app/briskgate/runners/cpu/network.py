@@ -1,25 +1,26 @@
 """Packed weights, a KV cache and the kernels, joined into something that runs batches."""
 
-import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from briskgate.engine.batch import Batch
+from briskgate.engine.batch import Batch, Fork, Span
+from briskgate.runners.cpu.builder import Builder, Limits, Weights
+from briskgate.runners.cpu.cache_layout import Cache
 from briskgate.runners.cpu.compiler import Execute
-from briskgate.runners.cpu.decoder import Decoder
-from briskgate.runners.cpu.forward import ForwardPass
-from briskgate.runners.cpu.kernels.attention import BUNDLE
-from briskgate.runners.cpu.kernels.kv_cache import page_length
-from briskgate.runners.cpu.kernels.memory import aligned_zeros
+from briskgate.runners.cpu.kernels.attention import BUNDLE, segment_length
 from briskgate.runners.cpu.kernels.step import TILE_FIELDS, Step
-from briskgate.runners.cpu.padding import head_width
+from briskgate.runners.cpu.model import Model
 from briskgate.runners.cpu.program import Program
 
 
 class Machine(NamedTuple):
     execute: Execute
     threads: int
+
+    def program(self, forward: Builder) -> Program:
+        return Program(self.execute, forward.phases, self.threads, forward.scratch_length)
 
 
 class Capacity(NamedTuple):
@@ -31,59 +32,71 @@ class Capacity(NamedTuple):
 class Network:
     def __init__(
         self,
-        decoder: Decoder,
-        weights: dict[str, np.ndarray],
+        model: Model,
+        weights: Weights,
         machine: Machine,
         capacity: Capacity,
         *,
         keeps_inputs: bool = False,
     ) -> None:
-        self.cache = aligned_zeros((capacity.blocks, *_block_shape(decoder)), np.int16)
-        self.ops = ops = ForwardPass(
-            decoder, weights, self.cache, capacity.context, capacity.rows, keeps_inputs=keeps_inputs
+        cache = Cache(model.cache_specs(), capacity.blocks)
+        limits = Limits(capacity.rows, capacity.context, segment_length(model.context))
+        self.cache = cache.blocks
+        self.ops = Builder(
+            weights, model.hidden_size, model.eps, cache, limits, keeps_inputs=keeps_inputs
         )
-        self._program = Program(
-            machine.execute, ops.body, ops.head, machine.threads, ops.scratch_length
-        )
-        self._share = decoder.heads // decoder.kv_heads
-        self._max_rows = capacity.rows
+        self._head = model.head
+        self._logits = model.add_ops(self.ops)
+        self._program = machine.program(self.ops)
 
     def forward(self, batch: Batch) -> np.ndarray:
         for source, target, *_ in (*batch.copies, *batch.forks):
             self.cache[target] = self.cache[source]
-        step = make_step(batch, self._share, self.ops.segment)
-        if step.rows > self._max_rows:  # the kernels check no bounds
-            raise ValueError(f"{step.rows} tokens in a step made for {self._max_rows}")
-        self._program.run(step)
-        return self.ops.take_logits(step.outputs)
+        groups = self.ops.groups
+        max_rows, _, segment = self.ops.limits
+        all_rows = make_step(batch.spans, groups, segment, batch.forks)
+        if all_rows.rows > max_rows:  # the kernels check no bounds
+            raise ValueError(f"{all_rows.rows} tokens in a step made for {max_rows}")
+        output_rows = all_rows
+        if any(span.outputs < len(span.tokens) for span in batch.spans):
+            output_rows = make_step(batch.spans, groups, segment, only_outputs=True)
+        self._program.run(all_rows, output_rows)
+        return self._head.read_logits(self._logits[: output_rows.rows])
 
 
-def block_bytes(decoder: Decoder) -> int:
-    return math.prod(_block_shape(decoder)) * np.dtype(np.int16).itemsize
-
-
-def _block_shape(decoder: Decoder) -> tuple[int, int, int]:
-    return len(decoder.layers), decoder.kv_heads, page_length(head_width(decoder.head_size))
-
-
-def make_step(batch: Batch, share: int, segment: int) -> Step:
+def make_step(
+    spans: Sequence[Span],
+    groups: Sequence[int],
+    segment: int,
+    forks: Sequence[Fork] = (),
+    *,
+    only_outputs: bool = False,
+) -> Step:
+    """`groups` are the sizes of GQA group to make tilings for."""
     tokens: list[int] = []
     positions: list[int] = []
+    source_rows: list[int] = []
     table_starts: list[int] = []
     tables: list[int] = []
-    output_rows: list[int] = []
-    tiles: list[int] = []
-    for span in batch.spans:
-        first, count = len(tokens), len(span.tokens)
-        tokens += span.tokens
-        positions += range(span.start, span.start + count)
+    tilings: list[list[int]] = [[] for _ in groups]
+    rows_so_far = 0
+    for span in spans:
+        rows_so_far += len(span.tokens)
+        count = span.outputs if only_outputs else len(span.tokens)
+        if not count:
+            continue
+        first = len(tokens)
+        stop = span.start + len(span.tokens)
+        tokens += span.tokens[-count:]
+        positions += range(stop - count, stop)
+        source_rows += range(rows_so_far - count, rows_so_far)
         table_starts += [len(tables)] * count
         tables += span.blocks
-        end = (first + count) * share
-        for index in range((span.start + count - 1) // segment + 1):
-            for query in range(first * share, end, BUNDLE):
-                tiles += query, min(BUNDLE, end - query), index
-        output_rows += range(first + count - span.outputs, first + count)
+        for group, tiles in zip(groups, tilings, strict=True):
+            end = (first + count) * group
+            for index in range((stop - 1) // segment + 1):
+                for query in range(first * group, end, BUNDLE):
+                    tiles += query, min(BUNDLE, end - query), index
     places = np.array(positions, np.int64)
     return Step(
         rows=len(tokens),
@@ -91,12 +104,11 @@ def make_step(batch: Batch, share: int, segment: int) -> Step:
         positions=places,
         horizons=places,
         types=np.zeros(len(tokens), np.int64),
+        source_rows=np.array(source_rows, np.int64),
         table_starts=np.array(table_starts, np.int64),
         tables=np.array(tables, np.int64),
-        outputs=len(output_rows),
-        output_rows=np.array(output_rows, np.int64),
-        tiles=len(tiles) // TILE_FIELDS,
-        tile_list=np.array(tiles, np.int64),
-        forks=len(batch.forks),
-        fork_list=np.array(batch.forks, np.int64),
+        tile_starts=np.cumsum([0, *(len(tiles) // TILE_FIELDS for tiles in tilings)]),
+        tiles=np.array([field for tiles in tilings for field in tiles], np.int64),
+        forks=len(forks),
+        fork_list=np.array(forks, np.int64),
     )

@@ -1,130 +1,107 @@
-"""Turns a decoder's float tensors into the arrays that the kernels read.
+"""Turns a model's parameters into the arrays that the kernels read, a few at a time.
 
 A matrix for int8 activations comes with their factors, as NAME.factors.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import groupby
 
 import numpy as np
 from tqdm import tqdm
 
 from briskgate.runners.cpu.bit_widths import BitWidths
-from briskgate.runners.cpu.decoder import Decoder, Layer, Linear, Norm
 from briskgate.runners.cpu.kernels.activations import GROUP
-from briskgate.runners.cpu.padding import pad, pad_heads
-from briskgate.runners.cpu.rope import Rope
+from briskgate.runners.cpu.kernels.vector import LANES
+from briskgate.runners.cpu.model import Model
+from briskgate.runners.cpu.padding import pad
+from briskgate.runners.cpu.parameters import ExpertProjection, Parameter, Projection, Vector, join
 from briskgate.runners.cpu.rotation import choose_factors
-from briskgate.runners.cpu.rounding import pack_matrix
+from briskgate.runners.cpu.rounding import pack_matrix, pack_mxfp4
 
 NamedArrays = Iterator[tuple[str, np.ndarray]]
-MOST_THREADS = 4  # each holds a layer in floats
+MOST_THREADS = 8  # each holds one matrix in floats
+QUEUED_PER_THREAD = 8  # most parameters are small vectors
 
 
 @dataclass(frozen=True)
 class Packer:
-    decoder: Decoder
+    model: Model
     widths: BitWidths
     energies: Mapping[str, np.ndarray] = field(default_factory=dict)  # of each matrix's input
 
     def arrays(self, threads: int) -> NamedArrays:
-        decoder = self.decoder
-        if decoder.head:
-            yield from self._table("embedding", decoder.embedding())
-        if not isinstance(decoder.positions, Rope):
-            yield "positions", pack_matrix(decoder.positions())
-        pool = ThreadPoolExecutor(min(threads, MOST_THREADS))
+        threads = min(threads, MOST_THREADS)
+        pool = ThreadPoolExecutor(threads)
+        queue: deque[Future[list[tuple[str, np.ndarray]]]] = deque()
+        parameters = list(self.model.parameters())
         try:
-            layers = pool.map(lambda each: list(self._layer(*each)), enumerate(decoder.layers))
-            # The bar shows on a terminal only.
-            for layer in tqdm(layers, "Packing", len(decoder.layers), leave=False, disable=None):
-                yield from layer
+            for parameter in tqdm(parameters, "Packing", leave=False, disable=None):  # on a tty
+                queue.append(pool.submit(list, self._pack(parameter)))
+                if len(queue) > threads * QUEUED_PER_THREAD:
+                    yield from queue.popleft().result()
+            while queue:
+                yield from queue.popleft().result()
         finally:
             pool.shutdown(cancel_futures=True)
-        yield from self._head()
 
-    def _head(self) -> NamedArrays:
-        decoder = self.decoder
-        name = "head" if decoder.head else "embedding"
-        matrix = (decoder.head or decoder.embedding)()
-        spreads = np.ones(decoder.hidden_size, np.float32)
-        if decoder.standardize_head:
-            # GPT-2's largest activations, above 100, meet columns that vary by less than an int8
-            # step. Shifting and scaling each column to fill the range cuts the model's KL about
-            # 20-fold. The final norm takes on the spreads, and an extra last row adds up the means.
-            matrix = matrix.astype(np.float32)
-            means = matrix.mean(axis=0)
-            spreads = np.maximum(matrix.std(axis=0), np.abs(means) / 256 + 1e-12)
-            matrix = np.vstack([matrix - means, means]) / spreads
-            yield f"{name}.columns", pad(np.stack([means, spreads]), GROUP, axis=1)
-        yield from _norm("final_norm", decoder.final_norm, spreads)
-        yield from self._table(name, matrix)
+    def _pack(self, parameter: Parameter) -> NamedArrays:
+        match parameter:
+            case Vector(name, read):
+                yield name, pad(read().astype(np.float32), GROUP, axis=-1)
+            case Projection():
+                yield from self._projection(parameter)
+            case ExpertProjection():
+                yield from self._experts(parameter)
 
-    def _table(self, name: str, matrix: np.ndarray) -> NamedArrays:
-        """An int8 head keeps int16 activations: it costs little, and its errors reach the logits
-        undiluted."""
+    def _projection(self, projection: Projection) -> NamedArrays:
+        """Neighbours of the same bits become one matrix."""
+        name = projection.name
+        runs = [
+            (bits, join([linear for linear, _ in parts]))
+            for bits, parts in groupby(projection.parts, lambda part: self.widths.of(*part))
+        ]
+        matrices = [linear.weight() for _, linear in runs]
+        # An int8 head keeps int16 activations: it costs little, and its errors reach the logits
+        # undiluted.
+        may_be_int8 = all(role not in ("tables", "precise") for _, role in projection.parts)
         factors = None
-        if self.widths.tables == 4:
-            factors = choose_factors([matrix], self.energies.get(name))
+        if (self.widths.activations == 8 and may_be_int8) or any(bits == 4 for bits, _ in runs):
+            factors = choose_factors(matrices, self.energies.get(name))
             yield f"{name}.factors", factors
-        yield name, pack_matrix(matrix, self.widths.tables, factors)
+        for index, (bits, linear) in enumerate(runs):
+            part = f"{name}.{index}" if index else name
+            yield part, pack_matrix(matrices[index], bits, factors)
+            if linear.bias:
+                yield f"{part}.bias", pad(linear.bias().astype(np.float32), LANES)
 
-    def _layer(self, index: int, layer: Layer) -> NamedArrays:
-        def by_head(array: np.ndarray) -> np.ndarray:
-            return pad_heads(array, self.decoder.head_size)
-
-        def by_group(array: np.ndarray) -> np.ndarray:
-            return pad(array, GROUP)
-
-        widths = self.widths
-        attention = {f"{index}.qkv": ([layer.query, layer.key, layer.value], widths.others)}
-        if widths.values != widths.others:
-            attention = {
-                f"{index}.qk": ([layer.query, layer.key], widths.others),
-                f"{index}.v": ([layer.value], widths.values),
-            }
-        output = Linear(lambda: by_head(layer.output.weight().T).T, layer.output.bias)
-        up = [layer.gate, layer.up] if layer.gate else [layer.up]
-
-        yield from _norm(f"{index}.attention_norm", layer.attention_norm)
-        yield from self._projections(f"{index}.qkv", attention, by_head)
-        if layer.head_norms:
-            gains = [by_head(norm.gain()) for norm in layer.head_norms]
-            yield f"{index}.head_norms", np.stack(gains).astype(np.float32)
-        yield from _norm(f"{index}.mlp_norm", layer.mlp_norm)
-        for name, norm in (("output_norm", layer.output_norm), ("down_norm", layer.down_norm)):
-            if norm:
-                yield from _norm(f"{index}.{name}", norm)
-        for name, linears, bits in (
-            (f"{index}.output", [output], widths.others),
-            (f"{index}.up", up, widths.others),
-            (f"{index}.down", [layer.down], widths.down),
-        ):
-            yield from self._projections(name, {name: (linears, bits)}, by_group)
-
-    def _projections(
-        self,
-        input_name: str,
-        parts: dict[str, tuple[list[Linear], int]],
-        pad_outputs: Callable[[np.ndarray], np.ndarray],
-    ) -> NamedArrays:
-        """Projections of one input become one matrix for each bit width."""
-        matrices = {
-            name: np.concatenate([pad_outputs(linear.weight()) for linear in linears])
-            for name, (linears, _) in parts.items()
-        }
-        factors = None
-        if self.widths.activations == 8 or any(bits == 4 for _, bits in parts.values()):
-            factors = choose_factors(list(matrices.values()), self.energies.get(input_name))
-            yield f"{input_name}.factors", factors
-        for name, (linears, bits) in parts.items():
-            yield name, pack_matrix(matrices[name], bits, factors)
-            if biases := [pad_outputs(linear.bias()) for linear in linears if linear.bias]:
-                yield f"{name}.bias", np.concatenate(biases).astype(np.float32)
-
-
-def _norm(name: str, norm: Norm, factors: np.ndarray | float = 1.0) -> NamedArrays:
-    yield name, pad(norm.gain() * factors, GROUP).astype(np.float32)
-    if norm.bias:
-        yield f"{name}.bias", pad(norm.bias() * factors, GROUP).astype(np.float32)
+    def _experts(self, projection: ExpertProjection) -> NamedArrays:
+        """Each array has an axis of experts first. Only one expert is in floats at a time."""
+        name = projection.name
+        experts = projection.experts
+        bits = self.widths.experts
+        energies = self.energies.get(name)
+        is_mxfp4 = experts[0].is_mxfp4
+        has_factors = not is_mxfp4 and (bits == 4 or self.widths.activations == 8)
+        factors = []
+        if has_factors and projection.shares_input:
+            factors = [choose_factors((expert.weight() for expert in experts), energies)]
+        for index, expert in enumerate(experts):
+            matrix = expert.weight()
+            if has_factors and not projection.shares_input:
+                own = None if energies is None else energies[index]
+                factors.append(choose_factors([matrix], own))
+            if is_mxfp4:
+                packed = pack_mxfp4(matrix)
+            else:
+                packed = pack_matrix(matrix, bits, factors[-1] if factors else None)
+            if not index:
+                stack = np.empty((len(experts), *packed.shape), packed.dtype)
+            stack[index] = packed
+        yield name, stack
+        if factors:
+            yield f"{name}.factors", np.stack(factors)
+        if biases := [expert.bias() for expert in experts if expert.bias]:
+            yield f"{name}.bias", np.stack(biases).astype(np.float32)

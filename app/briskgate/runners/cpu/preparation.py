@@ -6,9 +6,10 @@ from pathlib import Path
 from briskgate.hashing import digest, source_digest
 from briskgate.runners.checkpoint import Checkpoint
 from briskgate.runners.cpu.bit_widths import BitWidths, choose_bit_widths
-from briskgate.runners.cpu.calibration import Calibrator, Weights
-from briskgate.runners.cpu.decoder import Decoder
+from briskgate.runners.cpu.builder import Weights
+from briskgate.runners.cpu.calibration import Calibrator
 from briskgate.runners.cpu.kernels import jit
+from briskgate.runners.cpu.model import Model
 from briskgate.runners.cpu.network import Machine
 from briskgate.runners.cpu.packing import NamedArrays, Packer
 from briskgate.runners.cpu.weight_file import WeightFile, open_weights, scratch_weights
@@ -25,8 +26,11 @@ PACKING_SOURCES = [
         "calibration.py",
         "families",
         "kernels/groups.py",
+        "layers",
+        "model.py",
         "packing.py",
         "padding.py",
+        "parameters.py",
         "preparation.py",
         "rotation.py",
         "rounding.py",
@@ -36,31 +40,32 @@ PACKING_SOURCES = [
 
 def prepare_weights(
     checkpoint: Checkpoint,
-    decoder: Decoder,
+    model: Model,
     machine: Machine,
     cache_dir: Path,
     quantization: str,
     activations: str,
 ) -> WeightFile:
     is_int8 = activations == "int8" or (activations == "auto" and jit.has_byte_dot())
-    widths = choose_bit_widths(decoder, 4 if quantization == "4bit" else 8)
+    widths = choose_bit_widths(model, quantization)
     widths = widths._replace(activations=8 if is_int8 else 16)
     needs_trial = is_int8 and activations == "auto" and quantization == "8bit"
     recipe = (source_digest(*PACKING_SOURCES), widths, needs_trial)
 
     def pack(scratch: Path) -> NamedArrays:
         if not (is_int8 or quantization == "4bit"):
-            return Packer(decoder, widths).arrays(machine.threads)
-        accurate = Packer(decoder, BitWidths()).arrays(machine.threads)
+            return Packer(model, widths).arrays(machine.threads)
+        # Experts are nearly all of a model, so at 8 bits they might not fit where the result does.
+        accurate = Packer(model, BitWidths(experts=widths.experts)).arrays(machine.threads)
         start = checkpoint.config.get("bos_token_id")
         calibrator = Calibrator(
-            decoder=decoder,
+            model=model,
             reference=scratch_weights(scratch, accurate),
             machine=machine,
-            start_token=start if start in range(decoder.vocab_size) else None,
+            start_token=start if start in range(model.vocab_size) else None,
             length=CALIBRATION_LENGTHS[quantization],
         )
-        arrays = Packer(decoder, widths, calibrator.input_energies()).arrays(machine.threads)
+        arrays = Packer(model, widths, calibrator.input_energies()).arrays(machine.threads)
         if needs_trial:
             return _unless_too_lossy(scratch_weights(scratch, arrays), calibrator)
         return arrays

@@ -1,12 +1,14 @@
-"""Cuts a list of ops into jobs and runs them on a team of threads."""
+"""Cuts a pass's ops into jobs and runs them on a team of threads."""
 
 from collections.abc import Sequence
+from itertools import groupby
 
 import numpy as np
 
+from briskgate.runners.cpu.builder import Phase
 from briskgate.runners.cpu.compiler import Execute
 from briskgate.runners.cpu.kernels.attention import Attend
-from briskgate.runners.cpu.kernels.execute import KINDS, STAGE_SLOTS, STEP, Op
+from briskgate.runners.cpu.kernels.execute import KINDS, OP_SLOTS, STEPS, Op, RowOp
 from briskgate.runners.cpu.kernels.matmul import Matmul
 from briskgate.runners.cpu.kernels.memory import aligned_zeros, to_slots
 from briskgate.runners.cpu.kernels.stacks import STACK_PANELS
@@ -20,44 +22,69 @@ ROWS_PER_SPLIT = 8
 
 class Program:
     def __init__(
-        self,
-        execute: Execute,
-        body: Sequence[Op],
-        head: Sequence[Op],
-        threads: int,
-        scratch_length: int,
+        self, execute: Execute, phases: Sequence[Phase], threads: int, scratch_length: int
     ) -> None:
-        self._execute, self._threads, self._team = execute, threads, Team(threads)
-        self._ops, self._body_length = [*body, *head], len(body)
+        self._execute = execute
+        self._threads = threads
+        self._team = Team(threads)
+        self._phases = phases
         self._scratch = [aligned_zeros((scratch_length,), np.float32) for _ in range(threads)]
-        self._stages = np.zeros((len(self._ops), STAGE_SLOTS), np.int64)
-        for index, op in enumerate(self._ops):
-            slots = [KINDS.index(type(op)), index >= len(body), *to_slots(op)]
-            self._stages[index, : len(slots)] = slots
+        self._stages = [_stage_lengths(phase.ops) for phase in phases]
+        self._plans: dict[tuple[int, int], np.ndarray] = {}  # by phase and rows
+        rows = [
+            [KINDS.index(type(op)), index, length, *to_slots(op)]
+            for index, phase in enumerate(phases)
+            for op, length in zip(phase.ops, self._stages[index], strict=True)
+        ]
+        self._ops = np.array([row + [0] * (OP_SLOTS - len(row)) for row in rows], np.int64)
 
-        def of_each(kind: type[Op], measure: str) -> np.ndarray:
-            return np.array([getattr(op, measure) if type(op) is kind else 0 for op in self._ops])
-
-        self._panels, self._kv_heads = of_each(Matmul, "panels"), of_each(Attend, "kv_heads")
-        self._by_row = (self._panels == 0) & (self._kv_heads == 0)
-        self._bytes = np.array([op.weights.nbytes if type(op) is Matmul else 0 for op in self._ops])
-
-    def run(self, step: Step) -> None:
-        stages = len(self._ops) if step.outputs else self._body_length
-        slots = np.concatenate([[0] * STEP, to_slots(step), [0], np.cumsum(self._jobs(step))])
+    def run(self, all_rows: Step, output_rows: Step) -> None:
+        jobs = []
+        for index, step in enumerate([all_rows, output_rows][: len(self._phases)]):
+            if step.rows:
+                for lookup, buffer in self._phases[index].lookups.items():
+                    buffer[: step.rows] = lookup(step.tokens)
+                fixed, kv_heads, tilings = self._plan(index, step.rows)
+                jobs.append(fixed + kv_heads * np.diff(step.tile_starts)[tilings])
+        ends = np.concatenate(jobs).cumsum()
+        slots = np.concatenate([[0] * STEPS, to_slots(all_rows), to_slots(output_rows), [0], ends])
 
         # A late helper may enter after this call returns. It finds no job left, and reads
         # only `slots`, which its closure keeps alive.
         def work(member: int) -> None:
             scratch = self._scratch[member].ctypes.data
-            self._execute(self._stages.ctypes.data, stages, slots.ctypes.data, scratch, member == 0)
+            self._execute(self._ops.ctypes.data, len(ends), slots.ctypes.data, scratch, member == 0)
 
         self._team.run(work)
 
-    def _jobs(self, step: Step) -> np.ndarray:
-        """How many jobs each stage is cut into."""
-        splits = min(4, 1 + step.rows // ROWS_PER_SPLIT)
-        each = np.maximum(splits, self._bytes // (MATMUL_JOB_BYTES * self._threads))
-        matmuls = np.minimum(-(-self._panels // STACK_PANELS), each * self._threads)
-        by_row = self._by_row * min(step.rows, splits * self._threads)
-        return np.asarray(matmuls + by_row + self._kv_heads * step.tiles)
+    def _plan(self, phase: int, rows: int) -> np.ndarray:
+        """[3, ops]: each one's jobs, and for attention its jobs for each tile, and its tiling."""
+        if (phase, rows) not in self._plans:
+            plan = [
+                (0, op.heads.kv_heads, op.tiling)
+                if isinstance(op, Attend)
+                else (self._jobs(op, rows) if length else 0, 0, 0)
+                for op, length in zip(self._phases[phase].ops, self._stages[phase], strict=True)
+            ]
+            self._plans[phase, rows] = np.array(plan).T
+        return self._plans[phase, rows]
+
+    def _jobs(self, op: Op, rows: int) -> int:
+        splits = min(4, 1 + rows // ROWS_PER_SPLIT)
+        if isinstance(op, RowOp):
+            return min(rows, splits * self._threads)
+        if not isinstance(op, Matmul):
+            return 1
+        matrices = min(len(op.weights), rows * op.top_k) if op.top_k else 1
+        size = matrices * op.panels * op.weights.strides[-2]
+        each = max(splits, size // (MATMUL_JOB_BYTES * self._threads))
+        return int(min(matrices * -(-op.panels // STACK_PANELS), each * self._threads))
+
+
+def _stage_lengths(ops: Sequence[Op]) -> list[int]:
+    """For each op, the number of ops in the stage that it starts, or 0."""
+    lengths = []
+    for is_by_row, run in groupby(ops, lambda op: isinstance(op, RowOp)):
+        count = len(list(run))
+        lengths += [count] + [0] * (count - 1) if is_by_row else [1] * count
+    return lengths

@@ -1,7 +1,7 @@
 """Rotary position embeddings and the ways that models stretch them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,34 +14,63 @@ class Rope:
     frequencies: np.ndarray  # [head size / 2] radians per position
     context: int
     magnitude: float = 1.0  # of the pairs that turn
+    rotary_size: int = 0  # if only a head's first channels turn, paired among themselves
+    query_growth: float = 0.0  # Llama 4's scaling of queries, by the log of the next
+    trained_context: int = 1
 
-    def rotations(self, positions: int) -> np.ndarray:
+    def rotations(self, positions: int, *, scales_queries: bool = False) -> np.ndarray:
         """[positions, head size]: the cosines, then the sines."""
-        angles = np.outer(np.arange(positions), self.frequencies)
+        places = np.arange(positions)[:, None]
+        angles = places * self.frequencies
         magnitudes = np.where(self.frequencies, self.magnitude, 1)
+        if scales_queries:
+            contexts = places // self.trained_context
+            magnitudes = magnitudes * (1 + self.query_growth * np.log1p(contexts))
         return np.hstack(
             [np.cos(angles) * magnitudes, np.sin(angles) * magnitudes], dtype=np.float32
         )
 
 
-def read_rope(config: dict[str, Any], head_size: int) -> Rope:
+def rope_parameters(config: dict[str, Any]) -> dict[str, Any]:
     """Older configs have `rope_theta` and `rope_scaling`; newer ones have `rope_parameters`."""
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     rope = {name: value for name, value in given.items() if value is not None}
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    theta = rope.get("rope_theta", config.get("rope_theta", 10_000.0))
+    return {
+        "rope_type": rope.get("type", "default"),
+        "rope_theta": config.get("rope_theta", 10_000.0),
+        "partial_rotary_factor": config.get("partial_rotary_factor") or 1,
+    } | rope
+
+
+def read_partial_rope(config: dict[str, Any], rope: dict[str, Any], head_size: int) -> Rope:
+    """For the families that turn only `partial_rotary_factor` of each head."""
+    turning = int(head_size * rope["partial_rotary_factor"])
+    if turning % 2 or head_size % 2:
+        raise UnsupportedModelError(f"RoPE over {turning} of a head's {head_size} channels")
+    whole = read_rope(config, rope | {"partial_rotary_factor": 1}, turning)
+    frequencies = np.pad(whole.frequencies, (0, (head_size - turning) // 2))
+    return replace(whole, frequencies=frequencies, rotary_size=turning)
+
+
+def read_rope(config: dict[str, Any], rope: dict[str, Any], head_size: int) -> Rope:
+    kind = rope["rope_type"]
+    theta = rope["rope_theta"]
     context = config["max_position_embeddings"]
     trained = config.get("original_max_position_embeddings") or rope.get(
         "original_max_position_embeddings", context
     )
     factor = rope.get("factor", context / trained)
-    if rope.get("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):
+    if rope["partial_rotary_factor"] != 1 and kind != "proportional":
         raise UnsupportedModelError("partial_rotary_factor")
     frequencies = theta ** -(np.arange(0, head_size, 2) / head_size)
 
     match kind:
-        case "default" | "dynamic":  # dynamic scaling only begins past the context
+        # Dynamic scaling only begins past the context, and mrope differs only for images.
+        case "default" | "dynamic" | "mrope":
             return Rope(frequencies, context)
+        case "proportional":
+            frequencies[int(rope["partial_rotary_factor"] * head_size // 2) :] = 0
+            return Rope(frequencies / rope.get("factor", 1), context)
         case "linear":
             return Rope(frequencies / factor, context)
         case "llama3":

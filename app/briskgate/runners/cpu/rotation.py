@@ -4,12 +4,13 @@ A product is the same if each input is multiplied by a factor and its column div
 both are rotated alike. Its rounding error is not: see kernels/activations.py.
 """
 
+from collections.abc import Iterable
 from functools import reduce
 
 import numpy as np
 
 from briskgate.runners.cpu.kernels.activations import GROUP
-from briskgate.runners.cpu.padding import pad, round_up
+from briskgate.runners.cpu.padding import pad
 
 HADAMARD = reduce(np.kron, [np.array([[1, 1], [1, -1]], np.float32)] * (GROUP.bit_length() - 1))
 # Of the mean energy. It keeps a channel that calibration never stirred from being rounded away.
@@ -17,19 +18,18 @@ ENERGY_FLOOR = 0.02
 ROWS_AT_ONCE = 1024
 
 
-def choose_factors(matrices: list[np.ndarray], energies: np.ndarray | None) -> np.ndarray:
+def choose_factors(matrices: Iterable[np.ndarray], energies: np.ndarray | None) -> np.ndarray:
     """For the input that `matrices` share, given the mean square of each of its channels.
 
     After the rotation, a group's error grows with the length of its inputs times that of its
     weights. That is least when each input is as large as its column, so strong inputs hand their
     size to their weights, which are then rounded more finely.
     """
-    width = round_up(matrices[0].shape[1], GROUP)
+    columns = pad(np.sum(list(map(_column_energies, matrices)), axis=0), GROUP)
     # Without random signs, a group of like values would all land on one input.
-    signs = np.where(np.random.default_rng(0).random(width) < 0.5, -1, 1)
+    signs = np.where(np.random.default_rng(0).random(len(columns)) < 0.5, -1, 1)
     if energies is None:
         return signs.astype(np.float32)
-    columns = pad(np.sum(list(map(_column_energies, matrices)), axis=0), GROUP)
     return np.asarray(signs * (_relative(columns) / _relative(energies)) ** 0.25, np.float32)
 
 

@@ -1,10 +1,13 @@
 """Rounds a float matrix into one of the packed forms."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from briskgate.errors import StartupError
 from briskgate.runners.cpu.kernels.activations import GROUP, NIBBLE_OFFSET
-from briskgate.runners.cpu.kernels.groups import HALF_GROUP, NIBBLES, PAIRS, QUADS
+from briskgate.runners.cpu.kernels.dots import FP4_LEVELS
+from briskgate.runners.cpu.kernels.groups import FP4, HALF_GROUP, NIBBLES, PAIRS, QUADS
 from briskgate.runners.cpu.kernels.vector import LANES
 from briskgate.runners.cpu.padding import pad
 from briskgate.runners.cpu.rotation import HADAMARD
@@ -19,26 +22,62 @@ def pack_matrix(matrix: np.ndarray, bits: int = 8, factors: np.ndarray | None = 
     With `factors`, it is for int8 activations that have those factors, as int4 always is.
     """
     layout = PAIRS if factors is None else QUADS if bits == 8 else NIBBLES
-    matrix = pad(pad(matrix, LANES), GROUP, axis=1)
-    grouped = matrix.reshape(-1, LANES, matrix.shape[1] // GROUP, GROUP)
-    packed = np.empty((grouped.shape[0], grouped.shape[2]), layout)
-    panels = max(1, WEIGHTS_AT_ONCE // grouped[0].size)
-    for start in range(0, len(packed), panels):
-        part = slice(start, start + panels)
-        groups = np.ascontiguousarray(grouped[part].transpose(0, 2, 3, 1), np.float32)
-        if not np.isfinite(groups).all():
-            raise StartupError("The checkpoint holds NaN or infinite weights.")
+    packed = _empty_for(matrix, layout)
+    for part, groups in _groups_of(matrix):
         if factors is not None:  # the Hadamard matrix is its own inverse, but for a factor of GROUP
             groups = HADAMARD @ (groups / (GROUP * factors.reshape(-1, GROUP, 1)))
         levels, packed["scales"][part] = _to_int4(groups) if layout == NIBBLES else _to_int8(groups)
-        runs, _, run_length = layout["weights"].shape
-        by_run = levels.reshape(*groups.shape[:2], runs, run_length, LANES)
-        packed["weights"][part] = by_run.swapaxes(3, 4)
+        _set_weights(packed[part], levels)
+    return packed
+
+
+def pack_mxfp4(matrix: np.ndarray) -> np.ndarray:
+    """Exactly, for floats that were MXFP4: in each run of 32, FP4 values times one power of two.
+
+    The power is found again from the run's peak, as the one that makes that 4 or 6. FP4's other
+    values stay FP4 when they are doubled so far.
+    """
+    codes_by_level = np.zeros(256, np.uint8)  # by the level's bits as an int8
+    for index, level in reversed(list(enumerate(FP4_LEVELS))):
+        codes_by_level[[-level, level]] = 8 + index, index
+    packed = _empty_for(matrix, FP4)
+    for part, groups in _groups_of(matrix):
+        halves = groups.reshape(*groups.shape[:2], 2, HALF_GROUP, LANES)
+        _, exponents = np.frexp(np.abs(halves).max(axis=3))
+        scales = np.ldexp(np.float32(1), np.maximum(exponents - 4, -126))
+        codes = codes_by_level[(halves / scales[:, :, :, None]).astype(np.int8).view(np.uint8)]
+        pairs = codes.reshape(-1, 2, 2, LANES)
+        packed["scales"][part] = scales.view(np.uint32) >> 16  # as bfloat16
+        _set_weights(packed[part], pairs[:, 0] | pairs[:, 1] << 4)
     return packed
 
 
 def bits_of(packed: np.ndarray) -> int:
-    return 4 if packed.dtype == NIBBLES else 8
+    return 4 if packed.dtype in (NIBBLES, FP4) else 8
+
+
+def _empty_for(matrix: np.ndarray, layout: np.dtype) -> np.ndarray:
+    outputs, inputs = matrix.shape
+    return np.empty((-(-outputs // LANES), -(-inputs // GROUP)), layout)
+
+
+def _groups_of(matrix: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+    """Some panels at a time, as float32 [panel, group, input, output]."""
+    matrix = pad(pad(matrix, LANES), GROUP, axis=1)
+    grouped = matrix.reshape(-1, LANES, matrix.shape[1] // GROUP, GROUP)
+    panels = max(1, WEIGHTS_AT_ONCE // grouped[0].size)
+    for start in range(0, len(grouped), panels):
+        part = slice(start, start + panels)
+        groups = np.ascontiguousarray(grouped[part].transpose(0, 2, 3, 1), np.float32)
+        if not np.isfinite(groups).all():
+            raise StartupError("The checkpoint holds NaN or infinite weights.")
+        yield part, groups
+
+
+def _set_weights(packed: np.ndarray, levels: np.ndarray) -> None:
+    """Each output's consecutive inputs go side by side, as many as its layout has in a run."""
+    runs, _, run_length = packed.dtype["weights"].shape
+    packed["weights"] = levels.reshape(*packed.shape, runs, run_length, LANES).swapaxes(3, 4)
 
 
 def _to_int8(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -9,43 +9,50 @@ from msgspec.structs import replace
 
 from briskgate.engine.batch import Batch, Span
 from briskgate.hashing import digest, source_digest
-from briskgate.protocol import Load, ModelFacts, Plan
+from briskgate.protocol import ExpertFacts, Load, ModelFacts, Plan
 from briskgate.runners.checkpoint import Checkpoint
 from briskgate.runners.context import fit_context
 from briskgate.runners.cpu import families
+from briskgate.runners.cpu.builder import Builder
+from briskgate.runners.cpu.cache_layout import block_bytes
 from briskgate.runners.cpu.compiler import kernel_version, load_kernels
 from briskgate.runners.cpu.kernels import jit
-from briskgate.runners.cpu.kernels.groups import PAIRS
+from briskgate.runners.cpu.kernels.groups import FP4, NIBBLES, PAIRS, QUADS
 from briskgate.runners.cpu.kernels.kv_cache import BLOCK_TOKENS
-from briskgate.runners.cpu.network import Capacity, Machine, Network, block_bytes
+from briskgate.runners.cpu.kernels.matmul import Matmul
+from briskgate.runners.cpu.network import Capacity, Machine, Network
 from briskgate.runners.cpu.preparation import prepare_weights
-from briskgate.runners.cpu.rounding import bits_of
 from briskgate.runners.cpu.weight_file import WeightFile
 
 log = logging.getLogger(__name__)
+
+WEIGHT_TYPES = {PAIRS: "int8", QUADS: "int8", NIBBLES: "int4", FP4: "mxfp4"}
 
 
 class CpuRunner:
     def __init__(self, folder: Path, load: Load, plan: Plan) -> None:
         cache_dir = Path(load.cache_dir)
         checkpoint = Checkpoint(folder)
-        decoder = families.describe(checkpoint)
-        if decoder.context < checkpoint.config.get("max_position_embeddings", 0):
-            log.warning("Past %d tokens this model needs --quantization none", decoder.context)
-        context = fit_context(
-            load.max_context, plan.kv_bytes, decoder.context, BLOCK_TOKENS, block_bytes(decoder)
-        )
-        capacity = Capacity(plan.kv_bytes // block_bytes(decoder), context, load.step_tokens)
+        model = families.describe(checkpoint)
+        if model.context < checkpoint.config.get("max_position_embeddings", 0):
+            log.warning("Past %d tokens this model needs --quantization none", model.context)
+        size = block_bytes(model.cache_specs())
+        context = fit_context(load.max_context, plan.kv_bytes, model.context, BLOCK_TOKENS, size)
+        capacity = Capacity(plan.kv_bytes // size, context, load.step_tokens)
 
         machine = Machine(load_kernels(cache_dir), load.threads)
         packed = prepare_weights(
-            checkpoint, decoder, machine, cache_dir, plan.quantization, load.activations
+            checkpoint, model, machine, cache_dir, plan.quantization, load.activations
         )
         self.weights = packed.arrays
-        self._network = Network(decoder, self.weights, machine, capacity)
+        self._network = Network(model, self.weights, machine, capacity)
         self._cache = self._network.cache
-        facts = describe_packed(checkpoint, packed, load, decoder.vocab_size, context)
-        self.facts = replace(facts, kv_blocks=len(self._cache), kv_bytes=self._cache.nbytes)
+        self.facts = replace(
+            describe_packed(checkpoint, packed, load, model.vocab_size, context),
+            kv_blocks=len(self._cache),
+            kv_bytes=self._cache.nbytes,
+            experts=_describe_experts(self._network.ops),
+        )
         self.forward(Batch([Span([0], 0, [0], 1)]))  # pages the weights in before any request
 
     def forward(self, batch: Batch) -> np.ndarray:
@@ -55,7 +62,21 @@ class CpuRunner:
         return [self._cache[block].tobytes() for block in blocks]
 
     def write_block(self, block: int, contents: memoryview) -> None:
-        self._cache[block] = np.frombuffer(contents, np.int16).reshape(self._cache.shape[1:])
+        self._cache[block] = np.frombuffer(contents, np.int16)
+
+
+def _describe_experts(forward: Builder) -> ExpertFacts | None:
+    matmuls = [op for phase in forward.phases for op in phase.ops if isinstance(op, Matmul)]
+    routed = [op for op in matmuls if op.top_k]
+    if not routed:
+        return None
+    chosen_bytes = sum(op.top_k * op.weights[0].nbytes for op in routed)
+    dense_bytes = sum(op.weights.nbytes for op in matmuls if not op.top_k)
+    return ExpertFacts(
+        count=len(routed[0].weights),
+        per_token=routed[0].top_k,
+        share_of_reading=chosen_bytes / (chosen_bytes + dense_bytes),
+    )
 
 
 def describe_packed(
@@ -65,8 +86,8 @@ def describe_packed(
     weights = packed.arrays
     weight_types: Counter[str] = Counter()
     for array in weights.values():
-        kind = f"int{bits_of(array)}" if array.dtype.names else array.dtype.name
-        weight_types[kind] += array.nbytes
+        weight_types[WEIGHT_TYPES.get(array.dtype, array.dtype.name)] += array.nbytes
+    has_int8_inputs = any(array.dtype in (QUADS, NIBBLES) for array in weights.values())
     return ModelFacts(
         fingerprint=digest(
             checkpoint.digest(Path(load.cache_dir)),
@@ -79,9 +100,9 @@ def describe_packed(
         device="cpu",
         kernels=jit.instruction_set(),
         threads=load.threads,
-        dtype=weights["final_norm"].dtype.name,
+        dtype=weights["head.norm"].dtype.name,
         quantization="4bit" if "int4" in weight_types else "8bit",
-        activations="int16" if weights["0.up"].dtype == PAIRS else "int8",
+        activations="int8" if has_int8_inputs else "int16",
         weight_bytes=weight_types.total(),
         weight_types=dict(weight_types),
         batch_invariant=True,

@@ -18,7 +18,7 @@ import msgspec
 import numpy as np
 import xxhash
 
-from briskgate.runners.cpu.kernels.groups import NIBBLES, PAIRS, QUADS
+from briskgate.runners.cpu.kernels.groups import FP4, NIBBLES, PAIRS, QUADS
 from briskgate.runners.cpu.kernels.memory import CACHE_LINE
 from briskgate.runners.cpu.packing import NamedArrays
 from briskgate.runners.derived import DamagedFileError, find_or_make
@@ -27,7 +27,13 @@ from briskgate.runners.origins import Origin
 log = logging.getLogger(__name__)
 
 VERSION = 3
-LAYOUTS = {"pairs": PAIRS, "quads": QUADS, "nibbles": NIBBLES, "float32": np.dtype(np.float32)}
+LAYOUTS = {
+    "pairs": PAIRS,
+    "quads": QUADS,
+    "nibbles": NIBBLES,
+    "fp4": FP4,
+    "float32": np.dtype(np.float32),
+}
 LENGTH_BYTES = 8
 CHECKSUM_BYTES = 16
 
@@ -75,7 +81,7 @@ def _write(file: IO[bytes], arrays: NamedArrays) -> None:
     entries = {}
     hasher = xxhash.xxh3_128()
 
-    def append(data: bytes) -> None:
+    def append(data: bytes | memoryview) -> None:
         file.write(data)
         hasher.update(data)
 
@@ -83,7 +89,7 @@ def _write(file: IO[bytes], arrays: NamedArrays) -> None:
         layout = next(key for key, dtype in LAYOUTS.items() if dtype == array.dtype)
         append(bytes(-file.tell() % CACHE_LINE))
         entries[name] = Entry(layout, array.shape, file.tell())
-        append(array.tobytes())
+        append(array.ravel().view(np.uint8).data)
     index = msgspec.json.encode(entries)
     append(index + len(index).to_bytes(LENGTH_BYTES, "little"))
     file.write(hasher.digest())

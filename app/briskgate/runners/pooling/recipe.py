@@ -48,11 +48,10 @@ class Recipe(NamedTuple):
         return bool(head and list(head.layers[-1:]) == [normalize] and not head.dimensions)
 
 
-def find_task(checkpoint: Checkpoint) -> Task:
-    config = checkpoint.config
+def find_task(folder: Path, config: dict[str, Any]) -> Task:
     classes = " ".join(config.get("architectures") or ())
-    modules = read_modules(checkpoint.folder)
-    if "ForSequenceClassification" in classes or (modules and _is_cross_encoder(checkpoint.folder)):
+    modules = read_modules(folder)
+    if "ForSequenceClassification" in classes or (modules and _is_cross_encoder(folder)):
         return "rerank"
     is_encoder = config.get("model_type") in ENCODER_FAMILIES and not config.get("is_decoder")
     return "embed" if is_encoder or modules or "ForMaskedLM" in classes else "generate"

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.utils.quantization_config import Mxfp4Config
 
 from briskgate.errors import StartupError, first_line
 from briskgate.hashing import digest, source_digest
@@ -39,10 +40,11 @@ def starting(load: Load, plan: Plan) -> Iterator[None]:
         ) from None
 
 
-def load_as_planned(checkpoint: Checkpoint, load: Load, plan: Plan, auto_class: Any) -> Any:
+def load_as_planned(checkpoint: Checkpoint, load: Load, plan: Plan, auto_class: Any = None) -> Any:
     options = _options(checkpoint, load, plan, plan.devices[load.slot])
     model = load_pretrained(checkpoint.folder, auto_class, **options)
-    if not (checkpoint.config | load.model_kwargs).get("quantization_config"):
+    is_quantized = (checkpoint.config | load.model_kwargs).get("quantization_config")
+    if not is_quantized or _widens_mxfp4(checkpoint, plan):
         _verify(inspect_weights(model), plan)
     return model
 
@@ -80,7 +82,9 @@ def _options(checkpoint: Checkpoint, load: Load, plan: Plan, device: str) -> dic
         "device_map": {"": device},
         "trust_remote_code": load.trust_remote_code,
     }
-    if plan.quantization != "none" and not checkpoint.config.get("quantization_config"):
+    if _widens_mxfp4(checkpoint, plan):
+        options["quantization_config"] = Mxfp4Config(dequantize=True)
+    elif plan.quantization != "none" and not checkpoint.config.get("quantization_config"):
         options["quantization_config"] = {
             "quant_method": "bitsandbytes",
             f"load_in_{plan.quantization}": True,
@@ -88,6 +92,10 @@ def _options(checkpoint: Checkpoint, load: Load, plan: Plan, device: str) -> dic
             "bnb_4bit_compute_dtype": plan.dtype,
         }
     return options | load.model_kwargs
+
+
+def _widens_mxfp4(checkpoint: Checkpoint, plan: Plan) -> bool:
+    return checkpoint.quantization_method == "mxfp4" != plan.quantization
 
 
 def _verify(weights: Weights, plan: Plan) -> None:

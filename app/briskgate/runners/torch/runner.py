@@ -11,7 +11,6 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import AutoModelForCausalLM
 
 from briskgate.engine.batch import Batch
 from briskgate.errors import first_line
@@ -47,7 +46,7 @@ class TorchRunner:
         self.samples_on_device = plan.devices[load.slot] != "cpu"  # NumPy is the faster on a CPU
         with starting(load, plan):
             checkpoint = Checkpoint(folder)
-            self.model = load_as_planned(checkpoint, load, plan, AutoModelForCausalLM)
+            self.model = load_as_planned(checkpoint, load, plan)
             with torch.inference_mode(), sdpa_kernel(ATTENTION_BACKENDS):
                 self._start(checkpoint, load, plan)
 

@@ -44,18 +44,21 @@ def find_gpus() -> list[dict[str, Any]]:
 
 def merge_adapter(base: str, adapter: str, out: str, trust: bool) -> None:
     """In float32 if that fits, since half precision would round small updates away."""
+    from transformers.utils.quantization_config import Mxfp4Config
+
     from briskgate.runners.torch.pretrained import load_pretrained
 
     checkpoint = Checkpoint(Path(base))
-    if checkpoint.config.get("quantization_config"):
+    options: dict[str, Any] = {"trust_remote_code": trust}
+    if checkpoint.quantization_method == "mxfp4":  # gpt-oss has no other release
+        options["quantization_config"] = Mxfp4Config(dequantize=True)
+    elif checkpoint.quantization_method:
         raise StartupError("An adapter is merged before quantizing. Name the unquantized base.")
-    file_bytes = sum(file.stat().st_size for file in checkpoint.files)
-    fits = 3 * file_bytes < available_memory()
+    needed = max(3 * checkpoint.file_bytes, 6 * sum(checkpoint.sizes.values()))
+    fits = needed < available_memory()
     if not fits:
         warnings.warn("Short of memory: merging in the checkpoint's own precision", stacklevel=1)
-    model = load_pretrained(
-        Path(base), dtype="float32" if fits else "auto", trust_remote_code=trust
-    )
+    model = load_pretrained(Path(base), dtype="float32" if fits else "auto", **options)
     import peft  # only now, since it imports bitsandbytes
 
     try:
@@ -68,9 +71,9 @@ def merge_adapter(base: str, adapter: str, out: str, trust: bool) -> None:
         cause = " ".join(str(error).split())[:300]
         raise StartupError(f"The adapter {adapter} cannot be merged into {base}: {cause}") from None
     # The original's config, so that --dtype auto still sees the precision that it was trained in.
-    (Path(out) / "config.json").write_text(
-        json.dumps(checkpoint.config | {"tie_word_embeddings": _is_tied(model)})
-    )
+    config = checkpoint.config | {"tie_word_embeddings": _is_tied(model)}
+    config.pop("quantization_config", None)
+    (Path(out) / "config.json").write_text(json.dumps(config))
     for code in Path(base).glob("*.py"):
         (Path(out) / code.name).write_bytes(code.read_bytes())
 

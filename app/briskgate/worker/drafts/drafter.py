@@ -41,7 +41,7 @@ class Drafter:
     So guessing backs off by itself when it misses, and when a full batch leaves no row cheap."""
 
     def __init__(self, load: Load, facts: ModelFacts, draft_runner: Runner | None) -> None:
-        self.cost = PassCost()  # of the served model
+        self.cost = PassCost(facts.experts)  # of the served model
         self._model = draft_runner and DraftModel(draft_runner, facts.vocab_size, load.step_tokens)
         self._index_bytes = load.reply_index_bytes
         self._indexes: dict[str, ReplyIndex] = {}  # by cache salt

@@ -61,7 +61,7 @@ class ModelProposer:
 
 class DraftModel:
     def __init__(self, runner: Runner, vocab_size: int, step_tokens: int) -> None:
-        self.cost = PassCost()
+        self.cost = PassCost(runner.facts.experts)
         self._runner = runner
         self._vocab_size = vocab_size  # the served model's, which may be padded otherwise
         self._step_tokens = step_tokens

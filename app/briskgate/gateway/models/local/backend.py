@@ -77,16 +77,16 @@ class LocalBackend(Backend[EncodedRequest]):
         return super().is_busy or len(self._running) > 0
 
     async def check(self) -> Checked:
-        plan, facts = await self._slot.try_out()
+        plan = (await self._slot.check()).plan
         form = plan.dtype if plan.quantization == "none" else plan.quantization
         runner = "the CPU kernels" if plan.runner == "cpu" else "torch"
         summary = (
             f"to {plan.task}, on {', '.join(plan.devices)} with {runner} as {form} ({plan.reason})"
         )
-        return Checked(summary, memory_needed(plan, facts))
+        return Checked(summary, memory_needed(plan))
 
     async def pull(self) -> None:
-        await self._slot.try_out()
+        await self._slot.pull()
 
     async def start(self) -> None:
         await self._slot.start()

@@ -24,7 +24,7 @@ from briskgate.gateway.prompt.model_text import read_text_files
 from briskgate.gateway.prompt.pooling_encoder import PoolingEncoder
 from briskgate.gateway.prompt.tokenizer import open_tokenizer
 from briskgate.pool.pool import Pool
-from briskgate.protocol import ModelFacts, Plan, Planned, Source
+from briskgate.protocol import ModelFacts, Planned, Source
 from briskgate.settings import ModelEntry
 from briskgate.tasks import cancel_all
 from briskgate.telemetry.metrics import Metrics
@@ -89,7 +89,7 @@ class ModelSlot:
     async def start(self) -> None:
         """A lazy model is fetched and checked now, so that no request ever starts a download."""
         if self.entry.lazy:
-            await self._inspect()
+            await self.check()
             log.info("%s will load on first use", self._name)
             if self.entry.idle_timeout:
                 self._idle_watch = asyncio.create_task(self._unload_when_idle())
@@ -211,7 +211,7 @@ class ModelSlot:
             except RequestError as error:
                 raise StartupError(f"Cannot compute the system prompt. {error}") from None
 
-    async def _inspect(self) -> None:
+    async def check(self) -> Planned:
         """Fetches it, and reads all but its weights."""
         try:
             planned = await self._pool.make_plan()
@@ -226,13 +226,12 @@ class ModelSlot:
                 await asyncio.to_thread(open_tokenizer, Path(source.tokenizer_folder))
         finally:
             await self._pool.stop()
+        return planned
 
-    async def try_out(self) -> tuple[Plan, ModelFacts]:
-        """Loads it as a start would, which also packs its weights and compiles the kernels."""
+    async def pull(self) -> None:
+        """Loading is what packs the weights and compiles the kernels."""
         await self._load()
-        found = (cast(Plan, self._pool.plan), self.loaded.facts)
-        await self.unload("after a trial")
-        return found
+        await self.unload("now that its files are made")
 
     async def _stop_workers(self) -> None:
         await self._pool.stop()

@@ -1,4 +1,4 @@
-"""Maps the config and names of BERT, RoBERTa and DistilBERT onto the description of a decoder.
+"""Maps the config and names of BERT, RoBERTa and DistilBERT onto the blocks of a decoder.
 
 BERT normalizes after each block, and a decoder before. Those are the same norms, each one place
 later, if a norm's result replaces the residual stream: the embeddings' norm opens the first layer,
@@ -9,9 +9,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from briskgate.errors import UnsupportedModelError
-from briskgate.runners.checkpoint import Checkpoint, Tensor
-from briskgate.runners.cpu.decoder import Decoder, Layer, Linear, Norm
-from briskgate.runners.cpu.kernels.activate import FUNCTIONS
+from briskgate.runners.checkpoint import Checkpoint
+from briskgate.runners.cpu.layers.attention import Attention
+from briskgate.runners.cpu.layers.embedding import Embedding, Head
+from briskgate.runners.cpu.layers.mlp import Mlp, activation
+from briskgate.runners.cpu.model import Block, Model
+from briskgate.runners.cpu.parameters import Linear, Norm
 from briskgate.runners.pooling.recipe import first_position
 
 
@@ -65,9 +68,10 @@ FAMILIES = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Bert(Decoder):
+class Bert(Model):
+    """Its head is only the final norm and the table of words."""
+
     family: Family
-    types: Tensor | None  # [types, hidden]: the embedding of each text of a pair
 
 
 def describe(checkpoint: Checkpoint) -> Bert:
@@ -81,12 +85,9 @@ def describe(checkpoint: Checkpoint) -> Bert:
     if not checkpoint.shapes:
         raise UnsupportedModelError("weights that are not safetensors")
     try:
-        bert = _describe(checkpoint, family)
+        return _describe(checkpoint, family)
     except KeyError as missing:
         raise UnsupportedModelError(f"a config without {missing}") from None
-    if bert.activation not in FUNCTIONS:
-        raise UnsupportedModelError(f"the activation {bert.activation!r}")
-    return bert
 
 
 def _describe(checkpoint: Checkpoint, family: Family) -> Bert:
@@ -105,45 +106,48 @@ def _describe(checkpoint: Checkpoint, family: Family) -> Bert:
 
     def linear(name: str, outputs: int, inputs: int) -> Linear:
         weight = checkpoint.tensor(f"{root}{name}.weight", outputs, inputs)
-        return Linear(weight, checkpoint.tensor(f"{root}{name}.bias", outputs))
+        return Linear(outputs, inputs, weight, checkpoint.tensor(f"{root}{name}.bias", outputs))
 
-    def table(name: str, entries: int) -> Tensor:
-        return checkpoint.tensor(f"{root}embeddings.{name}_embeddings.weight", entries, hidden)
+    def table(name: str, entries: int) -> Linear:
+        weight = checkpoint.tensor(f"{root}embeddings.{name}_embeddings.weight", entries, hidden)
+        return Linear(entries, hidden, weight)
 
-    def layer(at: str, opening_norm: Norm) -> Layer:
-        return Layer(
-            attention_norm=opening_norm,
-            query=linear(f"{at}.{names.query}", hidden, hidden),
-            key=linear(f"{at}.{names.key}", hidden, hidden),
-            value=linear(f"{at}.{names.value}", hidden, hidden),
-            score_scale=(hidden // heads) ** -0.5,
-            output=linear(f"{at}.{names.output}", hidden, hidden),
-            mlp_norm=norm(f"{at}.{names.attention_norm}"),
-            up=linear(f"{at}.{names.up}", mlp, hidden),
-            down=linear(f"{at}.{names.down}", hidden, mlp),
+    def block(at: str, opening_norm: Norm) -> Block:
+        query, key, value, output = (
+            linear(f"{at}.{name}", hidden, hidden)
+            for name in (names.query, names.key, names.value, names.output)
+        )
+        return Block(
+            Attention(
+                norm=opening_norm,
+                heads=heads,
+                kv_heads=heads,
+                head_size=hidden // heads,
+                query=query,
+                kv=(key, value),
+                score_scale=(hidden // heads) ** -0.5,
+                output=output,
+            ),
+            Mlp(
+                norm=norm(f"{at}.{names.attention_norm}"),
+                up=linear(f"{at}.{names.up}", mlp, hidden),
+                activation=activation(config.get("hidden_act", "gelu")),
+                down=linear(f"{at}.{names.down}", hidden, mlp),
+            ),
         )
 
     places = [f"{names.layers}.{index}" for index in range(config["num_hidden_layers"])]
     norms = [norm("embeddings.LayerNorm"), *(norm(f"{at}.{names.mlp_norm}") for at in places)]
     positions = table("position", config["max_position_embeddings"])
     skipped = first_position(config)
+    types = None if names is DISTILBERT else table("token_type", config.get("type_vocab_size", 2))
     return Bert(
         family=family,
-        vocab_size=config["vocab_size"],
-        context=config["max_position_embeddings"] - skipped,
-        hidden_size=hidden,
-        mlp_size=mlp,
-        heads=heads,
-        kv_heads=heads,
-        head_size=hidden // heads,
-        activation=config.get("hidden_act", "gelu"),
+        context=positions.outputs - skipped,
         eps=config.get("layer_norm_eps", 1e-12),
-        embedding=table("word", config["vocab_size"]),
-        positions=lambda: positions()[skipped:],
-        types=None
-        if names is DISTILBERT
-        else table("token_type", config.get("type_vocab_size", 2)),
-        layers=list(map(layer, places, norms)),
-        final_norm=norms[-1],
-        head=None,
+        embedding=Embedding(
+            table=None, positions=positions.rows(slice(skipped, None)), types=types
+        ),
+        blocks=list(map(block, places, norms)),
+        head=Head(norm=norms[-1], linear=table("word", config["vocab_size"])),
     )

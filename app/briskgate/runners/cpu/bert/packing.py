@@ -1,7 +1,6 @@
 """Packs a BERT's weights, learning how from made-up texts so that no data is needed."""
 
 import logging
-from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +9,10 @@ from tokenizers import Tokenizer
 from briskgate.runners.cpu.bert.families import Bert
 from briskgate.runners.cpu.bert.network import BertNetwork
 from briskgate.runners.cpu.bit_widths import BitWidths
-from briskgate.runners.cpu.calibration import Weights, energy_shares
+from briskgate.runners.cpu.builder import Weights
+from briskgate.runners.cpu.calibration import energy_shares
 from briskgate.runners.cpu.network import Machine
 from briskgate.runners.cpu.packing import NamedArrays, Packer
-from briskgate.runners.cpu.rounding import pack_matrix
 from briskgate.runners.cpu.weight_file import scratch_weights
 from briskgate.runners.pooling.head import Head, normalize
 from briskgate.runners.pooling.runner import Text
@@ -37,7 +36,7 @@ def sample_texts(tokenizer_file: Path, bert: Bert) -> list[Text]:
 
 
 def pack_for_int16(bert: Bert, machine: Machine) -> NamedArrays:
-    return _arrays(bert, BitWidths(), {}, machine)
+    return Packer(bert, BitWidths()).arrays(machine.threads)
 
 
 def pack_for_int8(
@@ -52,8 +51,8 @@ def pack_for_int8(
 
     reference = scratch_weights(scratch, pack_for_int16(bert, machine))
     expected, network = run(reference)
-    energies = {name: energy_shares(each, rows) for name, each in network.ops.inputs.items()}
-    candidate = scratch_weights(scratch, _arrays(bert, BitWidths(activations=8), energies, machine))
+    packer = Packer(bert, BitWidths(activations=8), energy_shares(network.ops, rows))
+    candidate = scratch_weights(scratch, packer.arrays(machine.threads))
     cosine = (run(candidate)[0] * expected).sum(axis=1).mean()
     is_chosen = cosine >= LEAST_INT8_COSINE or not may_decline
     log.info(
@@ -61,11 +60,3 @@ def pack_for_int8(
         *(cosine, "int8" if is_chosen else "int16"),
     )
     return iter((candidate if is_chosen else reference).items())
-
-
-def _arrays(
-    bert: Bert, widths: BitWidths, energies: Mapping[str, np.ndarray], machine: Machine
-) -> NamedArrays:
-    yield from Packer(bert, widths, energies).arrays(machine.threads)
-    if bert.types:
-        yield "types", pack_matrix(bert.types())

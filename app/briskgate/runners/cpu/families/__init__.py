@@ -1,48 +1,68 @@
-"""Model families. Each is one file that maps a checkpoint's config and names onto a Decoder."""
+"""Model families. Each is one file that maps a checkpoint's config and names onto blocks."""
+
+from collections.abc import Callable
 
 from briskgate.errors import UnsupportedModelError
 from briskgate.runners.checkpoint import Checkpoint
-from briskgate.runners.cpu.decoder import Decoder
-from briskgate.runners.cpu.families import (
-    gemma3,
-    gpt2,
-    granite,
-    llama,
-    mistral,
-    phi3,
-    qwen2,
-    qwen3,
-    smollm3,
-)
-from briskgate.runners.cpu.kernels.activate import FUNCTIONS
+from briskgate.runners.cpu.families import gpt2
+from briskgate.runners.cpu.families.gemma3 import Gemma3
+from briskgate.runners.cpu.families.gemma4 import Gemma4
+from briskgate.runners.cpu.families.glm4_moe import Glm4Moe
+from briskgate.runners.cpu.families.gpt_oss import GptOss
+from briskgate.runners.cpu.families.granite import Granite, GraniteMoe
+from briskgate.runners.cpu.families.llama import Llama
+from briskgate.runners.cpu.families.mistral import Ministral3, Mistral, Mixtral
+from briskgate.runners.cpu.families.phi3 import Phi3
+from briskgate.runners.cpu.families.qwen import Qwen2, Qwen3, Qwen3Moe, Qwen3VlMoe
+from briskgate.runners.cpu.families.smollm3 import SmolLm3
+from briskgate.runners.cpu.model import Model
 
-FAMILIES = {
-    "gemma3": gemma3.describe,
-    "gemma3_text": gemma3.describe,
+# By `model_type`. Of a multimodal checkpoint, only the text model is read.
+FAMILIES: dict[str, Callable[[Checkpoint], Model]] = {
+    "gemma3": Gemma3.describe,
+    "gemma3_text": Gemma3.describe,
+    "gemma4": Gemma4.describe,
+    "gemma4_text": Gemma4.describe,
+    "glm4_moe": Glm4Moe.describe,
     "gpt2": gpt2.describe,
-    "granite": granite.describe,
-    "llama": llama.describe,
-    "ministral": mistral.describe,
-    "mistral": mistral.describe,
-    "phi3": phi3.describe,
-    "qwen2": qwen2.describe,
-    "qwen3": qwen3.describe,
-    "smollm3": smollm3.describe,
+    "gpt_oss": GptOss.describe,
+    "granite": Granite.describe,
+    "granitemoe": GraniteMoe.describe,
+    "granitemoeshared": GraniteMoe.describe,
+    "llama": Llama.describe,
+    "ministral": Mistral.describe,
+    "ministral3": Ministral3.describe,
+    "mistral": Mistral.describe,
+    "mixtral": Mixtral.describe,
+    "phi3": Phi3.describe,
+    "qwen2": Qwen2.describe,
+    "qwen2_5_vl": Qwen2.describe,
+    "qwen3": Qwen3.describe,
+    "qwen3_moe": Qwen3Moe.describe,
+    "qwen3_vl": Qwen3.describe,
+    "qwen3_vl_moe": Qwen3VlMoe.describe,
+    "smollm3": SmolLm3.describe,
 }
 
 
-def describe(checkpoint: Checkpoint) -> Decoder:
-    family = checkpoint.config.get("model_type")
+def family_of(config: dict[str, object]) -> str:
+    """Mistral 3 is only a frame, which may hold any of several text models."""
+    text = config.get("text_config")
+    if config.get("model_type") == "mistral3" and isinstance(text, dict):
+        return str(text.get("model_type", "mistral"))
+    return str(config.get("model_type"))
+
+
+def describe(checkpoint: Checkpoint) -> Model:
+    family = family_of(checkpoint.config)
     if family not in FAMILIES:
         raise UnsupportedModelError(f"the {family} architecture")
-    if checkpoint.config.get("quantization_config"):
+    method = checkpoint.quantization_method
+    if method and (family, method) != ("gpt_oss", "mxfp4"):
         raise UnsupportedModelError("a checkpoint that is already quantized")
     if not checkpoint.shapes:
         raise UnsupportedModelError("weights that are not safetensors")
     try:
-        decoder = FAMILIES[family](checkpoint)
+        return FAMILIES[family](checkpoint)
     except KeyError as missing:
         raise UnsupportedModelError(f"a config without {missing}") from None
-    if decoder.activation not in FUNCTIONS:
-        raise UnsupportedModelError(f"the activation {decoder.activation!r}")
-    return decoder

@@ -1,90 +1,90 @@
-"""Gemma 3's text model: a norm on both sides of each block, and mostly local layers, which have a
-window and a RoPE of their own."""
+"""Gemma 3's text model: a norm on both sides of each layer, and mostly local attention, which has a
+window and a RoPE of its own."""
 
 from dataclasses import replace
-from typing import Any
+from functools import cached_property
+from typing import Any, ClassVar
 
 import numpy as np
 
 from briskgate.errors import UnsupportedModelError
-from briskgate.runners.checkpoint import Checkpoint
-from briskgate.runners.cpu.decoder import Decoder, Layer, Norm
-from briskgate.runners.cpu.families import llama
-from briskgate.runners.cpu.rope import Rope, read_rope
+from briskgate.runners.cpu.families.llama import Llama
+from briskgate.runners.cpu.kernels.activate import Function
+from briskgate.runners.cpu.layers.attention import Attention
+from briskgate.runners.cpu.layers.mlp import Mlp, activation
+from briskgate.runners.cpu.model import Model
+from briskgate.runners.cpu.parameters import Norm
+from briskgate.runners.cpu.rope import Rope, read_rope, rope_parameters
 
-# The larger models' configs leave most of these out.
-DEFAULTS = {
-    "vocab_size": 262_208,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-    "hidden_activation": "gelu_pytorch_tanh",
-    "max_position_embeddings": 131_072,
-    "query_pre_attn_scalar": 256,
-    "sliding_window": 4096,
-    "sliding_window_pattern": 6,
-    "rope_theta": 1e6,
-    "rope_local_base_freq": 1e4,
-    "tie_word_embeddings": True,
-}
 LACKING = ("final_logit_softcapping", "attn_logit_softcapping", "use_bidirectional_attention")
 
 
-def describe(checkpoint: Checkpoint) -> Decoder:
-    config: dict[str, Any] = DEFAULTS | (checkpoint.config.get("text_config") or checkpoint.config)
-    for option in filter(config.get, LACKING):
-        raise UnsupportedModelError(option)
-    global_rope, local_rope = _ropes(config)
-    decoder = llama.describe_variant(
-        checkpoint,
-        config | {"hidden_act": config["hidden_activation"]},
-        biased=llama.biased_by(config),
-        head_norms=True,
-        rope=global_rope,
-    )
+class Gemma3(Llama):
+    DEFAULTS: ClassVar = {  # the larger models' configs leave most of these out
+        "vocab_size": 262_208,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "hidden_activation": "gelu_pytorch_tanh",
+        "max_position_embeddings": 131_072,
+        "query_pre_attn_scalar": 256,
+        "sliding_window": 4096,
+        "sliding_window_pattern": 6,
+        "rope_theta": 1e6,
+        "rope_local_base_freq": 1e4,
+        "tie_word_embeddings": True,
+    }
 
-    def norm(name: str, size: int = decoder.hidden_size) -> Norm:
-        """Gains are stored as their distance from 1."""
-        stored = checkpoint.tensor(f"{llama.root_of(checkpoint)}{name}.weight", size)
-        return Norm(lambda: stored().astype(np.float32) + 1)
+    def model(self) -> Model:
+        for option in filter(self.config.get, LACKING):
+            raise UnsupportedModelError(option)
+        return super().model()
 
-    def is_local(layer: int) -> bool:
-        if kinds := config.get("layer_types"):
-            return bool(kinds[layer] == "sliding_attention")
-        return bool((layer + 1) % config["sliding_window_pattern"])
+    def embedding_scale(self) -> float:
+        return float(self.hidden**0.5)
 
-    def adapt(index: int, layer: Layer) -> Layer:
-        at = f"layers.{index}"
+    def attention(self, index: int, at: str) -> Attention:
         return replace(
-            layer,
-            attention_norm=norm(f"{at}.input_layernorm"),
-            head_norms=(
-                norm(f"{at}.self_attn.q_norm", decoder.head_size),
-                norm(f"{at}.self_attn.k_norm", decoder.head_size),
-            ),
-            score_scale=config["query_pre_attn_scalar"] ** -0.5,
-            window=config["sliding_window"] if is_local(index) else None,
-            rope=local_rope if is_local(index) else "shared",
-            output_norm=norm(f"{at}.post_attention_layernorm"),
-            mlp_norm=norm(f"{at}.pre_feedforward_layernorm"),
-            down_norm=norm(f"{at}.post_feedforward_layernorm"),
+            super().attention(index, at),
+            rope=self._local_rope if self._is_local(index) else self.rope,
+            score_scale=self.config["query_pre_attn_scalar"] ** -0.5,
+            post_norm=self.norm(f"{at}.post_attention_layernorm"),
         )
 
-    return replace(
-        decoder,
-        embedding_scale=decoder.hidden_size**0.5,
-        layers=[adapt(index, layer) for index, layer in enumerate(decoder.layers)],
-        final_norm=norm("norm"),
-    )
+    def ffn(self, index: int, at: str) -> Mlp:
+        norm = self.norm(f"{at}.pre_feedforward_layernorm")
+        mlp = self.mlp(f"{at}.mlp", norm, self.config["intermediate_size"])
+        return replace(mlp, post_norm=self.norm(f"{at}.post_feedforward_layernorm"))
 
+    @cached_property
+    def rope(self) -> Rope:
+        return self._read_rope("full_attention", {}, self.config.get("rope_scaling") or {})
 
-def _ropes(config: dict[str, Any]) -> tuple[Rope, Rope]:
-    by_kind = config.get("rope_parameters") or {}
-    stretched = (by_kind.get("full_attention") or {}) | (config.get("rope_scaling") or {})
-    local = {"rope_theta": config["rope_local_base_freq"]} | by_kind.get("sliding_attention", {})
+    def window(self, index: int) -> int | None:
+        return self.config["sliding_window"] if self._is_local(index) else None
 
-    def read(parameters: dict[str, Any]) -> Rope:
-        own = {"rope_scaling": None, "rope_parameters": parameters}
-        return read_rope(config | own, config["head_dim"])
+    def has_head_norms(self) -> bool:
+        return True
 
-    return read(stretched), read(local)
+    def activation(self) -> Function:
+        return activation(self.config["hidden_activation"])
+
+    def norm(self, name: str, size: int = 0) -> Norm:
+        """Gains are stored as their distance from 1."""
+        stored = super().norm(name, size).gain
+        return Norm(lambda: stored().astype(np.float32) + 1)
+
+    @cached_property
+    def _local_rope(self) -> Rope:
+        older = {"rope_theta": self.config["rope_local_base_freq"]}
+        return self._read_rope("sliding_attention", older, {})
+
+    def _read_rope(self, kind: str, defaults: dict[str, Any], overrides: dict[str, Any]) -> Rope:
+        given = (self.config.get("rope_parameters") or {}).get(kind) or {}
+        own = {"rope_scaling": None, "rope_parameters": defaults | given | overrides}
+        return read_rope(self.config, rope_parameters(self.config | own), self.head_size)
+
+    def _is_local(self, index: int) -> bool:
+        if kinds := self.config.get("layer_types"):
+            return bool(kinds[index] == "sliding_attention")
+        return bool((index + 1) % self.config["sliding_window_pattern"])

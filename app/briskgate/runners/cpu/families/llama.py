@@ -1,113 +1,151 @@
-"""Llama: RMSNorm, rotary positions, grouped-query attention and a gated MLP."""
+"""Llama: RMSNorm, rotary positions, grouped-query attention and a gated MLP.
 
-from collections.abc import Callable
-from typing import Any
+Most families are Llama but for a few things, so each part is a method that they can override.
+"""
 
-from briskgate.runners.checkpoint import HEAD, Checkpoint
-from briskgate.runners.cpu.decoder import Decoder, Layer, Linear, Norm
-from briskgate.runners.cpu.rope import Rope, read_rope
+from functools import cached_property
+from typing import Any, ClassVar
 
-FUSED = {  # the stored matrix of each part, in a checkpoint that joins them
-    "self_attn.qkv_proj": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    "mlp.gate_up_proj": ("mlp.gate_proj", "mlp.up_proj"),
-}
+from briskgate.runners.checkpoint import Checkpoint, Tensor
+from briskgate.runners.cpu.kernels.activate import Function
+from briskgate.runners.cpu.layers.attention import Attention
+from briskgate.runners.cpu.layers.embedding import Embedding, Head
+from briskgate.runners.cpu.layers.mlp import Mlp, activation
+from briskgate.runners.cpu.model import Block, Ffn, Model
+from briskgate.runners.cpu.parameters import Linear, Norm
+from briskgate.runners.cpu.rope import Rope, read_rope, rope_parameters
+
 ROOTS = ("model.", "language_model.model.", "model.language_model.")
+HEADS = ("lm_head", "language_model.lm_head")
+QKV = ("q_proj", "k_proj", "v_proj")
 
 
-def describe(checkpoint: Checkpoint) -> Decoder:
-    config = {"max_position_embeddings": 2048} | checkpoint.config
-    return describe_variant(checkpoint, config, biased=biased_by(config))
+class Llama:
+    """Its methods take names within the text model, such as `layers.0.mlp`."""
 
+    # What transformers assumes for the keys that a config leaves out.
+    DEFAULTS: ClassVar[dict[str, Any]] = {"max_position_embeddings": 2048}
 
-def biased_by(config: dict[str, Any]) -> list[str]:
-    attention = ["q_proj", "k_proj", "v_proj", "o_proj"] if config.get("attention_bias") else []
-    mlp = ["gate_proj", "up_proj", "down_proj"] if config.get("mlp_bias") else []
-    return attention + mlp
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        whole = checkpoint.config
+        self.config: dict[str, Any] = {**self.DEFAULTS, **(whole.get("text_config") or whole)}
+        if "text_config" in whole:  # then only a head that is stored says that it is not tied
+            self.config["tie_word_embeddings"] = True
+        self.hidden: int = self.config["hidden_size"]
+        self.root = next((root for root in ROOTS if f"{root}norm.weight" in checkpoint), "")
 
+    @classmethod
+    def describe(cls, checkpoint: Checkpoint) -> Model:
+        return cls(checkpoint).model()
 
-def root_of(checkpoint: Checkpoint) -> str:
-    return next((root for root in ROOTS if f"{root}norm.weight" in checkpoint), "")
-
-
-def describe_variant(
-    checkpoint: Checkpoint,
-    config: dict[str, Any],
-    *,
-    biased: list[str],
-    window: Callable[[int], int | None] = lambda _: None,
-    head_norms: bool = False,
-    rope: Rope | None = None,
-) -> Decoder:
-    vocab = config["vocab_size"]
-    hidden = config["hidden_size"]
-    mlp = config["intermediate_size"]
-    heads = config["num_attention_heads"]
-    kv_heads = config.get("num_key_value_heads") or heads
-    head_size = config.get("head_dim") or hidden // heads
-    root = root_of(checkpoint)
-    shapes = {
-        "self_attn.q_proj": (heads * head_size, hidden),
-        "self_attn.k_proj": (kv_heads * head_size, hidden),
-        "self_attn.v_proj": (kv_heads * head_size, hidden),
-        "self_attn.o_proj": (hidden, heads * head_size),
-        "mlp.gate_proj": (mlp, hidden),
-        "mlp.up_proj": (mlp, hidden),
-        "mlp.down_proj": (hidden, mlp),
-    }
-
-    def norm(name: str, size: int = hidden) -> Norm:
-        return Norm(checkpoint.tensor(f"{name}.weight", size))
-
-    def linear(at: str, name: str) -> Linear:
-        for fused, parts in FUSED.items():
-            if name in parts and f"{at}.{fused}.weight" in checkpoint:
-                return part_of(f"{at}.{fused}", [shapes[p][0] for p in parts], parts.index(name))
-        has_bias = name.rpartition(".")[2] in biased
-        bias = checkpoint.tensor(f"{at}.{name}.bias", shapes[name][0]) if has_bias else None
-        return Linear(checkpoint.tensor(f"{at}.{name}.weight", *shapes[name]), bias)
-
-    def part_of(name: str, sizes: list[int], index: int) -> Linear:
-        whole = checkpoint.tensor(f"{name}.weight", sum(sizes), hidden)
-        return Linear(lambda: whole()[sum(sizes[:index]) : sum(sizes[: index + 1])])
-
-    def norms_of_heads(at: str) -> tuple[Norm, Norm]:
-        return norm(f"{at}.self_attn.q_norm", head_size), norm(f"{at}.self_attn.k_norm", head_size)
-
-    def layer(index: int) -> Layer:
-        at = f"{root}layers.{index}"
-        return Layer(
-            attention_norm=norm(f"{at}.input_layernorm"),
-            query=linear(at, "self_attn.q_proj"),
-            key=linear(at, "self_attn.k_proj"),
-            value=linear(at, "self_attn.v_proj"),
-            head_norms=norms_of_heads(at) if head_norms else None,
-            score_scale=head_size**-0.5,
-            window=window(index),
-            output=linear(at, "self_attn.o_proj"),
-            mlp_norm=norm(f"{at}.post_attention_layernorm"),
-            gate=linear(at, "mlp.gate_proj"),
-            up=linear(at, "mlp.up_proj"),
-            down=linear(at, "mlp.down_proj"),
+    def model(self) -> Model:
+        return Model(
+            context=self.rope.context,
+            eps=self.config.get("rms_norm_eps", 1e-6),
+            embedding=self.embedding,
+            blocks=[self.block(index) for index in range(self.config["num_hidden_layers"])],
+            head=self.head(),
         )
 
-    rope = rope or read_rope(config, head_size)
-    is_tied = config.get("tie_word_embeddings", False)
-    embedding = f"{root}embed_tokens.weight"
-    if is_tied and embedding not in checkpoint:  # either of a tied pair may be the one stored
-        embedding = HEAD
-    return Decoder(
-        vocab_size=vocab,
-        context=rope.context,
-        hidden_size=hidden,
-        mlp_size=mlp,
-        heads=heads,
-        kv_heads=kv_heads,
-        head_size=head_size,
-        activation=config.get("hidden_act", "silu"),
-        eps=config.get("rms_norm_eps", 1e-6),
-        embedding=checkpoint.tensor(embedding, vocab, hidden),
-        positions=rope,
-        layers=[layer(index) for index in range(config["num_hidden_layers"])],
-        final_norm=norm(f"{root}norm"),
-        head=checkpoint.head(embedding, vocab, hidden, is_tied=is_tied),
-    )
+    @cached_property
+    def embedding(self) -> Embedding:
+        return Embedding(table=self._tables[0], scale=self.embedding_scale())
+
+    def embedding_scale(self) -> float:
+        return 1.0
+
+    def head(self) -> Head:
+        return Head(norm=self.norm("norm"), linear=self._tables[1])
+
+    def block(self, index: int) -> Block:
+        return Block(self.attention(index, f"layers.{index}"), self.ffn(index, f"layers.{index}"))
+
+    def attention(self, index: int, at: str) -> Attention:
+        heads = self.config["num_attention_heads"]
+        kv_heads = self.config.get("num_key_value_heads") or heads
+        size = self.head_size
+        query, key, value = self.qkv(f"{at}.self_attn", heads * size, kv_heads * size)
+        has_norms = self.has_head_norms()
+        return Attention(
+            norm=self.norm(f"{at}.input_layernorm"),
+            heads=heads,
+            kv_heads=kv_heads,
+            head_size=size,
+            query=query,
+            kv=(key, value),
+            query_gain=self.norm(f"{at}.self_attn.q_norm", size).gain if has_norms else None,
+            key_gain=self.norm(f"{at}.self_attn.k_norm", size).gain if has_norms else None,
+            rope=self.rope,
+            score_scale=size**-0.5,
+            window=self.window(index),
+            output=self.linear(f"{at}.self_attn.o_proj", self.hidden, heads * size),
+        )
+
+    def qkv(self, at: str, query_size: int, kv_size: int) -> list[Linear]:
+        sizes = zip(QKV, (query_size, kv_size, kv_size), strict=True)
+        return [self.linear(f"{at}.{name}", size, self.hidden) for name, size in sizes]
+
+    def ffn(self, index: int, at: str) -> Ffn:
+        norm = self.norm(f"{at}.post_attention_layernorm")
+        return self.mlp(f"{at}.mlp", norm, self.config["intermediate_size"])
+
+    def mlp(self, at: str, norm: Norm, size: int) -> Mlp:
+        return Mlp(
+            norm=norm,
+            gate=self.linear(f"{at}.gate_proj", size, self.hidden),
+            up=self.linear(f"{at}.up_proj", size, self.hidden),
+            activation=self.activation(),
+            down=self.linear(f"{at}.down_proj", self.hidden, size),
+        )
+
+    @cached_property
+    def head_size(self) -> int:
+        return int(self.config.get("head_dim") or self.hidden // self.config["num_attention_heads"])
+
+    @cached_property
+    def rope(self) -> Rope:
+        return read_rope(self.config, rope_parameters(self.config), self.head_size)
+
+    def window(self, index: int) -> int | None:
+        return None
+
+    def has_head_norms(self) -> bool:
+        return False
+
+    def has_bias(self, projection: str) -> bool:
+        is_attention = projection in (*QKV, "o_proj")
+        return bool(self.config.get("attention_bias" if is_attention else "mlp_bias"))
+
+    def activation(self) -> Function:
+        return activation(self.config.get("hidden_act", "silu"))
+
+    def has(self, name: str) -> bool:
+        return self.root + name in self.checkpoint
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        return self.checkpoint.tensor(self.root + name, *shape)
+
+    def norm(self, name: str, size: int = 0) -> Norm:
+        return Norm(self.tensor(f"{name}.weight", size or self.hidden))
+
+    def linear(self, name: str, outputs: int, inputs: int) -> Linear:
+        has_bias = self.has_bias(name.rpartition(".")[2])
+        bias = self.tensor(f"{name}.bias", outputs) if has_bias else None
+        return Linear(outputs, inputs, self.tensor(f"{name}.weight", outputs, inputs), bias)
+
+    @cached_property
+    def _tables(self) -> tuple[Linear | None, Linear]:
+        """The embedding, unless it is tied, and the head."""
+        checkpoint = self.checkpoint
+        shape = (self.config["vocab_size"], self.hidden)
+        is_tied = self.config.get("tie_word_embeddings", False)
+        heads = [f"{name}.weight" for name in HEADS]
+        head = next((name for name in heads if name in checkpoint), heads[0])
+        embedding = f"{self.root}embed_tokens.weight"
+        if is_tied and embedding not in checkpoint:  # either of a tied pair may be the one stored
+            embedding = head
+        table = Linear(*shape, checkpoint.tensor(embedding, *shape))
+        if checkpoint.ties(head, embedding, is_tied=is_tied):
+            return None, table
+        return table, Linear(*shape, checkpoint.tensor(head, *shape))

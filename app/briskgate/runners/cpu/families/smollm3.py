@@ -1,40 +1,33 @@
 """SmolLM3: Llama in which every fourth layer has no positions."""
 
 from dataclasses import replace
-from typing import Any
+from typing import ClassVar
 
-from briskgate.runners.checkpoint import Checkpoint
-from briskgate.runners.cpu.decoder import Decoder
-from briskgate.runners.cpu.families import llama
-
-DEFAULTS = {
-    "max_position_embeddings": 32_768,
-    "num_key_value_heads": 4,
-    "rope_theta": 2e6,
-    "no_rope_layer_interval": 4,
-    "tie_word_embeddings": True,
-}
+from briskgate.runners.cpu.families.llama import Llama
+from briskgate.runners.cpu.layers.attention import Attention
 
 
-def describe(checkpoint: Checkpoint) -> Decoder:
-    config: dict[str, Any] = DEFAULTS | checkpoint.config
+class SmolLm3(Llama):
+    DEFAULTS: ClassVar = {
+        "max_position_embeddings": 32_768,
+        "num_key_value_heads": 4,
+        "rope_theta": 2e6,
+        "no_rope_layer_interval": 4,
+        "tie_word_embeddings": True,
+    }
 
-    def has_rope(layer: int) -> bool:
-        if flags := config.get("no_rope_layers"):  # despite its name, 1 is a layer with RoPE
-            return bool(flags[layer])
-        return bool((layer + 1) % config["no_rope_layer_interval"])
+    def attention(self, index: int, at: str) -> Attention:
+        attention = super().attention(index, at)
+        return attention if self._has_rope(index) else replace(attention, rope=None)
 
-    def window(layer: int) -> int | None:
-        if kinds := config.get("layer_types"):
-            slides = kinds[layer] == "sliding_attention"
+    def window(self, index: int) -> int | None:
+        if kinds := self.config.get("layer_types"):
+            slides = kinds[index] == "sliding_attention"
         else:
-            slides = config.get("use_sliding_window") and not has_rope(layer)
-        return config.get("sliding_window") if slides else None
+            slides = self.config.get("use_sliding_window") and not self._has_rope(index)
+        return self.config.get("sliding_window") if slides else None
 
-    biased = llama.biased_by(config)
-    decoder = llama.describe_variant(checkpoint, config, biased=biased, window=window)
-    layers = [
-        layer if has_rope(index) else replace(layer, rope="none")
-        for index, layer in enumerate(decoder.layers)
-    ]
-    return replace(decoder, layers=layers)
+    def _has_rope(self, index: int) -> bool:
+        if flags := self.config.get("no_rope_layers"):  # despite its name, 1 is a layer with RoPE
+            return bool(flags[index])
+        return bool((index + 1) % self.config["no_rope_layer_interval"])

@@ -6,18 +6,19 @@ from typing import NamedTuple
 from briskgate.runners.cpu.kernels.activations import Activations, round_row
 from briskgate.runners.cpu.kernels.elementary import exp
 from briskgate.runners.cpu.kernels.jit import inlined, kernel
-from briskgate.runners.cpu.kernels.memory import Floats
+from briskgate.runners.cpu.kernels.memory import Floats, Rows
 from briskgate.runners.cpu.kernels.vector import (
     LANES,
     Tile,
     absolute,
     load,
     maximum,
+    minimum,
     multiply_add,
     store,
 )
 
-SILU, GELU_TANH, GELU, RELU = range(4)
+SILU, GELU_TANH, GELU, RELU, CLAMPED_SWIGLU, IDENTITY = range(6)
 FUNCTIONS = {  # by their names in config.json
     "silu": SILU,
     "swish": SILU,
@@ -31,12 +32,28 @@ TANH_SLOPE = math.sqrt(2 / math.pi)
 SQRT_HALF = math.sqrt(0.5)
 
 
+class Function(NamedTuple):
+    kind: int
+    limit: float = 0.0  # this and the next are of CLAMPED_SWIGLU
+    slope: float = 0.0
+
+
 class Activate(NamedTuple):
-    x: Floats  # [rows, width], or when gated [rows, 2, width]: the gate, then what it multiplies
-    width: int
-    function: int
+    """function(x), and if it is gated, times `up`."""
+
+    function: Function
+    x: Rows
     gated: bool
+    up: Rows
     out: Activations
+
+
+class SoftCap(NamedTuple):
+    """x = cap * tanh(x / cap)"""
+
+    x: Floats  # [rows, width]
+    width: int
+    cap: float
 
 
 @inlined
@@ -49,20 +66,39 @@ def gelu(x: Tile) -> Tile:
 
 
 @inlined
-def apply(function: int, x: Tile) -> Tile:
-    if function == SILU:
+def apply(kind: int, x: Tile) -> Tile:
+    if kind == SILU:
         return x / (1.0 + exp(x * -1.0))
-    if function == GELU_TANH:  # (1 + tanh(u)) / 2 is the sigmoid of 2u
+    if kind == GELU_TANH:  # (1 + tanh(u)) / 2 is the sigmoid of 2u
         return x / (1.0 + exp(multiply_add(x * x, 0.044715, 1.0) * x * (-2 * TANH_SLOPE)))
-    if function == GELU:
+    if kind == GELU:
         return gelu(x)
-    return maximum(0.0, x)
+    return maximum(0.0, x) if kind == RELU else x
+
+
+@inlined
+def clamped_swiglu(function: Function, gate: Tile, up: Tile) -> Tile:
+    gate = minimum(function.limit, gate)
+    up = minimum(function.limit, maximum(-function.limit, up))
+    return gate / (1.0 + exp(gate * -function.slope)) * (up + 1.0)
 
 
 @kernel
 def activate(op: Activate, row: int, scratch: Floats) -> None:
-    x = op.x + row * op.width * (2 if op.gated else 1)
-    for i in range(0, op.width, LANES):
-        y = apply(op.function, load(x + i))
-        store(scratch + i, y * load(x + op.width + i) if op.gated else y)
+    x = op.x.start + row * op.x.stride
+    up = op.up.start + row * op.up.stride
+    for i in range(0, op.out.width, LANES):
+        if op.function.kind == CLAMPED_SWIGLU:
+            store(scratch + i, clamped_swiglu(op.function, load(x + i), load(up + i)))
+        else:
+            y = apply(op.function.kind, load(x + i))
+            store(scratch + i, y * load(up + i) if op.gated else y)
     round_row(scratch, op.out, row)
+
+
+@kernel
+def soft_cap(op: SoftCap, row: int) -> None:
+    x = op.x + row * op.width
+    for i in range(0, op.width, LANES):
+        growth = exp(load(x + i) * (2 / op.cap))
+        store(x + i, (growth - 1.0) / (growth + 1.0) * op.cap)

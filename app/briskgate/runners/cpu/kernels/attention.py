@@ -16,7 +16,13 @@ from numba import float32
 from briskgate.runners.cpu.kernels.activations import Activations, round_row
 from briskgate.runners.cpu.kernels.elementary import exp
 from briskgate.runners.cpu.kernels.jit import has_wide_registers, inlined, kernel
-from briskgate.runners.cpu.kernels.kv_cache import BLOCK_TOKENS, page_scales, page_values
+from briskgate.runners.cpu.kernels.kv_cache import (
+    BLOCK_TOKENS,
+    Heads,
+    Pages,
+    page_scales,
+    page_values,
+)
 from briskgate.runners.cpu.kernels.memory import Floats, Shorts, prefetch
 from briskgate.runners.cpu.kernels.step import TILE_FIELDS, Step
 from briskgate.runners.cpu.kernels.vector import (
@@ -42,17 +48,14 @@ SHORTEST_SEGMENT, MOST_SEGMENTS = 256, 32
 
 
 class Attend(NamedTuple):
-    queries: Floats  # [kv_heads, rows * share, head_width]
-    kv_heads: int
-    share: int
-    head_width: int
-    pages: Shorts  # this layer's, in block 0
-    page_stride: int
-    block_stride: int
+    queries: Floats  # [kv_heads, rows * group, width]
+    heads: Heads
+    tiling: int  # the step's for this size of group
+    pages: Pages
     score_scale: float
     window: int  # positions that a query sees, its own included
     segment: int  # positions in each
-    parts: Floats  # [segments, rows, heads, head_width + LANES]
+    parts: Floats  # [segments, rows, heads, width + LANES]
 
 
 class Merge(NamedTuple):
@@ -63,7 +66,8 @@ class Merge(NamedTuple):
     head_width: int
     window: int
     segment: int
-    width: int
+    has_sinks: bool
+    sinks: Floats  # [heads] a score that takes its share of the softmax, and has no value
     out: Activations  # head after head
 
 
@@ -138,24 +142,28 @@ def softmax(
 
 @kernel
 def attend(op: Attend, step: Step, job: int, scratch: Floats) -> None:
-    head, tile = job // step.tiles, step.tile_list + job % step.tiles * TILE_FIELDS
-    first, count, segment, width = tile[0], tile[1], tile[2], op.head_width
-    queries = op.queries + (head * step.rows * op.share + first) * width
+    tiles = step.tile_starts[op.tiling + 1] - step.tile_starts[op.tiling]
+    head = job // tiles
+    tile = step.tiles + (step.tile_starts[op.tiling] + job % tiles) * TILE_FIELDS
+    first, count, segment = tile[0], tile[1], tile[2]
+    _, group, width, _ = op.heads
+    queries = op.queries + (head * step.rows * group + first) * width
 
-    earliest = max(segment * op.segment, step.horizons[first // op.share] + 1 - op.window)
-    latest = min((segment + 1) * op.segment - 1, step.horizons[(first + count - 1) // op.share])
+    earliest = max(segment * op.segment, step.horizons[first // group] + 1 - op.window)
+    latest = min((segment + 1) * op.segment - 1, step.horizons[(first + count - 1) // group])
     if latest < earliest:
         return
     skipped = earliest // BLOCK_TOKENS
     blocks = latest // BLOCK_TOKENS + 1 - skipped
-    table = step.tables + step.table_starts[first // op.share] + skipped
-    pages = op.pages + head * op.page_stride
+    table = step.tables + step.table_starts[first // group] + skipped
+    pages = op.pages.first + head * op.pages.head_stride
+    stride = op.pages.block_stride
     mixed = scratch  # [width / 16, BUNDLE, 16]
     scores = mixed + BUNDLE * width  # [blocks, RECORD]
 
     for block in range(blocks):
-        page = pages + table[block] * op.block_stride
-        following = pages + table[(block + 1) % blocks] * op.block_stride
+        page = pages + table[block] * stride
+        following = pages + table[(block + 1) % blocks] * stride
         ahead = following if block + 1 < blocks else page_values(following, width)
         prefetch(page_scales(following, width))
         prefetch(page_scales(following, width) + BLOCK_TOKENS)
@@ -168,15 +176,15 @@ def attend(op: Attend, step: Step, job: int, scratch: Floats) -> None:
         store(record + SCORES, load(scales + BLOCK_TOKENS))
 
     for query in range(count):
-        stop = step.horizons[(first + query) // op.share] + 1 - skipped * BLOCK_TOKENS
+        stop = step.horizons[(first + query) // group] + 1 - skipped * BLOCK_TOKENS
         out = part_of(op, step, segment, head, first + query) + width
         softmax(scores + query * LANES, scores + SCORES, blocks, stop - op.window, stop, out)
 
     for i in range(0, width, LANES):
         store_rows(mixed + i * BUNDLE, LANES, zeros(BUNDLE, float32))
     for block in range(blocks):
-        values = page_values(pages + table[block] * op.block_stride, width)
-        ahead = page_values(pages + table[min(block + 1, blocks - 1)] * op.block_stride, width)
+        values = page_values(pages + table[block] * stride, width)
+        ahead = page_values(pages + table[min(block + 1, blocks - 1)] * stride, width)
         record = scores + block * RECORD
         for i in range(0, width, LANES):
             y, part = mixed + i * BUNDLE, ahead + i * BLOCK_TOKENS
@@ -190,23 +198,30 @@ def attend(op: Attend, step: Step, job: int, scratch: Floats) -> None:
 
 @inlined
 def part_of(op: Attend, step: Step, segment: int, head: int, query: int) -> Floats:
-    row, member = query // op.share, query % op.share
-    index = ((segment * step.rows + row) * op.kv_heads + head) * op.share + member
-    return op.parts + index * (op.head_width + LANES)
+    kv_heads, group, width, _ = op.heads
+    row = query // group
+    index = ((segment * step.rows + row) * kv_heads + head) * group + query % group
+    return op.parts + index * (width + LANES)
 
 
 @kernel
 def merge(op: Merge, step: Step, row: int, scratch: Floats) -> None:
-    position, size = step.horizons[row], op.head_width + LANES
-    first, last = max(0, position + 1 - op.window) // op.segment, position // op.segment
+    position = step.horizons[row]
+    size = op.head_width + LANES
+    first = max(0, position + 1 - op.window) // op.segment
+    last = position // op.segment
     stride = step.rows * op.heads * size
-    for i in range(0, op.width, LANES):
+    for i in range(0, op.out.width, LANES):
         store(scratch + i, zeros(1, float32))
     for head in range(op.heads):
-        parts, out = op.parts + (row * op.heads + head) * size, scratch + head * op.head_width
-        peak, mass = float32(-math.inf), zeros(1, float32)
+        parts = op.parts + (row * op.heads + head) * size
+        out = scratch + head * op.head_width
+        peak = op.sinks[head] if op.has_sinks else float32(-math.inf)
         for segment in range(first, last + 1):
             peak = max(peak, parts[segment * stride + op.head_width + PEAK])
+        mass = zeros(1, float32)
+        if op.has_sinks:
+            mass = exp(mass + (op.sinks[head] - peak))
         for segment in range(first, last + 1):
             part = parts + segment * stride
             weight = exp(zeros(1, float32) + (part[op.head_width + PEAK] - peak))

@@ -18,6 +18,7 @@ from briskgate.runners.cpu.kernels.vector import INTS, LANES, TileType, pick, re
 PAIRS = ir.VectorType(ir.IntType(16), 2 * LANES)
 QUADS = ir.VectorType(ir.IntType(8), 4 * LANES)
 ROW_BITS = 32 * LANES
+FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12)  # twice the magnitudes of E2M1
 
 # LLVM's names for the instructions, each with the bits in its registers.
 Instruction = tuple[str, int]
@@ -37,6 +38,7 @@ PMADDUBSW = {
     "avx512": ("llvm.x86.avx512.pmaddubs.w.512", 512),
     "avx2": ("llvm.x86.avx2.pmadd.ub.sw", 256),
 }
+PSHUFB = dict.fromkeys(("avx512-vnni", "avx512", "avx-vnni", "avx2"), "llvm.x86.avx2.pshuf.b")
 PSIGNB = ("llvm.x86.avx2.psign.b", 256)
 SDOT = ("llvm.aarch64.neon.sdot.v4i32.v16i8", 128)
 
@@ -181,12 +183,40 @@ def load_quads(_: Any, start: Any) -> Any:
     return TileType(types.int32, 1)(start), _loader(QUADS.count, lambda _, row: row)
 
 
+def _nibbles(builder: Any, row: Any, shift: Any) -> Any:
+    lowered = builder.lshr(row, row.type([shift.literal_value] * row.type.count))
+    return builder.and_(lowered, row.type([15] * row.type.count))
+
+
 @primitive
 def load_nibbles(_: Any, start: Any, shift: Any) -> Any:
     """The four bits from `shift` up in each of 64 bytes, for `add_nibble_dot`."""
+    emit = _loader(QUADS.count, lambda builder, row: _nibbles(builder, row, shift))
+    return TileType(types.int32, 1)(start, shift), emit
+
+
+def _fp4_levels(builder: Any, codes: Any) -> Any:
+    """A code is a sign bit above an index into FP4_LEVELS."""
+
+    def each(value: int) -> Any:
+        return codes.type([value] * codes.type.count)
+
+    if shuffle := PSHUFB.get(instruction_set()):
+        table = codes.type([*FP4_LEVELS, *(-level for level in FP4_LEVELS)] * 2)
+        return call(builder, shuffle, codes.type, table, codes)
+    index = builder.and_(codes, each(7))
+    level = index
+    for knee in (4, 6, 6):  # the steps between levels are 1 up to 4, then 2, and last 4
+        is_past = builder.icmp_signed(">", index, each(knee))
+        level = builder.add(level, builder.select(is_past, builder.sub(index, each(knee)), each(0)))
+    return builder.select(builder.icmp_signed(">", codes, each(7)), builder.neg(level), level)
+
+
+@primitive
+def load_fp4_pairs(_: Any, start: Any, shift: Any) -> Any:
+    """The FP4 codes from `shift` up in each of 32 bytes, as int16 levels for `add_pair_dot`."""
 
     def unpack(builder: Any, row: Any) -> Any:
-        lowered = builder.lshr(row, QUADS([shift.literal_value] * QUADS.count))
-        return builder.and_(lowered, QUADS([15] * QUADS.count))
+        return builder.sext(_fp4_levels(builder, _nibbles(builder, row, shift)), PAIRS)
 
-    return TileType(types.int32, 1)(start, shift), _loader(QUADS.count, unpack)
+    return TileType(types.int32, 1)(start, shift), _loader(PAIRS.count, unpack)

@@ -3,15 +3,29 @@
 A pass is a list of stages, each cut into jobs that are numbered straight through. A thread takes
 the next number and waits until all jobs of earlier stages are done. Threads wait for work, never
 for each other, so one that wakes late or loses its core to the gateway just does fewer jobs.
+
+Most ops work on each row alone. A run of those is one stage, so a row stays on one core for it.
 """
+
+from typing import get_args
 
 from numba import float32, int8, int64
 
-from briskgate.runners.cpu.kernels.activate import Activate, activate
+from briskgate.runners.cpu.kernels.activate import Activate, SoftCap, activate, soft_cap
 from briskgate.runners.cpu.kernels.attention import Attend, Merge, attend, merge
 from briskgate.runners.cpu.kernels.embed import Embed, embed
+from briskgate.runners.cpu.kernels.experts import (
+    ActivateSlots,
+    Combine,
+    Route,
+    Scatter,
+    activate_slots,
+    combine,
+    route,
+    scatter,
+)
 from briskgate.runners.cpu.kernels.jit import kernel, pasted
-from briskgate.runners.cpu.kernels.kv_cache import Remember, remember
+from briskgate.runners.cpu.kernels.kv_cache import StoreKv, store_kv
 from briskgate.runners.cpu.kernels.matmul import STREAM_AHEAD, Matmul, first_weights, matmul
 from briskgate.runners.cpu.kernels.memory import (
     CACHE_LINE,
@@ -28,50 +42,100 @@ from briskgate.runners.cpu.kernels.memory import (
     yield_cpu,
 )
 from briskgate.runners.cpu.kernels.normalize import Normalize, normalize
-from briskgate.runners.cpu.kernels.residual import AddNormed, add_normed
+from briskgate.runners.cpu.kernels.residual import Add, Gather, Scale, add, gather, scale
 from briskgate.runners.cpu.kernels.stacks import STACK_PANELS
 from briskgate.runners.cpu.kernels.step import Step
 
-Op = Embed | Normalize | Matmul | Remember | Attend | Merge | Activate | AddNormed
-KINDS = (Embed, Normalize, Matmul, Remember, Attend, Merge, Activate, AddNormed)
-EMBED, NORMALIZE, MATMUL, REMEMBER, ATTEND, MERGE, ACTIVATE, ADD_NORMED = range(len(KINDS))
+RowOp = (
+    Embed
+    | Normalize
+    | StoreKv
+    | Merge
+    | Activate
+    | Scatter
+    | ActivateSlots
+    | Combine
+    | Add
+    | Scale
+    | Gather
+    | SoftCap
+)
+Op = Matmul | Attend | Route | RowOp
+KINDS = get_args(Op)
+(
+    MATMUL,
+    ATTEND,
+    ROUTE,
+    EMBED,
+    NORMALIZE,
+    STORE_KV,
+    MERGE,
+    ACTIVATE,
+    SCATTER,
+    ACTIVATE_SLOTS,
+    COMBINE,
+    ADD,
+    SCALE,
+    GATHER,
+    SOFT_CAP,
+) = range(len(KINDS))
 
-# A stage is a row of slots: its kind, whether it covers only the output rows, then its op.
-KIND, OUTPUTS_ONLY, OP = range(3)
-STAGE_SLOTS = OP + max(map(slot_count, KINDS))
+# An op is a row of slots: its kind, which of the two steps it is for, how many ops the stage that
+# it starts has, and then its fields.
+KIND, STEP_INDEX, STAGE_OPS, FIELDS = range(4)
+OP_SLOTS = FIELDS + max(map(slot_count, KINDS))
 
-# A pass is a run of slots: two counters on cache lines of their own, the Step, then the number
-# of each stage's first job, and last the total.
-TAKEN, DONE, STEP = 0, 16, 32
-FIRST_JOBS = STEP + len(Step._fields)
+# A pass is a run of slots: two counters on cache lines of their own, the two steps, then the number
+# of each op's first job, and last the total.
+TAKEN, DONE, STEPS = 0, 16, 32
+STEP_SLOTS = len(Step._fields)
+FIRST_JOBS = STEPS + 2 * STEP_SLOTS
 
 SPINS_BEFORE_YIELD = 500
 IDLE_PREFETCH = 64 * 1024 // STACK_PANELS  # bytes
 
 
 @pasted
-def run_job(stage: Longs, step: Step, job: int, jobs: int, scratch: Floats) -> None:
-    kind, op = stage[KIND], stage + OP
-    rows = step.outputs if stage[OUTPUTS_ONLY] else step.rows
-    if kind == MATMUL:
-        matmul(from_slots(Matmul, op), rows, job, jobs)
-    elif kind == ATTEND:
-        attend(from_slots(Attend, op), step, job, scratch)
+def run_on_row(kind: int, op: Longs, step: Step, row: int, scratch: Floats) -> None:
+    if kind == NORMALIZE:
+        normalize(from_slots(Normalize, op), row, scratch)
+    elif kind == ACTIVATE:
+        activate(from_slots(Activate, op), row, scratch)
+    elif kind == STORE_KV:
+        store_kv(from_slots(StoreKv, op), step, row, scratch)
+    elif kind == MERGE:
+        merge(from_slots(Merge, op), step, row, scratch)
+    elif kind == ADD:
+        add(from_slots(Add, op), row, scratch)
+    elif kind == SCATTER:
+        scatter(from_slots(Scatter, op), row)
+    elif kind == ACTIVATE_SLOTS:
+        activate_slots(from_slots(ActivateSlots, op), row, scratch)
+    elif kind == COMBINE:
+        combine(from_slots(Combine, op), row)
+    elif kind == SCALE:
+        scale(from_slots(Scale, op), row)
+    elif kind == EMBED:
+        embed(from_slots(Embed, op), step, row, scratch)
+    elif kind == GATHER:
+        gather(from_slots(Gather, op), step, row)
     else:
-        for row in range(rows * job // jobs, rows * (job + 1) // jobs):
-            if kind == NORMALIZE:
-                source_row = step.output_rows[row] if stage[OUTPUTS_ONLY] else row
-                normalize(from_slots(Normalize, op), source_row, row, scratch)
-            elif kind == ACTIVATE:
-                activate(from_slots(Activate, op), row, scratch)
-            elif kind == ADD_NORMED:
-                add_normed(from_slots(AddNormed, op), row, scratch)
-            elif kind == MERGE:
-                merge(from_slots(Merge, op), step, row, scratch)
-            elif kind == REMEMBER:
-                remember(from_slots(Remember, op), step, row, scratch)
-            else:
-                embed(from_slots(Embed, op), step, row, scratch)
+        soft_cap(from_slots(SoftCap, op), row)
+
+
+@pasted
+def run_job(stage: Longs, step: Step, job: int, jobs: int, scratch: Floats) -> None:
+    if stage[KIND] == MATMUL:
+        matmul(from_slots(Matmul, stage + FIELDS), step.rows, job, jobs)
+    elif stage[KIND] == ATTEND:
+        attend(from_slots(Attend, stage + FIELDS), step, job, scratch)
+    elif stage[KIND] == ROUTE:
+        route(from_slots(Route, stage + FIELDS), step.rows, scratch)
+    else:
+        for row in range(step.rows * job // jobs, step.rows * (job + 1) // jobs):
+            for index in range(stage[STAGE_OPS]):
+                op = stage + index * OP_SLOTS
+                run_on_row(op[KIND], op + FIELDS, step, row, scratch)
 
 
 @kernel
@@ -91,19 +155,25 @@ def wait_for(done: Longs, count: int, weights: Bytes, apart: int, wanted: int) -
             yield_cpu()
 
 
-def execute(stages_at: int, count: int, pass_at: int, scratch_at: int, to_the_end: bool) -> None:
+def execute(ops_at: int, count: int, pass_at: int, scratch_at: int, to_the_end: bool) -> None:
     """Do jobs until none is left, and with `to_the_end` wait for the other threads' too."""
-    stages, slots = pointer(stages_at, int64), pointer(pass_at, int64)
-    step, first_jobs = from_slots(Step, slots + STEP), slots + FIRST_JOBS
-    scratch, nothing = pointer(scratch_at, float32), pointer(0, int8)
-    index, number = 0, increment(slots + TAKEN)
+    ops = pointer(ops_at, int64)
+    slots = pointer(pass_at, int64)
+    first_jobs = slots + FIRST_JOBS
+    scratch = pointer(scratch_at, float32)
+    nothing = pointer(0, int8)
+    index = 0
+    number = increment(slots + TAKEN)
     while number < first_jobs[count]:
         while number >= first_jobs[index + 1]:
             index += 1
-        stage, first = stages + index * STAGE_SLOTS, first_jobs[index]
-        job, jobs = number - first, first_jobs[index + 1] - first
+        stage = ops + index * OP_SLOTS
+        step = from_slots(Step, slots + STEPS + stage[STEP_INDEX] * STEP_SLOTS)
+        first = first_jobs[index]
+        job = number - first
+        jobs = first_jobs[index + 1] - first
         if stage[KIND] == MATMUL:
-            weights, apart = first_weights(from_slots(Matmul, stage + OP), job, jobs)
+            weights, apart = first_weights(from_slots(Matmul, stage + FIELDS), job, jobs)
             wait_for(slots + DONE, first, weights, apart, IDLE_PREFETCH)
         else:
             wait_for(slots + DONE, first, nothing, 0, 0)

@@ -21,6 +21,7 @@ from briskgate.runners.cpu.kernels.dots import (
     add_nibble_dot,
     add_pair_dot,
     add_quad_dot,
+    load_fp4_pairs,
     load_nibbles,
     load_pairs,
     load_quads,
@@ -52,6 +53,9 @@ QUADS = np.dtype([("weights", np.int8, (GROUP // 4, LANES, 4)), ("scales", np.fl
 NIBBLES = np.dtype(
     [("weights", np.uint8, (GROUP // 8, LANES, 4)), ("scales", np.uint16, (2, LANES))]
 )
+# For int16 activations: MXFP4's own values, unrotated. Two pairs share each two bytes, the first in
+# the low nibbles, and each half of the group has its own bfloat16 scales.
+FP4 = np.dtype([("weights", np.uint8, (GROUP // 4, LANES, 2)), ("scales", np.uint16, (2, LANES))])
 
 
 class Cursor(NamedTuple):
@@ -86,6 +90,12 @@ def spread_x(start: Ints | Floats, bits: int, rows: int) -> Tile:
 def int8_scales(at: Cursor, rows: int) -> Tile:
     scales = at.group + GROUP * LANES
     return by_panel(load(pointer(scales, float32)), load(pointer(scales + at.apart, float32)), rows)
+
+
+@inlined
+def half_scales(at: Cursor, half: int, rows: int) -> Tile:
+    scales = pointer(at.group + HALF_GROUP * LANES, int16) + half * LANES
+    return by_panel(load_bfloats(scales), load_bfloats(scales + at.apart // 2), rows)
 
 
 @inlined
@@ -129,10 +139,25 @@ def add_nibbles(total: Tile, rows: int, at: Cursor) -> Tile:
             high = by_panel(load_nibbles(start, 4), load_nibbles(start + at.apart, 4), rows)
             partial = add_nibble_dot(partial, high, spread_x(at.x + 2 * line + 1, 8, rows))
         exact = nibble_total(partial) + spread_x(trailer + NIBBLE_CORRECTIONS + half, 8, rows)
-        scales = pointer(at.group + HALF_GROUP * LANES, int16) + half * LANES
-        both = by_panel(load_bfloats(scales), load_bfloats(scales + at.apart // 2), rows)
-        scaled = to_floats(exact) * both
+        scaled = to_floats(exact) * half_scales(at, half, rows)
         total = multiply_add(scaled, spread_x(pointer(trailer + SCALE, float32), 8, rows), total)
+    fetch_line(at, GROUP // 8)
+    return total
+
+
+@inlined
+def add_fp4(total: Tile, rows: int, at: Cursor) -> Tile:
+    """The caller applies the scales of x."""
+    for half in range(2):
+        exact = for_all_panels(zeros(rows, int32))
+        for run in range(8 * half, 8 * half + 8):
+            fetch_line(at, run // 2)
+            start = at.group + run * 2 * LANES
+            low = by_panel(load_fp4_pairs(start, 0), load_fp4_pairs(start + at.apart, 0), rows)
+            exact = add_pair_dot(exact, low, spread_x(at.x + 2 * run, 16, rows))
+            high = by_panel(load_fp4_pairs(start, 4), load_fp4_pairs(start + at.apart, 4), rows)
+            exact = add_pair_dot(exact, high, spread_x(at.x + 2 * run + 1, 16, rows))
+        total = multiply_add(to_floats(exact), half_scales(at, half, rows), total)
     fetch_line(at, GROUP // 8)
     return total
 

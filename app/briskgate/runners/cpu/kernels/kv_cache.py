@@ -1,7 +1,7 @@
 """The layout of the paged KV cache, and the kernel that fills it.
 
-A block is [layer, KV head] of pages. A page holds 16 positions as int16 with a scale for each,
-which is half the bytes of float32 and, unlike float16, cannot overflow:
+A block has a page for each KV head of each layer. A page holds 16 positions as int16 with a scale
+for each, which is half the bytes of float32 and, unlike float16, cannot overflow:
 
     keys [head width, 16] | values [16, head width] | key scales [16] | value scales [16]
 """
@@ -12,7 +12,7 @@ from numba import float32, int16
 
 from briskgate.runners.cpu.kernels.elementary import quantize, rms_normalize
 from briskgate.runners.cpu.kernels.jit import inlined, kernel
-from briskgate.runners.cpu.kernels.memory import Floats, Shorts, pointer
+from briskgate.runners.cpu.kernels.memory import Floats, Rows, Shorts, pointer
 from briskgate.runners.cpu.kernels.step import FORK_FIELDS, Step
 from briskgate.runners.cpu.kernels.vector import LANES, load, store
 
@@ -34,34 +34,57 @@ def page_scales(page: Shorts, head_width: int) -> Floats:
     return pointer(page + 2 * BLOCK_TOKENS * head_width, float32)
 
 
-class Remember(NamedTuple):
-    """Normalize and rotate a token's queries and key, and cache its key and value."""
+class Pages(NamedTuple):
+    """Where one layer's KV is. The strides are in int16s."""
 
-    qkv: Floats  # [rows, kv_heads * (share + 2), head_width]: all queries, all keys, all values
-    kv_heads: int
-    share: int  # query heads per KV head
-    head_width: int
-    head_size: int  # before padding
-    normalized: bool
-    gains: Floats  # [2, head_width]: for queries, for keys
-    eps: float
-    rotary: bool
-    rotations: Floats  # [position, 2, head_width / 2]: cosines, sines
-    queries: Floats  # [kv_heads, rows, share, head_width]
-    pages: Shorts  # this layer's, in block 0
-    page_stride: int
+    first: Shorts  # that of its first head, in block 0
+    head_stride: int
     block_stride: int
 
 
+class Heads(NamedTuple):
+    kv_heads: int
+    group: int  # query heads for each KV head
+    width: int
+    size: int  # before padding
+
+
+class HeadEncoding(NamedTuple):
+    """An RMSNorm over the head, and then RoPE. Each is optional."""
+
+    normalized: bool
+    gain: Floats  # [width]
+    rotary: bool
+    rotations: Floats  # [position, 2, width / 2]: cosines, sines
+
+
+class StoreKv(NamedTuple):
+    """Encodes a token's queries, and if the layer owns its KV, caches its keys and values."""
+
+    qkv: Rows  # [rows, heads, width]: all queries, then any keys, then any values
+    heads: Heads
+    eps: float
+    query: HeadEncoding
+    key: HeadEncoding
+    value: HeadEncoding
+    queries: Floats  # [kv_heads, rows, group, width]
+    owns_kv: bool
+    pages: Pages
+
+
 @kernel
-def encode_head(op: Remember, x: Floats, gain: Floats, position: int, out: Floats) -> None:
-    if op.normalized:
-        rms_normalize(x, op.head_width, op.head_size, gain, op.eps, x)
-    half, turn = op.head_width // 2, op.rotations + position * op.head_width
+def encode_head(op: StoreKv, encoding: HeadEncoding, x: Floats, position: int, out: Floats) -> None:
+    width = op.heads.width
+    if encoding.normalized:
+        rms_normalize(x, width, op.heads.size, encoding.gain, op.eps, x)
+    half = width // 2
+    turn = encoding.rotations + position * width
     for i in range(0, half, LANES):
-        u, v = load(x + i), load(x + half + i)
-        if op.rotary:
-            cos, sin = load(turn + i), load(turn + half + i)
+        u = load(x + i)
+        v = load(x + half + i)
+        if encoding.rotary:
+            cos = load(turn + i)
+            sin = load(turn + half + i)
             u, v = u * cos - v * sin, v * cos + u * sin
         store(out + i, u)
         store(out + half + i, v)
@@ -80,25 +103,30 @@ def store_head(
 
 
 @kernel
-def remember(op: Remember, step: Step, row: int, scratch: Floats) -> None:
-    width, position = op.head_width, step.positions[row]
+def store_kv(op: StoreKv, step: Step, row: int, scratch: Floats) -> None:
+    kv_heads, group, width, _ = op.heads
+    position = step.positions[row]
     block = step.tables[step.table_starts[row] + position // BLOCK_TOKENS]
     slot = position % BLOCK_TOKENS
-    queries = op.qkv + row * op.kv_heads * (op.share + 2) * width
-    keys = queries + op.kv_heads * op.share * width
-    values = keys + op.kv_heads * width
-    for head in range(op.kv_heads):
-        for i in range(op.share):
-            out = op.queries + ((head * step.rows + row) * op.share + i) * width
-            encode_head(op, queries + (head * op.share + i) * width, op.gains, position, out)
+    queries = op.qkv.start + row * op.qkv.stride
+    keys = queries + kv_heads * group * width
+    values = keys + kv_heads * width
+    for head in range(kv_heads):
+        for i in range(group):
+            out = op.queries + ((head * step.rows + row) * group + i) * width
+            encode_head(op, op.query, queries + (head * group + i) * width, position, out)
+        if not op.owns_kv:
+            continue
 
-        pages = op.pages + head * op.page_stride
+        pages = op.pages.first + head * op.pages.head_stride
         key = keys + head * width
         value = values + head * width
-        encode_head(op, key, op.gains + width, position, key)
-        store_head(pages + block * op.block_stride, slot, key, value, width, scratch)
+        encode_head(op, op.key, key, position, key)
+        if op.value.normalized:
+            encode_head(op, op.value, value, position, value)
+        store_head(pages + block * op.pages.block_stride, slot, key, value, width, scratch)
         for index in range(step.forks):
             fork = step.fork_list + index * FORK_FIELDS
             source, target, shared = fork[0], fork[1], fork[2]
             if block == source and slot < shared:
-                store_head(pages + target * op.block_stride, slot, key, value, width, scratch)
+                store_head(pages + target * op.pages.block_stride, slot, key, value, width, scratch)

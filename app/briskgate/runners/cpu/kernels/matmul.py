@@ -1,4 +1,4 @@
-"""int8 or int4 weights by int16 or int8 activations."""
+"""8-bit or 4-bit weights by int16 or int8 activations."""
 
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from briskgate.runners.cpu.kernels.activations import (
 )
 from briskgate.runners.cpu.kernels.groups import (
     Cursor,
+    add_fp4,
     add_nibbles,
     add_pairs,
     add_quads,
@@ -20,7 +21,7 @@ from briskgate.runners.cpu.kernels.groups import (
     spread_x,
 )
 from briskgate.runners.cpu.kernels.jit import inlined, kernel, pasted
-from briskgate.runners.cpu.kernels.memory import CACHE_LINE, Bytes, Floats, pointer
+from briskgate.runners.cpu.kernels.memory import CACHE_LINE, Bytes, Floats, Longs, Rows, pointer
 from briskgate.runners.cpu.kernels.stacks import STACK_PANELS, by_panel, for_all_panels, of_panel
 from briskgate.runners.cpu.kernels.vector import (
     LANES,
@@ -32,19 +33,35 @@ from briskgate.runners.cpu.kernels.vector import (
 
 ONE_SHORT = TILE_ROWS - 1
 STREAM_AHEAD = 2048  # bytes
+BATCH_FIELDS = 3
 
 
 class Matmul(NamedTuple):
-    """y = x @ weights.T + bias, or y += that."""
+    """y = x @ weights.T + bias, or y += that. Of experts, each multiplies a batch of the rows."""
 
-    weights: Bytes  # [panels, x.width / GROUP] groups
+    weights: Bytes  # [experts, panels, x.width / GROUP] groups
     bits: int
-    bias: Floats  # [panels * LANES]
+    bias: Floats  # [experts, panels * LANES]
     panels: int
     x: Activations
-    y: Floats  # [rows, panels * LANES]
-    y_stride: int
+    y: Rows  # [rows, panels * LANES]
     accumulate: bool
+    top_k: int = 0  # the experts of each token, if it has experts
+    batches: Longs = 0  # their count, and then for each: its expert, first row and number of rows
+
+
+@inlined
+def batch_count(op: Matmul) -> int:
+    count: int = op.batches[0] if op.top_k else 1
+    return count
+
+
+@inlined
+def batch_of(op: Matmul, index: int, rows: int) -> tuple[int, int, int]:
+    if not op.top_k:
+        return 0, 0, rows
+    batch = op.batches + 1 + index * BATCH_FIELDS
+    return batch[0], batch[1], batch[2]
 
 
 @inlined
@@ -73,18 +90,26 @@ def advance(at: Cursor, op: Matmul) -> Cursor:
 
 
 @kernel
-def multiply_tile(op: Matmul, panel: int, row: int, rows: int, ahead: Bytes, pace: int) -> None:
+def multiply_tile(
+    op: Matmul, expert: int, panel: int, row: int, rows: int, ahead: Bytes, pace: int
+) -> None:
     """`rows` tokens by one stack of panels."""
     other = second_panel(op, panel)
     size = panel_bytes(op)
     x = pointer(first_record(op.x, row), int32)
-    at = Cursor(op.weights + panel * size, (other - panel) * size, x, ahead, pace)
+    weights = op.weights + (expert * op.panels + panel) * size
+    at = Cursor(weights, (other - panel) * size, x, ahead, pace)
     groups = op.x.width // GROUP
     total = for_all_panels(zeros(rows, float32))
     if op.x.bits == 16:
-        for _ in range(groups):
-            total = add_pairs(total, rows, at)
-            at = advance(at, op)
+        if op.bits == 8:
+            for _ in range(groups):
+                total = add_pairs(total, rows, at)
+                at = advance(at, op)
+        else:
+            for _ in range(groups):
+                total = add_fp4(total, rows, at)
+                at = advance(at, op)
         total *= spread_x(pointer(x + GROUP // 2, float32), 16, rows)
     elif op.bits == 8:
         for _ in range(groups):
@@ -94,51 +119,66 @@ def multiply_tile(op: Matmul, panel: int, row: int, rows: int, ahead: Bytes, pac
         for _ in range(groups):
             total = add_nibbles(total, rows, at)
             at = advance(at, op)
-    total += by_panel(load(op.bias + panel * LANES), load(op.bias + other * LANES), rows)
+    bias = op.bias + expert * op.panels * LANES
+    total += by_panel(load(bias + panel * LANES), load(bias + other * LANES), rows)
 
-    y = op.y + row * op.y_stride + panel * LANES
+    stride = op.y.stride
+    y = op.y.start + row * stride + panel * LANES
     other_y = y + (other - panel) * LANES
     if op.accumulate:
-        earlier = load_rows(y, op.y_stride, rows)
-        total += by_panel(earlier, load_rows(other_y, op.y_stride, rows), rows)
-    store_rows(y, op.y_stride, of_panel(total, 0))
+        total += by_panel(load_rows(y, stride, rows), load_rows(other_y, stride, rows), rows)
+    store_rows(y, stride, of_panel(total, 0))
     if other != panel:
-        store_rows(other_y, op.y_stride, of_panel(total, 1))
+        store_rows(other_y, stride, of_panel(total, 1))
 
 
 @pasted
-def matmul(op: Matmul, rows: int, job: int, jobs: int) -> None:
+def matmul(op: Matmul, step_rows: int, job: int, jobs: int) -> None:
+    """A job is a run of the stacks of all the batches."""
     size = panel_bytes(op)
-    passes = -(-rows // TILE_ROWS)
-    pace = -(-CACHE_LINE // passes)
-    for panel in range(stack_count(op) * job // jobs, stack_count(op) * (job + 1) // jobs):
-        # The passes over one panel share the fetching of the next, so memory is never idle.
-        ahead = op.weights + panel * size + (size if rows > TILE_ROWS else STREAM_AHEAD)
-        for row in range(0, rows, TILE_ROWS):
-            count = min(rows - row, TILE_ROWS)
-            start = ahead + size * (row // TILE_ROWS) // passes
+    stacks = stack_count(op)
+    total = batch_count(op) * stacks
+    for stack in range(total * job // jobs, total * (job + 1) // jobs):
+        expert, first, rows = batch_of(op, stack // stacks, step_rows)
+        panel = stack % stacks
+        # The passes over one panel share the fetching of the next, so memory is never idle. Each
+        # fetches in proportion to its rows, or a short last pass would have to wait for its share.
+        weights = op.weights + (expert * op.panels + panel) * size
+        following = weights + (size if rows > TILE_ROWS else STREAM_AHEAD)
+        for done in range(0, rows, TILE_ROWS):
+            count = min(rows - done, TILE_ROWS)
+            row = first + done
+            ahead = following + size * done // rows
+            pace = -(-CACHE_LINE * count // rows)
             # A tile's height must be a constant, so that it can live in registers.
             if count == TILE_ROWS:
-                multiply_tile(op, panel, row, TILE_ROWS, start, pace)
+                multiply_tile(op, expert, panel, row, TILE_ROWS, ahead, pace)
             elif count == 1:
-                multiply_tile(op, panel, row, 1, start, pace)
+                multiply_tile(op, expert, panel, row, 1, ahead, pace)
             elif count == 2:
-                multiply_tile(op, panel, row, 2, start, pace)
+                multiply_tile(op, expert, panel, row, 2, ahead, pace)
             elif count == 3:
-                multiply_tile(op, panel, row, 3, start, pace)
+                multiply_tile(op, expert, panel, row, 3, ahead, pace)
             elif count == 4:
-                multiply_tile(op, panel, row, 4, start, pace)
+                multiply_tile(op, expert, panel, row, 4, ahead, pace)
             elif count == 5:
-                multiply_tile(op, panel, row, 5, start, pace)
+                multiply_tile(op, expert, panel, row, 5, ahead, pace)
             elif count == 6:
-                multiply_tile(op, panel, row, 6, start, pace)
+                multiply_tile(op, expert, panel, row, 6, ahead, pace)
             else:
-                multiply_tile(op, panel, row, ONE_SHORT, start, pace)
+                multiply_tile(op, expert, panel, row, ONE_SHORT, ahead, pace)
 
 
 @inlined
 def first_weights(op: Matmul, job: int, jobs: int) -> tuple[Bytes, int]:
-    """Where a job starts reading, and how many bytes from there its second panel starts."""
-    panel = stack_count(op) * job // jobs
+    """Where a job starts reading, and how many bytes from there its second panel starts.
+
+    Until the rows are routed this reads the last pass's batches, which only wastes a prefetch.
+    """
+    stacks = stack_count(op)
+    stack = batch_count(op) * stacks * job // jobs
+    expert, _, _ = batch_of(op, stack // stacks, 0)
+    panel = stack % stacks
     size = panel_bytes(op)
-    return op.weights + panel * size, (second_panel(op, panel) - panel) * size
+    start = op.weights + (expert * op.panels + panel) * size
+    return start, (second_panel(op, panel) - panel) * size

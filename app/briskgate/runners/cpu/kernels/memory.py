@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections.abc import Callable
-from typing import Annotated, Any, get_type_hints
+from typing import Annotated, Any, NamedTuple, get_type_hints
 
 import numpy as np
 from llvmlite import ir
@@ -22,6 +22,17 @@ Floats = Annotated[Any, types.CPointer(types.float32)]
 
 CACHE_LINE = 64
 I32 = ir.IntType(32)
+
+
+class Rows(NamedTuple):
+    """Rows of floats that may be a slice of wider ones."""
+
+    start: Floats
+    stride: int
+
+
+def rows_of(array: np.ndarray) -> Rows:
+    return Rows(array, array.strides[0] // array.itemsize)
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: type[np.generic]) -> np.ndarray:

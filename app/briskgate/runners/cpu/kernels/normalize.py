@@ -24,8 +24,8 @@ class Normalize(NamedTuple):
 
 
 @kernel
-def normalize(op: Normalize, source_row: int, row: int, scratch: Floats) -> None:
-    x = op.x + source_row * op.width
+def normalize(op: Normalize, row: int, scratch: Floats) -> None:
+    x = op.x + row * op.width
     if op.centered:
         total = zeros(1, float32)
         for i in range(0, op.width, LANES):

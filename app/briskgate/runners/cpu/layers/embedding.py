@@ -1,0 +1,104 @@
+"""The first and last layers: from tokens to the residual stream, and from that to logits."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from briskgate.runners.cpu.builder import Builder
+from briskgate.runners.cpu.kernels.activate import SoftCap
+from briskgate.runners.cpu.kernels.embed import BY_POSITION, BY_TOKEN, BY_TYPE, Embed
+from briskgate.runners.cpu.kernels.vector import LANES
+from briskgate.runners.cpu.parameters import (
+    Linear,
+    Norm,
+    Parameter,
+    Projection,
+    Vector,
+    norm_vectors,
+)
+from briskgate.runners.cpu.rounding import bits_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class Embedding:
+    """Each table is packed as a matrix with an output for each entry."""
+
+    table: Linear | None  # None when it is tied to the head
+    scale: float = 1.0
+    positions: Linear | None = None  # learned ones
+    types: Linear | None = None  # BERT's, for each text of a pair
+
+    def parameters(self) -> Iterator[Parameter]:
+        if self.table:
+            yield Projection("embedding", [(self.table, "tables")])
+        if self.positions:
+            yield Projection("positions", [(self.positions, "precise")])
+        if self.types:
+            yield Projection("types", [(self.types, "precise")])
+
+    def add_ops(self, forward: Builder, target: np.ndarray) -> None:
+        def embed(name: str, lookup: int, scale: float = 1.0) -> None:
+            plain = (forward.zeros(forward.width), np.ones(forward.width, np.float32))
+            means, spreads = forward.weights.get(f"{name}.columns", plain)
+            means = means * scale
+            spreads = spreads * forward.weights.get(f"{name}.factors", 1) * scale
+            table = forward.weights[name]
+            forward.add(Embed(table, bits_of(table), forward.width, means, spreads, lookup, target))
+
+        embed("embedding" if self.table else "head", BY_TOKEN, self.scale)
+        if self.positions:
+            embed("positions", BY_POSITION)
+        if self.types:
+            embed("types", BY_TYPE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Head:
+    norm: Norm
+    linear: Linear
+    soft_cap: float | None = None
+    # GPT-2's largest activations, above 100, meet columns that vary by less than an int8 step.
+    # Shifting and scaling each column to fill the range cuts the model's KL about 20-fold. The
+    # norm takes on the spreads, and an extra last row adds up the means.
+    is_standardized: bool = False
+
+    def parameters(self) -> Iterator[Parameter]:
+        norm = self.norm
+        linear = self.linear
+        if self.is_standardized:
+            columns = cache(self._columns)
+
+            def standardized() -> np.ndarray:
+                means, spreads = columns()
+                return np.asarray(np.vstack([self._floats() - means, means]) / spreads)
+
+            norm = norm.scaled(lambda: columns()[1])
+            linear = Linear(linear.outputs + 1, linear.inputs, standardized)
+            yield Vector("head.columns", columns)
+        yield from norm_vectors("head.norm", norm)
+        yield Projection("head", [(linear, "tables")])
+
+    def add_ops(self, forward: Builder) -> np.ndarray:
+        """Returns the buffer for `read_logits`."""
+        logits = forward.buffer("logits", len(forward.weights["head"]) * LANES)
+        forward.project("head", forward.normalize("head.norm", "head"), logits)
+        if self.soft_cap:
+            forward.add(SoftCap(logits, logits.shape[1], float(self.soft_cap)))
+        return logits
+
+    def read_logits(self, rows: np.ndarray) -> np.ndarray:
+        vocab = self.linear.outputs
+        if self.is_standardized:  # softmax ignores a shift, but penalties do not
+            rows[:, :vocab] += rows[:, vocab, None]
+        return rows[:, :vocab]
+
+    def _floats(self) -> np.ndarray:
+        return self.linear.weight().astype(np.float32)
+
+    def _columns(self) -> np.ndarray:
+        """Their means, and their spreads."""
+        matrix = self._floats()
+        means = matrix.mean(axis=0)
+        return np.stack([means, np.maximum(matrix.std(axis=0), np.abs(means) / 256 + 1e-12)])

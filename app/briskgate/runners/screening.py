@@ -1,0 +1,28 @@
+"""Refuses, from its small files alone, a model that neither runner could load."""
+
+from pathlib import Path
+
+from briskgate.errors import StartupError
+from briskgate.model_files import read_json
+from briskgate.protocol import Load
+from briskgate.runners.pooling.recipe import find_task
+
+
+def screen(load: Load, folder: Path) -> None:
+    from briskgate.runners.cpu import families  # imports Numba
+    from briskgate.runners.cpu.bert import families as encoders
+
+    config = read_json(folder / "config.json", optional=True)
+    if not config:  # an adapter has none, and any other lack is named with the missing weights
+        return
+    if (config | (config.get("text_config") or {})).get("is_encoder_decoder"):
+        raise StartupError(f"{load.model} is an encoder-decoder model, not a GPT-style one.")
+    generates = (load.task or find_task(folder, config)) == "generate"
+    is_ours = families.family_of(config) in (families.FAMILIES if generates else encoders.FAMILIES)
+    method = (config.get("quantization_config") or {}).get("quant_method", "")
+    if is_ours and (not config.get("quantization_config") or method == "mxfp4"):
+        return
+
+    from briskgate.runners.torch.pretrained import require_loadable  # torch would run it anyway
+
+    require_loadable(config, generates=generates, may_run_its_code=load.trust_remote_code)
