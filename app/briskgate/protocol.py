@@ -121,6 +121,32 @@ class Thinking(msgspec.Struct, frozen=True, kw_only=True):
     due: float | None = None  # the reply's deadline, by perf_counter
 
 
+# In a section of the kind "heading" only a heading may come. The last two follow the grammar.
+SectionKind = Literal["heading", "thought", "text", "format", "calls"]
+
+
+class Heading(msgspec.Struct, frozen=True):
+    tokens: tuple[int, ...]  # with none, any token that is in no other heading leads there
+    section: str  # the one that it leads to
+
+
+class Section(msgspec.Struct, frozen=True):
+    kind: SectionKind
+    headings: list[Heading]  # the ways out of it
+
+
+class Outline(msgspec.Struct, frozen=True, kw_only=True):
+    """For a reply that is made of sections between control tokens."""
+
+    sections: dict[str, Section]
+    first: str
+    markers: frozenset[int]  # they may come only in a heading, or where the grammar has them
+    may_end_in_thought: bool
+    thought_closing: list[int]  # the tokens that close a thought, when it has to be closed
+    budget: int | None = None  # these two are as for Thinking
+    due: float | None = None
+
+
 class Texts(msgspec.Struct, frozen=True):
     """For a pooling model, whose prompt is several texts end to end."""
 
@@ -143,6 +169,7 @@ class Generate(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     priority: int = 0  # lower goes first
     grammar: Grammar | None = None
     thinking: Thinking | None = None
+    outline: Outline | None = None  # in place of `thinking`
     scores_prompt: bool = False  # the logprobs of its own tokens are wanted too
     start_by: float | None = None  # by perf_counter, which all processes share
     prediction: list[int] = []

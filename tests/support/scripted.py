@@ -16,6 +16,7 @@ import numpy as np
 
 from briskgate.model_files import read_json
 from briskgate.protocol import ModelFacts, Plan, Planned, Source
+from tests.support.formats import Actor
 from tests.support.tokenizers import CONTROLS, write_byte_level
 
 END, USER, REPLY = (CONTROLS.index(f"<|{name}|>") for name in ("end", "user", "reply"))
@@ -83,6 +84,7 @@ class ScriptedRunner:
         self._pause = read_json(folder / "config.json")["step_seconds"]
         self._thinks = read_json(folder / "config.json").get("thinks")
         self._layers = read_json(folder / "config.json").get("layers", 1)  # each takes a pause
+        self._actor = Actor(folder) if read_json(folder / "config.json").get("acts") else None
         self._kv = PagedTokens(1024, BLOCK)
         self.facts = ModelFacts(
             fingerprint=str(self._pause),
@@ -95,7 +97,7 @@ class ScriptedRunner:
             weight_bytes=0,
             weight_types={},
             batch_invariant=read_json(folder / "config.json").get("runner") == "cpu",
-            vocab_size=VOCAB,
+            vocab_size=read_json(folder / "config.json").get("vocab_size", VOCAB),
             context=read_json(folder / "config.json").get("context", CONTEXT),
             block_tokens=BLOCK,
             kv_blocks=len(self._kv.cache),
@@ -113,11 +115,20 @@ class ScriptedRunner:
         seen = zip(batch.spans, self._kv.write(batch), strict=True)
         return np.array(
             [
-                _logits(tokens[: len(tokens) - back], self._thinks)
+                self._logits(tokens[: len(tokens) - back])
                 for span, tokens in seen
                 for back in reversed(range(span.outputs))
             ]
         )
+
+    def _logits(self, tokens):
+        token = self._actor.next_token(tokens) if self._actor else _echo(tokens, self._thinks)
+        if token == CRASH and not self._actor:
+            os._exit(1)
+        logits = np.zeros(self.facts.vocab_size, np.float32)
+        logits[: len(CONTROLS)] = -1  # when the end is barred, the reply goes on with "!"
+        logits[token] = np.nan if token == NAN and not self._actor else 30
+        return logits
 
     def read_blocks(self, blocks):
         return [self._kv.cache[block].tobytes() for block in blocks]
@@ -142,7 +153,7 @@ def _load(load, source, plan):
     return ScriptedRunner(Path(source.folder), load), plan
 
 
-def _logits(tokens, thinks):
+def _echo(tokens, thinks):
     token = END
     if USER in tokens and REPLY in tokens:
         said = len(tokens) - 1 - tokens.index(REPLY)  # with any that the template wrote for it
@@ -154,12 +165,7 @@ def _logits(tokens, thinks):
         token = script[min(said, len(script) - 1)]
     if thinks and token in (THINK + 2, THINK + 3):
         token -= 2
-    if token == CRASH:
-        os._exit(1)
-    logits = np.zeros(VOCAB, np.float32)
-    logits[: len(CONTROLS)] = -1  # when the end is barred, the reply goes on with "!"
-    logits[token] = np.nan if token == NAN else 30
-    return logits
+    return token
 
 
 if __name__ == "__main__":

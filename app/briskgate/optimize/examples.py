@@ -33,7 +33,7 @@ class Encoder:
         self.tokenizer, self.template = read_text_files(source)
         config = read_json(Path(source.folder, "config.json"))
         self.longest = min(longest, stated_context(config.get("text_config") or config))
-        self._ends = read_end_tokens(Path(source.folder), self.tokenizer)
+        self._ends = read_end_tokens(Path(source.folder), self.tokenizer, self.template)
 
     def encode(self, record: Record, *, with_ends: bool = True) -> list[Example] | None:
         """None if it is too long. One example holds all of a chat's answers, unless the template

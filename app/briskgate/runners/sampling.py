@@ -12,6 +12,7 @@ import numpy as np
 
 from briskgate.protocol import Generate, Logprobs, Sampling
 from briskgate.runners.constraint import Constraint
+from briskgate.runners.sections import SectionGuard
 from briskgate.runners.thinking import ThoughtGuard
 
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
@@ -53,9 +54,9 @@ class Sampler:
         self._seen.update(request.resumed)
         self._counts: Counter[int] = Counter(request.resumed)
         self.generated = len(request.resumed)
-        self.constraint: Constraint | ThoughtGuard | None = None
+        self.constraint: Constraint | ThoughtGuard | SectionGuard | None = None
 
-    def constrain(self, constraint: Constraint | ThoughtGuard) -> None:
+    def constrain(self, constraint: Constraint | ThoughtGuard | SectionGuard) -> None:
         for token in self._request.resumed:
             constraint.take(token)
         self.constraint = constraint

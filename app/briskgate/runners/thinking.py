@@ -14,6 +14,40 @@ ANSWER_TOKENS = 200  # a deadline leaves time for so many, or else half of its t
 LONGEST_CHARACTER = 4  # in bytes
 
 
+class ThoughtLimit:
+    """Says when a thought has used up its budget, or its share of the time."""
+
+    def __init__(self, budget: int | None, due: float | None) -> None:
+        self.is_hurried = False
+        self._budget = budget
+        self._due = due
+        self._tokens = 0
+        self._last_bytes = b""
+        self._first_at = 0.0
+
+    def count(self, piece: bytes) -> None:
+        """For each token of the thought."""
+        self._tokens += 1
+        self._last_bytes = (self._last_bytes + piece)[-LONGEST_CHARACTER:]
+
+    def is_reached(self) -> bool:
+        """A character that has been begun is let finish."""
+        over = self._tokens - self._budget if self._budget is not None else -1
+        if over < 0 and self._is_short_of_time():
+            self.is_hurried = True
+            over = 0
+        is_mid_character = self._last_bytes.decode(errors="replace").endswith("\ufffd")
+        return over >= (LONGEST_CHARACTER - 1 if is_mid_character else 0)
+
+    def _is_short_of_time(self) -> bool:
+        if not ((due := self._due) and self._tokens):
+            return False
+        now = time.perf_counter()
+        self._first_at = self._first_at or now
+        per_token = (now - self._first_at) / max(self._tokens - 1, 1)
+        return due - now < min(ANSWER_TOKENS * per_token, (due - self._first_at) / 2)
+
+
 class ThoughtGuard:
     """A sampler uses it as it would a Constraint. The gateway reads the same text, and so finds
     the same start and end of the thought."""
@@ -25,7 +59,6 @@ class ThoughtGuard:
         answer: Constraint | None,
         tokenizer: LLTokenizer,
     ) -> None:
-        self.is_hurried = False
         self._thinking = thinking
         self._answer = answer
         self._tokenizer = tokenizer
@@ -34,8 +67,7 @@ class ThoughtGuard:
         self._undecided: tuple[int, ...] = ()  # they may be the start of the opening
         self._forced: list[int] = []
         self._recent = b""
-        self._tokens = 0  # of the thought
-        self._first_at = 0.0
+        self._limit = ThoughtLimit(thinking.budget, thinking.due)
         if thinking.is_open:
             self._open()
 
@@ -47,9 +79,14 @@ class ThoughtGuard:
     def is_closed(self) -> bool:
         return self._state == "closed" and bool(self._answer and self._answer.is_closed)
 
+    @property
+    def is_hurried(self) -> bool:
+        return self._limit.is_hurried
+
     def copy(self) -> "ThoughtGuard":
         other = copy.copy(self)
         other._answer = self._answer and self._answer.copy()
+        other._limit = copy.copy(self._limit)
         return other
 
     def allowed(self, vocab_size: int) -> np.ndarray:
@@ -92,13 +129,14 @@ class ThoughtGuard:
         if token in self._end_tokens and not self._forced:
             return not self._has_format
         closing = self._thinking.closing.encode()
-        text = self._recent + self._tokenizer.decode_bytes([token])
+        piece = self._tokenizer.decode_bytes([token])
+        text = self._recent + piece
         _, is_closing, beyond = text.partition(closing)
         if self._answer and beyond.strip():
             return False
         was_forced = self._advance_forced(token)
-        self._recent = text[-max(len(closing), LONGEST_CHARACTER) :]
-        self._tokens += 1
+        self._recent = text[-len(closing) :]
+        self._limit.count(piece)
         if is_closing:
             self._state = "closed"
             if not was_forced and not beyond and self._has_format:  # which allows no white space
@@ -118,20 +156,5 @@ class ThoughtGuard:
         self._close_if_due()
 
     def _close_if_due(self) -> None:
-        """A character that has been begun is let finish."""
-        thinking = self._thinking
-        over = self._tokens - thinking.budget if thinking.budget is not None else -1
-        if over < 0 and self._is_short_of_time():
-            self.is_hurried = True
-            over = 0
-        is_mid_character = self._recent.decode(errors="replace").endswith("\ufffd")
-        if over >= (LONGEST_CHARACTER - 1 if is_mid_character else 0):
-            self._forced = thinking.ending + thinking.gap
-
-    def _is_short_of_time(self) -> bool:
-        if not ((due := self._thinking.due) and self._tokens):
-            return False
-        now = time.perf_counter()
-        self._first_at = self._first_at or now
-        per_token = (now - self._first_at) / max(self._tokens - 1, 1)
-        return due - now < min(ANSWER_TOKENS * per_token, (due - self._first_at) / 2)
+        if self._limit.is_reached():
+            self._forced = self._thinking.ending + self._thinking.gap

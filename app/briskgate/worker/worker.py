@@ -28,6 +28,7 @@ from briskgate.protocol import (
 from briskgate.runners.constraint import Constraint, GrammarError, GrammarFaultError, Grammars
 from briskgate.runners.runner import DeviceRunner, Runner
 from briskgate.runners.sampling import Drawn, NonFiniteLogitsError, Sampler, score
+from briskgate.runners.sections import SectionGuard
 from briskgate.runners.thinking import ThoughtGuard
 from briskgate.worker.background import Background
 from briskgate.worker.compilations import Compilations, Compiled
@@ -115,7 +116,9 @@ class Worker:
         self._started.discard(id_)
         if self._drafter:
             self._drafter.remove(active.sequence)
-        if (active.request.grammar or active.request.thinking) and not active.sampler.constraint:
+        request = active.request
+        is_guarded = request.grammar or request.thinking or request.outline
+        if is_guarded and not active.sampler.constraint:
             return  # it has not got as far as the scheduler
         if self._context:
             if self._context.abandon(active.sequence):
@@ -171,7 +174,7 @@ class Worker:
             self._drafter.add(*active)
         if grammar := request.grammar:
             self._compilations.ask(request.scope, grammar.lark, partial(self._constrain, active))
-        elif request.thinking:
+        elif request.thinking or request.outline:
             self._constrain(active, None)
         else:
             self._enqueue(active)
@@ -185,7 +188,9 @@ class Worker:
                 raise compiled
             tokenizer = self._grammars.tokenizer
             answer = Constraint(request, compiled, tokenizer) if compiled else None
-            if request.thinking:
+            if request.outline:
+                active.sampler.constrain(SectionGuard(request, request.outline, answer, tokenizer))
+            elif request.thinking:
                 active.sampler.constrain(ThoughtGuard(request, request.thinking, answer, tokenizer))
             elif answer:
                 active.sampler.constrain(answer)
@@ -296,7 +301,7 @@ class Worker:
             last,
             is_closing,
             is_predicted,
-            is_hurried=isinstance(sampler.constraint, ThoughtGuard)
+            is_hurried=isinstance(sampler.constraint, ThoughtGuard | SectionGuard)
             and sampler.constraint.is_hurried,
         )
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from briskgate.gateway.events import CallPiece
 from briskgate.gateway.output.arguments import ArgumentReader, JsonReader, KeywordReader
+from briskgate.gateway.output.braces import BraceReader
 from briskgate.gateway.output.stopping.sequences import unfinished_start
 from briskgate.gateway.prompt.structure.grammar import Structure
 from briskgate.gateway.prompt.structure.keyword_rules import BareTypes
@@ -19,7 +20,7 @@ class CallParser:
         self._syntax = syntax
         self._tools = tools
         self._marker = syntax.marker if may_follow_text else None
-        self._headings = self._headings_after(syntax.opening)
+        self._headings = self._headings_after(syntax.middles)
         self._held = ""  # what may be the start of a heading: all that precedes the arguments
         self._is_text = False  # the reply can no longer turn out to be a call
         self._reader: ArgumentReader | None = None  # set while arguments are being read
@@ -46,26 +47,31 @@ class CallParser:
         has_begun = self.calls or (self._syntax.marker or self._syntax.opening) in self._held
         return "" if has_begun else self._held
 
-    def _headings_after(self, lead: str) -> dict[str, str]:
+    def _headings_after(self, middles: Mapping[str, list[str]]) -> dict[str, str]:
         """If nothing marks the end of a name, a heading takes in the next character."""
         syntax = self._syntax
-        ends = [syntax.middle]
-        if syntax.keywords and not syntax.middle:
-            ends = [syntax.keywords.key_opening[:1], syntax.closing[:1]]
-        return {f"{lead}{name}{end}".lstrip(): name for name in self._tools for end in ends}
+        next_chars = ["{"]
+        if syntax.keywords:
+            next_chars = [syntax.keywords.key_opening[:1], syntax.closing[:1]]
+        return {
+            f"{lead}{name}{end}".lstrip(): name
+            for lead, ends in middles.items()
+            for end in (ends if syntax.middle else next_chars)
+            for name in self._tools
+        }
 
     def _begin_call(self, name: str, last_char: str) -> list[CallPiece]:
         syntax = self._syntax
         if not self.calls:
-            self._headings = self._headings_after(syntax.separator or "")
+            self._headings = self._headings_after({syntax.separator or "": [syntax.middle]})
         self.calls += 1
         self._held = ""
         pieces = [CallPiece(self.calls - 1, name, "")]
-        self._reader = JsonReader()
+        self._reader = BraceReader() if syntax.quote else JsonReader()
         if syntax.keywords:
             self._reader = KeywordReader(syntax.keywords, syntax.closing, self._tools[name])
-            if not syntax.middle:
-                pieces += self._read_arguments(self._reader, last_char)
+        if not syntax.middle:
+            pieces += self._read_arguments(self._reader, last_char)
         return pieces
 
     def _read_arguments(self, reader: ArgumentReader, char: str) -> list[CallPiece]:

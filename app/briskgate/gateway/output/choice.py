@@ -66,16 +66,17 @@ class Choice:
         calls: list[CallPiece],
         end: StopReason | None = None,
         reasoning: str = "",
+        reasoning_tokens: int = 0,
     ) -> None:
         """`calls` and `reasoning` are those that the source parsed itself. `end` says why this
-        piece is last."""
+        piece is last. `reasoning_tokens` is for a source that also counts a thought's markers."""
         if self.has_ended:
             return
         self.pieces += 1
         self.length += len(text)
         self._generation.usage.completion_tokens += 1
+        self._generation.usage.reasoning_tokens += reasoning_tokens or bool(reasoning)
         if reasoning:
-            self._generation.usage.reasoning_tokens += 1
             self._unsent_reasoning = reasoning
         if (thoughts := self._thought_parser) and not thoughts.is_answering:
             text = self._split_thought(thoughts, text, logprobs, is_last=end is not None)

@@ -27,3 +27,7 @@ class Detokenizer:
             piece = self.pieces.opening(token)
             self._at_start = False
         return self._utf8.decode(piece)
+
+    def reset(self) -> None:
+        """Leaves out a character that the end of a section has cut short."""
+        self._utf8.reset()

@@ -62,15 +62,11 @@ class ThoughtParser:
 
     def _decide(self, text: str) -> str:
         opening = self._syntax.opening
-        skipping = self._syntax.skipping
         start = text.lstrip()
         if start.startswith(opening):
             self._state = "open"
             return start.removeprefix(opening)
-        if skipping and start.startswith(skipping):
-            self._state = "closed"
-            return start.removeprefix(skipping)
-        if opening.startswith(start) or skipping.startswith(start):
+        if opening.startswith(start):
             self._held = text
             return ""
         self._state = "answering"

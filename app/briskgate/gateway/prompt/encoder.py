@@ -13,6 +13,7 @@ from briskgate.engine.blocks import common_length
 from briskgate.errors import InvalidRequestError, StartupError
 from briskgate.gateway.offload import is_large, on_thread
 from briskgate.gateway.prompt.fitting import Fitter
+from briskgate.gateway.prompt.formats.outlining import Outliner
 from briskgate.gateway.prompt.model_text import (
     read_default_sampling,
     read_end_tokens,
@@ -23,18 +24,18 @@ from briskgate.gateway.prompt.thoughts import ThoughtStart
 from briskgate.gateway.prompt.tokenizer import CHARACTERS_PER_TOKEN
 from briskgate.gateway.request import Effort, Prompt, Request, guess_tokens
 from briskgate.hashing import digest, package_digest
-from briskgate.protocol import ModelFacts, Sampling, Source, Thinking
+from briskgate.protocol import ModelFacts, Outline, Sampling, Source, Thinking
 from briskgate.settings import ModelEntry
 
 log = logging.getLogger(__name__)
 
 TEXT_CODE = (  # beside the runner, all that decides a reply
-    *("chat", "gateway/events.py", "gateway/output", "gateway/prompt"),
+    *("chat", "engine/outline.py", "gateway/events.py", "gateway/output", "gateway/prompt"),
     *(f"gateway/models/local/{name}.py" for name in ("decoding", "sequences", "triage")),
-    *(f"runners/{name}.py" for name in ("constraint", "sampling", "thinking")),
+    *(f"runners/{name}.py" for name in ("constraint", "sampling", "sections", "thinking")),
 )
 UNLIMITED = 2**40
-END_TOKENS = 16  # of a prompt: enough to hold a thought's marker
+END_TOKENS = 32  # of a prompt: enough to hold a thought's marker or a heading
 INLINE_TOKENS = 1000  # more are tokenized on a thread, so that other streams keep flowing
 
 
@@ -44,6 +45,7 @@ class EncodedPrompt(NamedTuple):
     is_blank: bool  # it has only control tokens
     dropped_turns: int
     thought: ThoughtStart | None  # where its reply starts
+    section: str | None  # the same, for a reply that has an outline
 
 
 class Encoder:
@@ -51,7 +53,11 @@ class Encoder:
         folder = Path(source.folder)
         self.facts = facts
         self.tokenizer, self.template = read_text_files(source, entry.chat_template)
-        self.end_tokens = list(filter(self._has_token, read_end_tokens(folder, self.tokenizer)))
+        ends = read_end_tokens(folder, self.tokenizer, self.template)
+        self.end_tokens = list(filter(self._has_token, ends))
+        self._outliner = None
+        if format_ := self.template.format:
+            self._outliner = Outliner(format_, self.tokens_of, self.tokenizer.added_tokens)
         self._name = entry.served_name
         self._variables = entry.chat_template_kwargs
         self._speculates = entry.speculation and facts.batch_invariant
@@ -95,7 +101,9 @@ class Encoder:
                 param="continue_final_message",
             )
         syntax = self.template.call_syntax
-        return build_structure(request.output, request.tools, syntax, self.tokenizer)
+        format_ = self.template.format
+        heading = format_.answer_opening if format_ and request.chat else None
+        return build_structure(request.output, request.tools, syntax, self.tokenizer, heading)
 
     def sampling(self, request: Request) -> Sampling:
         sampling = request.sampling.over(self._defaults)
@@ -107,8 +115,7 @@ class Encoder:
     ) -> Thinking | None:
         """None if there is no thought, or nothing for a worker to do about it."""
         thoughts = self.template.thoughts
-        budgets = (request.stop.reasoning_tokens, thoughts.budget_for(request.reasoning_effort))
-        budget = min((each for each in budgets if each is not None), default=None)
+        budget = self._thought_budget(request)
         has_grammar = request.output.has_format or request.output.callable
         if not (
             start and (syntax := thoughts.syntax) and (budget is not None or due or has_grammar)
@@ -129,6 +136,12 @@ class Encoder:
             budget=budget,
             due=due,
         )
+
+    def outline(self, request: Request, section: str | None, due: float | None) -> Outline | None:
+        """None unless the model has a format, and the request is a chat."""
+        if not (self._outliner and section):
+            return None
+        return self._outliner.outline(request.output, section, self._thought_budget(request), due)
 
     def tokens_of(self, syntax: str) -> list[int]:
         """For our own text, in which a control token is one."""
@@ -153,12 +166,13 @@ class Encoder:
             if request.echo:
                 echo = prompt if isinstance(prompt, str) else self.tokenizer.decode(ids)
             thought = None
-            if isinstance(prompt, Chat) and self.template.thoughts.syntax:
-                thought = self.template.thought_start(
-                    prompt, self.tokenizer.decode(ids[-END_TOKENS:])
-                )
+            section = None
+            if isinstance(prompt, Chat) and (self.template.thoughts.syntax or self._outliner):
+                end = self.tokenizer.decode(ids[-END_TOKENS:])
+                thought = self.template.thought_start(prompt, end)
+                section = self._outliner.first_section(prompt, end) if self._outliner else None
             is_blank = not any(map(self.tokenizer.pieces.text, ids))
-            return EncodedPrompt(ids, echo, is_blank, dropped, thought)
+            return EncodedPrompt(ids, echo, is_blank, dropped, thought, section)
 
         if is_large() or request.guess_prompt_tokens() > INLINE_TOKENS:
             return await on_thread(lambda: list(map(encode_one, request.prompts)))
@@ -183,6 +197,11 @@ class Encoder:
 
         is_long = is_large() or guess_tokens(text) > INLINE_TOKENS
         return await on_thread(encode) if is_long else encode()
+
+    def _thought_budget(self, request: Request) -> int | None:
+        for_effort = self.template.thoughts.budget_for(request.reasoning_effort)
+        budgets = (request.stop.reasoning_tokens, for_effort)
+        return min((each for each in budgets if each is not None), default=None)
 
     def _with_variables(self, chat: Chat, effort: Effort | None = None) -> Chat:
         """The request's own win over those for its effort, which win over the model's."""

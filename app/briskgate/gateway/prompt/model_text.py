@@ -25,12 +25,16 @@ def read_text_files(source: Source, template: str | None = None) -> tuple[Tokeni
     return tokenizer, ChatTemplate(sources, tokenizer, "--chat-template" if template else folder)
 
 
-def read_end_tokens(folder: Path, tokenizer: Tokenizer) -> list[int]:
+def read_end_tokens(folder: Path, tokenizer: Tokenizer, template: ChatTemplate) -> list[int]:
     ends = [tokenizer.token_id("eos_token")]
     for name in ("generation_config.json", "config.json"):
         ids = read_json(folder / name, optional=True).get("eos_token_id")
         ends += ids if isinstance(ids, list) else [ids]
-    return sorted({id_ for id_ in ends if id_ is not None})
+    found = {id_ for id_ in ends if id_ is not None}
+    if format_ := template.format:
+        found |= {tokenizer.added_tokens[each] for each in format_.ends}
+        found -= {tokenizer.added_tokens[each] for each in format_.markers}
+    return sorted(found)
 
 
 def read_default_sampling(folder: Path) -> Sampling:

@@ -69,7 +69,7 @@ class Roles(NamedTuple):
         if not self.repeats:
             turns = _without_repeats(turns)
         if not self.calls_together:
-            turns = _with_one_call_each(turns)
+            turns = with_one_call_each(turns)
         if self.repeats and not self.text_with_call:
             turns = [part for turn in turns for part in _text_then_calls(turn)]
         return system + (turns if self.user_after_result else _with_results_answered(turns))
@@ -118,7 +118,7 @@ def _with_results_answered(messages: list[Json]) -> list[Json]:
     return answered
 
 
-def _with_one_call_each(messages: list[Json]) -> list[Json]:
+def with_one_call_each(messages: list[Json]) -> list[Json]:
     """Each call gets a turn of its own, just before its result."""
     spread: list[Json] = []
     waiting: dict[int, Json] = {}  # turns by the place of their call

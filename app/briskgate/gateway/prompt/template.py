@@ -2,12 +2,18 @@
 
 import json
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from briskgate.chat.messages import Chat, Message
 from briskgate.errors import InvalidRequestError, first_line
+from briskgate.gateway.prompt.formats import find_format
+from briskgate.gateway.prompt.formats.chat_format import ChatFormat
+from briskgate.gateway.prompt.formats.declarations import declared
+from briskgate.gateway.prompt.formats.rendering import render_chat
 from briskgate.gateway.prompt.jinja import JinjaTemplate, Json, format_today
 from briskgate.gateway.prompt.roles import Roles
 from briskgate.gateway.prompt.structure import fallback
@@ -40,10 +46,11 @@ class ChatTemplate:
             self._for_tools = JinjaTemplate(
                 self.tool_source, tokenizer.named_tokens, f"in {origin}"
             )
-        learnt = learn_syntax(self._for_tools.render)
+        self.format = find_format(self._default, tokenizer.added_tokens)
+        learnt = self.format.calls if self.format else learn_syntax(self._for_tools.render)
         self.has_tools = learnt is not None
         self.call_syntax = learnt or fallback.SYNTAX
-        self.thoughts = Thoughts(self._default, self.source, tokenizer.added_tokens)
+        self.thoughts = Thoughts(self._default, self.source, tokenizer.added_tokens, self.format)
         self._roles = Roles.learn(self._default)
         self._input = TemplateInput(tokenizer.escape, self.thoughts)
 
@@ -54,6 +61,8 @@ class ChatTemplate:
 
     def render(self, chat: Chat) -> str:
         """For Tokenizer.encode: the only control tokens left in it are the template's own."""
+        if self.format:
+            return self._render_in_format(self.format, chat)
         if not (last := chat.open_message):
             return self._render(chat)
         syntax = self.thoughts.syntax
@@ -105,13 +114,38 @@ class ChatTemplate:
                 messages = fallback.as_plain_messages(messages, tools)
                 tools = []
         messages = self._roles.arrange(messages)
-        variables: Json = self._input.escaped(json.loads(chat.variables)) if chat.variables else {}
-        try:
+        variables = self._variables(chat)
+        with _refusals():
             return template.render(
                 messages, tools, opens_reply=chat.opens_reply, variables=variables
             )
-        except Exception as error:  # a template is a program, and may refuse in any way
-            raise InvalidRequestError(
-                f"The model's chat template refused these messages: {first_line(error)}",
-                param="messages",
-            ) from None
+
+    def _render_in_format(self, format_: ChatFormat, chat: Chat) -> str:
+        messages, tools = self._input.of(chat)
+        variables = self._variables(chat)
+        template = self._for_tools if tools else self._default
+
+        def render(given: list[Json], opens_reply: bool) -> str:
+            arranged = self._roles.arrange(given)
+            shown = list(map(declared, tools))
+            return template.render(arranged, shown, opens_reply=opens_reply, variables=variables)
+
+        is_open = chat.open_message is not None
+        with _refusals():
+            return render_chat(
+                format_, render, messages, variables, opens_reply=chat.opens_reply, is_open=is_open
+            )
+
+    def _variables(self, chat: Chat) -> Json:
+        return self._input.escaped(json.loads(chat.variables)) if chat.variables else {}
+
+
+@contextmanager
+def _refusals() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a template is a program, and may refuse in any way
+        raise InvalidRequestError(
+            f"The model's chat template refused these messages: {first_line(error)}",
+            param="messages",
+        ) from None

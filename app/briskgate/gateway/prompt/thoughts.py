@@ -1,23 +1,18 @@
 """How a model writes its thoughts, and how its template is told how much to think."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection
 from typing import Literal, NamedTuple, get_args
 
+from briskgate.gateway.prompt.formats.chat_format import THOUGHT, ChatFormat
 from briskgate.gateway.prompt.jinja import JinjaTemplate, Json
 from briskgate.gateway.request import Effort
 
 # Where a reply starts: before any thought, in one that the template opened, or in the client's own.
 ThoughtStart = Literal["possible", "open", "begun"]
 
-FINAL_CHANNEL = "<|channel|>final<|message|>"  # with which gpt-oss may also answer at once
-MARKERS = {
-    "<think>": "</think>",
-    "[THINK]": "[/THINK]",
-    "<|channel>thought": "<channel|>",  # Gemma 4
-    "<|channel|>analysis<|message|>": f"<|end|><|start|>assistant{FINAL_CHANNEL}",  # gpt-oss
-}
-FIELDS = ("reasoning_content", "reasoning", "thinking")
+MARKERS = {"<think>": "</think>", "[THINK]": "[/THINK]"}
+FIELDS = (THOUGHT, "reasoning", "thinking")
 SWITCHES = ("enable_thinking", "thinking")
 EFFORTS: tuple[Effort, ...] = get_args(Effort)
 # For a template that has no levels of its own.
@@ -38,11 +33,6 @@ class ThoughtSyntax(NamedTuple):
     lead: str = "\n"
     gap: str = "\n\n"
 
-    @property
-    def skipping(self) -> str:
-        """What starts an answer that follows no thought."""
-        return FINAL_CHANNEL if self.closing.endswith(FINAL_CHANNEL) else ""
-
     def unfinished_in(self, content: str) -> str | None:
         """The thought that a message's text opens, unless it closes it too."""
         content = content.lstrip()
@@ -59,10 +49,25 @@ class ThoughtSyntax(NamedTuple):
 
 class Thoughts:
     def __init__(
-        self, template: JinjaTemplate, source: str, added_tokens: Mapping[str, int]
+        self,
+        template: JinjaTemplate,
+        source: str,
+        added_tokens: Collection[str],
+        format_: ChatFormat | None,
     ) -> None:
-        self.field = FIELDS[0]  # under which the template takes a message's thought
-        self.syntax: ThoughtSyntax | None = None  # None for a model that does not think
+        """A model that has a format writes its thoughts as that says."""
+        self.field = THOUGHT  # under which the template takes a message's thought
+        self.syntax: ThoughtSyntax | None = None  # None unless it thinks between MARKERS
+        self._switches = [name for name in SWITCHES if name in template.variables]
+        self._levels: list[Effort] = []
+        if "reasoning_effort" in template.variables:
+            self._levels = list(format_.efforts if format_ else ()) or _offered_levels(template)
+        if not format_:
+            self._learn_syntax(template, source, added_tokens)
+
+    def _learn_syntax(
+        self, template: JinjaTemplate, source: str, added_tokens: Collection[str]
+    ) -> None:
         answer = ""
         for field in FIELDS:
             reply = {"role": "assistant", "content": "probe_answer", field: "probe_thought"}
@@ -73,13 +78,6 @@ class Thoughts:
             if opening in source or closing in source or closing in added_tokens:
                 spaces = re.search(rf"probe_thought(\s*){re.escape(closing)}(\s*)", answer)
                 self.syntax = ThoughtSyntax(opening, closing, *(spaces.groups() if spaces else ()))
-        # Control tokens have no text in a reply, but those of the markers must be read.
-        markers = self.syntax.opening + self.syntax.closing if self.syntax else ""
-        self.marker_tokens = {id_ for token, id_ in added_tokens.items() if token in markers}
-        self._switches = [name for name in SWITCHES if name in template.variables]
-        self._levels: list[Effort] = []
-        if "reasoning_effort" in template.variables:
-            self._levels = _offered_levels(template)
 
     def variables_for(self, effort: Effort | None) -> Json:
         """A level that the template refuses becomes the nearest that it takes, the higher first."""

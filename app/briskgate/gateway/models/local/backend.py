@@ -22,6 +22,7 @@ from briskgate.gateway.models.running import RunningGenerations
 from briskgate.gateway.offload import offload, on_thread
 from briskgate.gateway.output.detokenizer import Detokenizer
 from briskgate.gateway.output.pipeline import Pipeline
+from briskgate.gateway.output.sections import SectionReader
 from briskgate.gateway.pooling import Embedding, EmbedRequest, Ranking, RerankRequest
 from briskgate.gateway.prompt.encoder import EncodedPrompt
 from briskgate.gateway.prompt.structure.checker import SchemaChecker
@@ -205,14 +206,17 @@ class LocalBackend(Backend[EncodedRequest]):
         thought = None
         if (syntax := encoder.template.thoughts.syntax) and (start := prompts[0].thought):
             thought = (syntax, start)
-            spelled |= encoder.template.thoughts.marker_tokens
+            added = encoder.tokenizer.added_tokens
+            spelled |= {added[each] for each in (syntax.opening, syntax.closing) if each in added}
         with_stops = encoder.with_template_stops(request)
-        pipeline = Pipeline(with_stops, generation, structure, echoes, thought)
+        outline = sequences[0].outline  # with one, calls are read from the tokens and not the text
+        pipeline = Pipeline(with_stops, generation, None if outline else structure, echoes, thought)
         for index, sequence in enumerate(sequences):
             at_start = prompts[index // request.n].is_blank
             detokenizer = Detokenizer(encoder.tokenizer.pieces, at_start=at_start, spelled=spelled)
+            sections = SectionReader(outline, detokenizer, structure) if outline else None
             decoder = TokenDecoder(
-                request, index, sequence, detokenizer, pipeline, dispatcher, triaged
+                request, index, sequence, detokenizer, sections, pipeline, dispatcher, triaged
             )
             dispatcher.submit(sequence, decoder)
         self._slot.hold()

@@ -7,6 +7,7 @@ from briskgate.gateway.events import Candidate, StopReason, TokenLogprobs
 from briskgate.gateway.models.local.triage import Triaged
 from briskgate.gateway.output.detokenizer import Detokenizer
 from briskgate.gateway.output.pipeline import Pipeline
+from briskgate.gateway.output.sections import SectionReader
 from briskgate.gateway.output.stopping.deadline import too_late
 from briskgate.gateway.request import Prompt, Request
 from briskgate.pool.dispatch import Dispatcher
@@ -22,6 +23,7 @@ class TokenDecoder:
         index: int,
         sequence: Generate,
         detokenizer: Detokenizer,
+        sections: SectionReader | None,
         pipeline: Pipeline,
         dispatcher: Dispatcher,
         triaged: Triaged,
@@ -29,6 +31,7 @@ class TokenDecoder:
         self._triaged = triaged
         self._sequence = sequence
         self._detokenizer = detokenizer
+        self._sections = sections
         self._pipeline = pipeline
         self._dispatcher = dispatcher
         self._choice = pipeline.choices[index]
@@ -78,8 +81,14 @@ class TokenDecoder:
             kept = logprobs if self._scores_prompt else []
             self._choice.add("", kept, [], "json" if token.is_closing else "end_token")
             return
-        text = self._detokenizer.add(token.token)
-        self._choice.add(text, logprobs, [], self._end_reason(token) if token.last else None)
+        end = self._end_reason(token) if token.last else None
+        if not self._sections:
+            self._choice.add(self._detokenizer.add(token.token), logprobs, [], end)
+            return
+        piece = self._sections.read(token.token)
+        kept = logprobs if piece.has_logprobs else []
+        calls = list(piece.calls)
+        self._choice.add(piece.text, kept, calls, end, piece.thought, piece.thought_tokens)
 
     def _end_reason(self, token: Token) -> StopReason:
         if token.is_closing:

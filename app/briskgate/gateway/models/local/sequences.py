@@ -32,6 +32,7 @@ def reply_sequences(
     context = encoder.facts.context
     most_tokens = context if request.max_tokens is None else max(request.max_tokens, 1)
     thinking = encoder.thinking(request, prompts[0].thought, job.due)
+    outline = encoder.outline(request, prompts[0].section, job.due)
     public = [common_length(prompt.ids, encoder.system_tokens) for prompt in prompts]
     sequences = [
         Generate(
@@ -46,6 +47,7 @@ def reply_sequences(
             public_tokens=public_tokens,
             grammar=grammar,
             thinking=thinking,
+            outline=outline,
             scores_prompt=request.scores_prompt,
             priority=job.priority,
             start_by=None if choice else job.due,  # the others wait for the first one's prompt

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from briskgate.chat.messages import Tool
 from briskgate.errors import InvalidRequestError
+from briskgate.gateway.prompt.structure.brace_rules import BraceRules
 from briskgate.gateway.prompt.structure.given_grammar import as_lark
 from briskgate.gateway.prompt.structure.json_rules import (
     DEFINITIONS,
@@ -14,7 +15,7 @@ from briskgate.gateway.prompt.structure.json_rules import (
 from briskgate.gateway.prompt.structure.keyword_rules import BareTypes, KeywordRules
 from briskgate.gateway.prompt.structure.lark import Lark
 from briskgate.gateway.prompt.structure.schemas import Patterns, as_rule, prepare
-from briskgate.gateway.prompt.structure.syntax import CallSyntax, KeywordSyntax
+from briskgate.gateway.prompt.structure.syntax import CallSyntax
 from briskgate.gateway.prompt.tokenizer import Tokenizer
 from briskgate.gateway.request import Output
 from briskgate.protocol import Grammar
@@ -29,6 +30,7 @@ class Structure(NamedTuple):
     syntax: CallSyntax
     tools: dict[str, BareTypes]  # those that it may call
     spelled_tokens: frozenset[int]  # control tokens that are part of the syntax
+    quote_token: int | None  # the one of those that is around a string
 
 
 class _Arguments(NamedTuple):
@@ -38,13 +40,21 @@ class _Arguments(NamedTuple):
 
 
 def build_structure(
-    output: Output, tools: list[Tool], syntax: CallSyntax, tokenizer: Tokenizer
+    output: Output,
+    tools: list[Tool],
+    syntax: CallSyntax,
+    tokenizer: Tokenizer,
+    answer_heading: str | None = None,
 ) -> Structure | None:
-    """None if the reply is free text."""
+    """None if the reply is free text.
+
+    `answer_heading` is for a reply that has an outline. That says where the grammar begins, so
+    there is no trigger, and the grammar covers the heading of the answer or of the calls.
+    """
     callable_ = {at: tool for at, tool in enumerate(tools) if tool.name in output.callable}
     if not (callable_ or output.has_format):
         return None
-    spelled = "\0".join(syntax.literals) if callable_ else ""
+    spelled = "\0".join([answer_heading or "", *(syntax.literals if callable_ else ())])
     markers = {t: id_ for t, id_ in tokenizer.added_tokens.items() if t.strip() and t in spelled}
     lark = Lark(markers)
     to_check = {}
@@ -52,32 +62,36 @@ def build_structure(
     if output.has_format and not output.must_call:
         body = _format_rule(output)
         to_check[output.schema_field] = f"start: {body}"
-        starts.append(lark.rule(body))
+        starts.append(f"{lark.literal(answer_heading or '')} {lark.rule(body)}")
 
     trigger = ""
     bare_types = {}
     if callable_:
-        if not output.is_constrained:
+        if not output.is_constrained and answer_heading is None:
             trigger = syntax.marker or syntax.opening
-        calls = []
+        rules = {}
         for at, tool in callable_.items():
             arguments = _arguments(lark, tool, syntax, f"tools[{at}]", must_call=output.must_call)
-            calls.append(f"{lark.literal(tool.name + syntax.middle)} {arguments.rule}")
+            rules[tool.name] = arguments.rule
             to_check[f"tools[{at}]"] = arguments.to_check
             bare_types[tool.name] = arguments.bare_types
-        call = lark.rule(" | ".join(calls))
-        more = ""
-        if output.is_parallel and syntax.separator is not None:
-            more = f"({lark.literal(syntax.separator)} {call}){{0,{MAX_CALLS - 1}}}"
-        opening = lark.literal(syntax.opening.removeprefix(trigger))
-        starts.append(f"{opening} {call} {more} {lark.literal(syntax.closing)}")
+        for opening, middles in syntax.middles.items():
+            calls = (f"{lark.literal(name + m)} {rules[name]}" for name in rules for m in middles)
+            call = lark.rule(" | ".join(calls))
+            more = ""
+            if output.is_parallel and syntax.separator is not None:
+                more = f"({lark.literal(syntax.separator)} {call}){{0,{MAX_CALLS - 1}}}"
+            first = lark.literal(opening.removeprefix(trigger))
+            starts.append(f"{first} {call} {more} {lark.literal(syntax.closing)}")
 
     lines = [f"start: {' | '.join(starts)}", *lark.lines]
     sources = [output.schema or "", *(tool.parameters for tool in callable_.values())]
     if output.grammar or not all(_can_be_forced(source, tokenizer) for source in sources):
         lines.append('%llguidance {"no_forcing": true}')
     grammar = Grammar("\n".join(lines), trigger, is_anchored=syntax.marker is None)
-    return Structure(grammar, to_check, syntax, bare_types, frozenset(markers.values()))
+    spelled_tokens = frozenset(markers.values())
+    quote_token = markers.get(syntax.quote)
+    return Structure(grammar, to_check, syntax, bare_types, spelled_tokens, quote_token)
 
 
 def _format_rule(output: Output) -> str:
@@ -97,7 +111,7 @@ def _arguments(
         schema.pop("$id", None)
     try:
         with lark.all_or_none():
-            rule, bare_types = _any_order(lark, schema, syntax.keywords, tool, must_call=must_call)
+            rule, bare_types = _any_order(lark, schema, syntax, tool, must_call=must_call)
     except (EntangledSchemaError, RecursionError):
         if not syntax.keywords:
             return _Arguments(lark.rule(whole), f"start: {whole}", {})
@@ -108,29 +122,31 @@ def _arguments(
                 param=param,
                 code="invalid_json_schema",
             ) from None
-        rule, bare_types = _loosely(lark, schema, syntax.keywords, tool)
+        rule, bare_types = _loosely(lark, schema, syntax, tool)
     return _Arguments(rule, f"start: {whole}", bare_types)
 
 
-def _loosely(
-    lark: Lark, schema: Schema, keywords: KeywordSyntax, tool: Tool
-) -> tuple[str, BareTypes]:
+def _loosely(lark: Lark, schema: Schema, syntax: CallSyntax, tool: Tool) -> tuple[str, BareTypes]:
     """Only its list of properties is enforced, or if that is too much, only the syntax."""
     listing = {k: v for k, v in schema.items() if k in ("properties", "required", *DEFINITIONS)}
     try:
         with lark.all_or_none():
-            return _any_order(lark, listing, keywords, tool, must_call=False)
+            return _any_order(lark, listing, syntax, tool, must_call=False)
     except (EntangledSchemaError, RecursionError):
-        return _any_order(lark, {}, keywords, tool, must_call=False)
+        return _any_order(lark, {}, syntax, tool, must_call=False)
 
 
 def _any_order(
-    lark: Lark, schema: Schema, keywords: KeywordSyntax | None, tool: Tool, *, must_call: bool
+    lark: Lark, schema: Schema, syntax: CallSyntax, tool: Tool, *, must_call: bool
 ) -> tuple[str, BareTypes]:
+    must_match = tool.is_strict or must_call
+    if quote := syntax.quote:
+        braces = BraceRules(lark, schema, quote, is_strict=tool.is_strict, must_match=must_match)
+        return braces.value(schema), {}
     values = JsonRules(lark, schema, is_lenient=not tool.is_strict)
-    if not keywords:
+    if not syntax.keywords:
         return values.value(schema), {}
-    rules = KeywordRules(lark, values, keywords, must_match=tool.is_strict or must_call)
+    rules = KeywordRules(lark, values, syntax.keywords, must_match=must_match)
     return rules.arguments(schema), rules.bare_types
 
 

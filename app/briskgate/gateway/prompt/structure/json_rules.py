@@ -118,11 +118,11 @@ class JsonRules:
             other = f'{unlisted} ": " {self.value(others)}'
         return self._lark.rule(f'"{{" {self.in_any_order(members, text(", "), other)} "}}"')
 
-    def _array(self, schema: Schema) -> str:
+    def _array(self, schema: Schema, comma: str = ", ") -> str:
         item = self.value(schema["items"])
         least = schema.get("minItems", 0)
         most = schema["maxItems"] - 1 if "maxItems" in schema else None
-        more = f'(", " {item}){{{max(least - 1, 0)},{"" if most is None else most}}}'
+        more = f"({text(comma)} {item}){{{max(least - 1, 0)},{'' if most is None else most}}}"
         items = item if most == 0 else f"{item} {more}"
         return self._lark.rule(f'"[" ({items}){"" if least else "?"} "]"')
 

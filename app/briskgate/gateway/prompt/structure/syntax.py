@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Any, NamedTuple
 
 Json = dict[str, Any]
@@ -31,7 +31,9 @@ class CallSyntax(NamedTuple):
     middle: str
     closing: str
     separator: str | None  # None if a reply can hold only one call
-    keywords: KeywordSyntax | None = None  # None if the arguments are JSON
+    keywords: KeywordSyntax | None = None  # None if the arguments are JSON, or in braces
+    quote: str = ""  # the control token around a string, if they are as in brace_rules.py
+    variants: tuple[tuple[str, str], ...] = ()  # other ways to write the opening and the middle
 
     @property
     def marker(self) -> str | None:
@@ -39,9 +41,17 @@ class CallSyntax(NamedTuple):
         return match[0] if (match := MARKER.match(self.opening)) else None
 
     @property
+    def middles(self) -> dict[str, list[str]]:
+        """Those that may follow each opening."""
+        found: dict[str, list[str]] = {}
+        for opening, middle in ((self.opening, self.middle), *self.variants):
+            found.setdefault(opening, []).append(middle)
+        return found
+
+    @property
     def literals(self) -> list[str]:
-        own = (self.opening, self.middle, self.closing, self.separator)
-        return list(filter(None, (*own, *(self.keywords or ()))))
+        own = (self.opening, self.middle, self.closing, self.separator, self.quote)
+        return list(filter(None, chain(own, self.keywords or (), *self.variants)))
 
 
 def learn_syntax(render: Render) -> CallSyntax | None:
