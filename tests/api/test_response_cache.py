@@ -54,14 +54,9 @@ CHANGES = {
     "grammar": 'start: "::="',
 }
 NOT_IN_THE_KEY = {
-    "safety_identifier",
-    "model",
-    "stream",
-    "stream_options",
-    "best_of",
-    "priority",
-    "conversation",
-}  # its history is
+    *("user", "safety_identifier", "model", "stream", "stream_options", "best_of", "priority"),
+    "conversation",  # its history is
+}
 
 
 def result(response):

@@ -30,6 +30,7 @@ PUBLIC_NAMES = [
 ]
 
 SCRIPT_DECIDES = {"tool_triage": False}
+FRAMING = {"content-length", "transfer-encoding"}  # which HTTP clients handle by themselves
 
 
 def start_server(serve, folder, model, upstream, redis_url):
@@ -54,7 +55,7 @@ def http_lines(server):
     lines = set(_request_lines(server.http.get("/openapi.json").json()))
     for name, response in _exchanges(server.http):
         lines.add(f"{name}: status {response.status_code}")
-        lines |= {f"{name}: header {header}" for header in response.headers}
+        lines |= {f"{name}: header {header}" for header in response.headers.keys() - FRAMING}
         for body in _bodies(response):
             lines |= {f"{name}: field {path}" for path in _field_paths(body)}
     for family in text_string_to_metric_families(server.http.get("/metrics").text):

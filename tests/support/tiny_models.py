@@ -1,6 +1,7 @@
 """Tiny random-weight models, built and run by stock transformers."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -9,7 +10,6 @@ from safetensors.numpy import load_file, save_file
 
 from benchmarks.local import load_local
 from briskgate.engine.batch import Batch, Span
-from briskgate.model_files import read_json
 from tests.support.tokenizers import write_byte_level
 
 VOCAB, CONTEXT = 301, 256
@@ -102,9 +102,10 @@ def edit_config(folder, remove=(), **changes):
 
 def reference_model(model):
     options = {"dtype": torch.float32}
-    if "mxfp4" in (model / "config.json").read_text():
+    config = Path(model, "config.json").read_text()
+    if "mxfp4" in config:
         options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
-    is_multimodal = "vision_config" in read_json(model / "config.json")
+    is_multimodal = "vision_config" in json.loads(config)
     auto = (
         transformers.AutoModelForImageTextToText
         if is_multimodal

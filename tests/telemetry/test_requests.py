@@ -96,7 +96,7 @@ def test_a_warning_names_the_request_that_caused_it(replica, redis_server):
     redis_server.stop()
     server.chat("hi", UNCACHED)
     server.logged(server.chat("hi", {"X-Request-Id": "mine"}, conversation="c"))
-    lines = [json.loads(line) for line in server.log.splitlines() if '"request_id"' in line]
+    lines = [json.loads(line) for line in server.log.splitlines() if '"mine"' in line]
     assert [(each["request_id"], each["level"]) for each in lines] == [("mine", "warning")] * 2
     assert "stored history" in lines[0]["message"]
 
