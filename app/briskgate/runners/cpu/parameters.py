@@ -27,13 +27,13 @@ class Linear:
         bias = self.bias
         return replace(
             self,
-            outputs=len(arrange(np.empty(self.outputs))),
+            outputs=len(arrange(np.zeros(self.outputs))),
             weight=lambda: arrange(self.weight()),
             bias=(lambda: arrange(bias())) if bias else None,
         )
 
     def map_inputs(self, arrange: Arrange) -> "Linear":
-        inputs = len(arrange(np.empty(self.inputs)))
+        inputs = len(arrange(np.zeros(self.inputs)))
         return replace(self, inputs=inputs, weight=lambda: arrange(self.weight().T).T)
 
     def rows(self, part: slice) -> "Linear":
