@@ -31,6 +31,8 @@ def main(model: str) -> None:
     runner, threads = load_local(model, Settings().cache_dir), DEFAULTS["threads"]
     facts, compiled = runner.facts, numba.njit(read, nogil=True)
     blocks = list(range(POSITION // facts.block_tokens + 1))
+    if facts.experts:
+        raise SystemExit("A token reads only some of this model's weights. Name a dense one.")
     size = facts.weight_bytes + len(blocks) * facts.kv_bytes // facts.kv_blocks
     shares = np.ones((threads, size // 4 // threads // LANES * LANES), np.float32)
     runner.forward(Batch([Span(list(range(POSITION)), 0, blocks, 0)]))

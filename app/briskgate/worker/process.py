@@ -15,6 +15,7 @@ from typing import cast
 from msgspec.structs import replace
 
 from briskgate.errors import StartupError
+from briskgate.heap import trim_heap
 from briskgate.protocol import (
     Cancel,
     Forget,
@@ -56,6 +57,7 @@ def main(planner: Planner, loader: Loader) -> None:
         with contextlib.suppress(ConnectionError):
             if worker := _load(channel, planner, loader):
                 gc.freeze()  # or a full collection of all that Numba imported stalls a step
+                trim_heap()
                 _serve(channel, worker)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     if worker:

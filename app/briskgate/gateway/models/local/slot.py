@@ -23,6 +23,7 @@ from briskgate.gateway.prompt.encoder import Encoder
 from briskgate.gateway.prompt.model_text import read_text_files
 from briskgate.gateway.prompt.pooling_encoder import PoolingEncoder
 from briskgate.gateway.prompt.tokenizer import open_tokenizer
+from briskgate.heap import trim_heap
 from briskgate.pool.pool import Pool
 from briskgate.protocol import ModelFacts, Planned, Source
 from briskgate.settings import ModelEntry
@@ -174,6 +175,7 @@ class ModelSlot:
                 facts = await self._pool.start(planned.plan)
                 encoder = await self._make_encoder(planned.source, facts)
                 self._budget.note_loaded(self, planned.plan, facts)
+            await asyncio.to_thread(trim_heap)
         except BaseException:
             await self._stop_workers()
             raise
