@@ -134,6 +134,11 @@ MODELS = {
         | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "enable_moe_block": True}
         | {"num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 36},
     ),
+    "gemma4 unified": (  # its global layers have 16 queries to one KV head, as the real one's do
+        "gemma4_unified_text",
+        {key: value for key, value in GEMMA4.items() if key != "hidden_size_per_layer_input"}
+        | {"num_attention_heads": 16, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
 }
 
 
@@ -168,6 +173,11 @@ MULTIMODAL = {  # each one's type, its text config and its vision config
         "gemma4",
         MODELS["gemma4 small"][1],
         PIXTRAL | {"num_key_value_heads": 2, "position_embedding_size": 16},
+    ),
+    "gemma4_unified": (
+        "gemma4_unified",
+        MODELS["gemma4 unified"][1],
+        {"patch_size": 2, "mm_embed_dim": 16, "mm_posemb_size": 16, "output_proj_dims": 16},
     ),
 }
 

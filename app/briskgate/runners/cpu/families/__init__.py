@@ -6,7 +6,7 @@ from briskgate.errors import UnsupportedModelError
 from briskgate.runners.checkpoint import Checkpoint
 from briskgate.runners.cpu.families import gpt2
 from briskgate.runners.cpu.families.gemma3 import Gemma3
-from briskgate.runners.cpu.families.gemma4 import Gemma4
+from briskgate.runners.cpu.families.gemma4 import Gemma4, Gemma4Unified
 from briskgate.runners.cpu.families.glm4_moe import Glm4Moe
 from briskgate.runners.cpu.families.gpt_oss import GptOss
 from briskgate.runners.cpu.families.granite import Granite, GraniteMoe
@@ -23,6 +23,8 @@ FAMILIES: dict[str, Callable[[Checkpoint], Model]] = {
     "gemma3_text": Gemma3.describe,
     "gemma4": Gemma4.describe,
     "gemma4_text": Gemma4.describe,
+    "gemma4_unified": Gemma4Unified.describe,
+    "gemma4_unified_text": Gemma4Unified.describe,
     "glm4_moe": Glm4Moe.describe,
     "gpt2": gpt2.describe,
     "gpt_oss": GptOss.describe,

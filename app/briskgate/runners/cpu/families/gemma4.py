@@ -189,3 +189,13 @@ class Gemma4(Llama):
         name = f"{self.root}embed_tokens_per_layer.weight"
         table = Table(self.checkpoint.stored(name, tokens, blocks * size))
         return PerLayerTable(table, blocks, size**0.5 * SQRT_HALF)
+
+
+class Gemma4Unified(Gemma4):
+    """The 12B model. It has a type of its own because it has no encoders for images and sound."""
+
+    DEFAULTS = Gemma4.DEFAULTS | {
+        "hidden_size_per_layer_input": 0,
+        "max_position_embeddings": 262_144,
+        "sliding_window": 1024,
+    }
