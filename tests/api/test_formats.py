@@ -282,6 +282,16 @@ def test_a_reply_goes_on_in_its_section_on_another_worker(serve, tmp_path):
     assert json.loads(arguments) == {"city": OSLO["city"].replace("Oslo", "y" * 200)}
 
 
+def test_tokens_that_the_generation_config_suppresses_are_never_chosen(serve, tmp_path):
+    model = formats.write_model(tmp_path / "model", "gemma4_v5")
+    token = json.loads((model / "tokenizer.json").read_text())["model"]["vocab"]["x"]
+    (model / "generation_config.json").write_text(json.dumps({"suppress_tokens": [token, 10**6]}))
+    server = serve("--model", model, scripted=True)
+    for fields in ({}, {"logit_bias": {token: 100}}):
+        whole = server.chat(script(GEMMA.answer("axb")), **fields).json()
+        assert whole["choices"][0]["message"]["content"] == "a!b"
+
+
 def test_responses_run_a_tool_loop(server, model, lines):
     tools = [{"type": "function", **each["function"]} for each in TOOLS]
     question = user(script(lines.thought("Hm"), lines.preamble, lines.call))

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from briskgate.gateway.prompt.formats.outlining import Outliner
 from briskgate.gateway.prompt.model_text import (
     read_default_sampling,
     read_end_tokens,
+    read_suppressed_tokens,
     read_text_files,
 )
 from briskgate.gateway.prompt.structure.grammar import Structure, build_structure
@@ -62,6 +64,7 @@ class Encoder:
         self._variables = entry.chat_template_kwargs
         self._speculates = entry.speculation and facts.batch_invariant
         self._defaults = read_default_sampling(folder)
+        self._suppressed = list(filter(self._has_token, read_suppressed_tokens(folder)))
         self._fitter = Fitter(self._encode_chat, self._count, facts.context)
         self._has_warned_of_tools = False
         self.fingerprint = digest(
@@ -73,6 +76,7 @@ class Encoder:
             json.dumps(self._variables),
             entry.tool_triage,
             self._defaults,
+            self._suppressed,
             self.end_tokens,
             package_digest(*TEXT_CODE),
         )
@@ -108,7 +112,8 @@ class Encoder:
     def sampling(self, request: Request) -> Sampling:
         sampling = request.sampling.over(self._defaults)
         self._check_tokens(list(sampling.logit_bias), "logit_bias")
-        return sampling
+        barred = dict.fromkeys(self._suppressed, -math.inf)
+        return replace(sampling, logit_bias=sampling.logit_bias | barred)
 
     def thinking(
         self, request: Request, start: ThoughtStart | None, due: float | None

@@ -37,6 +37,15 @@ def read_end_tokens(folder: Path, tokenizer: Tokenizer, template: ChatTemplate) 
     return sorted(found)
 
 
+def read_suppressed_tokens(folder: Path) -> list[int]:
+    """Gemma 4 12B, for one, would write the token that ends an image in the midst of its text."""
+    listed = read_json(folder / "generation_config.json", optional=True).get("suppress_tokens")
+    try:
+        return msgspec.convert(listed or [], list[int])
+    except msgspec.ValidationError as error:
+        raise StartupError(f"suppress_tokens in {folder} is not valid: {error}") from None
+
+
 def read_default_sampling(folder: Path) -> Sampling:
     config = read_json(folder / "config.json")
     generation = read_json(folder / "generation_config.json", optional=True) or config
