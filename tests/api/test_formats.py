@@ -153,7 +153,9 @@ def test_effort_reaches_the_template_and_none_leaves_no_thought(server):
     assert prompt_tokens("gemma4_v5", "none") < prompt_tokens("gemma4_v5", "low")
     said = "<|channel|>analy<|message|>Yes<|return|>"
     assert reply(server, "gptoss", said, reasoning_effort="none") == ("", "Yes", [])
-    assert reply(server, "gemma4_v5", "<|channel>a<turn|>", reasoning_effort="none")[1] == "!a"
+    for closing in ("<channel|>", "x"):  # it closes an empty thought, or is made to
+        said = GEMMA.opening + closing + GEMMA.answer("Yes")
+        assert reply(server, "gemma4_v5", said, reasoning_effort="none") == ("", "Yes", [])
     said = GEMMA.opening + "x" * 300 + "<turn|>"
     assert reply(server, "gemma4_v5", said, reasoning_effort="minimal")[0] == "x" * 256
 

@@ -32,7 +32,12 @@ class Gemma4(ChatFormat):
     answer_opening = ""
     sections: ClassVar[Sections] = {
         "unopened": ("heading", {TURN: "start"}),
-        "start": ("heading", {OPEN: "thought", CALL: "calls", "": "answer"}),
+        # The larger models write an empty thought when they are not to think. Where a thought is
+        # allowed, its opening is whole first, and the longer heading is never reached.
+        "start": (
+            "heading",
+            {OPEN: "thought", OPEN + CLOSE: "decided", CALL: "calls", "": "answer"},
+        ),
         "thought": ("thought", {CLOSE: "decided", CALL: "calls"}),  # it may forget to close it
         "decided": ("heading", {CALL: "calls", "": "answer"}),
         "answer": ("text", {CALL: "calls"}),
