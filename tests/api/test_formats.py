@@ -192,7 +192,7 @@ def test_tool_choice_decides_between_text_and_calls(server, model, lines):
     assert ask(lines.answer("No"), "auto") == ("No", [])
     assert ask(lines.call, "none")[1] == []
     assert ask(lines.call.replace("city", "town"), "auto") == ("", call)
-    unwilling = lines.call.replace("<|tool_call>", "N").replace("commentary", "xommentary")
+    unwilling = lines.call.replace("<|tool_call>", "N").replace("commentary", "cxmmentary")
     assert ask(unwilling, "required") == ("", call)
     named = {"type": "function", "function": {"name": "get_all"}}
     assert ask(lines.call.replace("get", "get_xyz"), named) == ("", [("get_all", OSLO)])
@@ -216,12 +216,26 @@ def test_gemma_calls_in_parallel_and_from_within_a_thought(server):
         " to=functions.get<|channel|>commentary json<|message|>",
         " to=functions.get<|channel|>commentary <|constrain|>json<|message|>",
         "<|channel|>commentary to=functions.get<|message|>",
+        "<|channel|>analysis to=functions.get <|constrain|>json<|message|>",
         "<|channel|>comment??? to=functions.get <|constrain|>????<|message|>",
     ],
 )
 def test_gpt_oss_may_head_a_call_in_other_ways_but_not_garble_it(server, heading):
     said = HARMONY.thought("Hm") + heading + '{"city": "a"}<|call|>'
     assert reply(server, "gptoss", said, tools=TOOLS) == ("Hm", "", [("get", {"city": "a"})])
+
+
+def test_gpt_oss_may_call_in_place_of_a_thought_but_is_not_driven_to(server):
+    def ask(said, **fields):
+        return reply(server, "gptoss", said, tools=TOOLS, max_tokens=200, **fields)
+
+    call = HARMONY.call.replace("commentary", "analysis")
+    budget = {"early_stop": {"reasoning_tokens": 3}}
+    assert ask(call) == ask(call, **budget) == ("", "", [("get", OSLO)])
+    # The script's letters are refused, and those of `commentary` take their place.
+    again = HARMONY.preamble.replace("commentary", "analysis??") + HARMONY.answer("No")
+    assert ask(again, reasoning_effort="none") == ("", "Wait.\n\nNo", [])
+    assert ask(HARMONY.thought("abc") + again, **budget) == ("abc", "Wait.\n\nNo", [])
 
 
 def test_a_preamble_and_an_answer_are_paragraphs(server):

@@ -41,6 +41,7 @@ class ChatFormat(ABC):
     thought_closing: ClassVar[str]
     answer_opening: ClassVar[str]
     sections: ClassVar[Sections]
+    like_thoughts: ClassVar[tuple[str, ...]] = ()  # calls' headings that begin as a thought's does
     prompt_ends: ClassVar[Mapping[str, str]]  # the section that a reply starts in after each
     calls: ClassVar[CallSyntax]
     efforts: ClassVar[tuple[Effort, ...]] = ()  # the levels that the model was trained on

@@ -17,12 +17,14 @@ from briskgate.gateway.prompt.structure.syntax import CallSyntax
 
 START = "<|start|>assistant"
 END = "<|end|>"
-ANALYSIS = "<|channel|>analysis<|message|>"
+PRIVATE = "<|channel|>analysis"
+ANALYSIS = f"{PRIVATE}<|message|>"
 FINAL = "<|channel|>final<|message|>"
 COMMENTARY = "<|channel|>commentary"
 PREAMBLE = f"{COMMENTARY}<|message|>"  # what it tells the user before a call
 # A call's recipient may come after its channel or before it, and its content type is optional.
-CALLS = {f"{COMMENTARY} to": "calls", " to": "calls"}
+# The model also calls functions on the channel of its thoughts, as it does its built-in tools.
+CALLS = {f"{COMMENTARY} to": "calls", f"{PRIVATE} to": "calls", " to": "calls"}
 TYPES = (" <|constrain|>json<|message|>", " json<|message|>", "<|message|>")
 
 
@@ -45,6 +47,7 @@ class Harmony(ChatFormat):
         "interrupt": ("heading", {END + START: "announced"}),
         "calls": ("calls", {}),
     }
+    like_thoughts = (f"{PRIVATE} to",)
     prompt_ends: ClassVar[Mapping[str, str]] = {
         START: "start",
         ANALYSIS: "thought",
@@ -57,6 +60,7 @@ class Harmony(ChatFormat):
         separator=None,
         variants=(
             *((f"{COMMENTARY} to=functions.", each) for each in TYPES[1:]),
+            *((f"{PRIVATE} to=functions.", each) for each in TYPES),
             *((" to=functions.", COMMENTARY + each) for each in TYPES),
         ),
     )

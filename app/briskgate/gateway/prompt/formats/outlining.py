@@ -38,11 +38,12 @@ class Outliner:
         }
         sections = {}
         for name, (kind, leads) in self._format.sections.items():
-            headings = [
-                Heading(self._tokens[text], section)
-                for text, section in leads.items()
-                if may_go_to.get(section, True)
-            ]
+            allowed = {text: to for text, to in leads.items() if may_go_to.get(to, True)}
+            if budget is not None and "thought" not in allowed.values():
+                # A model that is kept from thinking would begin these, and then have to call.
+                for text in self._format.like_thoughts:
+                    allowed.pop(text, None)
+            headings = [Heading(self._tokens[text], to) for text, to in allowed.items()]
             sections[name] = Section(kind, headings)
         if output.has_format:
             sections["answer"] = Section("format", [])
