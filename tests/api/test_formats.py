@@ -200,6 +200,12 @@ def test_tool_choice_decides_between_text_and_calls(server, model, lines):
     assert whole["choices"][0]["finish_reason"] == "tool_calls"
 
 
+def test_a_reply_that_may_call_does_not_end_within_its_thought(server, model, lines):
+    end = "<|call|>" if model == "gptoss" else "<|tool_response>"
+    said = lines.thought("{}" + end) + lines.call
+    assert reply(server, model, said, tools=TOOLS) == ("{}!", "", [("get", OSLO)])
+
+
 def test_gemma_calls_in_parallel_and_from_within_a_thought(server):
     one = GEMMA.call.removesuffix("<|tool_response>")
     quoted = GEMMA.call.replace("Oslo", '<¦|"|>')

@@ -51,7 +51,8 @@ class Outliner:
             sections=sections,
             first="interrupt" if first == "answer" and output.must_call else first,
             markers=self._markers,
-            may_end_in_thought=not output.is_constrained,
+            # A model may draft a call in its thought, and then stop as if it had made that call.
+            may_end_in_thought=not (output.is_constrained or output.callable),
             thought_closing=self._thought_closing,
             budget=budget,
             due=due,
