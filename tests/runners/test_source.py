@@ -192,6 +192,13 @@ def test_what_cannot_be_served_is_refused_before_its_weights_come(config, cause,
     assert (hub.parent / "local/config.json").exists()
 
 
+def test_a_template_that_only_the_processor_has_is_fetched_and_used(hub, cache_dir):
+    write_byte_level(write_model(hub), chat_template=None)
+    (hub / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    source = prepare(Load(model="a/b", cache_dir=str(cache_dir), **DEFAULTS))
+    assert read_text_files(source)[1].source == TEMPLATE
+
+
 def test_shards_are_fetched_by_the_names_in_the_index(hub):
     write_model(hub, shard="50KB")
     index = hub / "model.safetensors.index.json"

@@ -82,7 +82,7 @@ class Workbench:
         _copy(own, TEXT_FILES, folder)
         settings = read_json(own / "tokenizer_config.json", optional=True)
         if not (settings.get("chat_template") or (own / "chat_template.jinja").exists()):
-            _copy(base, ["chat_template.jinja"], folder)
+            _copy(base, ["chat_template.jinja", "chat_template.json"], folder)
             template = read_json(base / "tokenizer_config.json", optional=True).get("chat_template")
             if isinstance(template, str) and not (folder / "chat_template.jinja").exists():
                 (folder / "chat_template.jinja").write_text(template, "utf-8")

@@ -20,6 +20,7 @@ FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
     "adapter_config.json",
     "adapter_model.safetensors",

@@ -90,6 +90,8 @@ def find_sources(folder: Path) -> dict[str, str]:
     }
     if "default" not in sources:
         given = read_json(folder / "tokenizer_config.json", optional=True).get("chat_template")
+        if not given:  # some multimodal models, such as Mistral Small 3.1, have only a processor's
+            given = read_json(folder / "chat_template.json", optional=True).get("chat_template")
         listed: list[Any] = (
             given if isinstance(given, list) else [{"name": "default", "template": given}]
         )
