@@ -21,5 +21,10 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     return content
 
 
+def text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """A multimodal model's config, with its text model's keys at the top."""
+    return config | dict(config.get("text_config") or {})
+
+
 def shard_names(index: Path) -> list[str]:
     return sorted(set(read_json(index).get("weight_map", {}).values()))

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from briskgate.errors import StartupError
-from briskgate.model_files import read_json
+from briskgate.model_files import read_json, text_config
 from briskgate.protocol import Load
 from briskgate.runners.pooling.recipe import find_task
 
@@ -15,7 +15,7 @@ def screen(load: Load, folder: Path) -> None:
     config = read_json(folder / "config.json", optional=True)
     if not config:  # an adapter has none, and any other lack is named with the missing weights
         return
-    if (config | (config.get("text_config") or {})).get("is_encoder_decoder"):
+    if text_config(config).get("is_encoder_decoder"):
         raise StartupError(f"{load.model} is an encoder-decoder model, not a GPT-style one.")
     generates = (load.task or find_task(folder, config)) == "generate"
     is_ours = families.family_of(config) in (families.FAMILIES if generates else encoders.FAMILIES)

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from briskgate.errors import UnsupportedModelError
+from briskgate.model_files import text_config
 from briskgate.protocol import Load, Task
 from briskgate.runners.checkpoint import Checkpoint
 from briskgate.runners.context import stated_context
@@ -15,7 +16,7 @@ EXPERTS = re.compile(r"\.(experts|block_sparse_moe)\.")
 
 
 def survey(checkpoint: Checkpoint, load: Load, task: Task = "generate") -> Survey:
-    config = checkpoint.config | (checkpoint.config.get("text_config") or {})
+    config = text_config(checkpoint.config)
     dtype = config.get("dtype") or config.get("torch_dtype")
     dtype = dtype if dtype in FLOAT_BYTES else "float32"
     file_bytes = checkpoint.file_bytes

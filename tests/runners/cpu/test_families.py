@@ -1,5 +1,6 @@
 import json
 import shutil
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -203,6 +204,16 @@ def test_auto_takes_int8_activations_only_if_they_are_faster_and_sound(
     runner = load_runner(write_model(tmp_path, seed=7 + int(most_divergence)), cache_dir)
     assert runner.weights["1.ffn.down"].dtype == layout
     assert (f"will use {runner.facts.activations}" in caplog.text) == has_byte_dot
+
+
+def test_a_multimodal_model_is_calibrated_from_its_text_models_first_token(
+    tmp_path, own_cache_dir, monkeypatch
+):
+    calibrator = Mock(wraps=preparation.Calibrator)
+    monkeypatch.setattr(preparation, "Calibrator", calibrator)
+    edit_config(write_multimodal(tmp_path, "gemma4"), ["bos_token_id"])
+    load_runner(tmp_path, own_cache_dir, activations="int8")
+    assert calibrator.call_args.kwargs["start_token"] == 0
 
 
 def test_calibration_is_repeatable_and_shows_progress(tmp_path, own_cache_dir, caplog):

@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 
 from briskgate.hashing import digest, source_digest
+from briskgate.model_files import text_config
 from briskgate.runners.checkpoint import Checkpoint
 from briskgate.runners.cpu.bit_widths import BitWidths, choose_bit_widths
 from briskgate.runners.cpu.builder import Weights
@@ -57,7 +58,7 @@ def prepare_weights(
             return Packer(model, widths).arrays(machine.threads)
         # Experts are nearly all of a model, so at 8 bits they might not fit where the result does.
         accurate = Packer(model, BitWidths(experts=widths.experts)).arrays(machine.threads)
-        start = checkpoint.config.get("bos_token_id")
+        start = text_config(checkpoint.config).get("bos_token_id")
         calibrator = Calibrator(
             model=model,
             reference=scratch_weights(scratch, accurate),
