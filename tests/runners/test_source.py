@@ -35,6 +35,7 @@ from tests.support.tokenizers import TEMPLATE, write_byte_level
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 TOKENS = random_tokens(30)
+MLX = {"group_size": 64, "bits": 4}
 
 
 def write_adapter(base, folder, **options):
@@ -182,6 +183,8 @@ def hub(tmp_path, monkeypatch):
         ({"model_type": "novel", "auto_map": {}}, "--trust-remote-code"),
         ({"model_type": "t5", "is_encoder_decoder": True}, "encoder-decoder"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "quantized with gptq"),
+        (dict.fromkeys(["quantization", "quantization_config"], MLX), "quantized for MLX"),
+        ({"model_type": "gemma4_assistant"}, "is a draft head"),
     ],
 )
 def test_what_cannot_be_served_is_refused_before_its_weights_come(config, cause, hub, cache_dir):
@@ -190,6 +193,22 @@ def test_what_cannot_be_served_is_refused_before_its_weights_come(config, cause,
         prepare(Load(model="a/b", cache_dir=str(cache_dir), **DEFAULTS))
     assert [path.name for path in hub.parent.glob("local/*") if "model" in path.name] == []
     assert (hub.parent / "local/config.json").exists()
+
+
+def test_a_model_without_a_tokenizer_is_refused_early_unless_its_adapter_has_one(
+    hub, cache_dir, monkeypatch
+):
+    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda *_, **__: ["tekken.json"])
+    (write_model(hub) / "tokenizer.json").rename(hub / "tekken.json")
+    with pytest.raises(StartupError, match=r"a/b has no tokenizer\.json"):
+        prepare(Load(model="a/b", cache_dir=str(cache_dir), **DEFAULTS))
+    assert not (hub.parent / "local/model.safetensors").exists()
+
+    adapter = hub.parent / "lora"
+    write_adapter(hub, adapter)
+    write_byte_level(adapter)
+    load = Load(model="a/b", cache_dir=str(cache_dir), **DEFAULTS | {"adapter": str(adapter)})
+    assert prepare(load).tokenizer_folder == str(adapter)
 
 
 def test_a_template_that_only_the_processor_has_is_fetched_and_used(hub, cache_dir):

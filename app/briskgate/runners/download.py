@@ -42,6 +42,7 @@ def find_model(
     revision: str | None = None,
     *,
     with_code: bool = False,
+    needs_tokenizer: bool = False,
     screen: Callable[[Path], None] = lambda _: None,
 ) -> Path:
     """`screen` sees the folder before any weights are downloaded, and may raise StartupError."""
@@ -63,10 +64,13 @@ def find_model(
     try:
         folder = _download(name, revision, [*FILES, "*.py"] if with_code else FILES)
         screen(folder)
+        if not (folder / "tokenizer.json").exists():
+            folder = _download(name, revision, OLDER_TOKENIZERS)
+            if needs_tokenizer and _lacks_tokenizer(folder):
+                raise _gguf(name) if _lists_gguf(name, revision) else no_tokenizer(name)
         folder = _fetch(name, revision, WEIGHTS)
-        older = [] if _has_weights(folder) else OLDER_WEIGHTS
-        older = older if (folder / "tokenizer.json").exists() else older + OLDER_TOKENIZERS
-        folder = _fetch(name, revision, older) if older else folder
+        if not _has_weights(folder):
+            folder = _fetch(name, revision, OLDER_WEIGHTS)
     except StartupError:
         if GGUF_NAME.search(name):
             raise _gguf(name) from None
@@ -74,6 +78,19 @@ def find_model(
     if not _has_weights(folder) and (GGUF_NAME.search(name) or _lists_gguf(name, revision)):
         raise _gguf(name)
     return folder
+
+
+def no_tokenizer(model: str | Path) -> StartupError:
+    return StartupError(
+        f"{model} has no tokenizer.json, nor an older tokenizer's files. If it has only Mistral's "
+        "tekken.json, name a release in transformers' format."
+    )
+
+
+def _lacks_tokenizer(folder: Path) -> bool:
+    """An adapter has no config.json, and uses its base's."""
+    has_older = any(any(folder.glob(pattern)) for pattern in OLDER_TOKENIZERS)
+    return (folder / "config.json").exists() and not has_older
 
 
 def _has_weights(folder: Path) -> bool:

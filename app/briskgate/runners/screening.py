@@ -17,6 +17,16 @@ def screen(load: Load, folder: Path) -> None:
         return
     if text_config(config).get("is_encoder_decoder"):
         raise StartupError(f"{load.model} is an encoder-decoder model, not a GPT-style one.")
+    if str(config.get("model_type")).endswith("_assistant"):
+        raise StartupError(
+            f"{load.model} is a draft head, which reads another model's states. It cannot run by "
+            "itself, or as a --draft-model."
+        )
+    if isinstance(mlx := config.get("quantization"), dict) and "group_size" in mlx:
+        raise StartupError(
+            f"{load.model} is quantized for MLX, which Briskgate does not read. Name the model's "
+            "original repository, with --quantization 8bit or 4bit."
+        )
     generates = (load.task or find_task(folder, config)) == "generate"
     is_ours = families.family_of(config) in (families.FAMILIES if generates else encoders.FAMILIES)
     method = (config.get("quantization_config") or {}).get("quant_method", "")

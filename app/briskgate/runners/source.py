@@ -10,7 +10,7 @@ from briskgate.model_files import read_json
 from briskgate.protocol import Load, Source
 from briskgate.runners.checkpoint import Checkpoint, file_digest
 from briskgate.runners.derived import check_seal, find_or_make, seal
-from briskgate.runners.download import OLDER_TOKENIZERS, find_model
+from briskgate.runners.download import OLDER_TOKENIZERS, find_model, no_tokenizer
 from briskgate.runners.origins import Origin
 from briskgate.runners.pooling.recipe import find_task, unmerged_adapter
 from briskgate.runners.screening import screen
@@ -22,8 +22,8 @@ VERSION = 1  # of the derived folders
 
 
 def prepare(load: Load) -> Source:
-    base = folder = text_folder = _find(load, load.model, load.revision)
     adapter = find_model(load.adapter) if load.adapter else None
+    base = folder = text_folder = _find(load, load.model, load.revision, adapter)
     if _is_adapter(folder):
         if adapter:
             raise StartupError(f"{load.model} is an adapter itself. Name its base as the model.")
@@ -42,9 +42,14 @@ def prepare(load: Load) -> Source:
     return Source(str(folder), str(text_folder), str(base))
 
 
-def _find(load: Load, name: str, revision: str | None) -> Path:
-    with_code = load.trust_remote_code
-    return find_model(name, revision, with_code=with_code, screen=partial(screen, load))
+def _find(load: Load, name: str, revision: str | None, adapter: Path | None) -> Path:
+    return find_model(
+        name,
+        revision,
+        with_code=load.trust_remote_code,
+        needs_tokenizer=not (adapter and (adapter / "tokenizer.json").exists()),
+        screen=partial(screen, load),
+    )
 
 
 def _is_adapter(folder: Path) -> bool:
@@ -57,7 +62,7 @@ def _find_base(adapter: Path, load: Load) -> Path:
     if not (name := config.get("base_model_name_or_path")):
         raise StartupError(f"{load.model} is an adapter that names no base model. {advice}")
     try:
-        return _find(load, name, config.get("revision"))
+        return _find(load, name, config.get("revision"), adapter)
     except StartupError as error:
         raise StartupError(f"{load.model} is an adapter for {name}. {error} {advice}") from None
 
@@ -106,7 +111,7 @@ def _check_base(load: Load, adapter: Path, weights: Path, base: Checkpoint) -> N
 
 def _convert_tokenizer(load: Load, folder: Path) -> Path:
     if not (files := sorted(file for pattern in OLDER_TOKENIZERS for file in folder.glob(pattern))):
-        raise StartupError(f"{folder} has no tokenizer.json, nor an older tokenizer's files.")
+        raise no_tokenizer(folder)
     settings = (
         "config.json",
         "tokenizer_config.json",
