@@ -14,7 +14,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from briskgate.errors import StartupError
+from briskgate.errors import StartupError, UnsupportedModelError
 from briskgate.hashing import digest
 from briskgate.model_files import read_json, shard_names
 from briskgate.runners.derived import DamagedFileError, find_or_make
@@ -26,6 +26,7 @@ Tensor = Callable[[], np.ndarray]  # read on demand: a start that finds packed w
 ROWS_AT_ONCE = 4096
 FLOAT_TYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 BYTE_TYPES = {"U8": "uint8"}
+FP8_TYPES = {"F8_E4M3": "float8_e4m3fn"}
 
 
 class Stored(NamedTuple):
@@ -38,9 +39,9 @@ class Stored(NamedTuple):
 
     @property
     def dtype(self) -> np.dtype:
-        if self.stored_as == "BF16":  # this teaches NumPy the type, but is slow to import
+        if self.stored_as in ("BF16", *FP8_TYPES):  # this teaches NumPy them, but is slow to import
             import ml_dtypes  # noqa: F401
-        return np.dtype((FLOAT_TYPES | BYTE_TYPES)[self.stored_as])
+        return np.dtype((FLOAT_TYPES | BYTE_TYPES | FP8_TYPES)[self.stored_as])
 
     @property
     def row_bytes(self) -> int:
@@ -117,7 +118,12 @@ class Checkpoint:
         return name in self._tensors
 
     def stored(self, name: str, *shape: int, types: Iterable[str] = FLOAT_TYPES) -> Stored:
-        if not (stored := self._tensors.get(name)):
+        stored = self._tensors.get(name)
+        is_expected = stored and stored.stored_as in types and stored.shape == shape
+        if self.quantization_method == "fp8" and not is_expected:
+            # That method's name covers many layouts, and transformers may know this one.
+            raise UnsupportedModelError(f"an FP8 checkpoint with this layout of {name}")
+        if not stored:
             raise StartupError(f"The weights in {self.folder} lack the tensor {name}.")
         if stored.stored_as not in types:
             raise StartupError(
@@ -128,6 +134,8 @@ class Checkpoint:
         return stored
 
     def tensor(self, name: str, *shape: int) -> Tensor:
+        if self.quantization_method == "fp8" and f"{name}_scale_inv" in self and len(shape) == 2:
+            return self._fp8_matrix(name, *shape)
         return self.stored(name, *shape).read
 
     def ties(self, head: str, embedding: str, *, is_tied: bool) -> bool:
@@ -142,6 +150,24 @@ class Checkpoint:
 
     def weights_digest(self, cache_dir: Path) -> str:
         return digest([file_digest(file, cache_dir) for file in self.files])
+
+    def _fp8_matrix(self, name: str, rows: int, columns: int) -> Tensor:
+        """NAME_scale_inv has a factor for each block of the matrix, or one for all of it."""
+        values = self.stored(name, rows, columns, types=FP8_TYPES)
+        block = self.config["quantization_config"].get("weight_block_size")
+        height, width = block or (rows, columns)
+        grid = (math.ceil(rows / height), math.ceil(columns / width))
+        is_scalar = grid == (1, 1) and self.shapes[f"{name}_scale_inv"] == ()
+        scales = self.stored(f"{name}_scale_inv", *(() if is_scalar else grid))._replace(shape=grid)
+
+        def read() -> np.ndarray:
+            matrix = values.read().astype(np.float32)
+            factors = scales.read().astype(np.float32).repeat(width, axis=1)[:, :columns]
+            for index, start in enumerate(range(0, rows, height)):
+                matrix[start : start + height] *= factors[index]
+            return matrix
+
+        return read
 
     def _are_equal(self, one: str, other: str) -> bool:
         first = self._tensors[one]

@@ -73,7 +73,7 @@ def choose(load: Load, model: Survey, hardware: Hardware) -> Plan:
 
 def _choose(load: Load, model: Survey, hardware: Hardware) -> Plan:
     gpus = allowed_gpus(load.device, hardware)
-    may_choose = not model.quantized_as or (model.quantized_as == "mxfp4" and not gpus)
+    may_choose = not model.quantized_as or (_is_read_as_floats(load, model) and not gpus)
     if not may_choose and load.quantization not in ("auto", model.quantized_as):
         raise StartupError(
             f"This checkpoint is already quantized ({model.quantized_as}), so it cannot be served "
@@ -210,9 +210,7 @@ def _on_cpu(load: Load, model: Survey, hardware: Hardware, why_cpu: str) -> Plan
 
     dtype = "float32" if load.dtype == "auto" else load.dtype
     lack = model.kernels_lack or (f"{dtype} arithmetic" if dtype != "float32" else None)
-    if (
-        model.quantized_as == "mxfp4"
-    ):  # our kernels keep those weights as they are, and torch widens
+    if _is_read_as_floats(load, model):
         model = replace(model, quantized_as=None)
     if model.quantized_as:
         model = _widened(model, dtype)
@@ -234,6 +232,14 @@ def _on_cpu(load: Load, model: Survey, hardware: Hardware, why_cpu: str) -> Plan
         why += f"float32 would be faster, but not fit in {_gigabytes(hardware.free_ram)}"
         return plan(Form("bfloat16", "none"), why)
     return plan(full, why + "float32 reads prompts faster than half precision on most CPUs")
+
+
+def _is_read_as_floats(load: Load, model: Survey) -> bool:
+    """Whether a CPU can treat a quantized checkpoint as any other. Our kernels keep MXFP4 as it is,
+    and torch widens it. FP8 can be rounded again only for our kernels."""
+    if model.quantized_as == "fp8":
+        return not model.kernels_lack and load.dtype == "auto" and load.quantization != "none"
+    return model.quantized_as == "mxfp4"
 
 
 def _widened(model: Survey, dtype: str) -> Survey:

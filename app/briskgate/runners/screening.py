@@ -30,7 +30,7 @@ def screen(load: Load, folder: Path) -> None:
     generates = (load.task or find_task(folder, config)) == "generate"
     is_ours = families.family_of(config) in (families.FAMILIES if generates else encoders.FAMILIES)
     method = (config.get("quantization_config") or {}).get("quant_method", "")
-    if is_ours and (not config.get("quantization_config") or method == "mxfp4"):
+    if is_ours and (not config.get("quantization_config") or method in ("fp8", "mxfp4")):
         return
 
     from briskgate.runners.torch.pretrained import require_loadable  # torch would run it anyway

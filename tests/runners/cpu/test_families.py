@@ -4,6 +4,8 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
+import safetensors.torch
+import torch
 from safetensors.numpy import load_file, save_file
 
 from briskgate.engine.batch import Batch, Span
@@ -112,6 +114,56 @@ def test_the_text_model_of_a_multimodal_checkpoint(name, tmp_path, cache_dir):
     assert_matches_transformers(write_multimodal(tmp_path, name), cache_dir)
     on_torch = load_runner(tmp_path, cache_dir, quantization="none")
     assert_torch_matches(on_torch, tmp_path)
+
+
+def write_fp8_twin(floats, folder, block):
+    """Its projections have FP8 values and random scales. `floats` gets what those stand for."""
+    shutil.copytree(floats, folder)
+    rng = np.random.default_rng(0)
+    wide = load_file(floats / "model.safetensors")
+    narrow = {name: torch.from_numpy(array.copy()) for name, array in wide.items()}
+    for name in (name for name in wide if name.endswith("_proj.weight") and "vision" not in name):
+        signs = np.sign(wide[name])
+        rows, columns = np.indices(signs.shape) // np.reshape(block or signs.shape, (2, 1, 1))
+        scales = np.float32(rng.integers(16, 48, (rows.max() + 1, columns.max() + 1)) / 1024)
+        wide[name] = 3.5 * signs * scales[rows, columns]
+        narrow[name] = torch.from_numpy(3.5 * signs).to(torch.float8_e4m3fn)
+        narrow[f"{name}_scale_inv"] = torch.tensor(scales if block else scales[0, 0]).bfloat16()
+        if not block:
+            narrow[name.replace(".weight", ".activation_scale")] = torch.tensor(1.0)
+    save_file(wide, floats / "model.safetensors", metadata={"format": "pt"})
+    safetensors.torch.save_file(narrow, folder / "model.safetensors", metadata={"format": "pt"})
+    scheme = {"activation_scheme": "dynamic" if block else "static", "weight_block_size": block}
+    edit_config(folder, quantization_config={"quant_method": "fp8", **scheme})
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("write", "name", "block"),
+    [(write_multimodal, "ministral3", None), (write_family, "qwen3_moe", [16, 32])],
+)
+def test_fp8_is_packed_as_the_floats_that_it_stands_for(write, name, block, tmp_path, cache_dir):
+    floats = write(tmp_path / "floats", name)
+    fp8 = write_fp8_twin(floats, tmp_path / "fp8", block)
+    for quantization in ("auto", "4bit"):
+        expected, found = (
+            all_logits(load_runner(each, cache_dir, quantization=quantization), random_tokens(20))
+            for each in (floats, fp8)
+        )
+        assert np.array_equal(found, expected)
+
+
+def test_torch_widens_fp8_and_takes_the_layouts_that_the_kernels_lack(tmp_path, cache_dir):
+    floats = write_multimodal(tmp_path / "floats", "ministral3")
+    fp8 = write_fp8_twin(floats, tmp_path / "fp8", None)
+    assert_torch_matches(load_runner(fp8, cache_dir, dtype="float32"), floats)
+
+    file = fp8 / "model.safetensors"
+    tensors = safetensors.torch.load(file.read_bytes())
+    file.unlink()
+    safetensors.torch.save_file({k.removesuffix("_inv"): v for k, v in tensors.items()}, file)
+    with pytest.raises(UnsupportedModelError, match="an FP8 checkpoint with this layout"):
+        families.describe(Checkpoint(fp8))
 
 
 def test_torch_widens_mxfp4(tmp_path, cache_dir):
