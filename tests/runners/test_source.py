@@ -20,7 +20,7 @@ from briskgate.protocol import Load, Source
 from briskgate.runners.checkpoint import Checkpoint
 from briskgate.runners.download import find_model
 from briskgate.runners.source import prepare
-from tests.support.families import write_family
+from tests.support.families import write_family, write_multimodal
 from tests.support.tiny_models import (
     VOCAB,
     all_logits,
@@ -43,7 +43,8 @@ def write_adapter(base, folder, **options):
     import peft  # here, or every test process would spend seconds on it
 
     model = reference_model(base)
-    config = peft.LoraConfig(r=4, init_lora_weights=False, target_modules="all-linear", **options)
+    options = {"target_modules": "all-linear"} | options
+    config = peft.LoraConfig(r=4, init_lora_weights=False, **options)
     adapted = peft.get_peft_model(model, config).eval()
     adapted.save_pretrained(folder)
     with torch.no_grad():
@@ -87,10 +88,25 @@ def test_a_tuned_adapter_refuses_a_changed_base_that_nobody_chose(tmp_path, cach
         prepare(Load(model=str(adapter), cache_dir=str(cache_dir), **DEFAULTS))
 
 
-@pytest.mark.parametrize("name", ["qwen3_moe", "granitemoe", "gemma4 small", "gpt_oss mxfp4"])
-def test_adapters_of_models_with_experts_and_shared_kv(name, tmp_path, cache_dir):
-    base = write_family(tmp_path / "base", name)
-    expected = write_adapter(base, tmp_path / "lora")
+@pytest.mark.parametrize(
+    ("write", "name", "options"),
+    [
+        (write_family, "qwen3_moe", {}),
+        (write_family, "granitemoe", {}),
+        (write_family, "gemma4 small", {}),
+        (write_family, "gpt_oss mxfp4", {}),
+        (write_family, "gpt_oss mxfp4", {"target_parameters": ["experts.gate_up_proj"]}),
+        (write_multimodal, "gemma4", {}),
+        (write_multimodal, "mistral3", {}),
+        (write_multimodal, "qwen2_5_vl", {}),
+        (write_multimodal, "qwen3_vl_moe", {}),
+    ],
+)
+def test_adapters_of_models_with_experts_shared_kv_or_vision(
+    write, name, options, tmp_path, cache_dir
+):
+    base = write(tmp_path / "base", name)
+    expected = write_adapter(base, tmp_path / "lora", **options)
     runner = load_runner(base, cache_dir, adapter=str(tmp_path / "lora"), activations="int16")
     assert runner.facts.runner == "cpu"
     plain = relative_error(load_runner(base, cache_dir), TOKENS, expected)
