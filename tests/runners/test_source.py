@@ -11,6 +11,7 @@ import pytest
 import sentencepiece
 import torch
 from huggingface_hub.utils import filter_repo_objects
+from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 
 from benchmarks.local import DEFAULTS
@@ -111,6 +112,22 @@ def test_adapters_of_models_with_experts_shared_kv_or_vision(
     assert runner.facts.runner == "cpu"
     plain = relative_error(load_runner(base, cache_dir), TOKENS, expected)
     assert relative_error(runner, TOKENS, expected) < min(0.1, plain / 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "text_root"), [("qwen2_5_vl", "model."), ("mistral3", "language_model.model.")]
+)
+def test_an_adapter_with_a_multimodal_models_older_names(name, text_root, tmp_path, cache_dir):
+    def older(key):
+        within = key.removeprefix("base_model.model.model.")
+        return "base_model.model." + within.replace("language_model.", text_root)
+
+    base = write_multimodal(tmp_path / "base", name)
+    expected = write_adapter(base, tmp_path / "lora")
+    file = tmp_path / "lora/adapter_model.safetensors"
+    save_file({older(key): value for key, value in load_file(file).items()}, file)
+    runner = load_runner(base, cache_dir, adapter=str(file.parent), activations="int16")
+    assert relative_error(runner, TOKENS, expected) < 0.1
 
 
 def test_an_adapter_for_another_model_is_refused(tmp_path, own_cache_dir):

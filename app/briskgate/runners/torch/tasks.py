@@ -13,6 +13,13 @@ from briskgate.errors import StartupError, first_line
 from briskgate.runners.checkpoint import Checkpoint
 from briskgate.runners.torch.architectures import explain_mismatch
 
+# Older releases of transformers laid out multimodal models as their checkpoints still do. Adapters
+# of that time have those names, and peft does not translate them.
+OLDER_MULTIMODAL_NAMES = {
+    r"^(language_model\.)?model\.layers\.": "model.language_model.layers.",
+    r"^(visual|vision_tower|multi_modal_projector)\.": r"model.\1.",
+}
+
 
 def find_gpus() -> list[dict[str, Any]]:
     gpus: list[dict[str, Any]] = []
@@ -61,9 +68,10 @@ def merge_adapter(base: str, adapter: str, out: str, trust: bool) -> None:
     model = load_pretrained(Path(base), dtype="float32" if fits else "auto", **options)
     import peft  # only now, since it imports bitsandbytes
 
+    renames = OLDER_MULTIMODAL_NAMES if hasattr(model.base_model, "language_model") else None
     try:
         adapted = peft.PeftModel(model, peft.PeftConfig.from_pretrained(adapter))
-        loaded = adapted.load_adapter(adapter, "default", torch_device="cpu")
+        loaded = adapted.load_adapter(adapter, "default", torch_device="cpu", key_mapping=renames)
         if strays := [*loaded.missing_keys, *loaded.unexpected_keys]:  # peft would go on without
             raise ValueError(f"{strays[0]} is in only one of them")
         adapted.merge_and_unload(safe_merge=True).save_pretrained(out)
