@@ -89,6 +89,7 @@ def test_a_fallback_answers_under_its_own_name_when_the_model_is_slow_or_down(se
     assert answered("first", conversation="c") == ("large", "MISS")
     with contextlib.ExitStack() as stack:
         hold(stack, server, user("busy"), model="large")
+        eventually(lambda: not server.is_idle())
         assert [answered("hi"), answered("hi")] == [("small", "MISS"), ("small", "HIT")]
         assert answered("second", conversation="c") == ("small", "MISS")
         assert answered("ids", logit_bias={"9": 1}) == (None, None)
