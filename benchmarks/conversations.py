@@ -95,6 +95,7 @@ if __name__ == "__main__":
     redis = ["--redis-url", parser.parse_args().redis_url, "--conversation-ttl", "3600"]
     redis += ["--redis-prefix", f"benchmark-{secrets.token_hex(4)}:"]
     with serve(*redis) as replica:
+        replica.http.headers["Cache-Control"] = "no-cache"  # so that its KV is stored
         returning_user(replica, redis)
         typing_user(replica)
     with serve(*redis, "--max-prompt-tokens", "1024") as replica:

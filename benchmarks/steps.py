@@ -23,12 +23,13 @@ def main(model: str, quantization: str, sizes: list[int]) -> None:
     # Real text, since it decides which experts a step reads.
     tokens = tokenizer.encode(Path(__file__).with_name("prose.txt").read_text()).ids
     blocks = list(range(len(tokens) // runner.facts.block_tokens + 1))
-    runner.forward(Batch([Span(tokens[:HISTORY], 0, blocks, 0)]))
+    state = list(range(len(blocks), len(blocks) + runner.facts.state_blocks))
+    runner.forward(Batch([Span(tokens[:HISTORY], 0, blocks, 0, state)]))
 
     times: dict[int, list[float]] = {size: [] for size in sizes}
     for offset in range(ROUNDS):
         for size in sizes:
-            span = Span(tokens[HISTORY + offset :][:size], HISTORY, blocks, 1)
+            span = Span(tokens[HISTORY + offset :][:size], HISTORY, blocks, 1, state)
             start = time.perf_counter()
             runner.forward(Batch([span]))
             times[size].append(time.perf_counter() - start)

@@ -62,10 +62,11 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class ContextStore(msgspec.Struct, frozen=True, kw_only=True):
-    """The Redis in which workers keep KV blocks for each other."""
+    """Where workers keep KV blocks, for each other and for later."""
 
-    url: str
-    prefix: str
+    kind: Literal["redis", "disk"]
+    location: str  # a URL or a folder
+    prefix: str = ""  # of Redis's keys
     budget: int
     ttl_seconds: float
 
@@ -173,7 +174,8 @@ class Generate(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     scores_prompt: bool = False  # the logprobs of its own tokens are wanted too
     start_by: float | None = None  # by perf_counter, which all processes share
     prediction: list[int] = []
-    may_index: bool = False  # its reply may be kept, to guess the scope's later ones
+    tool_steps: int = 0  # the model's own messages since the last question
+    may_store: bool = False  # its KV may be stored, and its reply kept to guess later ones from
     texts: Texts | None = None  # then the reply is one Token, which has their results
 
 
@@ -193,7 +195,7 @@ class Cancel(msgspec.Struct, frozen=True, tag=True):
 
 
 class Forget(msgspec.Struct, frozen=True, tag=True):
-    """Erase the index of earlier replies of each scope that matches."""
+    """In each scope that matches, erase the index of replies, and store no earlier KV."""
 
     pattern: str  # * is any text
 
@@ -254,6 +256,7 @@ class ModelFacts(msgspec.Struct, frozen=True, kw_only=True):
     block_tokens: int
     kv_blocks: int
     kv_bytes: int
+    state_blocks: int = 0  # of those, what one sequence's recurrent state takes
     experts: ExpertFacts | None = None
     draft_model: str | None = None
     draft: "ModelFacts | None" = None

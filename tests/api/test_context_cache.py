@@ -1,4 +1,4 @@
-"""KV through Redis. The scripted model recites its KV, so a wrong block shows in the reply."""
+"""Stored KV. The scripted model recites its KV, so a wrong block shows in the reply."""
 
 import asyncio
 import json
@@ -6,7 +6,7 @@ import json
 import pytest
 
 from tests.support import scripted
-from tests.support.server import CHAT, UNCACHED, bearer, cached_tokens, text, user
+from tests.support.server import CHAT, REGENERATE, bearer, cached_tokens, text, user
 from tests.support.tokenizers import TEMPLATE, write_byte_level
 from tests.support.waiting import eventually
 
@@ -17,7 +17,9 @@ BLOCKS = 20  # full ones in that prompt
 
 def recite(server, headers=None, **fields):
     """Returns how many blocks it did not compute."""
-    reply = server.chat("", UNCACHED | (headers or {}), messages=MESSAGES, max_tokens=330, **fields)
+    reply = server.chat(
+        "", REGENERATE | (headers or {}), messages=MESSAGES, max_tokens=330, **fields
+    )
     assert text(reply) == f"{STORY}|"
     return cached_tokens(reply) / 16
 
@@ -34,6 +36,71 @@ def stored_blocks(redis_server):
 @pytest.fixture
 def on_redis(replica, redis_server):
     return lambda *flags: replica("--cache-redis-url", redis_server.url, *flags)
+
+
+@pytest.fixture
+def on_disk(replica, tmp_path):
+    return lambda *flags: replica("--data-dir", tmp_path / "kept", *flags)
+
+
+def block_files(tmp_path):
+    return [each for each in tmp_path.glob("kept/context-v1/*") if not each.name.startswith("#")]
+
+
+def test_with_no_redis_blocks_outlast_a_restart_for_their_own_tenant(on_disk, tmp_path):
+    keys = ("--api-key", "a:a", "--api-key", "b:b")
+    with on_disk(*keys) as server:
+        assert recite(server, bearer("a")) == 0
+    assert (tmp_path / "kept/context-v1").stat().st_mode & 0o077 == 0
+    server = on_disk(*keys, "--admin-key", "root")
+    assert [recite(server, bearer(key)) for key in "ba"] == [0, BLOCKS]
+    server.http.headers.update(bearer("root"))
+    assert server.metric("prompt_tokens_total", source="disk") == BLOCKS * 16
+
+
+def test_a_damaged_file_is_computed_again(on_disk, tmp_path):
+    with on_disk() as server:
+        recite(server)
+    fifth = sorted(block_files(tmp_path), key=lambda each: -each.stat().st_mtime_ns)[4]
+    fifth.write_bytes(fifth.read_bytes()[::-1])
+    server = on_disk()
+    assert (recite(server), blocks(server, "corrupt")) == (4, 1)
+
+
+def test_nothing_is_written_for_no_store(on_disk, tmp_path):
+    with on_disk() as server:
+        recite(server, {"Cache-Control": "no-store"})
+        body = {"messages": user(STORY[::-1])}
+        prefill = server.http.post("/v1/prefill", json=body, headers={"Cache-Control": "no-store"})
+        assert prefill.json()["status"] == "completed"
+    assert not block_files(tmp_path)
+
+
+@pytest.mark.parametrize("path", ["/v1/cache", "/v1/users/ann"])
+def test_a_purge_or_an_erasure_leaves_no_file_even_of_a_save_under_way(on_disk, tmp_path, path):
+    with on_disk() as server:
+        recite(server, user="ann")
+        eventually(lambda: block_files(tmp_path))
+        server.chat(STORY[::-1], REGENERATE, user="ann")
+        assert server.http.delete(path).status_code == 200
+    assert not block_files(tmp_path)
+
+
+def test_files_from_before_a_move_to_redis_are_kept_until_a_purge(on_disk, redis_server, tmp_path):
+    with on_disk() as server:
+        recite(server)
+    server = on_disk("--cache-redis-url", redis_server.url, "--context-cache-mb", 0)
+    assert len(block_files(tmp_path)) == 2 * BLOCKS
+    server.http.delete("/v1/cache")
+    assert not block_files(tmp_path)
+
+
+def test_a_folder_that_cannot_be_written_fails_no_request(on_disk, tmp_path):
+    (tmp_path / "kept").mkdir()
+    (tmp_path / "kept/context-v1").write_text("in the way")
+    server = on_disk()
+    assert [recite(server), int(recite(server))] == [0, BLOCKS]
+    assert server.log.count("The context cache refused a call") == 1
 
 
 def test_a_fresh_replica_restores_what_another_computed(on_redis):
@@ -87,7 +154,7 @@ def test_another_model_under_the_same_name_misses(serve, redis_server, tmp_path)
 
 def test_the_budget_and_the_ttl_hold_and_a_purge_empties_it(on_redis, redis_server):
     server = on_redis("--context-cache-mb", 10 * 132 / 2**20, "--context-cache-ttl", 500)
-    server.chat("other " * 20, UNCACHED)
+    server.chat("other " * 20, REGENERATE)
     recite(server)
     server.close()
     assert len(chain := stored_blocks(redis_server)) == 10
@@ -101,7 +168,7 @@ def test_the_budget_and_the_ttl_hold_and_a_purge_empties_it(on_redis, redis_serv
 async def test_many_restores_at_once_with_some_cancelled(on_redis):
     async def ask(http, n):
         body = {"messages": user(f"{n} {STORY}") + user("<recite>"), "max_tokens": 20}
-        return await http.post(CHAT, json=body, headers=UNCACHED)
+        return await http.post(CHAT, json=body, headers=REGENERATE)
 
     with on_redis() as server:
         async with server.async_http() as http:

@@ -3,7 +3,7 @@ import signal
 import time
 
 from briskgate.telemetry.metrics import Metrics
-from tests.support.server import ROOT, UNCACHED
+from tests.support.server import REGENERATE, ROOT
 from tests.support.waiting import eventually
 
 
@@ -56,10 +56,10 @@ def test_series_exist_before_their_first_event(serve_scripted):
 
 def test_reuse_is_counted_by_tier_and_an_idle_gateway_sees_redis_go(replica, redis_server):
     first, second = (replica("--redis-url", redis_server.url) for _ in range(2))
-    first.chat("x" * 100, UNCACHED, max_tokens=1)
+    first.chat("x" * 100, REGENERATE, max_tokens=1)
     eventually(lambda: first.metric("context_cache_blocks_total", event="saved") == 6)
     for _ in range(2):
-        second.chat("x" * 100, UNCACHED, max_tokens=1)
+        second.chat("x" * 100, REGENERATE, max_tokens=1)
     sources = ("computed", "redis", "worker")
     assert [second.metric("prompt_tokens_total", source=each) for each in sources] == [8, 96, 102]
 

@@ -162,7 +162,9 @@ def test_concurrent_texts_share_steps_and_survive_their_worker(server):
         ]
         for call, each in zip(calls, texts, strict=True):
             call.request("POST", "/v1/embeddings", json.dumps({"input": each}), bearer("unused"))
-        refusal(embed(server, LONG))  # once it is tokenized, by when most others are with the worker
+        refusal(
+            embed(server, LONG)
+        )  # once it is tokenized, by when most others are with the worker
         os.kill(worker["pid"], signal.SIGCONT)
         found = [json.load(call.getresponse())["data"][0]["embedding"] for call in calls]
     assert (found == expected).all()

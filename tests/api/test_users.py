@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from tests.support.fake_upstream import chunk, event
-from tests.support.server import CHAT, UNCACHED, bearer, cached_tokens, text, user
+from tests.support.server import CHAT, REGENERATE, bearer, cached_tokens, text, user
 from tests.support.waiting import eventually
 
 ANA = "ana/ä @example.com"
@@ -193,7 +193,7 @@ def test_no_kv_from_before_an_erasure_is_reused_or_restored(replica, store_flags
     one, other = replica(*flags), replica(*flags)
 
     def reused(server, key):
-        return cached_tokens(server.chat("secret " * 20, bearer(key) | UNCACHED, user="ana"))
+        return cached_tokens(server.chat("secret " * 20, bearer(key) | REGENERATE, user="ana"))
 
     assert [reused(one, key) > 100 for key in "kkoo"] == [False, True, False, True]
     if store_flags[0] == "--redis-url":

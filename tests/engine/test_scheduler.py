@@ -1,79 +1,11 @@
-import random
-
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from briskgate.engine.blocks import BlockPool
 from briskgate.engine.scheduler import SCORED_TOKENS, Scheduler
 from briskgate.engine.sequence import Draft, Sequence
-from tests.support.scripted import PagedTokens
-
-BLOCK = 4
-
-
-def random_drafts(seed):
-    """Tokens are 0 or 1, so wherever the chain is wrong an alternative is right."""
-    chance = random.Random(seed)
-
-    def make_drafts(rooms, rows):
-        drafts = {}
-        for sequence, room in rooms.items():
-            chain = chance.choices([0, 1], k=chance.randint(0, max(0, min(room, rows))))
-            depths = [depth for depth in range(len(chain)) if chance.random() < 0.5]
-            others = {depth: 1 - chain[depth] for depth in depths[: rows - len(chain)]}
-            drafts[sequence] = Draft(chain, others)
-            rows -= drafts[sequence].rows
-        return drafts
-
-    return make_drafts
-
-
-class Engine:
-    """Checks at each step that every sequence would attend to exactly its own tokens."""
-
-    def __init__(self, blocks=100, step_tokens=10, max_batch=4, make_drafts=None):
-        self.make_drafts = make_drafts
-        self.scheduler = Scheduler(BlockPool(blocks, BLOCK), step_tokens, max_batch)
-        self.kv, self.budget, self.final_lengths = PagedTokens(blocks, BLOCK), step_tokens, {}
-
-    def add(self, prompt, reply_length=1, **fields):
-        sequence = Sequence(0, list(prompt), limit=len(prompt) + reply_length, **fields)
-        self.final_lengths[sequence] = len(prompt) + reply_length
-        self.scheduler.add(sequence)
-        return sequence
-
-    def remove(self, sequence):
-        self.scheduler.remove(sequence)
-        del self.final_lengths[sequence]
-
-    def step(self, tokens_in_time=None):
-        batch = self.scheduler.schedule(tokens_in_time, self.make_drafts)
-        sizes = [len(span.tokens) for span in batch.spans]
-        assert bool(sizes) == bool(self.final_lengths)
-        assert sum(sizes) <= self.budget
-        outputs = []  # what each has attended to
-        for span, seen in zip(batch.spans, self.kv.write(batch), strict=True):
-            outputs += [seen[: len(seen) - back] for back in reversed(range(span.outputs))]
-        self.scheduler.commit()
-        for sequence in self.scheduler.due:
-            own = [outputs.pop(0) for _ in range(1 + sequence.draft.rows)]
-            assert max(map(len, own)) < sequence.limit
-            row = depth = 0
-            while row is not None:
-                assert own[row] == sequence.tokens
-                sequence.tokens.append(sum(sequence.tokens) % 2)
-                row = self.scheduler.accept(sequence, depth)
-                depth += 1
-            if len(sequence.tokens) == self.final_lengths[sequence]:
-                self.remove(sequence)
-        return sizes
-
-    def finish(self):
-        steps = []
-        while self.final_lengths:
-            steps.append(self.step())
-            assert len(steps) < 2000
-        return steps
+from briskgate.engine.states import STATES_HELD
+from tests.support.engine import BLOCK, Engine, random_drafts
 
 
 def test_streams_get_a_token_every_step_while_a_long_prompt_is_read():
@@ -190,9 +122,10 @@ def test_scopes_take_turns_and_priority_orders_a_scopes_own():
     assert order == [2, 5, 3, 0, 4, 1]
 
 
-@settings(max_examples=400)
+@settings(max_examples=600)
 @given(
-    blocks=st.integers(8, 16),
+    state_blocks=st.integers(0, 2),
+    blocks=st.integers(8, 16) | st.integers(8, 60),
     step_tokens=st.integers(1, 20),
     actions=st.lists(
         st.one_of(
@@ -210,9 +143,11 @@ def test_scopes_take_turns_and_priority_orders_a_scopes_own():
     ),
 )
 def test_any_mix_of_arrivals_and_cancels_finishes_and_frees_every_block(
-    blocks, step_tokens, actions
+    state_blocks, blocks, step_tokens, actions
 ):
-    engine = Engine(blocks, step_tokens, make_drafts=random_drafts(len(actions)))
+    blocks += STATES_HELD * state_blocks
+    make_drafts = random_drafts(len(actions))
+    engine = Engine(blocks, step_tokens, make_drafts=make_drafts, state_blocks=state_blocks)
     for action in actions:
         if isinstance(action, tuple):
             shared, own, reply_length, scope, is_spare = action

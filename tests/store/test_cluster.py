@@ -9,7 +9,7 @@ from briskgate.gateway.history.labels import labels_of
 from briskgate.store.contracts import StoreError
 from briskgate.store.redis.archive import RedisArchive
 from briskgate.store.redis.connection import Connection
-from tests.support.server import UNCACHED, text
+from tests.support.server import REGENERATE, text
 from tests.support.waiting import eventually
 
 SLOTS = 16384
@@ -48,7 +48,7 @@ def test_history_caches_and_backups_span_the_shards(replica, start_cluster, bris
     eventually(lambda: nodes[1].call("HGET", "briskgate:history:old:0", "#bytes") == b"6")
 
     def has_saved_blocks():  # the burst may have opened a cache's breaker for a moment
-        server.chat(LONG, UNCACHED)
+        server.chat(LONG, REGENERATE)
         return server.metric("context_cache_blocks_total", event="saved")
 
     eventually(has_saved_blocks)

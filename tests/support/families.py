@@ -30,6 +30,24 @@ GEMMA4 = {
     "final_logit_softcapping": 3.0,
 }
 GPT_OSS = EXPERTS | {"head_dim": 20, "sliding_window": 21, "swiglu_limit": 1.0}
+DELTA_NET = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 24,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 20,
+}
+GATED_SHARED = SMALL_EXPERTS | {"num_experts": 5, "shared_expert_intermediate_size": 44}
+LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+MAMBA2 = GRANITE | {
+    "num_hidden_layers": 3,
+    "layer_types": DELTA_NET["layer_types"],
+    "shared_intermediate_size": 44,
+    "mamba_n_heads": 18,
+    "mamba_d_state": 10,
+}
 
 
 def rope(kind, **parameters):
@@ -122,6 +140,22 @@ MODELS = {
         "gpt_oss",
         GPT_OSS | rope("default") | {"hidden_size": 96, "intermediate_size": 160, "mxfp4": True},
     ),
+    "qwen3_5": ("qwen3_5_text", DELTA_NET | {"attention_bias": True}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", DELTA_NET | GATED_SHARED | {"linear_conv_kernel_dim": 2}),
+    "lfm2": ("lfm2", LFM2 | {"block_multiple_of": 12, "block_ffn_dim_multiplier": 1.5}),
+    "lfm2 biased": ("lfm2", LFM2 | {"conv_bias": True, "block_auto_adjust_ff_dim": False}),
+    "lfm2_moe": (
+        "lfm2_moe",
+        LFM2 | SMALL_EXPERTS | {"num_experts": 7, "num_dense_layers": 1, "conv_L_cache": 5},
+    ),
+    "granite4": ("granitemoehybrid", MAMBA2 | EXPERTS),
+    "granite4 dense": (
+        "granitemoehybrid",
+        MAMBA2
+        | {"num_local_experts": 0, "position_embedding_type": "rope"}
+        | {"mamba_n_groups": 3, "mamba_proj_bias": True, "mamba_conv_bias": False},
+    ),
+    "granite4 without attention": ("granitemoehybrid", MAMBA2 | EXPERTS | {"layer_types": None}),
     "gemma4 small": (
         "gemma4_text",
         GEMMA4
@@ -167,6 +201,12 @@ MULTIMODAL = {  # each one's type, its text config and its vision config
     "qwen3_vl_moe": (
         "qwen3_vl_moe",
         mrope() | SMALL_EXPERTS | {"num_experts": 5, "moe_intermediate_size": 44},
+        QWEN3_VISION,
+    ),
+    "qwen3_5": ("qwen3_5", DELTA_NET | rope("default", mrope_section=[1, 1, 1]), QWEN3_VISION),
+    "qwen3_5_moe": (
+        "qwen3_5_moe",
+        DELTA_NET | GATED_SHARED | rope("default", mrope_section=[1, 1, 1]),
         QWEN3_VISION,
     ),
     "gemma4": (

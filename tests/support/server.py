@@ -25,6 +25,7 @@ ROOT = Path(__file__).parents[2]
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 RESPONSE_EVENT = TypeAdapter(ResponseStreamEvent)
 UNCACHED = {"Cache-Control": "no-cache, no-store"}
+REGENERATE = {"Cache-Control": "no-cache"}  # which still stores its KV
 BRISKGATE = [sys.executable, "-m", "briskgate"]
 SCRIPTED = [sys.executable, "-m", "tests.support.scripted"]
 # There is no TLS here, and loading the certificates would take longer than most tests.

@@ -13,7 +13,7 @@ from briskgate.engine.batch import Batch, Span
 from tests.support.tokenizers import write_byte_level
 
 VOCAB, CONTEXT = 301, 256
-LEARNT_BUFFERS = ("layer_scalar", "e_score_correction_bias")
+LEARNT_BUFFERS = ("layer_scalar", "e_score_correction_bias", "expert_bias")
 LLAMA_SIZES = {
     "hidden_size": 72,
     "intermediate_size": 100,
@@ -92,6 +92,10 @@ def randomize(model):
             # Gemma 4 does not scale its scores, and gains near 1 would make its attention chaotic.
             if model.config.model_type.startswith("gemma4") and "q_norm" in name:
                 weight.mul_(0.25)
+            if name.endswith("A_log"):  # from heads that forget at once to those that hardly do
+                weight.uniform_(-5, 1)
+            if name.endswith(("conv1d.weight", "conv.conv.weight")):
+                weight.normal_(0, 0.5)
 
 
 def edit_config(folder, remove=(), **changes):
@@ -116,7 +120,7 @@ def reference_model(model):
 
 def reference_logits(model, tokens):
     with torch.no_grad():
-        return reference_model(model)(torch.tensor([tokens])).logits[0].numpy()
+        return reference_model(model)(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
 
 
 def relative_error(runner, tokens, expected):
@@ -131,10 +135,17 @@ def load_runner(folder, cache_dir, **changes):
     return load_local(str(folder), cache_dir, **{"kv_bytes": 2**25} | changes)
 
 
+def last_state(runner, index=0):
+    """Blocks for a recurrent state, from the end of the cache."""
+    stop = runner.facts.kv_blocks - index * runner.facts.state_blocks
+    return list(range(stop - runner.facts.state_blocks, stop))
+
+
 def all_logits(runner, tokens):
     """Of every position, in one step."""
     blocks = list(range(-(-len(tokens) // runner.facts.block_tokens)))
-    spans = [Span([token], position, blocks, 1) for position, token in enumerate(tokens)]
+    state = last_state(runner)
+    spans = [Span([token], position, blocks, 1, state) for position, token in enumerate(tokens)]
     return runner.forward(Batch(spans)).copy()
 
 

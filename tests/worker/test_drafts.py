@@ -1,5 +1,6 @@
 """A worker with each source of guesses, on the real kernels. No reply may differ by a bit."""
 
+import shutil
 from collections import Counter
 
 import pytest
@@ -9,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from briskgate.engine.drafts.cost import PassCost
 from briskgate.protocol import Generate, Grammar, Sampling
 from briskgate.runners.constraint import Grammars
+from tests.support.families import write_family
 from tests.support.stepping import generate, new_worker
 from tests.support.tiny_models import VOCAB, edit_config, load_runner, random_tokens, write_model
 
@@ -37,9 +39,9 @@ def fixed_costs(monkeypatch):
     monkeypatch.setattr(PassCost, "trend", seconds)
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("served"))
+@pytest.fixture(scope="module", params=["llama", "qwen3_5"])
+def folder(request, tmp_path_factory):
+    return write_family(tmp_path_factory.mktemp("served"), request.param)
 
 
 @pytest.fixture(scope="module")
@@ -116,7 +118,9 @@ def test_a_draft_model(served, sibling, sampling):
 
     reread = job(PROMPTS[1] + ids(expected[1]))  # on the KV that the drafts left
     replies, cached = generate(run.worker, (0, reread))
-    assert (replies, cached) == ([plain(served, reread)], [len(reread["prompt"]) - 1])
+    reusable = len(reread["prompt"]) - 1
+    reusable -= reusable % 16 if served.facts.state_blocks else 0
+    assert (replies, cached) == ([plain(served, reread)], [reusable])
 
 
 @pytest.mark.parametrize("temperature", [0, 0.5])
@@ -145,11 +149,11 @@ def test_earlier_replies_of_the_same_scope_until_they_are_forgotten(served, samp
     expected = plain(served, fields)
     run = Run(served)
 
-    def gains(scope, may_index):
-        assert run.generate(fields | {"scope": scope, "may_index": may_index}) == [expected]
+    def gains(scope, may_store):
+        assert run.generate(fields | {"scope": scope, "may_store": may_store}) == [expected]
         return run.accepted["replies"] > 30
 
-    assert [gains("a:m", may_index) for may_index in (False, True, False)] == [False, False, True]
+    assert [gains("a:m", may_store) for may_store in (False, True, False)] == [False, False, True]
     assert [gains("b:m", True), gains("b:m", True)] == [False, True]
     run.worker.forget("a:*")
     assert [gains("a:m", False), gains("b:m", False)] == [False, True]
@@ -180,8 +184,11 @@ def test_an_end_token_within_a_right_draft_ends_the_reply_there(served):
 
 def test_preemption_in_both_pools(folder, cache_dir, served, sibling):
     block = served.facts.kv_bytes // served.facts.kv_blocks
-    small = load_runner(folder, cache_dir, kv_bytes=17 * block)
-    small_sibling = load_runner(folder, cache_dir, kv_bytes=9 * block, quantization="4bit")
+    states = 6 * served.facts.state_blocks
+    small = load_runner(folder, cache_dir, kv_bytes=(17 + states) * block)
+    small_sibling = load_runner(
+        folder, cache_dir, kv_bytes=(9 + states) * block, quantization="4bit"
+    )
     jobs = [job(random_tokens(20 + 3 * n, n), SAMPLINGS["sampled"]) for n in range(8)]
     run = Run(small, small_sibling)
     assert run.generate(*jobs) == [plain(served, fields) for fields in jobs]
@@ -231,8 +238,8 @@ def test_a_draft_that_misses_is_soon_left_alone(served, tmp_path, cache_dir):
 
 
 @pytest.mark.parametrize("padding", [-20, 19])
-def test_a_draft_whose_vocabulary_is_padded_otherwise(served, tmp_path, cache_dir, padding):
-    file = write_model(tmp_path) / "model.safetensors"
+def test_a_draft_whose_vocabulary_is_padded_otherwise(folder, served, tmp_path, cache_dir, padding):
+    file = shutil.copytree(folder, tmp_path, dirs_exist_ok=True) / "model.safetensors"
     tensors = load_file(file)
     for name in ("lm_head.weight", "model.embed_tokens.weight"):
         tensors[name] = torch.cat([tensors[name], 9 * tensors[name]])[: VOCAB + padding]

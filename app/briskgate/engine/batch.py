@@ -12,6 +12,10 @@ class Span:
     start: int
     blocks: list[int]
     outputs: int  # the logits of its last so many tokens are wanted
+    # For a model with recurrent layers, the blocks of the state after `start` tokens. It is updated
+    # in place, but for the tokens up to each count in `later_states`, which write there instead.
+    state: list[int] = field(default_factory=list)
+    later_states: dict[int, list[int]] = field(default_factory=dict)
 
 
 class Fork(NamedTuple):

@@ -1,4 +1,4 @@
-"""KV blocks: who holds each, and which prefix it remembers."""
+"""Cache blocks: who holds each, and which prefix's KV or recurrent state it remembers."""
 
 import hashlib
 from array import array
@@ -22,15 +22,20 @@ def salted(name: bytes, scope: str) -> bytes:
 
 class Contents(NamedTuple):
     name: bytes
-    parent: bytes
-    tokens: list[int]
+    parent: bytes = ROOT
+    tokens: list[int] | None = None  # a part of a snapshot has none
 
 
 class BlockPool:
     """A block is held, idle or empty. An idle one keeps its contents until the space is needed."""
 
-    def __init__(self, count: int, block_tokens: int, *, reuse: bool = True) -> None:
-        self.count, self.block_tokens, self._reuse = count, block_tokens, reuse
+    def __init__(
+        self, count: int, block_tokens: int, *, reuse: bool = True, state_blocks: int = 0
+    ) -> None:
+        self.count = count
+        self.block_tokens = block_tokens
+        self.state_blocks = state_blocks  # that one recurrent state takes
+        self._reuse = reuse
         self._holders: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._empty = list(reversed(range(count)))
@@ -59,7 +64,7 @@ class BlockPool:
         neighbours = islice(
             reversed(self._by_start.get((parent, tokens[0]), {})), NEIGHBOURS_SEARCHED
         )
-        matches = [(b, common_length(self._contents[b].tokens, tokens)) for b in neighbours]
+        matches = [(b, common_length(self._contents[b].tokens or [], tokens)) for b in neighbours]
         return max(matches, key=lambda match: match[1], default=None)
 
     def allocate(self) -> int:
@@ -91,26 +96,62 @@ class BlockPool:
             self.hold(block)
         self.release(blocks)
 
-    def adopt(self, parent: bytes, tokens: list[int]) -> int | None:
+    def adopt(self, contents: Contents) -> int | None:
         """An idle block for these contents, to be filled before the next step. None if needless."""
-        if not self.available or chain(parent, tokens) in self._by_name:
+        if not self.available or contents.name in self._by_name:
             return None
         block = self.allocate()
-        self.publish(block, parent, tokens)
+        self._remember(block, contents)
         self.release([block])
         return block
 
     def publish(self, block: int, parent: bytes, tokens: list[int]) -> None:
         """Offer a block that will not be written again, unless another has the same contents."""
-        name = chain(parent, tokens)
+        self._remember(block, Contents(chain(parent, tokens), parent, tokens))
+
+    def snapshot_names(self, prefix: bytes) -> list[bytes]:
+        """Those of the blocks that hold the state after the prefix of this name."""
+        return [prefix + part.to_bytes(4) for part in reversed(range(self.state_blocks))]
+
+    def snapshot_marker(self, prefix: bytes) -> bytes:
+        """The last of those, which is the last to be stored and the first to be evicted."""
+        return prefix + bytes(4)
+
+    def find_snapshot(self, prefix: bytes) -> list[int] | None:
+        if self.snapshot_marker(prefix) not in self._by_name:
+            return None
+        blocks = self._find_all(self.snapshot_names(prefix))
+        return blocks if len(blocks) == self.state_blocks else None
+
+    def publish_snapshot(self, blocks: list[int], prefix: bytes) -> None:
+        self.discard_snapshot(prefix)  # whatever eviction has left of an earlier one
+        for block, name in zip(blocks, self.snapshot_names(prefix), strict=True):
+            self._remember(block, Contents(name))
+
+    def discard_snapshot(self, prefix: bytes) -> None:
+        """Whoever holds its blocks keeps them."""
+        for block in self._find_all(self.snapshot_names(prefix)):
+            self._forget(block)
+            if block in self._idle:
+                del self._idle[block]
+                self._empty.append(block)
+
+    def _find_all(self, names: list[bytes]) -> list[int]:
+        return [self._by_name[name] for name in names if name in self._by_name]
+
+    def _remember(self, block: int, contents: Contents) -> None:
+        name, parent, tokens = contents
         if self._reuse and name not in self._by_name:
-            self._contents[block] = Contents(name, parent, tokens)
+            self._contents[block] = contents
             self._by_name[name] = block
-            self._by_start.setdefault((parent, tokens[0]), {})[block] = None
+            if tokens:
+                self._by_start.setdefault((parent, tokens[0]), {})[block] = None
 
     def _forget(self, block: int) -> None:
         name, parent, tokens = self._contents.pop(block)
         del self._by_name[name]
+        if not tokens:
+            return
         neighbours = self._by_start[parent, tokens[0]]
         del neighbours[block]
         if not neighbours:

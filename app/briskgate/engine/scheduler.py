@@ -9,11 +9,15 @@ from collections.abc import Callable, Iterator
 from briskgate.engine.batch import Batch, Fork, Span
 from briskgate.engine.blocks import BlockPool
 from briskgate.engine.sequence import Draft, Sequence
+from briskgate.engine.states import States, latest_snapshot
 
 LONG_PROMPTS = 4  # read at once
+SHORT_PROMPT = 256  # tokens to compute, at most
 LOOKAHEAD = 8  # waiting sequences to try, past those that wait for a shared prefix
 SCORED_TOKENS = 128  # in a step, since each has a row of logits
 SPARE_SHARE = 4  # spare work takes steps this much shorter, as a request may have to wait one out
+DRAFT_STATES_SHARE = 4  # the states of guessed tokens may evict one part in so many of the cache
+FEWEST_PARTED = 2  # blocks past a snapshot at which two prompts must part, to be worth another
 
 # Takes the longest chain that each stream has room for, and the rows that all drafts may have.
 MakeDrafts = Callable[[dict[Sequence, int], int], dict[Sequence, Draft]]
@@ -39,12 +43,24 @@ class Scheduler:
         self._turns: dict[str, int] = {}  # when each scope last had a sequence admitted
         self._turn_numbers = itertools.count(1)
         self._grants: dict[Sequence, int] = {}  # of each, the tokens that the last batch reads
+        self._states: dict[Sequence, States] = {}  # of those that run
         self._size = pool.block_tokens
         self._step_tokens, self.max_batch = step_tokens, min(max_batch, step_tokens)
 
     @property
     def is_idle(self) -> bool:
         return not (self.running or self.waiting or self.spare)
+
+    @property
+    def has_short_prompt(self) -> bool:
+        """Being read, or about to be."""
+        read = (each for each in self.running if each.unread > 1)
+        next_ones = itertools.islice(self.waiting, LOOKAHEAD)
+        lengths = itertools.chain(
+            (len(each.tokens) - (each.cached_tokens or 0) for each in read),
+            map(self.uncached_tokens, next_ones),
+        )
+        return any(length <= SHORT_PROMPT for length in lengths)
 
     def add(self, sequence: Sequence) -> None:
         (self.spare if sequence.is_spare else self.waiting).append(sequence)
@@ -57,19 +73,17 @@ class Scheduler:
 
     def cached_blocks(self, sequence: Sequence) -> list[int]:
         """The full ones that it starts with, short of its last token."""
-        blocks: list[int] = []
-        while len(blocks) < sequence.reusable // self._size:
-            block = self.pool.find(sequence.prefix_name(len(blocks) + 1, self._size))
-            if block is None:
-                break
-            blocks.append(block)
-        return blocks
+        return sequence.cached_blocks(self.pool, sequence.reusable)
+
+    def resumable_blocks(self, sequence: Sequence) -> int:
+        """Those of its cached blocks that it need not compute again."""
+        return latest_snapshot(self.pool, sequence, len(self.cached_blocks(sequence)))[0]
 
     def uncached_tokens(self, sequence: Sequence) -> int:
         """About how many it has yet to compute."""
         if sequence.blocks:
             return sequence.unread
-        return len(sequence.tokens) - len(self.cached_blocks(sequence)) * self._size
+        return len(sequence.tokens) - self.resumable_blocks(sequence) * self._size
 
     def schedule(
         self, tokens_in_time: int | None = None, make_drafts: MakeDrafts | None = None
@@ -102,7 +116,8 @@ class Scheduler:
         self.due = [sequence for sequence, count in grants.items() if count == sequence.unread]
         drafts = {}
         if make_drafts and grants and not (prompts or self.waiting):
-            drafts = make_drafts({each: self._draft_room(each) for each in grants}, budget)
+            rooms = {each: self._draft_room(each) for each in grants}
+            drafts = make_drafts(rooms, self._with_states(budget))
         for sequence, count in grants.items():
             self._add_spans(batch, sequence, count, drafts.get(sequence, Draft()))
         return batch
@@ -136,8 +151,9 @@ class Scheduler:
         index = sequence.computed // self._size
         self.pool.release([sequence.blocks[index]])
         sequence.blocks[index] = sequence.forks.pop(depth)
-        self._drop_draft(sequence)  # nothing was guessed after an alternative
+        self._states[sequence].take_alternative(sequence.computed + 1)
         self._advance(sequence, 1)
+        self._drop_draft(sequence)  # nothing was guessed after an alternative
         return 1 + len(draft.chain) + list(draft.alternatives).index(depth)
 
     def _advance(self, sequence: Sequence, count: int) -> None:
@@ -145,11 +161,20 @@ class Scheduler:
         start, sequence.computed = sequence.computed, sequence.computed + count
         for index in range(start // self._size, sequence.computed // self._size):
             self._publish(sequence, index)
+        self._states[sequence].advance(sequence.computed)
 
     @property
     def _has_block_for_drafts(self) -> bool:
         """They take none of those kept spare for the streams."""
         return self.pool.available > len(self.running)
+
+    def _with_states(self, rows: int) -> int:
+        """How many of so many guessed tokens there is room to give a state each."""
+        pool = self.pool
+        if not pool.state_blocks:
+            return rows
+        free = pool.available - len(self.running) - 1  # a guess may take a block for its KV too
+        return max(0, min(rows, min(free, pool.count // DRAFT_STATES_SHARE) // pool.state_blocks))
 
     def _draft_room(self, sequence: Sequence) -> int:
         fits = (len(sequence.blocks) + self._has_block_for_drafts) * self._size
@@ -159,22 +184,29 @@ class Scheduler:
         """With as much of the draft as there are blocks for."""
         length = len(sequence.tokens)
         chain = draft.chain[: self._draft_room(sequence)] if draft.chain else []
+        chain = chain[: self._with_states(len(chain))]
         if length + len(chain) > len(sequence.blocks) * self._size:
             sequence.blocks.append(self.pool.allocate())
         start = sequence.computed
         tokens = sequence.tokens[start : start + count] + chain
         outputs = len(self.scored.get(sequence, ())) + (count == sequence.unread) + len(chain)
-        batch.spans.append(Span(tokens, start, sequence.blocks, outputs))
+        states = self._states[sequence]
+        later = states.plan(start, start + count, start + len(tokens), len(self.running))
+        state = states.after(start)
+        batch.spans.append(Span(tokens, start, sequence.blocks, outputs, state, later))
 
         # An alternative has the position of a token of the chain, and so needs a block of its own.
         for depth, token in draft.alternatives.items():
-            if depth < len(chain) and self._has_block_for_drafts:
+            if depth < len(chain) and self._has_block_for_drafts and self._with_states(1):
                 index, slot = divmod(length + depth, self._size)
                 block = sequence.forks[depth] = self.pool.allocate()
                 if slot:
                     batch.forks.append(Fork(sequence.blocks[index], block, slot))
                 table = [*sequence.blocks[:index], block]
-                batch.spans.append(Span([token], length + depth, table, 1))
+                position = length + depth
+                state = states.after(position)
+                later = {position + 1: states.plan_alternative(position + 1)}
+                batch.spans.append(Span([token], position, table, 1, state, later))
         sequence.draft = Draft(
             chain, {depth: draft.alternatives[depth] for depth in sequence.forks}
         )
@@ -183,6 +215,8 @@ class Scheduler:
         self.pool.release(list(sequence.forks.values()))
         sequence.forks.clear()
         sequence.draft = Draft()
+        if states := self._states.get(sequence):
+            states.rewind(sequence.computed)
 
     def _fit_in_spare_work(self, batch: Batch) -> bool:
         """It runs alone. When it gives way, what it has computed is there for others to use."""
@@ -228,23 +262,36 @@ class Scheduler:
     def _find_prefix(self, sequence: Sequence) -> list[int] | None:
         """Its full blocks that are cached, or None if waiting for another prompt will give more."""
         shared = self.cached_blocks(sequence)
-        if (blocks := len(shared) + 1) * self._size > sequence.reusable:
-            return shared
-        name = sequence.prefix_name(blocks, self._size)
-        return None if self._is_being_computed(name, blocks) else shared
+        resumable, _ = latest_snapshot(self.pool, sequence, len(shared))
+        for other in self.running:
+            most = min(sequence.reusable, len(other.tokens)) // self._size
+            known = max(resumable, other.computed // self._size)
+            if most > known and (common := sequence.common_blocks(other, most, self._size)) > known:
+                other.snapshot_points.add(common)
+                return None
+        return shared
 
     def _admit(self, sequence: Sequence, shared: list[int], batch: Batch) -> bool:
         pool = self.pool
+        resumable, snapshot = latest_snapshot(pool, sequence, len(shared))
         fresh = math.ceil(len(sequence.tokens) / self._size) - len(shared)
-        revived = sum(not pool.is_held(block) for block in shared)
-        if fresh + revived + len(self.running) > pool.available:  # a spare block for each stream
+        revived = sum(not pool.is_held(block) for block in (*shared, *snapshot))
+        spare = len(self.running)  # a block for each stream
+        if fresh + revived + pool.state_blocks + spare > pool.available:
             return False
 
-        sequence.computed = len(shared) * self._size
-        partial = self._find_partial(sequence, len(shared))
-        for block in shared:
+        # Shared blocks past the snapshot are written again, with the very bytes that they hold.
+        sequence.computed = resumable * self._size
+        if len(shared) >= resumable + FEWEST_PARTED:
+            sequence.snapshot_points.add(len(shared))
+        partial = None if pool.state_blocks else self._find_partial(sequence, len(shared))
+        for block in (*shared, *snapshot):
             pool.hold(block)
+        for point in sorted(sequence.snapshot_points, reverse=True):  # or they would only age
+            if point < resumable:
+                pool.refresh(pool.find_snapshot(sequence.prefix_name(point, self._size)) or [])
         sequence.blocks = shared + [pool.allocate() for _ in range(fresh)]
+        self._states[sequence] = States(pool, sequence, sequence.computed, snapshot)
         if partial:  # even if its block was just evicted: copies come before any other write
             batch.copies.append((partial[0], sequence.blocks[len(shared)]))
             sequence.computed += partial[1]
@@ -264,17 +311,11 @@ class Scheduler:
         matches = filter(None, (self.pool.find_partial(parent, rest) for parent in parents))
         return max(matches, key=lambda match: match[1], default=None)
 
-    def _is_being_computed(self, name: bytes, blocks: int) -> bool:
-        return any(
-            other.computed < blocks * self._size <= len(other.tokens)
-            and other.prefix_name(blocks, self._size) == name
-            for other in self.running
-        )
-
     def _stop_running(self, sequence: Sequence) -> None:
-        if sequence.computed % self._size:
+        if sequence.computed % self._size and not self.pool.state_blocks:
             self._publish(sequence, sequence.computed // self._size)
         self._drop_draft(sequence)
+        self._states.pop(sequence).release()
         self.pool.release(sequence.blocks)
         sequence.blocks, sequence.computed = [], 0
         self.running.remove(sequence)

@@ -1,8 +1,9 @@
 """One prompt and its reply so far."""
 
+from bisect import bisect_left
 from dataclasses import dataclass, field
 
-from briskgate.engine.blocks import ROOT, chain, salted
+from briskgate.engine.blocks import ROOT, BlockPool, chain, salted
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +27,7 @@ class Sequence:
     is_spare: bool = False  # computed only while there is nothing else to do
     priority: int = 0  # among its scope's that wait, lower goes first
     epoch: int = 0  # it shares KV within its scope only with those of the same
+    may_store: bool = False  # its KV may go to the context cache
     computed: int = 0  # how many tokens have their KV in `blocks`
     blocks: list[int] = field(default_factory=list)
     cached_tokens: int | None = None  # of the prompt, found when it was first admitted
@@ -34,6 +36,7 @@ class Sequence:
     unscored: range = range(0)  # the positions whose logits are still wanted, to score its prompt
     draft: Draft = field(default_factory=Draft)  # of the latest step
     forks: dict[int, int] = field(default_factory=dict)  # the block of each of its alternatives
+    snapshot_points: set[int] = field(default_factory=set)  # in blocks, for a recurrent state
     _names: list[bytes] = field(default_factory=lambda: [ROOT])
 
     @property
@@ -55,6 +58,23 @@ class Sequence:
             tokens = self.tokens[known * block_tokens : (known + 1) * block_tokens]
             self._names.append(chain(self.parent_name(known, block_tokens), tokens))
         return self._names[blocks]
+
+    def cached_blocks(self, pool: BlockPool, tokens: int) -> list[int]:
+        """The full ones that the pool has of its first so many tokens."""
+        blocks: list[int] = []
+        while len(blocks) < tokens // pool.block_tokens:
+            if (block := pool.find(self.prefix_name(len(blocks) + 1, pool.block_tokens))) is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def common_blocks(self, other: "Sequence", most: int, block_tokens: int) -> int:
+        """How many of their first `most` full blocks they could share."""
+
+        def differs(blocks: int) -> bool:
+            return self.prefix_name(blocks, block_tokens) != other.prefix_name(blocks, block_tokens)
+
+        return bisect_left(range(1, most + 1), True, key=differs)
 
     def share_names(self, other: "Sequence", blocks: int, block_tokens: int) -> None:
         """Takes the names of so many blocks from a sequence of its scope that starts with them."""

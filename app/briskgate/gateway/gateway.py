@@ -158,9 +158,8 @@ class Gateway:
                 turn = await recall(
                     self.histories, call.tenant, call.continuation, request, backend
                 )
-                done = await backend.prefill(
-                    Job(turn.request, keys.scope(call.tenant, backend), epoch=epoch)
-                )
+                scope = keys.scope(call.tenant, backend)
+                done = await backend.prefill(Job(turn.request, scope, call.policy, epoch=epoch))
         return done._replace(dropped_turns=turn.skipped_turns + done.dropped_turns)
 
     async def count_tokens(self, call: Call) -> int | None:
@@ -173,15 +172,14 @@ class Gateway:
     async def purge(self, tenant: str | None, model: str | None) -> tuple[int, int]:
         """Returns how many replies and KV blocks went. None is any tenant, or any model."""
         pattern = keys.pattern(tenant, model)
+        await self._erasures.post_copies(tenant, model)  # first, so that workers stop saving
         try:
             replies = await self.cache.purge(pattern)
-            blocks = await self.stores.context.purge(pattern) if self.stores.context else 0
+            blocks = await self.stores.purge_context(pattern)
         except StoreError as error:
             raise UnavailableError(
                 "The cache's store is out of reach.", code="store_unavailable"
             ) from error
-        finally:
-            await self._erasures.post_copies(tenant, model)
         return replies, blocks
 
     async def start(self) -> None:

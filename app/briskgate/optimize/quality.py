@@ -66,15 +66,15 @@ def _predictions(
 ) -> Iterator[tuple[int, np.ndarray]]:
     """Each scored token, and the log-probabilities that the model gave for its place."""
     for tokens, scored in examples:
-        blocks, wanted = (
-            list(range(math.ceil(len(tokens) / runner.facts.block_tokens))),
-            set(scored),
-        )
+        kv_blocks = math.ceil(len(tokens) / runner.facts.block_tokens)
+        blocks = list(range(kv_blocks))
+        state = list(range(kv_blocks, kv_blocks + runner.facts.state_blocks))
+        wanted = set(scored)
         for start in range(0, len(tokens) - 1, SCORED_AT_ONCE):
             stop = min(start + SCORED_AT_ONCE, len(tokens) - 1)
             first = min(wanted.intersection(range(start + 1, stop + 1)), default=stop + 1)
             logits = runner.forward(
-                Batch([Span(tokens[start:stop], start, blocks, stop + 1 - first)])
+                Batch([Span(tokens[start:stop], start, blocks, stop + 1 - first, state)])
             )
             for at, row in enumerate(logits, first):
                 if at in wanted:

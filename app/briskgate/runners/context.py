@@ -4,6 +4,7 @@ import logging
 import math
 from typing import Any
 
+from briskgate.engine.states import STATES_HELD
 from briskgate.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -19,7 +20,12 @@ UNSTATED_CONTEXT = 2048  # for models with no limit of their own, such as BLOOM 
 
 
 def fit_context(
-    max_context: int | None, kv_bytes: int, model_context: int, block_tokens: int, block_bytes: int
+    max_context: int | None,
+    kv_bytes: int,
+    model_context: int,
+    block_tokens: int,
+    block_bytes: int,
+    state_blocks: int = 0,
 ) -> int:
     """The result fits the KV cache, so that any accepted request can finish."""
     if max_context and max_context > model_context:
@@ -27,10 +33,11 @@ def fit_context(
             f"--max-context is {max_context}, but this model has {model_context} positions."
         )
     wanted = max_context or model_context
-    room = kv_bytes // block_bytes * block_tokens
+    for_states = STATES_HELD * state_blocks
+    room = max(0, kv_bytes // block_bytes - for_states) * block_tokens
     if room >= wanted:
         return wanted
-    needed = math.ceil(math.ceil(wanted / block_tokens) * block_bytes / 2**20)
+    needed = math.ceil((math.ceil(wanted / block_tokens) + for_states) * block_bytes / 2**20)
     advice = (
         f"The KV cache holds {room} tokens; a context of {wanted} needs --kv-cache-mb {needed}."
     )

@@ -10,7 +10,7 @@ from briskgate.model_files import read_json
 from briskgate.protocol import Load, Plan, Source
 from briskgate.runners.checkpoint import Checkpoint
 from briskgate.runners.cpu import families
-from briskgate.runners.cpu.cache_layout import block_bytes
+from briskgate.runners.cpu.cache_layout import CacheLayout
 from briskgate.runners.cpu.kernels.kv_cache import BLOCK_TOKENS
 from briskgate.runners.plan import Hardware, choose
 from briskgate.runners.source import prepare
@@ -18,6 +18,7 @@ from briskgate.runners.survey import survey
 from briskgate.settings.types import split_draft
 
 DEFAULT_PRECISION = "4bit"
+DRAFT_STATES = 8  # beside its KV, so that a draft with a recurrent state can always guess a few
 
 
 def plan_draft(name: str, served: Load, source: Source, plan: Plan) -> Load:
@@ -57,13 +58,13 @@ def _with_plan(load: Load, served: Source, max_context: int | None) -> Load:
     _require_same_tokens(_ordinary_tokens(source), _ordinary_tokens(served))
 
     draft = families.describe(checkpoint)
-    draft_block = block_bytes(draft.cache_specs())
-    served_block = block_bytes(families.describe(Checkpoint(Path(served.folder))).cache_specs())
-    blocks = max(1, load.kv_bytes // max(served_block, draft_block))
+    layout = CacheLayout(draft.cache_specs())
+    served_layout = CacheLayout(families.describe(Checkpoint(Path(served.folder))).cache_specs())
+    blocks = max(1, load.kv_bytes // max(served_layout.block_bytes, layout.block_bytes))
     load = replace(
         load,
         source=source,
-        kv_bytes=blocks * draft_block,
+        kv_bytes=blocks * layout.block_bytes + DRAFT_STATES * layout.state_bytes,
         max_context=int(min(draft.context, blocks * BLOCK_TOKENS, max_context or math.inf)),
     )
     return replace(load, plan=choose(load, model, Hardware(free_ram=0)))

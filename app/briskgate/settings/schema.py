@@ -267,7 +267,7 @@ class Settings(BaseSettings, ModelOptions):
     vector_cache_mb: float = Field(default=64, ge=0)
     """Each replica's cache of embeddings; 0 turns it off."""
     context_cache_mb: float = Field(default=1024, ge=0, le=2**30)
-    """KV blocks kept in Redis, for any replica to restore; 0 turns that off."""
+    """KV blocks kept in Redis, or else under --data-dir, to be restored; 0 turns that off."""
     context_cache_ttl: Seconds = Field(default=3600, gt=0)
     """Seconds for which they are kept after their last use."""
     log_format: Literal["auto", "json", "text"] = "auto"
@@ -279,7 +279,7 @@ class Settings(BaseSettings, ModelOptions):
     otlp_endpoint: HttpUrl | None = None
     """Send OpenTelemetry spans to this OTLP/HTTP collector, such as http://localhost:4318."""
     data_dir: Folder = platformdirs.user_data_path("briskgate")
-    """Where the SQLite stores live."""
+    """Where the SQLite stores and stored KV live."""
     cache_dir: Folder = platformdirs.user_cache_path("briskgate")
     """Where packed weights and compiled kernels live."""
 

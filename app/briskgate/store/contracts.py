@@ -58,6 +58,26 @@ class Cache(Protocol):
     async def close(self) -> None: ...
 
 
+class BlockStore(Protocol):
+    """For the context cache. It keeps to its budget by dropping what was used longest ago."""
+
+    kind: str
+    budget: int
+
+    async def get_many(self, keys: Sequence[str]) -> list[bytes | None]: ...
+
+    async def put_many(self, entries: Mapping[str, bytes]) -> None: ...
+
+    async def touch(self, keys: Sequence[str]) -> list[int]:
+        """Renew these so that each outlasts those after it. Returns the indices of the missing."""
+
+    async def drop(self, keys: Sequence[str]) -> int: ...
+
+    async def purge(self, pattern: str) -> int: ...
+
+    async def close(self) -> None: ...
+
+
 class Labels(NamedTuple):
     """What a document can be found by, within its tenant."""
 

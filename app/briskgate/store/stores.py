@@ -1,5 +1,6 @@
 """Opens the stores that the settings name."""
 
+import asyncio
 import logging
 from typing import TYPE_CHECKING
 
@@ -7,9 +8,11 @@ from briskgate.hashing import digest
 from briskgate.protocol import ContextStore
 from briskgate.settings import Settings
 from briskgate.settings.schema import MEGABYTE
-from briskgate.store.contracts import Archive, Cache, Labeler, StoreError
+from briskgate.store.block_files import FOLDER_NAME, BlockFiles
+from briskgate.store.contracts import Archive, BlockStore, Cache, Labeler, StoreError
 from briskgate.store.sqlite.archive import SqliteArchive
 from briskgate.store.sqlite.cache import QUESTIONS_FILE_NAME, SqliteCache
+from briskgate.tasks import cancel_all
 
 if TYPE_CHECKING:
     from briskgate.store.redis.buckets import RedisBuckets
@@ -29,7 +32,6 @@ class Stores:
     ) -> None:
         self.responses: Cache | None = None
         self.questions: Cache | None = None  # of the semantic cache
-        self.context: Cache | None = None  # the gateway only purges it
         self.for_workers: ContextStore | None = None
         self.buckets: RedisBuckets | None = None
         self.spool: Spool | None = None  # for usage, while its Redis is out of reach
@@ -38,6 +40,11 @@ class Stores:
         self._question_bytes = int(settings.semantic_cache_mb * MEGABYTE) * keeps_questions
         self._context_bytes = int(settings.context_cache_mb * MEGABYTE)
 
+        # Even with a Redis, or no budget, the folder may hold KV from an earlier start.
+        self._block_folder = settings.data_dir / FOLDER_NAME
+        self._block_files = BlockFiles(self._block_folder, 0, settings.context_cache_ttl)
+        self._context_stores: list[BlockStore] = [self._block_files]  # only workers write to them
+        self._sweeping: asyncio.Task[None] | None = None
         self._has_quota = bool(settings.history_quota_mb)
         if settings.redis_url:
             self._open_redis_archive(settings.redis_url.get_secret_value(), settings, labeler)
@@ -46,8 +53,8 @@ class Stores:
         self.notices = self.archive.notices
         if url := settings.cache_redis_url or settings.redis_url:
             self._open_redis_caches(url.get_secret_value(), settings)
-        elif self._response_bytes:
-            self._open_sqlite_cache(settings)
+        else:
+            self._open_local_caches(settings)
 
     async def start(self) -> None:
         for checkup in self.checkups.values():
@@ -55,12 +62,27 @@ class Stores:
         if self._has_quota:
             await self.archive.count_bytes()
         await self.archive.start()
+        self._sweeping = asyncio.create_task(self._block_files.sweep_forever())
+
+    async def purge_context(self, pattern: str) -> int:
+        """Returns how many blocks went. Raises StoreError."""
+        return sum([await each.purge(pattern) for each in self._context_stores])
 
     async def close(self) -> None:
-        stores = (self.archive, self.responses, self.questions, self.context, self.buckets)
+        await cancel_all([self._sweeping])
+        stores = (self.archive, self.responses, self.questions, self.buckets, *self._context_stores)
         for each in (*self.checkups.values(), *stores):
             if each:
                 await each.close()
+
+    def _open_local_caches(self, settings: Settings) -> None:
+        if budget := self._context_bytes:
+            ttl = settings.context_cache_ttl
+            self.for_workers = ContextStore(
+                kind="disk", location=str(self._block_folder), budget=budget, ttl_seconds=ttl
+            )
+        if self._response_bytes:
+            self._open_sqlite_cache(settings)
 
     def _open_sqlite_cache(self, settings: Settings) -> None:
         folder = settings.data_dir
@@ -109,5 +131,7 @@ class Stores:
             self.questions = RedisCache(connection, prefix, "questions", budget, ttl)
         if budget := self._context_bytes:
             ttl = settings.context_cache_ttl
-            self.context = RedisCache(connection, prefix, "context", budget, ttl)
-            self.for_workers = ContextStore(url=url, prefix=prefix, budget=budget, ttl_seconds=ttl)
+            self._context_stores.append(RedisCache(connection, prefix, "context", budget, ttl))
+            self.for_workers = ContextStore(
+                kind="redis", location=url, prefix=prefix, budget=budget, ttl_seconds=ttl
+            )

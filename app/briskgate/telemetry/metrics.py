@@ -94,7 +94,7 @@ class Metrics:
         )
         self.generation_tokens = counter("generation_tokens", "Tokens generated.", "model")
         self.context_blocks = counter(
-            "context_cache_blocks", "KV blocks to and from Redis.", "model", "event"
+            "context_cache_blocks", "KV blocks to and from Redis or the disk.", "model", "event"
         )
 
         self.running = gauge("num_requests_running", "Sequences being generated.", "model")
@@ -165,7 +165,8 @@ class Metrics:
         self._stages.declare(model, get_args(Stage))
         self._sheds.declare(model, SHED_REASONS)
         self.stop_reasons.declare(model, stop_reasons)
-        self.prompt_tokens.declare(model, ("computed", "worker", "redis", "upstream", "response"))
+        sources = ("computed", "worker", "redis", "disk", "upstream", "response")
+        self.prompt_tokens.declare(model, sources)
         counters = (self.fallbacks, self.generation_tokens, self.hedges_sent, self.hedges_won)
         for single in counters:
             single.labels(name)

@@ -1,19 +1,22 @@
-"""KV blocks in Redis, behind the worker's own prefix cache."""
+"""KV blocks and snapshots of states, in Redis or on disk, behind the worker's own prefix cache."""
 
 import asyncio
+import contextlib
 import time
 import zlib
 from collections import Counter, deque
+from fnmatch import fnmatchcase
 from functools import partial
+from pathlib import Path
 
+from briskgate.engine.blocks import Contents
 from briskgate.engine.scheduler import Scheduler
 from briskgate.engine.sequence import Sequence
 from briskgate.protocol import ContextStore
 from briskgate.runners.runner import Runner
+from briskgate.store.block_files import BlockFiles
 from briskgate.store.breaker import Breaker
-from briskgate.store.contracts import StoreError
-from briskgate.store.redis.cache import RedisCache
-from briskgate.store.redis.connection import Connection
+from briskgate.store.contracts import BlockStore, StoreError
 from briskgate.worker.background import Background
 from briskgate.worker.pace import Pace
 
@@ -23,13 +26,17 @@ CALLS_AHEAD = 8  # fetched but not yet copied in, which bounds the pause between
 READY_BYTES = 64 * 2**20  # of the KV cache, taken at the start
 MAX_PENDING_SAVES = 256
 CHECKSUM_BYTES = 4
+ONE_SAVE_SHARE = 3 / 4  # of the disk's budget, so that eviction does not reach the save's own start
+BUSY_SHARE = 0.02  # of one core's time, the most that writing to disk takes while replies run
+QUIET_SECONDS = 0.05  # with no step, after which it may take all
+SNAPSHOT_SPACING = 8  # blocks. Fewer are cheaper to compute again than to keep a state for
 
 
 class ContextCache:
     """Plain methods run on the main thread, and coroutines in the background.
 
     A restored block enters the pool as if an earlier request had left it there, so the scheduler
-    knows nothing of Redis, and computes whatever did not arrive.
+    knows nothing of the store, and computes whatever did not arrive.
     """
 
     def __init__(
@@ -44,33 +51,36 @@ class ContextCache:
         self._size = runner.facts.block_tokens
         self._block_bytes = runner.facts.kv_bytes // runner.facts.kv_blocks
         self._per_call = max(1, CALL_BYTES // self._block_bytes)
-        self._cache = RedisCache(
-            Connection(store.url), store.prefix, "context", store.budget, store.ttl_seconds
-        )
-        self._breaker = Breaker(partial(self._cache.get, "probe"), "context cache")
+        self._cache = _open(store)
+        self._is_remote = store.kind == "redis"
+        self._breaker = Breaker(partial(self._cache.get_many, ["probe"]), "context cache")
+        self._write_seconds = QUIET_SECONDS * BUSY_SHARE  # what the last write took
         self._background, self._pace = background, pace
         self._fetching, self._saving = asyncio.Lock(), asyncio.Lock()
         self._restores: dict[bytes, list[Sequence]] = {}  # who waits, by the last block's name
-        self._saves: set[bytes] = set()  # the same names
+        self._saves: dict[bytes, str] = {}  # their cache salts, by the same names
         self._events: Counter[str] = Counter()
-        self._background.start(self._connect())
-        # The first touch of memory can take several times as long as the fetch that fills it.
-        blank = memoryview(bytes(self._block_bytes))
-        for block in range(min(self._pool.count, READY_BYTES // self._block_bytes)):
-            runner.write_block(block, blank)
+        if self._is_remote:
+            self._background.start(self._connect())
+            # The first touch of memory can take several times as long as the fetch that fills it.
+            blank = memoryview(bytes(self._block_bytes))
+            for block in range(min(self._pool.count, READY_BYTES // self._block_bytes)):
+                runner.write_block(block, blank)
 
     def restore(self, sequence: Sequence) -> bool:
-        """If true, the sequence will be added to the scheduler once Redis has given what it has."""
+        """If true, the sequence will join the scheduler once the store has given what it has."""
         if not (sequence.scope and self._breaker.is_healthy and self._pace.favours_fetching):
             return False
         names = self._names(sequence, sequence.reusable)
         local = self._scheduler.cached_blocks(sequence)
-        if len(names) - len(local) < MIN_BLOCKS:
+        resumable = self._scheduler.resumable_blocks(sequence)
+        if len(names) - resumable < MIN_BLOCKS:
             return False
         if names[-1] not in self._restores:
             self._pool.refresh(local)  # or the blocks that arrive might evict them
             self._restores[names[-1]] = []
-            self._background.start(self._restore(sequence, names, len(local)), is_awaited=True)
+            restore = self._restore(sequence, names, len(local), resumable)
+            self._background.start(restore, is_awaited=True)
         self._restores[names[-1]].append(sequence)
         return True
 
@@ -83,17 +93,25 @@ class ContextCache:
         return False
 
     def save(self, sequence: Sequence) -> None:
-        if not sequence.scope or not self._breaker.is_healthy:
+        if not (sequence.may_store and self._breaker.is_healthy):
             return
-        most = self._cache.budget // (self._block_bytes + CHECKSUM_BYTES)
+        room = self._cache.budget if self._is_remote else int(self._cache.budget * ONE_SAVE_SHARE)
+        most = room // (self._block_bytes + CHECKSUM_BYTES)
         names = self._names(sequence, sequence.computed)[:most]
+        if self._pool.state_blocks:
+            names = self._with_snapshots(sequence, names, most)
         if len(names) < MIN_BLOCKS or names[-1] in self._saves:
             return
         if len(self._saves) == MAX_PENDING_SAVES:
             self._count("failed", len(names))
             return
-        self._saves.add(names[-1])
+        self._saves[names[-1]] = sequence.cache_salt
         self._background.start(self._save(sequence.scope, names))
+
+    def forget(self, pattern: str) -> None:
+        """Calls off the saves under way, which then take back what they wrote."""
+        saves = self._saves.items()
+        self._saves = {name: salt for name, salt in saves if not fnmatchcase(salt, pattern)}
 
     def take_events(self) -> dict[str, int]:
         events, self._events = self._events, Counter()
@@ -102,16 +120,37 @@ class ContextCache:
     def _names(self, sequence: Sequence, tokens: int) -> list[bytes]:
         return [sequence.prefix_name(i + 1, self._size) for i in range(tokens // self._size)]
 
+    def _contents(self, sequence: Sequence, index: int) -> Contents:
+        size = self._size
+        tokens = sequence.tokens[index * size : (index + 1) * size]
+        return Contents(
+            sequence.prefix_name(index + 1, size), sequence.parent_name(index, size), tokens
+        )
+
+    def _with_snapshots(self, sequence: Sequence, prefixes: list[bytes], most: int) -> list[bytes]:
+        """The snapshots that it may be resumed from, as far as they fit, and the KV before them."""
+        pool = self._pool
+        spacing = min(SNAPSHOT_SPACING, pool.state_blocks)
+        parts: list[bytes] = []
+        last = 0
+        for blocks in sorted({*sequence.snapshot_points, len(prefixes)}):
+            fits = blocks <= min(len(prefixes), most - len(parts) - pool.state_blocks)
+            if fits and blocks >= last + spacing and pool.find_snapshot(prefixes[blocks - 1]):
+                parts += pool.snapshot_names(prefixes[blocks - 1])
+                last = blocks
+        return prefixes[:last] + parts
+
     def _count(self, event: str, blocks: int) -> None:
         self._events[event] += blocks
 
-    def _copy_in(self, sequence: Sequence, first: int, blocks: list[memoryview]) -> None:
-        for index, contents in enumerate(blocks, first):
-            tokens = sequence.tokens[index * self._size : (index + 1) * self._size]
-            block = self._pool.adopt(sequence.parent_name(index, self._size), tokens)
-            if block is not None:
-                self._runner.write_block(block, contents)
-                sequence.restored_tokens += self._size
+    def _copy_in(
+        self, sequence: Sequence, wanted: list[Contents], blocks: list[memoryview], tokens: int
+    ) -> None:
+        """With these, so many of its tokens have come."""
+        for contents, data in zip(wanted, blocks, strict=False):
+            if (block := self._pool.adopt(contents)) is not None:
+                self._runner.write_block(block, data)
+                sequence.restored_tokens = tokens
                 self._count("restored", 1)
 
     def _copy_out(self, names: list[bytes]) -> dict[bytes, bytes]:
@@ -130,31 +169,61 @@ class ContextCache:
     async def _connect(self) -> None:
         try:
             with self._breaker.guard():
-                await self._cache.get("probe")
+                await self._cache.get_many(["probe"])
         except StoreError:
             pass  # the breaker has said so
 
-    async def _restore(self, sequence: Sequence, names: list[bytes], first: int) -> None:
-        copies: deque[asyncio.Future[None]] = deque()
-        seconds = 0.0
+    async def _restore(
+        self, sequence: Sequence, names: list[bytes], local: int, resumable: int
+    ) -> None:
+        """The pool has the KV of its first `local` blocks, and could resume after `resumable`."""
         try:
-            for start in range(first, len(names), self._per_call):
-                wanted = names[start : start + self._per_call]
-                async with self._fetching:  # restores take turns, so each timing is Redis's own
-                    began = time.perf_counter()
-                    blocks = await self._fetch(sequence.scope, wanted)
-                    seconds += time.perf_counter() - began
-                if blocks:
-                    copy = partial(self._copy_in, sequence, start, blocks)
-                    copies.append(self._background.between_steps(copy))
-                    self._pace.note_fetch((start + len(blocks) - first) * self._size, seconds)
-                is_wanted = self._restores[names[-1]] and self._pace.favours_fetching
-                if len(blocks) < len(wanted) or not is_wanted:
-                    break
-                if len(copies) == CALLS_AHEAD:
-                    await copies.popleft()
+            stop = await self._furthest_resumable(sequence.scope, names, resumable)
+            if stop > resumable:
+                wanted = [self._contents(sequence, index) for index in range(local, stop)]
+                wanted += map(Contents, self._pool.snapshot_names(names[stop - 1]))
+                await self._bring(sequence, wanted, (stop - resumable) * self._size, names[-1])
         finally:
             self._background.between_steps(partial(self._release, names[-1]))
+
+    async def _furthest_resumable(self, scope: str, prefixes: list[bytes], resumable: int) -> int:
+        """In blocks. With a recurrent state, KV is of use only up to a snapshot."""
+        if not self._pool.state_blocks:
+            return len(prefixes)
+        keys = [_key(scope, self._pool.snapshot_marker(prefix)) for prefix in prefixes[resumable:]]
+        try:
+            with self._breaker.guard():
+                found = set(range(len(keys))).difference(await self._cache.touch(keys))
+                for index in sorted(found, reverse=True):
+                    parts = self._pool.snapshot_names(prefixes[resumable + index])
+                    if not await self._cache.touch([_key(scope, name) for name in parts]):
+                        return resumable + index + 1
+        except StoreError:
+            self._report("failed", len(keys))
+        return resumable
+
+    async def _bring(
+        self, sequence: Sequence, wanted: list[Contents], tokens: int, restore: bytes
+    ) -> None:
+        """Blocks that together spare it so many tokens, for as long as fetching them pays."""
+        copies: deque[asyncio.Future[None]] = deque()
+        seconds = 0.0
+        for start in range(0, len(wanted), self._per_call):
+            call = wanted[start : start + self._per_call]
+            async with self._fetching:  # restores take turns, so each timing is the store's
+                began = time.perf_counter()
+                blocks = await self._fetch(sequence.scope, [each.name for each in call])
+                seconds += time.perf_counter() - began
+            if blocks:
+                so_far = tokens * (start + len(blocks)) // len(wanted)
+                copy = partial(self._copy_in, sequence, call, blocks, so_far)
+                copies.append(self._background.between_steps(copy))
+                self._pace.note_fetch(so_far, seconds)
+            is_wanted = self._restores[restore] and self._pace.favours_fetching
+            if len(blocks) < len(call) or not is_wanted:
+                break
+            if len(copies) == CALLS_AHEAD:
+                await copies.popleft()
 
     async def _fetch(self, scope: str, names: list[bytes]) -> list[memoryview]:
         """Up to the first that is missing or damaged."""
@@ -176,28 +245,56 @@ class ContextCache:
         return blocks
 
     async def _save(self, scope: str, names: list[bytes]) -> None:
-        """Asks Redis what it lacks, which also repairs what has expired or been evicted."""
+        """Asks the store what it lacks, which also repairs what has expired or been evicted."""
         keys = [_key(scope, name) for name in names]
+        missing: list[bytes] = []
         try:
             async with self._saving:
                 with self._breaker.guard():
                     if missing := [names[index] for index in await self._cache.touch(keys)]:
-                        await self._send(scope, missing)
+                        await self._send(scope, missing, names[-1])
                         await self._cache.touch(keys)  # a block is no use without those before it
         except StoreError:
             self._report("failed", len(names))
-        finally:
-            self._background.between_steps(partial(self._saves.discard, names[-1]))
+        is_wanted = await self._background.between_steps(lambda: self._saves.pop(names[-1], None))
+        if missing and not is_wanted:  # a purge may have passed before the last of it was written
+            with contextlib.suppress(StoreError), self._breaker.guard():
+                await self._cache.drop([_key(scope, name) for name in missing])
 
-    async def _send(self, scope: str, names: list[bytes]) -> None:
-        per_step = self._per_call * CALLS_AHEAD
+    async def _send(self, scope: str, names: list[bytes], save: bytes) -> None:
+        per_step = self._per_call * (CALLS_AHEAD if self._is_remote else 1)
         for start in range(0, len(names), per_step):
+            await self._give_way()
+            if save not in self._saves:
+                return
             copy = partial(self._copy_out, names[start : start + per_step])
             blocks = list((await self._background.between_steps(copy)).items())
+            began = time.perf_counter()
             for at in range(0, len(blocks), self._per_call):
                 keyed = {_key(scope, name): kv for name, kv in blocks[at : at + self._per_call]}
                 await self._cache.put_many({k: kv + _checksum(k, kv) for k, kv in keyed.items()})
+            self._write_seconds = time.perf_counter() - began
             self._report("saved", len(blocks))
+
+    async def _give_way(self) -> None:
+        """Another replica may want the blocks at once. On disk they can wait, since this worker
+        has them, and writing takes the cores that replies run on."""
+        due = time.monotonic() + self._write_seconds / BUSY_SHARE
+        while not self._is_remote and (now := time.monotonic()) < due:
+            if self._scheduler.is_idle and now > self._pace.stepped_at + QUIET_SECONDS:
+                return
+            await asyncio.sleep(QUIET_SECONDS)
+
+
+def _open(store: ContextStore) -> BlockStore:
+    if store.kind == "disk":
+        return BlockFiles(Path(store.location), store.budget, store.ttl_seconds)
+
+    from briskgate.store.redis.cache import RedisCache  # its client is slow to import
+    from briskgate.store.redis.connection import Connection
+
+    connection = Connection(store.location)
+    return RedisCache(connection, store.prefix, "context", store.budget, store.ttl_seconds)
 
 
 def _key(scope: str, name: bytes) -> str:

@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 from msgspec.structs import replace
@@ -12,6 +13,7 @@ from briskgate.engine.batch import Batch
 from briskgate.engine.blocks import BlockPool
 from briskgate.engine.scheduler import Scheduler
 from briskgate.engine.sequence import Sequence
+from briskgate.engine.states import return_points
 from briskgate.protocol import (
     ContextStore,
     Counters,
@@ -32,12 +34,10 @@ from briskgate.runners.sections import SectionGuard
 from briskgate.runners.thinking import ThoughtGuard
 from briskgate.worker.background import Background
 from briskgate.worker.compilations import Compilations, Compiled
+from briskgate.worker.context_cache import ContextCache
 from briskgate.worker.drafts.drafter import Drafter
 from briskgate.worker.lateness import seconds_to_first_token
 from briskgate.worker.pace import Pace
-
-if TYPE_CHECKING:
-    from briskgate.worker.context_cache import ContextCache
 
 Outputs = np.ndarray | list[Drawn]
 
@@ -49,7 +49,7 @@ class ActiveRequest(NamedTuple):
 
 
 class Worker:
-    """A request waits for its grammar, then for KV from Redis, and then joins the scheduler."""
+    """A request waits for its grammar, then for stored KV, and then joins the scheduler."""
 
     def __init__(
         self,
@@ -66,7 +66,12 @@ class Worker:
         self._device_runner: DeviceRunner | None = None
         if isinstance(runner, DeviceRunner) and runner.samples_on_device:
             self._device_runner = runner
-        pool = BlockPool(facts.kv_blocks, facts.block_tokens, reuse=facts.batching)
+        pool = BlockPool(
+            facts.kv_blocks,
+            facts.block_tokens,
+            reuse=facts.batching,
+            state_blocks=facts.state_blocks,
+        )
         self._scheduler = Scheduler(pool, load.step_tokens, load.max_batch if facts.batching else 1)
         self._step_seconds = load.step_seconds
         self._drafter: Drafter | None = None
@@ -93,8 +98,6 @@ class Worker:
         return self._scheduler.is_idle
 
     def share_context(self, store: ContextStore) -> None:
-        from briskgate.worker.context_cache import ContextCache  # Redis's client is slow to import
-
         self._context = ContextCache(
             store, self._runner, self._scheduler, self._background, self._pace
         )
@@ -129,12 +132,17 @@ class Worker:
     def forget(self, pattern: str) -> None:
         if self._drafter:
             self._drafter.forget(pattern)
+        if self._context:
+            self._context.forget(pattern)
+        for _, sequence, _ in self._active.values():
+            sequence.may_store &= not fnmatchcase(sequence.cache_salt, pattern)
 
     def step(self, has_mail: Callable[[], bool] = lambda: False) -> Frame:
         """Drafting gives way once `has_mail`, since that may be a prompt."""
         self._background.run_calls()
         self._refuse_the_late()
-        tokens_in_time = self._pace.tokens_in(self._step_seconds)
+        is_short = self._scheduler.has_short_prompt
+        tokens_in_time = self._pace.tokens_in(self._step_seconds, is_short=is_short)
         make_drafts = partial(self._drafter.draft, has_mail) if self._drafter else None
         batch = self._scheduler.schedule(tokens_in_time, make_drafts)
         batch_size = len(batch.spans) - sum(len(each.forks) for each in self._scheduler.due)
@@ -154,17 +162,22 @@ class Worker:
         self._background.drain()
 
     def _new_request(self, request: Generate) -> ActiveRequest:
+        size = self._runner.facts.block_tokens
         sequence = Sequence(
             request.id,
             request.prompt + request.resumed,
             request.scope,
-            request.public_tokens // self._runner.facts.block_tokens,
+            request.public_tokens // size,
             request.is_spare,
             request.priority,
             request.epoch,
+            may_store=request.may_store,
             limit=len(request.prompt) + request.max_tokens,
             unscored=range(len(request.prompt) - 1 if request.scores_prompt else 0),
         )
+        if self._runner.facts.state_blocks:
+            points = return_points(request.prompt, request.end_tokens, size, request.tool_steps)
+            sequence.snapshot_points = points | {sequence.public_blocks}
         return ActiveRequest(request, sequence, Sampler(request))
 
     def _activate(self, active: ActiveRequest) -> None:
@@ -232,11 +245,12 @@ class Worker:
         seconds = time.perf_counter() - started
         rows = sum(len(span.tokens) for span in batch.spans)
         self._scheduler.commit()
-        self._pace.note_step(rows, seconds)
+        guessed = sum(sequence.draft.rows for sequence in due)
+        self._pace.note_step(rows, rows - guessed - len(due), seconds)
         if self._drafter:
             self._drafter.cost.note(rows, seconds)
         self._steps += 1
-        self._computed_tokens += rows - sum(sequence.draft.rows for sequence in due)
+        self._computed_tokens += rows - guessed
         tokens = list[Token]()
         for sequence, to_score, to_choose in list(self._scheduler.outputs()):
             if positions := self._scheduler.scored.get(sequence):

@@ -9,7 +9,7 @@ from briskgate.engine.batch import Batch, Fork, Span
 from briskgate.protocol import Sampling
 from tests.support.families import write_family
 from tests.support.stepping import generate, new_worker
-from tests.support.tiny_models import all_logits, load_runner, random_tokens
+from tests.support.tiny_models import all_logits, last_state, load_runner, random_tokens
 
 P, A, B = random_tokens(50, 1), random_tokens(9, 2), random_tokens(30, 3)
 
@@ -29,6 +29,10 @@ P, A, B = random_tokens(50, 1), random_tokens(9, 2), random_tokens(30, 3)
         ("gpt_oss mxfp4", "8bit", "int16"),
         ("gemma4 small", "8bit", "int16"),
         ("gemma4 experts", "8bit", "int16"),
+        ("qwen3_5", "8bit", "int16"),
+        ("qwen3_5_moe", "4bit", "int8"),
+        ("lfm2", "8bit", "int8"),
+        ("granite4", "8bit", "int8"),
     ],
     ids=" ".join,
 )
@@ -62,7 +66,7 @@ def test_any_chunking_on_any_threads(load, runner, threads, chunk):
     tokens, other = P + B, load(threads=threads)
     expected = all_logits(runner, tokens)
     for start in range(0, len(tokens), chunk):
-        span = Span(tokens[start : start + chunk], start, [9, 3, 7, 1, 5], 1)
+        span = Span(tokens[start : start + chunk], start, [9, 3, 7, 1, 5], 1, last_state(other))
         assert other.forward(Batch([span])).tobytes() == expected[start + chunk - 1].tobytes()
 
 
@@ -81,11 +85,14 @@ def test_warm_prefixes_equal_cold_ones(runner):
     arrivals = [(30 * turn, job(prompt)) for turn, prompt in enumerate(prompts)]
     replies, cached = generate(new_worker(runner, 64, 8), *arrivals)
     assert replies == expected
-    assert cached == [0, len(P), len(P + A) - 1, len(P) - 1]
+    if runner.facts.state_blocks:  # which resumes only from the end of a block
+        assert cached == [0, 48, 48, 48]
+    else:
+        assert cached == [0, len(P), len(P + A) - 1, len(P) - 1]
 
 
 def test_thirty_long_prompts_in_a_small_kv_budget(load, runner):
-    budget = runner.facts.kv_bytes // runner.facts.kv_blocks * 17
+    budget = runner.facts.kv_bytes // runner.facts.kv_blocks * (17 + 2 * runner.facts.state_blocks)
     small = load(kv_bytes=budget)
     jobs = [job(random_tokens(60 + 3 * n, n), max_tokens=50) for n in range(30)]
     worker = new_worker(small, 64, 8)
@@ -102,19 +109,23 @@ def test_an_alternative_beside_a_chain_equals_the_same_token_in_the_chain(runner
     expected = all_logits(runner, [*B, *A[:depth], 7, 8])[-2:]
     expected_chain = all_logits(runner, B + A)[29:]
     table = [4, 2, 6]
-    runner.forward(Batch([Span(B[:29], 0, table, 0)]))
+    before, parted, chain_end, other = (last_state(runner, index) for index in range(4))
+    runner.forward(Batch([Span(B[:29], 0, table, 0, before)]))
     index, slot = divmod(30 + depth, 16)
     forked = [*table[:index], 9]
-    spans = [Span(B[29:] + A, 29, table, 10), Span([7], 30 + depth, forked, 1)]
+    spans = [
+        Span(B[29:] + A, 29, table, 10, before, {30 + depth: parted, 39: chain_end}),
+        Span([7], 30 + depth, forked, 1, parted, {31 + depth: other}),
+    ]
     found = runner.forward(Batch(spans, forks=[Fork(table[index], 9, slot)] if slot else []))
     assert found.tobytes() == expected_chain.tobytes() + expected[0].tobytes()
-    following = runner.forward(Batch([Span([8], 31 + depth, [*forked, 10], 1)]))
+    following = runner.forward(Batch([Span([8], 31 + depth, [*forked, 10], 1, other)]))
     assert following.tobytes() == expected[1].tobytes()
 
 
 def test_a_late_helper_never_disturbs_the_next_pass(load):
     crowded = load(threads=8)
-    batches = [Batch([Span(tokens, 0, [0], 1)]) for tokens in (A, B[:3])]
+    batches = [Batch([Span(tokens, 0, [0], 1, last_state(crowded))]) for tokens in (A, B[:3])]
     expected = [crowded.forward(batch).copy() for batch in batches]
     for turn in range(300):
         assert np.array_equal(crowded.forward(batches[turn % 2]), expected[turn % 2])

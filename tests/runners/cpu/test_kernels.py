@@ -304,7 +304,7 @@ def test_attention_over_scattered_blocks_full_of_stale_nans(run, group, window, 
     run(
         StoreKv(rows_of(qkv), shape, 0.0, rope, rope, plain, moved, True, pages),
         Attend(moved, shape, 0, pages, 0.3, window, segment, parts),
-        Merge(parts, heads, width, window, segment, False, qkv, out),
+        Merge(parts, heads, width, window, segment, False, qkv, out, False, rows_of(qkv)),
         tokens=range(rows),
         blocks=[4, 0, 2],
         group=group,

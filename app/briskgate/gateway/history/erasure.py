@@ -47,8 +47,7 @@ class Eraser:
         conversations, responses = await _erase_history_of(self._histories, tenant, user)
         try:
             replies += await self._erase_copies(tenant, user)
-            if context := self._stores.context:
-                await context.purge(keys.pattern(tenant, None))
+            await self._stores.purge_context(keys.pattern(tenant, None))
         except StoreError:
             message = "The history is erased, but the cache's store is out of reach. Call again."
             raise UnavailableError(message, code="store_unavailable") from None

@@ -5,15 +5,17 @@ from collections.abc import Awaitable, Iterator
 
 from briskgate.errors import shutting_down
 from briskgate.gateway.generation import Generation
+from briskgate.protocol import ContextStore
 from briskgate.telemetry.metrics import Metrics
 
 
 class RunningGenerations:
     """Each has a task of its own, since it may outlive the request that started it."""
 
-    def __init__(self, model: str, metrics: Metrics) -> None:
+    def __init__(self, model: str, metrics: Metrics, store: ContextStore | None = None) -> None:
         self._model = model
         self._metrics = metrics
+        self._restored_from = store.kind if store else ""
         self._tasks: dict[asyncio.Task[None], tuple[str, Generation]] = {}
 
     def __len__(self) -> int:
@@ -45,7 +47,7 @@ class RunningGenerations:
         for source, tokens in (
             ("computed", usage.prompt_tokens - usage.cached_tokens),
             ("upstream" if generation.is_relayed else "worker", usage.cached_tokens - restored),
-            ("redis", restored),
+            (self._restored_from, restored),
         ):
             if tokens > 0:  # an upstream can claim anything
                 metrics.prompt_tokens.labels(self._model, source).inc(tokens)

@@ -11,6 +11,7 @@ from briskgate.engine.batch import Batch, Span
 from briskgate.errors import StartupError
 from briskgate.protocol import Sampling
 from briskgate.runners.cpu.builder import Builder, Weights
+from briskgate.runners.cpu.cache_layout import CacheLayout
 from briskgate.runners.cpu.kernels.activations import GROUP, SCALE, TILE_ROWS, Activations
 from briskgate.runners.cpu.kernels.kv_cache import BLOCK_TOKENS
 from briskgate.runners.cpu.model import Model
@@ -63,7 +64,8 @@ class Calibrator(NamedTuple):
         return float(np.mean(divergences[len(divergences) // 2 :]))
 
     def _network(self, weights: Weights, *, keeps_inputs: bool = False) -> Network:
-        capacity = Capacity(WRITERS * self.length // BLOCK_TOKENS, self.length, WRITERS)
+        blocks = self.length // BLOCK_TOKENS + CacheLayout(self.model.cache_specs()).state_blocks
+        capacity = Capacity(WRITERS * blocks, self.length, WRITERS)
         return Network(self.model, weights, self.machine, capacity, keeps_inputs=keeps_inputs)
 
     def _write(self, network: Network) -> Iterator[tuple[Batch, np.ndarray]]:
@@ -73,9 +75,11 @@ class Calibrator(NamedTuple):
         if self.start_token is not None:
             tokens[::2] = [self.start_token] * (WRITERS // 2)
         tables = np.arange(len(network.cache)).reshape(WRITERS, -1).tolist()
+        kv_blocks = self.length // BLOCK_TOKENS
         for position in range(min(self.length, self.model.context)):
-            pairs = zip(tokens, tables, strict=True)
-            batch = Batch([Span([token], position, table, 1) for token, table in pairs])
+            batch = Batch()
+            for token, table in zip(tokens, tables, strict=True):
+                batch.spans.append(Span([token], position, table, 1, state=table[kv_blocks:]))
             logits = network.forward(batch)
             if not np.isfinite(logits).all():
                 raise StartupError(

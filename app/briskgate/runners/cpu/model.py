@@ -10,13 +10,15 @@ from briskgate.runners.cpu.builder import Builder
 from briskgate.runners.cpu.cache_layout import NO_CACHE, CacheSpec
 from briskgate.runners.cpu.kernels.residual import Scale
 from briskgate.runners.cpu.layers.attention import Attention
+from briskgate.runners.cpu.layers.convolution import ShortConv
 from briskgate.runners.cpu.layers.embedding import Embedding, Head
 from briskgate.runners.cpu.layers.experts import Experts
+from briskgate.runners.cpu.layers.linear_attention import LinearAttention
 from briskgate.runners.cpu.layers.mlp import Mlp
 from briskgate.runners.cpu.layers.per_layer_embedding import PerLayerEmbedding
 from briskgate.runners.cpu.parameters import Parameter, Vector
 
-Mixer = Attention
+Mixer = Attention | ShortConv | LinearAttention
 Ffn = Mlp | Experts
 
 

@@ -7,9 +7,10 @@ import numpy as np
 
 from briskgate.engine.batch import Batch, Fork, Span
 from briskgate.runners.cpu.builder import Builder, Limits, Weights
-from briskgate.runners.cpu.cache_layout import Cache
+from briskgate.runners.cpu.cache_layout import Cache, CacheLayout
 from briskgate.runners.cpu.compiler import Execute
 from briskgate.runners.cpu.kernels.attention import BUNDLE, segment_length
+from briskgate.runners.cpu.kernels.kv_cache import BLOCK_TOKENS
 from briskgate.runners.cpu.kernels.step import TILE_FIELDS, Step
 from briskgate.runners.cpu.model import Model
 from briskgate.runners.cpu.program import Program
@@ -39,9 +40,11 @@ class Network:
         *,
         keeps_inputs: bool = False,
     ) -> None:
-        cache = Cache(model.cache_specs(), capacity.blocks)
+        cache = Cache(CacheLayout(model.cache_specs()), capacity.blocks)
         limits = Limits(capacity.rows, capacity.context, segment_length(model.context))
+        self._clear_gaps = cache.clear_gaps
         self.cache = cache.blocks
+        self.state_blocks = cache.layout.state_blocks
         self.ops = Builder(
             weights, model.hidden_size, model.eps, cache, limits, keeps_inputs=keeps_inputs
         )
@@ -57,6 +60,12 @@ class Network:
         all_rows = make_step(batch.spans, groups, segment, batch.forks)
         if all_rows.rows > max_rows:  # the kernels check no bounds
             raise ValueError(f"{all_rows.rows} tokens in a step made for {max_rows}")
+        if any(len(span.state) != self.state_blocks for span in batch.spans):
+            raise ValueError(f"Each span needs a state of {self.state_blocks} blocks")
+        for span in batch.spans:
+            for tokens, state in span.later_states.items():
+                if tokens % BLOCK_TOKENS == 0:  # only there can it become a snapshot
+                    self._clear_gaps(state)
         output_rows = all_rows
         if any(span.outputs < len(span.tokens) for span in batch.spans):
             output_rows = make_step(batch.spans, groups, segment, only_outputs=True)
@@ -78,6 +87,8 @@ def make_step(
     source_rows: list[int] = []
     table_starts: list[int] = []
     tables: list[int] = []
+    state_sources: list[int] = []
+    state_targets: list[int] = []
     tilings: list[list[int]] = [[] for _ in groups]
     rows_so_far = 0
     for span in spans:
@@ -92,6 +103,10 @@ def make_step(
         source_rows += range(rows_so_far - count, rows_so_far)
         table_starts += [len(tables)] * count
         tables += span.blocks
+        if span.state and not only_outputs:
+            starts = _add_state_tables(span, tables)
+            state_sources += starts[:-1]
+            state_targets += starts[1:]
         for group, tiles in zip(groups, tilings, strict=True):
             end = (first + count) * group
             for index in range((stop - 1) // segment + 1):
@@ -107,8 +122,20 @@ def make_step(
         source_rows=np.array(source_rows, np.int64),
         table_starts=np.array(table_starts, np.int64),
         tables=np.array(tables, np.int64),
+        state_sources=np.array(state_sources, np.int64),
+        state_targets=np.array(state_targets, np.int64),
         tile_starts=np.cumsum([0, *(len(tiles) // TILE_FIELDS for tiles in tilings)]),
         tiles=np.array([field for tiles in tilings for field in tiles], np.int64),
         forks=len(forks),
         fork_list=np.array(forks, np.int64),
     )
+
+
+def _add_state_tables(span: Span, tables: list[int]) -> list[int]:
+    """Returns where the table starts of its state before the span, and after each of its tokens."""
+    starts = [len(tables)]
+    tables += span.state
+    for count, state in sorted(span.later_states.items()):
+        starts += [len(tables)] * (count - span.start + 1 - len(starts))
+        tables += state
+    return starts + starts[:1] * (len(span.tokens) + 1 - len(starts))

@@ -8,9 +8,11 @@ import numpy as np
 from briskgate.runners.cpu.builder import Phase
 from briskgate.runners.cpu.compiler import Execute
 from briskgate.runners.cpu.kernels.attention import Attend
+from briskgate.runners.cpu.kernels.convolution import Convolve
 from briskgate.runners.cpu.kernels.execute import KINDS, OP_SLOTS, STEPS, Op, RowOp
 from briskgate.runners.cpu.kernels.matmul import Matmul
 from briskgate.runners.cpu.kernels.memory import aligned_zeros, to_slots
+from briskgate.runners.cpu.kernels.recurrence import Recur
 from briskgate.runners.cpu.kernels.stacks import STACK_PANELS
 from briskgate.runners.cpu.kernels.step import Step
 from briskgate.runners.cpu.team import Team
@@ -45,7 +47,7 @@ class Program:
                 for lookup, buffer in self._phases[index].lookups.items():
                     buffer[: step.rows] = lookup(step.tokens)
                 fixed, kv_heads, tilings = self._plan(index, step.rows)
-                jobs.append(fixed + kv_heads * np.diff(step.tile_starts)[tilings])
+                jobs.append(fixed + kv_heads * np.diff(step.tile_starts, append=0)[tilings])
         ends = np.concatenate(jobs).cumsum()
         slots = np.concatenate([[0] * STEPS, to_slots(all_rows), to_slots(output_rows), [0], ends])
 
@@ -73,6 +75,8 @@ class Program:
         splits = min(4, 1 + rows // ROWS_PER_SPLIT)
         if isinstance(op, RowOp):
             return min(rows, splits * self._threads)
+        if isinstance(op, Convolve | Recur):
+            return min(op.tiles.total, splits * self._threads)
         if not isinstance(op, Matmul):
             return 1
         matrices = min(len(op.weights), rows * op.top_k) if op.top_k else 1

@@ -14,7 +14,7 @@ from briskgate.runners.checkpoint import Checkpoint
 from briskgate.runners.context import fit_context
 from briskgate.runners.cpu import families
 from briskgate.runners.cpu.builder import Builder
-from briskgate.runners.cpu.cache_layout import block_bytes
+from briskgate.runners.cpu.cache_layout import CacheLayout
 from briskgate.runners.cpu.compiler import kernel_version, load_kernels
 from briskgate.runners.cpu.kernels import jit
 from briskgate.runners.cpu.kernels.groups import FP4, NIBBLES, PAIRS, QUADS
@@ -36,8 +36,11 @@ class CpuRunner:
         model = families.describe(checkpoint)
         if model.context < checkpoint.config.get("max_position_embeddings", 0):
             log.warning("Past %d tokens this model needs --quantization none", model.context)
-        size = block_bytes(model.cache_specs())
-        context = fit_context(load.max_context, plan.kv_bytes, model.context, BLOCK_TOKENS, size)
+        layout = CacheLayout(model.cache_specs())
+        size = layout.block_bytes
+        context = fit_context(
+            load.max_context, plan.kv_bytes, model.context, BLOCK_TOKENS, size, layout.state_blocks
+        )
         capacity = Capacity(plan.kv_bytes // size, context, load.step_tokens)
 
         machine = Machine(load_kernels(cache_dir), load.threads)
@@ -51,9 +54,11 @@ class CpuRunner:
             describe_packed(checkpoint, packed, load, model.vocab_size, context),
             kv_blocks=len(self._cache),
             kv_bytes=self._cache.nbytes,
+            state_blocks=layout.state_blocks,
             experts=_describe_experts(self._network.ops),
         )
-        self.forward(Batch([Span([0], 0, [0], 1)]))  # pages the weights in before any request
+        state = list(range(1, 1 + layout.state_blocks))
+        self.forward(Batch([Span([0], 0, [0], 1, state)]))  # to page the weights in
 
     def forward(self, batch: Batch) -> np.ndarray:
         return self._network.forward(batch)

@@ -111,7 +111,6 @@ class RedisCache:
             await self._run(PUT, keys, [entries[key] for key in keys])
 
     async def touch(self, keys: Sequence[str]) -> list[int]:
-        """Renew these so that each outlasts those after it. Returns the indices of the missing."""
         return cast(list[int], await self._run(TOUCH, keys))
 
     async def drop(self, keys: Sequence[str]) -> int:

@@ -55,10 +55,10 @@ class Drafter:
     def add(self, request: Generate, sequence: Sequence, sampler: Sampler) -> None:
         lookups: list[Proposer] = [ContextProposer(sequence.tokens)]
         salt = sequence.cache_salt
-        if request.may_index and self._index_bytes and salt not in self._indexes:
+        if request.may_store and self._index_bytes and salt not in self._indexes:
             self._indexes[salt] = ReplyIndex(self._index_bytes)
         if index := self._indexes.get(salt):
-            lookups.append(ReplyProposer(index, sequence.tokens, may_add=request.may_index))
+            lookups.append(ReplyProposer(index, sequence.tokens, may_add=request.may_store))
         prediction = None
         if request.prediction:
             prediction = PredictionProposer(request.prediction, request.resumed)

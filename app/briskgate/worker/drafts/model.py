@@ -65,7 +65,8 @@ class DraftModel:
         self._runner = runner
         self._vocab_size = vocab_size  # the served model's, which may be padded otherwise
         self._step_tokens = step_tokens
-        self._pool = BlockPool(runner.facts.kv_blocks, runner.facts.block_tokens)
+        facts = runner.facts
+        self._pool = BlockPool(facts.kv_blocks, facts.block_tokens, state_blocks=facts.state_blocks)
         self._records: defaultdict[tuple[str, bool], Record] = defaultdict(Record)
 
     def proposer(self, sequence: Sequence, sampler: Sampler) -> ModelProposer:

@@ -61,7 +61,7 @@ class LocalBackend(Backend[EncodedRequest]):
         self._pool = Pool(entry, load, metrics, self.gauges)
         self._checker = checker
         self._slot = ModelSlot(entry, self._pool, budget, metrics)
-        self._running = RunningGenerations(self.name, metrics)
+        self._running = RunningGenerations(self.name, metrics, load.context_store)
         self.gauges.add(metrics.model_memory, lambda: self._slot.memory_bytes, self.name)
 
     def can_take(self, entry: ModelEntry) -> bool:
@@ -235,7 +235,7 @@ class LocalBackend(Backend[EncodedRequest]):
         (prompt,) = await encoder.encode(request, self.prompt_budget(request))
         token = None
         if encoder.facts.batching:
-            sequence = prefill_sequence(encoder, prompt.ids, job.scope, job.epoch)
+            sequence = prefill_sequence(encoder, prompt.ids, job)
             with contextlib.suppress(TimeoutError):
                 token = await asyncio.wait_for(self._pool.prefill(sequence), PREFILL_SECONDS)
         cached = token.cached_tokens if token else 0

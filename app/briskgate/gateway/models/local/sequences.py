@@ -6,11 +6,13 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from briskgate.chat.messages import Chat
 from briskgate.engine.blocks import common_length
 from briskgate.errors import InvalidRequestError
 from briskgate.gateway.models.backend import Job
 from briskgate.gateway.prompt.encoder import EncodedPrompt, Encoder
 from briskgate.gateway.prompt.pooling_encoder import EncodedText
+from briskgate.gateway.request import Prompt
 from briskgate.hashing import digest
 from briskgate.protocol import Generate, Grammar, Sampling, Texts
 
@@ -52,7 +54,8 @@ def reply_sequences(
             priority=job.priority,
             start_by=None if choice else job.due,  # the others wait for the first one's prompt
             prediction=prediction,
-            may_index=job.policy.write,
+            tool_steps=_tool_steps(request.prompts[0]),
+            may_store=job.policy.write,
         )
         for (prompt, *_), public_tokens in zip(prompts, public, strict=True)
         for choice in range(request.n)
@@ -68,18 +71,20 @@ def reply_sequences(
     return sequences
 
 
-def prefill_sequence(encoder: Encoder, prompt: list[int], scope: str, epoch: int) -> Generate:
+def prefill_sequence(encoder: Encoder, prompt: list[int], job: Job | None) -> Generate:
+    """With no job it has no scope, and every tenant shares it."""
     return Generate(
         id=next(_ids),
         prompt=prompt,
         max_tokens=1,
-        end_tokens=[],
+        end_tokens=encoder.end_tokens,
         seed=0,
         sampling=Sampling(),
-        scope=scope,
-        epoch=epoch,
+        scope=job.scope if job else "",
+        epoch=job.epoch if job else 0,
         public_tokens=common_length(prompt, encoder.system_tokens),
-        is_spare=bool(scope),
+        is_spare=job is not None,
+        may_store=job is not None and job.policy.write,
     )
 
 
@@ -88,8 +93,9 @@ def probe_sequence(
 ) -> Generate:
     """A greedy choice that the gateway asks for itself, on the way to a job's reply."""
     return replace(
-        prefill_sequence(encoder, prompt, job.scope, job.epoch),
+        prefill_sequence(encoder, prompt, job),
         is_spare=False,
+        end_tokens=[],
         max_tokens=max_tokens,
         grammar=grammar,
         priority=job.priority,
@@ -97,8 +103,8 @@ def probe_sequence(
 
 
 def warming_sequence(encoder: Encoder) -> Generate:
-    """Computes the model's system prompt. It has no scope, since every tenant shares it."""
-    return prefill_sequence(encoder, encoder.system_tokens, scope="", epoch=0)
+    """Computes the model's system prompt."""
+    return prefill_sequence(encoder, encoder.system_tokens, None)
 
 
 def pooling_sequences(texts: list[EncodedText], scope: str, step_tokens: int) -> Iterator[Generate]:
@@ -126,6 +132,12 @@ def _pooling_sequence(batch: list[EncodedText], scope: str) -> Generate:
         sampling=Sampling(),
         scope=scope,
     )
+
+
+def _tool_steps(prompt: Prompt) -> int:
+    messages = prompt.messages if isinstance(prompt, Chat) else []
+    since_question = itertools.takewhile(lambda each: each.role != "user", reversed(messages))
+    return sum(each.role == "assistant" for each in since_question)
 
 
 def _choice_seed(seed: int | None, choice: int) -> int:

@@ -5,7 +5,7 @@ import numpy as np
 from briskgate.engine.batch import Span
 from briskgate.runners.cpu.bert.families import Bert
 from briskgate.runners.cpu.builder import Builder, Limits, Weights
-from briskgate.runners.cpu.cache_layout import Cache
+from briskgate.runners.cpu.cache_layout import Cache, CacheLayout
 from briskgate.runners.cpu.kernels.kv_cache import BLOCK_TOKENS
 from briskgate.runners.cpu.network import Machine, make_step
 from briskgate.runners.cpu.padding import round_up
@@ -26,7 +26,7 @@ class BertNetwork:
         *,
         keeps_inputs: bool = False,
     ) -> None:
-        cache = Cache(bert.cache_specs()[:1], blocks=rows)  # each row may be a text
+        cache = Cache(CacheLayout(bert.cache_specs()[:1]), blocks=rows)  # each row may be a text
         segment = round_up(context, BLOCK_TOKENS)  # a text's own rows keep all threads busy
         self.ops = forward = Builder(
             weights,

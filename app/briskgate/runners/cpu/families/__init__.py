@@ -10,10 +10,13 @@ from briskgate.runners.cpu.families.gemma4 import Gemma4, Gemma4Unified
 from briskgate.runners.cpu.families.glm4_moe import Glm4Moe
 from briskgate.runners.cpu.families.gpt_oss import GptOss
 from briskgate.runners.cpu.families.granite import Granite, GraniteMoe
+from briskgate.runners.cpu.families.granite_hybrid import GraniteHybrid
+from briskgate.runners.cpu.families.lfm2 import Lfm2, Lfm2Moe
 from briskgate.runners.cpu.families.llama import Llama
 from briskgate.runners.cpu.families.mistral import Ministral3, Mistral, Mixtral
 from briskgate.runners.cpu.families.phi3 import Phi3
 from briskgate.runners.cpu.families.qwen import Qwen2, Qwen3, Qwen3Moe, Qwen3VlMoe
+from briskgate.runners.cpu.families.qwen3_5 import Qwen35, Qwen35Moe
 from briskgate.runners.cpu.families.smollm3 import SmolLm3
 from briskgate.runners.cpu.model import Model
 
@@ -30,7 +33,10 @@ FAMILIES: dict[str, Callable[[Checkpoint], Model]] = {
     "gpt_oss": GptOss.describe,
     "granite": Granite.describe,
     "granitemoe": GraniteMoe.describe,
+    "granitemoehybrid": GraniteHybrid.describe,
     "granitemoeshared": GraniteMoe.describe,
+    "lfm2": Lfm2.describe,
+    "lfm2_moe": Lfm2Moe.describe,
     "llama": Llama.describe,
     "ministral": Mistral.describe,
     "ministral3": Ministral3.describe,
@@ -40,6 +46,10 @@ FAMILIES: dict[str, Callable[[Checkpoint], Model]] = {
     "qwen2": Qwen2.describe,
     "qwen2_5_vl": Qwen2.describe,
     "qwen3": Qwen3.describe,
+    "qwen3_5": Qwen35.describe,
+    "qwen3_5_moe": Qwen35Moe.describe,
+    "qwen3_5_moe_text": Qwen35Moe.describe,
+    "qwen3_5_text": Qwen35.describe,
     "qwen3_moe": Qwen3Moe.describe,
     "qwen3_vl": Qwen3.describe,
     "qwen3_vl_moe": Qwen3VlMoe.describe,

@@ -9,6 +9,7 @@ from briskgate.runners.cpu.layers.attention import Attention
 from briskgate.runners.cpu.layers.embedding import Head
 from briskgate.runners.cpu.layers.experts import Expert, Experts, Router
 from briskgate.runners.cpu.layers.mlp import Mlp
+from briskgate.runners.cpu.model import Ffn
 from briskgate.runners.cpu.parameters import Norm
 
 
@@ -42,7 +43,7 @@ class Granite(Llama):
 
 
 class GraniteMoe(Granite):
-    def ffn(self, index: int, at: str) -> Experts:
+    def ffn(self, index: int, at: str) -> Ffn:
         config = self.config
         count = config["num_local_experts"]
         size = config["intermediate_size"]

@@ -11,7 +11,7 @@ from briskgate.runners.cpu.kernels.activate import Function
 from briskgate.runners.cpu.layers.attention import Attention
 from briskgate.runners.cpu.layers.embedding import Embedding, Head
 from briskgate.runners.cpu.layers.mlp import Mlp, activation
-from briskgate.runners.cpu.model import Block, Ffn, Model
+from briskgate.runners.cpu.model import Block, Ffn, Mixer, Model
 from briskgate.runners.cpu.parameters import Linear, Norm
 from briskgate.runners.cpu.rope import Rope, read_rope, rope_parameters
 
@@ -25,6 +25,8 @@ class Llama:
 
     # What transformers assumes for the keys that a config leaves out.
     DEFAULTS: ClassVar[dict[str, Any]] = {"max_position_embeddings": 2048}
+    # Its own words for parts of Llama's names.
+    RENAMED: ClassVar[dict[str, str]] = {}
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
@@ -33,7 +35,8 @@ class Llama:
         if "text_config" in whole:  # then only a head that is stored says that it is not tied
             self.config["tie_word_embeddings"] = True
         self.hidden: int = self.config["hidden_size"]
-        self.root = next((root for root in ROOTS if f"{root}norm.weight" in checkpoint), "")
+        last_norm = self._renamed("norm.weight")
+        self.root = next((root for root in ROOTS if root + last_norm in checkpoint), "")
 
     @classmethod
     def describe(cls, checkpoint: Checkpoint) -> Model:
@@ -59,7 +62,10 @@ class Llama:
         return Head(norm=self.norm("norm"), linear=self._tables[1])
 
     def block(self, index: int) -> Block:
-        return Block(self.attention(index, f"layers.{index}"), self.ffn(index, f"layers.{index}"))
+        return Block(self.mixer(index, f"layers.{index}"), self.ffn(index, f"layers.{index}"))
+
+    def mixer(self, index: int, at: str) -> Mixer:
+        return self.attention(index, at)
 
     def attention(self, index: int, at: str) -> Attention:
         heads = self.config["num_attention_heads"]
@@ -121,10 +127,10 @@ class Llama:
         return activation(self.config.get("hidden_act", "silu"))
 
     def has(self, name: str) -> bool:
-        return self.root + name in self.checkpoint
+        return self.root + self._renamed(name) in self.checkpoint
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        return self.checkpoint.tensor(self.root + name, *shape)
+        return self.checkpoint.tensor(self.root + self._renamed(name), *shape)
 
     def norm(self, name: str, size: int = 0) -> Norm:
         return Norm(self.tensor(f"{name}.weight", size or self.hidden))
@@ -133,6 +139,16 @@ class Llama:
         has_bias = self.has_bias(name.rpartition(".")[2])
         bias = self.tensor(f"{name}.bias", outputs) if has_bias else None
         return Linear(outputs, inputs, self.tensor(f"{name}.weight", outputs, inputs), bias)
+
+    def filters(self, name: str, channels: int, taps: int) -> Linear:
+        """Of a convolution of each channel alone."""
+        stored = self.tensor(f"{name}.weight", channels, 1, taps)
+        has_bias = self.has_bias(name.rpartition(".")[2])
+        bias = self.tensor(f"{name}.bias", channels) if has_bias else None
+        return Linear(channels, taps, lambda: stored()[:, 0], bias)
+
+    def _renamed(self, name: str) -> str:
+        return ".".join(self.RENAMED.get(part, part) for part in name.split("."))
 
     @cached_property
     def _tables(self) -> tuple[Linear | None, Linear]:

@@ -3,8 +3,10 @@
 import math
 from typing import NamedTuple
 
+from numba import float32
+
 from briskgate.runners.cpu.kernels.activations import Activations, round_row
-from briskgate.runners.cpu.kernels.elementary import exp
+from briskgate.runners.cpu.kernels.elementary import exp, sigmoid
 from briskgate.runners.cpu.kernels.jit import inlined, kernel
 from briskgate.runners.cpu.kernels.memory import Floats, Rows
 from briskgate.runners.cpu.kernels.vector import (
@@ -16,6 +18,7 @@ from briskgate.runners.cpu.kernels.vector import (
     minimum,
     multiply_add,
     store,
+    zeros,
 )
 
 SILU, GELU_TANH, GELU, RELU, CLAMPED_SWIGLU, IDENTITY = range(6)
@@ -46,6 +49,13 @@ class Activate(NamedTuple):
     gated: bool
     up: Rows
     out: Activations
+
+
+class GateRow(NamedTuple):
+    """x *= the sigmoid of the one logit that follows it."""
+
+    x: Rows
+    width: int
 
 
 class SoftCap(NamedTuple):
@@ -94,6 +104,14 @@ def activate(op: Activate, row: int, scratch: Floats) -> None:
             y = apply(op.function.kind, load(x + i))
             store(scratch + i, y * load(up + i) if op.gated else y)
     round_row(scratch, op.out, row)
+
+
+@kernel
+def gate_row(op: GateRow, row: int) -> None:
+    x = op.x.start + row * op.x.stride
+    gate = sigmoid(zeros(1, float32) + x[op.width])
+    for i in range(0, op.width, LANES):
+        store(x + i, load(x + i) * gate)
 
 
 @kernel

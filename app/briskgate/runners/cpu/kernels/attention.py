@@ -14,7 +14,7 @@ from typing import NamedTuple
 from numba import float32
 
 from briskgate.runners.cpu.kernels.activations import Activations, round_row
-from briskgate.runners.cpu.kernels.elementary import exp
+from briskgate.runners.cpu.kernels.elementary import exp, sigmoid
 from briskgate.runners.cpu.kernels.jit import has_wide_registers, inlined, kernel
 from briskgate.runners.cpu.kernels.kv_cache import (
     BLOCK_TOKENS,
@@ -23,7 +23,7 @@ from briskgate.runners.cpu.kernels.kv_cache import (
     page_scales,
     page_values,
 )
-from briskgate.runners.cpu.kernels.memory import Floats, Shorts, prefetch
+from briskgate.runners.cpu.kernels.memory import Floats, Rows, Shorts, prefetch
 from briskgate.runners.cpu.kernels.step import TILE_FIELDS, Step
 from briskgate.runners.cpu.kernels.vector import (
     LANES,
@@ -69,6 +69,8 @@ class Merge(NamedTuple):
     has_sinks: bool
     sinks: Floats  # [heads] a score that takes its share of the softmax, and has no value
     out: Activations  # head after head
+    is_gated: bool
+    gates: Rows  # [rows, heads, head_width] logits of a sigmoid that scales the result
 
 
 def segment_length(model_context: int) -> int:
@@ -230,4 +232,8 @@ def merge(op: Merge, step: Step, row: int, scratch: Floats) -> None:
                 store(out + i, multiply_add(weight, load(part + i), load(out + i)))
         for i in range(0, op.head_width, LANES):
             store(out + i, load(out + i) / mass)
+    if op.is_gated:
+        gates = op.gates.start + row * op.gates.stride
+        for i in range(0, op.heads * op.head_width, LANES):
+            store(scratch + i, load(scratch + i) * sigmoid(load(gates + i)))
     round_row(scratch, op.out, row)

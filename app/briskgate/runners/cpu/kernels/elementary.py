@@ -39,6 +39,22 @@ def exp(x: Tile) -> Tile:
     return series * from_bits((to_bits(rounded) + 127) * 2**23)
 
 
+@inlined
+def sigmoid(x: Tile) -> Tile:
+    return 1.0 / (1.0 + exp(x * -1.0))
+
+
+@inlined
+def softplus(x: Tile) -> Tile:
+    """log(1 + e**x). For z up to 1, log(1 + z) is 2 artanh(z / (2 + z)), whose series is short."""
+    z = exp(absolute(x) * -1.0)
+    s = z / (2.0 + z)
+    series = multiply_add(s * s, 1 / 13, 1 / 11)
+    series = multiply_add(multiply_add(series, s * s, 1 / 9), s * s, 1 / 7)
+    series = multiply_add(multiply_add(series, s * s, 1 / 5), s * s, 1 / 3)
+    return multiply_add(multiply_add(series, s * s, 1.0), s * 2.0, maximum(0.0, x))
+
+
 @kernel
 def int16_scale(x: Floats, width: int) -> float:
     """What one step of int16 must stand for. It is NaN unless all of x is finite."""

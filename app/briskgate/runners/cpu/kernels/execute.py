@@ -11,8 +11,16 @@ from typing import get_args
 
 from numba import float32, int8, int64
 
-from briskgate.runners.cpu.kernels.activate import Activate, SoftCap, activate, soft_cap
+from briskgate.runners.cpu.kernels.activate import (
+    Activate,
+    GateRow,
+    SoftCap,
+    activate,
+    gate_row,
+    soft_cap,
+)
 from briskgate.runners.cpu.kernels.attention import Attend, Merge, attend, merge
+from briskgate.runners.cpu.kernels.convolution import Convolve, convolve
 from briskgate.runners.cpu.kernels.embed import Embed, embed
 from briskgate.runners.cpu.kernels.experts import (
     ActivateSlots,
@@ -42,6 +50,14 @@ from briskgate.runners.cpu.kernels.memory import (
     yield_cpu,
 )
 from briskgate.runners.cpu.kernels.normalize import Normalize, normalize
+from briskgate.runners.cpu.kernels.recurrence import (
+    Discretize,
+    GatedNorm,
+    Recur,
+    discretize,
+    gated_norm,
+    recur,
+)
 from briskgate.runners.cpu.kernels.residual import Add, Gather, Scale, add, gather, scale
 from briskgate.runners.cpu.kernels.stacks import STACK_PANELS
 from briskgate.runners.cpu.kernels.step import Step
@@ -51,7 +67,10 @@ RowOp = (
     | Normalize
     | StoreKv
     | Merge
+    | Discretize
+    | GatedNorm
     | Activate
+    | GateRow
     | Scatter
     | ActivateSlots
     | Combine
@@ -60,17 +79,22 @@ RowOp = (
     | Gather
     | SoftCap
 )
-Op = Matmul | Attend | Route | RowOp
+Op = Matmul | Attend | Convolve | Recur | Route | RowOp
 KINDS = get_args(Op)
 (
     MATMUL,
     ATTEND,
+    CONVOLVE,
+    RECUR,
     ROUTE,
     EMBED,
     NORMALIZE,
     STORE_KV,
     MERGE,
+    DISCRETIZE,
+    GATED_NORM,
     ACTIVATE,
+    GATE_ROW,
     SCATTER,
     ACTIVATE_SLOTS,
     COMBINE,
@@ -107,6 +131,12 @@ def run_on_row(kind: int, op: Longs, step: Step, row: int, scratch: Floats) -> N
         merge(from_slots(Merge, op), step, row, scratch)
     elif kind == ADD:
         add(from_slots(Add, op), row, scratch)
+    elif kind == DISCRETIZE:
+        discretize(from_slots(Discretize, op), row)
+    elif kind == GATED_NORM:
+        gated_norm(from_slots(GatedNorm, op), row, scratch)
+    elif kind == GATE_ROW:
+        gate_row(from_slots(GateRow, op), row)
     elif kind == SCATTER:
         scatter(from_slots(Scatter, op), row)
     elif kind == ACTIVATE_SLOTS:
@@ -129,6 +159,10 @@ def run_job(stage: Longs, step: Step, job: int, jobs: int, scratch: Floats) -> N
         matmul(from_slots(Matmul, stage + FIELDS), step.rows, job, jobs)
     elif stage[KIND] == ATTEND:
         attend(from_slots(Attend, stage + FIELDS), step, job, scratch)
+    elif stage[KIND] == CONVOLVE:
+        convolve(from_slots(Convolve, stage + FIELDS), step, job, jobs)
+    elif stage[KIND] == RECUR:
+        recur(from_slots(Recur, stage + FIELDS), step, job, jobs, scratch)
     elif stage[KIND] == ROUTE:
         route(from_slots(Route, stage + FIELDS), step.rows, scratch)
     else:

@@ -18,7 +18,7 @@ from briskgate.runners.cpu.kernels.activations import (
     first_record,
     record_bytes,
 )
-from briskgate.runners.cpu.kernels.elementary import exp
+from briskgate.runners.cpu.kernels.elementary import exp, sigmoid
 from briskgate.runners.cpu.kernels.jit import inlined, kernel
 from briskgate.runners.cpu.kernels.matmul import BATCH_FIELDS
 from briskgate.runners.cpu.kernels.memory import Floats, Longs, Rows, pointer
@@ -80,7 +80,7 @@ def score(op: Route, logits: Floats, scores: Floats, ranks: Floats) -> float:
     """Returns what the scores must be divided by."""
     if op.is_sigmoid:
         for i in range(0, op.experts, LANES):
-            store(scores + i, 1.0 / (1.0 + exp(load(logits + i) * -1.0)))
+            store(scores + i, sigmoid(load(logits + i)))
         for i in range(op.experts):
             ranks[i] = scores[i] + op.choice_bias[i]
         return float32(1)  # type: ignore[no-any-return]

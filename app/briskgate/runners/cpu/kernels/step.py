@@ -19,6 +19,8 @@ class Step(NamedTuple):
     source_rows: Longs  # [rows] where each is among all the rows
     table_starts: Longs  # [rows] where the block table of the row's sequence starts in `tables`
     tables: Longs  # the block tables, end to end
+    state_sources: Longs  # [rows] where the blocks of the recurrent state that it reads are listed
+    state_targets: Longs  # [rows] likewise, of the one that it writes
     tile_starts: Longs  # [tilings + 1] in `tiles`. Each size of GQA group has its own tiling
     tiles: Longs  # [tiles, TILE_FIELDS] of attention: the first query, how many, the segment
     forks: int

@@ -42,6 +42,7 @@ class Attention:
     score_scale: float
     window: int | None = None  # positions that a query sees, its own included
     sinks: Tensor | None = None  # [heads]
+    gate: Linear | None = None  # of a sigmoid on each channel of the heads' results
     output: Linear
     post_norm: Norm | None = None  # an RMSNorm before the sum with the residual stream
 
@@ -52,6 +53,8 @@ class Attention:
 
     def parameters(self, name: str) -> Iterator[Parameter]:
         parts: list[tuple[Linear, Role]] = [(self.query.map_outputs(self._for_rope), "others")]
+        if self.gate:
+            parts.insert(0, (self.gate.map_outputs(self._padded), "others"))
         if not isinstance(self.kv, int):
             key, value = self.kv
             parts.append((key.map_outputs(self._for_rope), "others"))
@@ -79,7 +82,8 @@ class Attention:
         forward.scratch_length = max(forward.scratch_length, scratch_length(width, segment))
         pages = forward.cache.pages(self.kv if isinstance(self.kv, int) else block)
         window = min(self.window or context, context)
-        qkv = forward.buffer("qkv", (self.heads + 2 * self.kv_heads) * width)
+        gate_width = self.heads * width if self.gate else 0
+        projected = forward.buffer("qkv", gate_width + (self.heads + 2 * self.kv_heads) * width)
         queries = forward.buffer("queries", self.heads * width)
         parts = forward.buffer("parts", math.ceil(context / segment) * self.heads * (width + LANES))
 
@@ -92,10 +96,10 @@ class Attention:
                 rotations=self._rotations(forward, rope, part) if rope else forward.zeros(),
             )
 
-        forward.project(f"{name}.qkv", forward.normalize(f"{name}.norm", f"{name}.qkv"), qkv)
+        forward.project(f"{name}.qkv", forward.normalize(f"{name}.norm", f"{name}.qkv"), projected)
         forward.add(
             StoreKv(
-                qkv=rows_of(qkv),
+                qkv=rows_of(projected[:, gate_width:]),
                 heads=heads,
                 eps=forward.eps,
                 query=encoding("query"),
@@ -129,6 +133,8 @@ class Attention:
                 has_sinks=self.sinks is not None,
                 sinks=forward.weights.get(f"{name}.sinks", forward.zeros()),
                 out=mixed,
+                is_gated=self.gate is not None,
+                gates=rows_of(projected),
             )
         )
         forward.project_onto(f"{name}.output", mixed, forward.x, f"{name}.post_norm")
