@@ -20,6 +20,7 @@ lint: .venv/installed-dev
 
 docs: .venv/installed
 	$(BIN)/python -m scripts.settings_tables
+	$(BIN)/python -m scripts.speed_chart
 
 dashboard: .venv/installed-dev
 	$(BIN)/python -m grafana
