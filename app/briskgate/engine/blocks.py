@@ -25,6 +25,10 @@ class Contents(NamedTuple):
     parent: bytes = ROOT
     tokens: list[int] | None = None  # a part of a snapshot has none
 
+    @classmethod
+    def after(cls, parent: bytes, tokens: list[int]) -> "Contents":
+        return cls(chain(parent, tokens), parent, tokens)
+
 
 class BlockPool:
     """A block is held, idle or empty. An idle one keeps its contents until the space is needed."""
@@ -101,13 +105,18 @@ class BlockPool:
         if not self.available or contents.name in self._by_name:
             return None
         block = self.allocate()
-        self._remember(block, contents)
+        self.publish(block, contents)
         self.release([block])
         return block
 
-    def publish(self, block: int, parent: bytes, tokens: list[int]) -> None:
+    def publish(self, block: int, contents: Contents) -> None:
         """Offer a block that will not be written again, unless another has the same contents."""
-        self._remember(block, Contents(chain(parent, tokens), parent, tokens))
+        name, parent, tokens = contents
+        if self._reuse and name not in self._by_name:
+            self._contents[block] = contents
+            self._by_name[name] = block
+            if tokens:
+                self._by_start.setdefault((parent, tokens[0]), {})[block] = None
 
     def snapshot_names(self, prefix: bytes) -> list[bytes]:
         """Those of the blocks that hold the state after the prefix of this name."""
@@ -126,7 +135,7 @@ class BlockPool:
     def publish_snapshot(self, blocks: list[int], prefix: bytes) -> None:
         self.discard_snapshot(prefix)  # whatever eviction has left of an earlier one
         for block, name in zip(blocks, self.snapshot_names(prefix), strict=True):
-            self._remember(block, Contents(name))
+            self.publish(block, Contents(name))
 
     def discard_snapshot(self, prefix: bytes) -> None:
         """Whoever holds its blocks keeps them."""
@@ -138,14 +147,6 @@ class BlockPool:
 
     def _find_all(self, names: list[bytes]) -> list[int]:
         return [self._by_name[name] for name in names if name in self._by_name]
-
-    def _remember(self, block: int, contents: Contents) -> None:
-        name, parent, tokens = contents
-        if self._reuse and name not in self._by_name:
-            self._contents[block] = contents
-            self._by_name[name] = block
-            if tokens:
-                self._by_start.setdefault((parent, tokens[0]), {})[block] = None
 
     def _forget(self, block: int) -> None:
         name, parent, tokens = self._contents.pop(block)

@@ -7,7 +7,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator
 
 from briskgate.engine.batch import Batch, Fork, Span
-from briskgate.engine.blocks import BlockPool
+from briskgate.engine.blocks import BlockPool, Contents
 from briskgate.engine.sequence import Draft, Sequence
 from briskgate.engine.states import States, latest_snapshot
 
@@ -75,15 +75,12 @@ class Scheduler:
         """The full ones that it starts with, short of its last token."""
         return sequence.cached_blocks(self.pool, sequence.reusable)
 
-    def resumable_blocks(self, sequence: Sequence) -> int:
-        """Those of its cached blocks that it need not compute again."""
-        return latest_snapshot(self.pool, sequence, len(self.cached_blocks(sequence)))[0]
-
     def uncached_tokens(self, sequence: Sequence) -> int:
         """About how many it has yet to compute."""
         if sequence.blocks:
             return sequence.unread
-        return len(sequence.tokens) - self.resumable_blocks(sequence) * self._size
+        resumable, _ = latest_snapshot(self.pool, sequence, len(self.cached_blocks(sequence)))
+        return len(sequence.tokens) - resumable * self._size
 
     def schedule(
         self, tokens_in_time: int | None = None, make_drafts: MakeDrafts | None = None
@@ -160,7 +157,7 @@ class Scheduler:
         """So many more of its tokens have their KV."""
         start, sequence.computed = sequence.computed, sequence.computed + count
         for index in range(start // self._size, sequence.computed // self._size):
-            self._publish(sequence, index)
+            self.pool.publish(sequence.blocks[index], sequence.contents(index, self._size))
         self._states[sequence].advance(sequence.computed)
 
     @property
@@ -313,17 +310,18 @@ class Scheduler:
 
     def _stop_running(self, sequence: Sequence) -> None:
         if sequence.computed % self._size and not self.pool.state_blocks:
-            self._publish(sequence, sequence.computed // self._size)
+            self._publish_partial(sequence)
         self._drop_draft(sequence)
         self._states.pop(sequence).release()
         self.pool.release(sequence.blocks)
         sequence.blocks, sequence.computed = [], 0
         self.running.remove(sequence)
 
-    def _publish(self, sequence: Sequence, index: int) -> None:
-        start = index * self._size
-        tokens = sequence.tokens[start : min(start + self._size, sequence.computed)]
-        self.pool.publish(sequence.blocks[index], sequence.parent_name(index, self._size), tokens)
+    def _publish_partial(self, sequence: Sequence) -> None:
+        index = sequence.computed // self._size
+        parent = sequence.parent_name(index, self._size)
+        tokens = sequence.tokens[index * self._size : sequence.computed]
+        self.pool.publish(sequence.blocks[index], Contents.after(parent, tokens))
 
 
 def _limit_scoring(grants: dict[Sequence, int]) -> dict[Sequence, range]:

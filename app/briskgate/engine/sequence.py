@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from dataclasses import dataclass, field
 
-from briskgate.engine.blocks import ROOT, BlockPool, chain, salted
+from briskgate.engine.blocks import ROOT, BlockPool, Contents, chain, salted
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +58,12 @@ class Sequence:
             tokens = self.tokens[known * block_tokens : (known + 1) * block_tokens]
             self._names.append(chain(self.parent_name(known, block_tokens), tokens))
         return self._names[blocks]
+
+    def contents(self, index: int, block_tokens: int) -> Contents:
+        """Of the full block at this index."""
+        name = self.prefix_name(index + 1, block_tokens)
+        tokens = self.tokens[index * block_tokens : (index + 1) * block_tokens]
+        return Contents(name, self.parent_name(index, block_tokens), tokens)
 
     def cached_blocks(self, pool: BlockPool, tokens: int) -> list[int]:
         """The full ones that the pool has of its first so many tokens."""

@@ -10,7 +10,6 @@ from briskgate.model_files import read_json
 from briskgate.protocol import Load, Plan, Source
 from briskgate.runners.checkpoint import Checkpoint
 from briskgate.runners.cpu import families
-from briskgate.runners.cpu.cache_layout import CacheLayout
 from briskgate.runners.cpu.kernels.kv_cache import BLOCK_TOKENS
 from briskgate.runners.plan import Hardware, choose
 from briskgate.runners.source import prepare
@@ -58,8 +57,8 @@ def _with_plan(load: Load, served: Source, max_context: int | None) -> Load:
     _require_same_tokens(_ordinary_tokens(source), _ordinary_tokens(served))
 
     draft = families.describe(checkpoint)
-    layout = CacheLayout(draft.cache_specs())
-    served_layout = CacheLayout(families.describe(Checkpoint(Path(served.folder))).cache_specs())
+    layout = draft.cache_layout
+    served_layout = families.describe(Checkpoint(Path(served.folder))).cache_layout
     blocks = max(1, load.kv_bytes // max(served_layout.block_bytes, layout.block_bytes))
     load = replace(
         load,

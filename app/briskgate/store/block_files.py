@@ -11,7 +11,7 @@ import math
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -94,7 +94,7 @@ class BlockFiles:
         with self._locked() as counter:
             total = int.from_bytes(os.pread(counter, 8, 0))
             if not total or total + size > self.budget:
-                total = self._evict(int(self.budget * EVICT_TO) - size)
+                total = self._evict(self._entries(), int(self.budget * EVICT_TO) - size)
             os.pwrite(counter, (total + size).to_bytes(8), 0)  # first, in case this process dies
             unfinished = self._folder / UNFINISHED_NAME
             for key, value in entries.items():
@@ -105,17 +105,18 @@ class BlockFiles:
         if not self._folder.exists():
             return 0
         with self._locked() as counter:
-            names = [each.name for each in self._entries() if is_unwanted(unquote(each.name))]
-            for name in (*names, UNFINISHED_NAME):
+            entries = set(self._entries())
+            unwanted = {each for each in entries if is_unwanted(unquote(each.name))}
+            for name in (*(each.name for each in unwanted), UNFINISHED_NAME):
                 (self._folder / name).unlink(missing_ok=True)
-            os.pwrite(counter, self._evict(math.inf).to_bytes(8), 0)
-        return len(names)
+            os.pwrite(counter, self._evict(entries - unwanted, math.inf).to_bytes(8), 0)
+        return len(unwanted)
 
-    def _evict(self, most_bytes: float) -> int:
+    def _evict(self, entries: Iterable[Entry], most_bytes: float) -> int:
         """Returns the bytes that are left."""
-        entries = sorted(self._entries())
-        total = sum(entry.size for entry in entries)
-        for used_at, size, name in entries:
+        oldest_first = sorted(entries)
+        total = sum(entry.size for entry in oldest_first)
+        for used_at, size, name in oldest_first:
             if total <= most_bytes and self._is_fresh(used_at):
                 break
             (self._folder / name).unlink(missing_ok=True)

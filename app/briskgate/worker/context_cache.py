@@ -12,6 +12,7 @@ from pathlib import Path
 from briskgate.engine.blocks import Contents
 from briskgate.engine.scheduler import Scheduler
 from briskgate.engine.sequence import Sequence
+from briskgate.engine.states import latest_snapshot
 from briskgate.protocol import ContextStore
 from briskgate.runners.runner import Runner
 from briskgate.store.block_files import BlockFiles
@@ -73,7 +74,7 @@ class ContextCache:
             return False
         names = self._names(sequence, sequence.reusable)
         local = self._scheduler.cached_blocks(sequence)
-        resumable = self._scheduler.resumable_blocks(sequence)
+        resumable, _ = latest_snapshot(self._pool, sequence, len(local))
         if len(names) - resumable < MIN_BLOCKS:
             return False
         if names[-1] not in self._restores:
@@ -120,13 +121,6 @@ class ContextCache:
     def _names(self, sequence: Sequence, tokens: int) -> list[bytes]:
         return [sequence.prefix_name(i + 1, self._size) for i in range(tokens // self._size)]
 
-    def _contents(self, sequence: Sequence, index: int) -> Contents:
-        size = self._size
-        tokens = sequence.tokens[index * size : (index + 1) * size]
-        return Contents(
-            sequence.prefix_name(index + 1, size), sequence.parent_name(index, size), tokens
-        )
-
     def _with_snapshots(self, sequence: Sequence, prefixes: list[bytes], most: int) -> list[bytes]:
         """The snapshots that it may be resumed from, as far as they fit, and the KV before them."""
         pool = self._pool
@@ -162,6 +156,10 @@ class ContextCache:
         for sequence in self._restores.pop(last_name):
             self._scheduler.add(sequence)
 
+    def _finish_save(self, last_name: bytes) -> bool:
+        """False if it was called off."""
+        return self._saves.pop(last_name, None) is not None
+
     def _report(self, event: str, blocks: int) -> None:
         """From the background."""
         self._background.between_steps(partial(self._count, event, blocks))
@@ -180,7 +178,7 @@ class ContextCache:
         try:
             stop = await self._furthest_resumable(sequence.scope, names, resumable)
             if stop > resumable:
-                wanted = [self._contents(sequence, index) for index in range(local, stop)]
+                wanted = [sequence.contents(index, self._size) for index in range(local, stop)]
                 wanted += map(Contents, self._pool.snapshot_names(names[stop - 1]))
                 await self._bring(sequence, wanted, (stop - resumable) * self._size, names[-1])
         finally:
@@ -256,7 +254,9 @@ class ContextCache:
                         await self._cache.touch(keys)  # a block is no use without those before it
         except StoreError:
             self._report("failed", len(names))
-        is_wanted = await self._background.between_steps(lambda: self._saves.pop(names[-1], None))
+        finally:
+            finish = partial(self._finish_save, names[-1])
+            is_wanted = await self._background.between_steps(finish)
         if missing and not is_wanted:  # a purge may have passed before the last of it was written
             with contextlib.suppress(StoreError), self._breaker.guard():
                 await self._cache.drop([_key(scope, name) for name in missing])

@@ -5,7 +5,7 @@ import math
 from briskgate.engine.batch import Span
 from briskgate.engine.blocks import BlockPool, common_length
 from briskgate.engine.sequence import Sequence
-from briskgate.engine.states import States, latest_snapshot
+from briskgate.engine.states import STATES_HELD, States, latest_snapshot
 
 
 class DraftCache:
@@ -48,7 +48,7 @@ class DraftCache:
         if missing + (stop - max(start, settled)) * pool.state_blocks > pool.available:
             return None
         self._blocks += [pool.allocate() for _ in range(missing)]
-        later = states.plan(start, settled, stop, keep_free=2 * pool.state_blocks)
+        later = states.plan(start, settled, stop, keep_free=STATES_HELD * pool.state_blocks)
         read = wanted[: stop - self._settled]
         outputs = int(len(read) == len(wanted))
         self._settle(settled, read)
@@ -85,8 +85,6 @@ class DraftCache:
     def _settle(self, settled: int, read: list[int]) -> None:
         """`read` is what will have KV from the old `_settled` on."""
         for index in range(self._settled // self._size, settled // self._size):
-            tokens = self._sequence.tokens[index * self._size : (index + 1) * self._size]
-            parent = self._sequence.parent_name(index, self._size)
-            self._pool.publish(self._blocks[index], parent, tokens)
+            self._pool.publish(self._blocks[index], self._sequence.contents(index, self._size))
         self._ahead = read[settled - self._settled :]
         self._settled = settled

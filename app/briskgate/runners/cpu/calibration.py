@@ -11,7 +11,6 @@ from briskgate.engine.batch import Batch, Span
 from briskgate.errors import StartupError
 from briskgate.protocol import Sampling
 from briskgate.runners.cpu.builder import Builder, Weights
-from briskgate.runners.cpu.cache_layout import CacheLayout
 from briskgate.runners.cpu.kernels.activations import GROUP, SCALE, TILE_ROWS, Activations
 from briskgate.runners.cpu.kernels.kv_cache import BLOCK_TOKENS
 from briskgate.runners.cpu.model import Model
@@ -64,7 +63,7 @@ class Calibrator(NamedTuple):
         return float(np.mean(divergences[len(divergences) // 2 :]))
 
     def _network(self, weights: Weights, *, keeps_inputs: bool = False) -> Network:
-        blocks = self.length // BLOCK_TOKENS + CacheLayout(self.model.cache_specs()).state_blocks
+        blocks = self.length // BLOCK_TOKENS + self.model.cache_layout.state_blocks
         capacity = Capacity(WRITERS * blocks, self.length, WRITERS)
         return Network(self.model, weights, self.machine, capacity, keeps_inputs=keeps_inputs)
 

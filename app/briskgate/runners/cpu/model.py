@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from briskgate.runners.checkpoint import Tensor
 from briskgate.runners.cpu.builder import Builder
-from briskgate.runners.cpu.cache_layout import NO_CACHE, CacheSpec
+from briskgate.runners.cpu.cache_layout import NO_CACHE, CacheLayout
 from briskgate.runners.cpu.kernels.residual import Scale
 from briskgate.runners.cpu.layers.attention import Attention
 from briskgate.runners.cpu.layers.convolution import ShortConv
@@ -48,8 +49,9 @@ class Model:
     def hidden_size(self) -> int:
         return self.head.linear.inputs
 
-    def cache_specs(self) -> list[CacheSpec]:
-        return [block.mixer.cache_spec() for block in self.blocks]
+    @cached_property
+    def cache_layout(self) -> CacheLayout:
+        return CacheLayout([block.mixer.cache_spec() for block in self.blocks])
 
     def parameters(self) -> Iterator[Parameter]:
         yield from self.embedding.parameters()
@@ -65,7 +67,7 @@ class Model:
     def add_ops(self, forward: Builder) -> np.ndarray:
         """Returns the head's buffer. A token matters to later ones only through the cache, so all
         after the last layer that writes to it runs just for the tokens whose logits are wanted."""
-        last = max(index for index, spec in enumerate(self.cache_specs()) if spec != NO_CACHE)
+        last = max(index for index, spec in enumerate(self.cache_layout.specs) if spec != NO_CACHE)
         self.embedding.add_ops(forward, forward.x)
         for index, block in enumerate(self.blocks):
             block.mixer.add_ops(forward, f"{index}.mixer", index)

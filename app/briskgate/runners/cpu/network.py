@@ -7,7 +7,7 @@ import numpy as np
 
 from briskgate.engine.batch import Batch, Fork, Span
 from briskgate.runners.cpu.builder import Builder, Limits, Weights
-from briskgate.runners.cpu.cache_layout import Cache, CacheLayout
+from briskgate.runners.cpu.cache_layout import Cache
 from briskgate.runners.cpu.compiler import Execute
 from briskgate.runners.cpu.kernels.attention import BUNDLE, segment_length
 from briskgate.runners.cpu.kernels.kv_cache import BLOCK_TOKENS
@@ -40,7 +40,7 @@ class Network:
         *,
         keeps_inputs: bool = False,
     ) -> None:
-        cache = Cache(CacheLayout(model.cache_specs()), capacity.blocks)
+        cache = Cache(model.cache_layout, capacity.blocks)
         limits = Limits(capacity.rows, capacity.context, segment_length(model.context))
         self._clear_gaps = cache.clear_gaps
         self.cache = cache.blocks

@@ -14,7 +14,6 @@ from briskgate.runners.checkpoint import Checkpoint
 from briskgate.runners.context import fit_context
 from briskgate.runners.cpu import families
 from briskgate.runners.cpu.builder import Builder
-from briskgate.runners.cpu.cache_layout import CacheLayout
 from briskgate.runners.cpu.compiler import kernel_version, load_kernels
 from briskgate.runners.cpu.kernels import jit
 from briskgate.runners.cpu.kernels.groups import FP4, NIBBLES, PAIRS, QUADS
@@ -36,7 +35,7 @@ class CpuRunner:
         model = families.describe(checkpoint)
         if model.context < checkpoint.config.get("max_position_embeddings", 0):
             log.warning("Past %d tokens this model needs --quantization none", model.context)
-        layout = CacheLayout(model.cache_specs())
+        layout = model.cache_layout
         size = layout.block_bytes
         context = fit_context(
             load.max_context, plan.kv_bytes, model.context, BLOCK_TOKENS, size, layout.state_blocks

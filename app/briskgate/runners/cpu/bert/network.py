@@ -26,7 +26,8 @@ class BertNetwork:
         *,
         keeps_inputs: bool = False,
     ) -> None:
-        cache = Cache(CacheLayout(bert.cache_specs()[:1]), blocks=rows)  # each row may be a text
+        layout = CacheLayout(bert.cache_layout.specs[:1])
+        cache = Cache(layout, blocks=rows)  # each row may be a text
         segment = round_up(context, BLOCK_TOKENS)  # a text's own rows keep all threads busy
         self.ops = forward = Builder(
             weights,

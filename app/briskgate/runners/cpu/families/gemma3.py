@@ -5,21 +5,19 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
 
-import numpy as np
-
 from briskgate.errors import UnsupportedModelError
 from briskgate.runners.cpu.families.llama import Llama
 from briskgate.runners.cpu.kernels.activate import Function
 from briskgate.runners.cpu.layers.attention import Attention
 from briskgate.runners.cpu.layers.mlp import Mlp, activation
 from briskgate.runners.cpu.model import Model
-from briskgate.runners.cpu.parameters import Norm
 from briskgate.runners.cpu.rope import Rope, read_rope, rope_parameters
 
 LACKING = ("final_logit_softcapping", "attn_logit_softcapping", "use_bidirectional_attention")
 
 
 class Gemma3(Llama):
+    HAS_ZERO_CENTERED_GAINS = True
     DEFAULTS: ClassVar = {  # the larger models' configs leave most of these out
         "vocab_size": 262_208,
         "num_attention_heads": 8,
@@ -68,11 +66,6 @@ class Gemma3(Llama):
 
     def activation(self) -> Function:
         return activation(self.config["hidden_activation"])
-
-    def norm(self, name: str, size: int = 0) -> Norm:
-        """Gains are stored as their distance from 1."""
-        stored = super().norm(name, size).gain
-        return Norm(lambda: stored().astype(np.float32) + 1)
 
     @cached_property
     def _local_rope(self) -> Rope:

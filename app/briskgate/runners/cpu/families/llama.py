@@ -6,6 +6,8 @@ Most families are Llama but for a few things, so each part is a method that they
 from functools import cached_property
 from typing import Any, ClassVar
 
+import numpy as np
+
 from briskgate.runners.checkpoint import Checkpoint, Tensor
 from briskgate.runners.cpu.kernels.activate import Function
 from briskgate.runners.cpu.layers.attention import Attention
@@ -27,6 +29,8 @@ class Llama:
     DEFAULTS: ClassVar[dict[str, Any]] = {"max_position_embeddings": 2048}
     # Its own words for parts of Llama's names.
     RENAMED: ClassVar[dict[str, str]] = {}
+    # Then its norms' gains are stored as their distance from 1.
+    HAS_ZERO_CENTERED_GAINS: ClassVar[bool] = False
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
@@ -133,7 +137,10 @@ class Llama:
         return self.checkpoint.tensor(self.root + self._renamed(name), *shape)
 
     def norm(self, name: str, size: int = 0) -> Norm:
-        return Norm(self.tensor(f"{name}.weight", size or self.hidden))
+        stored = self.tensor(f"{name}.weight", size or self.hidden)
+        if self.HAS_ZERO_CENTERED_GAINS:
+            return Norm(lambda: stored().astype(np.float32) + 1)
+        return Norm(stored)
 
     def linear(self, name: str, outputs: int, inputs: int) -> Linear:
         has_bias = self.has_bias(name.rpartition(".")[2])

@@ -12,11 +12,12 @@ from briskgate.runners.cpu.layers.attention import Attention
 from briskgate.runners.cpu.layers.experts import Experts, Router
 from briskgate.runners.cpu.layers.linear_attention import LinearAttention, Qkv
 from briskgate.runners.cpu.model import Mixer
-from briskgate.runners.cpu.parameters import Linear, Norm
+from briskgate.runners.cpu.parameters import Linear
 from briskgate.runners.cpu.rope import Rope, read_partial_rope, rope_parameters
 
 
 class Qwen35(Qwen3):
+    HAS_ZERO_CENTERED_GAINS = True
     DEFAULTS: ClassVar = {
         "max_position_embeddings": 32_768,
         "head_dim": 256,
@@ -54,11 +55,6 @@ class Qwen35(Qwen3):
 
     def window(self, index: int) -> None:
         return None
-
-    def norm(self, name: str, size: int = 0) -> Norm:
-        """Gains are stored as their distance from 1."""
-        stored = super().norm(name, size).gain
-        return Norm(lambda: stored().astype(np.float32) + 1)
 
     @cached_property
     def rope(self) -> Rope:
