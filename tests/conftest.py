@@ -200,3 +200,17 @@ def fake():
     yield lambda *arguments: fakes.append(FakeUpstream(*arguments)) or fakes[-1]
     for each in fakes:
         each.close()
+
+
+@pytest.fixture
+def fixed_costs(monkeypatch):
+    """In place of timings: eight rows cost about as much as one. A cost's `share` scales that."""
+
+    def note(cost, rows, seconds):
+        cost.is_known = True
+
+    def seconds(cost, rows):
+        return (1 + (rows / 8) ** 3) ** (1 / 3) * getattr(cost, "share", 1)
+
+    monkeypatch.setattr("briskgate.engine.drafts.cost.PassCost.note", note)
+    monkeypatch.setattr("briskgate.engine.drafts.cost.PassCost.trend", seconds)

@@ -96,11 +96,17 @@ class Load(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     max_batch: int
     speculation: bool = False
     draft_model: str | None = None  # NAME or NAME:PRECISION
+    is_draft: bool = False  # this is the load of one
     reply_index_bytes: int = 0  # for each scope
     context_store: ContextStore | None = None
     source: Source | None = None  # once it is known, nothing is downloaded
     plan: Plan | None = None
     slot: int = 0  # which of the workers this is
+
+    @property
+    def wants_mtp(self) -> bool:
+        """A draft model takes the place of the checkpoint's own head."""
+        return self.speculation and not self.draft_model
 
 
 class Grammar(msgspec.Struct, frozen=True):
@@ -258,6 +264,7 @@ class ModelFacts(msgspec.Struct, frozen=True, kw_only=True):
     kv_bytes: int
     state_blocks: int = 0  # of those, what one sequence's recurrent state takes
     experts: ExpertFacts | None = None
+    has_mtp: bool = False  # the checkpoint's own head for multi-token prediction drafts for it
     draft_model: str | None = None
     draft: "ModelFacts | None" = None
     pooling: PoolingFacts | None = None

@@ -7,7 +7,6 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from briskgate.engine.drafts.cost import PassCost
 from briskgate.protocol import Generate, Grammar, Sampling
 from briskgate.runners.constraint import Grammars
 from tests.support.families import write_family
@@ -25,18 +24,7 @@ SAMPLINGS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def fixed_costs(monkeypatch):
-    """In place of timings: eight rows cost about as much as one, and a draft pass a tenth of it."""
-
-    def note(cost, rows, seconds):
-        cost.is_known = True
-
-    def seconds(cost, rows):
-        return (1 + (rows / 8) ** 3) ** (1 / 3) * getattr(cost, "share", 1)
-
-    monkeypatch.setattr(PassCost, "note", note)
-    monkeypatch.setattr(PassCost, "trend", seconds)
+pytestmark = pytest.mark.usefixtures("fixed_costs")
 
 
 @pytest.fixture(scope="module", params=["llama", "qwen3_5"])
@@ -114,7 +102,7 @@ def test_a_draft_model(served, sibling, sampling):
     assert 40 < run.accepted["model"] < run.proposed["model"]
     assert any(batch.forks for batch in run.served.batches)
     assert run.worker.step().counters.kv_blocks_used == 0
-    assert run.worker._drafter._model._pool.used == 0
+    assert run.worker._drafter._model.runner.pool.used == 0
 
     reread = job(PROMPTS[1] + ids(expected[1]))  # on the KV that the drafts left
     replies, cached = generate(run.worker, (0, reread))

@@ -31,3 +31,7 @@ class Batch:
     spans: list[Span] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)  # (from, to) blocks, done first
     forks: list[Fork] = field(default_factory=list)  # for the CPU runner only
+    # What a runner may leave out, to save time. The first, unless it is 0, is how many of each
+    # output's largest logits matter: the others may come out lower. The second cuts outputs short.
+    top_logits: int = 0
+    vocab_size: int | None = None

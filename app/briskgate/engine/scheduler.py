@@ -153,6 +153,18 @@ class Scheduler:
         self._drop_draft(sequence)  # nothing was guessed after an alternative
         return 1 + len(draft.chain) + list(draft.alternatives).index(depth)
 
+    def state_of(self, sequence: Sequence) -> list[int]:
+        """The recurrent state of one that runs, after the tokens that it has computed."""
+        return self._states[sequence].after(sequence.computed)
+
+    def make_room(self, sequence: Sequence, tokens: int) -> bool:
+        """In its blocks, for so many tokens with its drafts. False if no block is spare."""
+        while tokens > len(sequence.blocks) * self._size:
+            if not self._has_block_for_drafts:
+                return False
+            sequence.blocks.append(self.pool.allocate())
+        return True
+
     def _advance(self, sequence: Sequence, count: int) -> None:
         """So many more of its tokens have their KV."""
         start, sequence.computed = sequence.computed, sequence.computed + count
@@ -182,8 +194,8 @@ class Scheduler:
         length = len(sequence.tokens)
         chain = draft.chain[: self._draft_room(sequence)] if draft.chain else []
         chain = chain[: self._with_states(len(chain))]
-        if length + len(chain) > len(sequence.blocks) * self._size:
-            sequence.blocks.append(self.pool.allocate())
+        if chain:
+            self.make_room(sequence, length + len(chain))
         start = sequence.computed
         tokens = sequence.tokens[start : start + count] + chain
         outputs = len(self.scored.get(sequence, ())) + (count == sequence.unread) + len(chain)

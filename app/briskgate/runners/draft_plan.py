@@ -40,6 +40,7 @@ def plan_draft(name: str, served: Load, source: Source, plan: Plan) -> Load:
         kv_bytes=plan.kv_bytes,
         step_tokens=served.step_tokens,
         max_batch=served.max_batch,
+        is_draft=True,
         source=source.draft,
     )
     try:

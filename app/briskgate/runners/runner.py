@@ -26,6 +26,17 @@ class Runner(Protocol):
         """What `read_blocks` gave under the same fingerprint."""
 
 
+class MtpRunner(Runner, Protocol):
+    """One whose `facts.has_mtp` is true."""
+
+    def last_hidden(self, state: list[int]) -> np.ndarray:
+        """The model's final hidden state, at the last token that led to this recurrent state."""
+
+    def draft(self, batch: Batch, hidden: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A pass of the MTP head. Each span is one token, with the hidden state from before it.
+        Returns their logits, and the hidden state for the token after each."""
+
+
 @runtime_checkable
 class DeviceRunner(Protocol):
     """A runner whose logits may lie on another device, and are then best left there."""

@@ -81,6 +81,14 @@ class Sampler:
         """Where in the cumulative distribution the next token is drawn."""
         return uniform(self._request.seed, len(self._request.prompt) + self.generated)
 
+    @property
+    def top_logits(self) -> int:
+        """How many of the largest logits decide its next choices, or 0 if any may."""
+        sampling = self.sampling
+        if self._adjusts or sampling.logprobs is not None:
+            return 0
+        return 1 if sampling.is_greedy else max(0, sampling.top_k)
+
     def scores(self, logits: np.ndarray) -> np.ndarray:
         """With the penalties, the bias and the grammar. `logits` itself if there are none."""
         return self._adjust(logits.copy()) if self._adjusts else logits

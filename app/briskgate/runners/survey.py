@@ -51,13 +51,24 @@ def _kernel_bytes(checkpoint: Checkpoint, load: Load, task: Task) -> dict[str, i
     from briskgate.runners.cpu import families  # imports Numba
     from briskgate.runners.cpu.bert import families as encoders
     from briskgate.runners.cpu.bit_widths import choose_bit_widths, packed_bytes
+    from briskgate.runners.cpu.shortlist import shortlist_bytes
 
     if load.model_kwargs:
         raise UnsupportedModelError("model_kwargs")
     if load.trust_remote_code and "auto_map" in checkpoint.config:
         raise UnsupportedModelError("remote code")
-    model = (families if task == "generate" else encoders).describe(checkpoint)
-    return {each: packed_bytes(model, choose_bit_widths(model, each)) for each in QUANTIZATIONS}
+    if task != "generate":
+        bert = encoders.describe(checkpoint)
+        return {each: packed_bytes(bert, choose_bit_widths(bert, each)) for each in QUANTIZATIONS}
+    model = families.describe(checkpoint, with_mtp=load.wants_mtp)
+
+    def with_extras(quantization: str) -> int:
+        widths = choose_bit_widths(model, quantization)
+        mtp = packed_bytes(model.mtp, widths.uncalibrated) if model.mtp else 0
+        shortlist = 0 if load.is_draft else shortlist_bytes(model, widths)
+        return packed_bytes(model, widths) + mtp + shortlist
+
+    return {each: with_extras(each) for each in QUANTIZATIONS}
 
 
 def _kv_values_per_token(config: dict[str, Any]) -> int:

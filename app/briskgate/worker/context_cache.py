@@ -28,7 +28,7 @@ READY_BYTES = 64 * 2**20  # of the KV cache, taken at the start
 MAX_PENDING_SAVES = 256
 CHECKSUM_BYTES = 4
 ONE_SAVE_SHARE = 3 / 4  # of the disk's budget, so that eviction does not reach the save's own start
-BUSY_SHARE = 0.02  # of one core's time, the most that writing to disk takes while replies run
+BUSY_SHARE = 0.01  # of one core's time, the most that writing to disk takes while replies run
 QUIET_SECONDS = 0.05  # with no step, after which it may take all
 SNAPSHOT_SPACING = 8  # blocks. Fewer are cheaper to compute again than to keep a state for
 
@@ -248,6 +248,7 @@ class ContextCache:
         missing: list[bytes] = []
         try:
             async with self._saving:
+                await self._give_way()
                 with self._breaker.guard():
                     if missing := [names[index] for index in await self._cache.touch(keys)]:
                         await self._send(scope, missing, names[-1])
@@ -264,7 +265,8 @@ class ContextCache:
     async def _send(self, scope: str, names: list[bytes], save: bytes) -> None:
         per_step = self._per_call * (CALLS_AHEAD if self._is_remote else 1)
         for start in range(0, len(names), per_step):
-            await self._give_way()
+            if start:
+                await self._give_way()
             if save not in self._saves:
                 return
             copy = partial(self._copy_out, names[start : start + per_step])

@@ -28,7 +28,7 @@ from briskgate.protocol import (
     Working,
 )
 from briskgate.runners.constraint import Constraint, GrammarError, GrammarFaultError, Grammars
-from briskgate.runners.runner import DeviceRunner, Runner
+from briskgate.runners.runner import DeviceRunner, MtpRunner, Runner
 from briskgate.runners.sampling import Drawn, NonFiniteLogitsError, Sampler, score
 from briskgate.runners.sections import SectionGuard
 from briskgate.runners.thinking import ThoughtGuard
@@ -36,6 +36,7 @@ from briskgate.worker.background import Background
 from briskgate.worker.compilations import Compilations, Compiled
 from briskgate.worker.context_cache import ContextCache
 from briskgate.worker.drafts.drafter import Drafter
+from briskgate.worker.drafts.passes import DraftRunner, MtpHead, SeparateModel
 from briskgate.worker.lateness import seconds_to_first_token
 from briskgate.worker.pace import Pace
 
@@ -76,7 +77,10 @@ class Worker:
         self._step_seconds = load.step_seconds
         self._drafter: Drafter | None = None
         if load.speculation and facts.batch_invariant:  # else a guess could change the reply
-            self._drafter = Drafter(load, facts, draft_runner)
+            draft: DraftRunner | None = SeparateModel(draft_runner) if draft_runner else None
+            if facts.has_mtp:
+                draft = MtpHead(cast(MtpRunner, runner), self._scheduler)
+            self._drafter = Drafter(load, facts, draft)
         self._grammars = grammars
         self._compilations = Compilations(grammars, background)
         self._background = background
@@ -270,10 +274,13 @@ class Worker:
             self._scores.append(Scores(sequence.id, positions.start + 1, found))
 
     def _forward(self, batch: Batch, due: list[Sequence]) -> Outputs:
-        if self._device_runner and not self._scheduler.scored:
-            return self._device_runner.sample(
-                batch, [self._active[each.id].sampler for each in due]
-            )
+        if self._scheduler.scored:
+            return self._runner.forward(batch)
+        samplers = [self._active[each.id].sampler for each in due]
+        if self._device_runner:
+            return self._device_runner.sample(batch, samplers)
+        wanted = [sampler.top_logits for sampler in samplers]
+        batch.top_logits = max(wanted, default=0) if all(wanted) else 0
         return self._runner.forward(batch)
 
     def _follow_draft(self, active: ActiveRequest, outputs: Outputs) -> Iterator[Token]:

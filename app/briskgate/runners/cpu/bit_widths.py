@@ -8,6 +8,7 @@ from typing import NamedTuple
 from briskgate.runners.cpu.kernels.activations import GROUP
 from briskgate.runners.cpu.kernels.groups import NIBBLES, PAIRS
 from briskgate.runners.cpu.kernels.vector import LANES
+from briskgate.runners.cpu.layers.mtp import Mtp
 from briskgate.runners.cpu.model import Model
 from briskgate.runners.cpu.parameters import ExpertProjection, Linear, Projection, Role
 
@@ -28,6 +29,11 @@ class BitWidths(NamedTuple):
 
     def of(self, linear: Linear, role: Role) -> int:
         return 4 if linear.is_mxfp4 else int(getattr(self, role))
+
+    @property
+    def uncalibrated(self) -> "BitWidths":
+        """Experts are nearly all of a model, so at 8 bits they might not fit where it does."""
+        return BitWidths(experts=self.experts)
 
 
 def choose_bit_widths(model: Model, quantization: str) -> BitWidths:
@@ -51,7 +57,7 @@ def choose_bit_widths(model: Model, quantization: str) -> BitWidths:
     return BitWidths(**widths)
 
 
-def packed_bytes(model: Model, widths: BitWidths) -> int:
+def packed_bytes(model: Model | Mtp, widths: BitWidths) -> int:
     """Of its matrices and their biases. The norms add a thousandth."""
     size = 0
     for linear, role in _linears(model):
@@ -61,7 +67,7 @@ def packed_bytes(model: Model, widths: BitWidths) -> int:
     return size
 
 
-def _linears(model: Model) -> Iterator[tuple[Linear, Role]]:
+def _linears(model: Model | Mtp) -> Iterator[tuple[Linear, Role]]:
     for parameter in model.parameters():
         if isinstance(parameter, Projection):
             yield from parameter.parts

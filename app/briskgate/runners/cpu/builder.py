@@ -30,9 +30,10 @@ class Limits(NamedTuple):
 
 
 class Phase:
-    """The ops for one of a pass's two steps."""
+    """A part of a pass. It runs on all the step's rows, or on those whose logits are wanted."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_for_outputs: bool) -> None:
+        self.is_for_outputs = is_for_outputs
         self.ops: list[Op] = []
         self.lookups: dict[Lookup, np.ndarray] = {}  # each fills its buffer before the pass
 
@@ -57,7 +58,7 @@ class Builder:
         self.eps = float(eps)
         self.cache = cache
         self.limits = limits
-        self.phases = [Phase()]
+        self.phases = [Phase(is_for_outputs=False)]
         self.scratch_length = self.width  # floats for each thread
         self.inputs: dict[str, Activations] = {}  # by their matrix
         self.routings: dict[str, Routing] = {}  # of the inputs whose rows are experts' slots
@@ -71,11 +72,16 @@ class Builder:
     def add(self, op: Op) -> None:
         self.phases[-1].ops.append(op)
 
+    def start_phase(self) -> Phase:
+        """For the rows whose logits are wanted. Passes may end in different ones."""
+        self.phases.append(Phase(is_for_outputs=True))
+        return self.phases[-1]
+
     def keep_output_rows(self) -> None:
         """The ops after this run only on the rows whose logits are wanted."""
         all_rows = self.x
         self.x = self.buffer("residual of outputs", self.width)
-        self.phases.append(Phase())
+        self.start_phase()
         self.add(Gather(all_rows, self.width, self.x))
 
     def buffer(self, purpose: str, width: int, rows: int = 0) -> np.ndarray:
@@ -93,24 +99,27 @@ class Builder:
         buffer = self.buffer(f"lookup {len(self.phases)}", width)
         return self.phases[-1].lookups.setdefault(lookup, buffer)
 
-    def input(self, name: str, width: int, rows: int = 0) -> Activations:
-        """For the matrix of this name, in the form that it was packed for."""
+    def input(self, name: str, width: int, rows: int = 0, records: str = "input") -> Activations:
+        """For the matrix of this name, in the form that it was packed for. It lasts until the next
+        input that has the same `records`."""
         factors = self.weights.get(f"{name}.factors")
         self.scratch_length = max(self.scratch_length, width)
         self.inputs[name] = Activations(
-            records=self.records(name if self._keeps_inputs else "input", width, rows),
+            records=self.records(name if self._keeps_inputs else records, width, rows),
             bits=16 if factors is None else 8,
             width=width,
             factors=self.zeros() if factors is None else factors,
         )
         return self.inputs[name]
 
-    def normalize(self, norm: str, matrix: str) -> Activations:
-        """The residual stream through the norm, as the matrix's input."""
-        out = self.input(matrix, self.width)
+    def normalize(
+        self, norm: str, matrix: str, x: np.ndarray | None = None, records: str = "input"
+    ) -> Activations:
+        """The residual stream, or else x, through the norm, as the matrix's input."""
+        out = self.input(matrix, self.width, records=records)
         self.add(
             Normalize(
-                x=self.x,
+                x=self.x if x is None else x,
                 width=self.width,
                 size=self.hidden_size,
                 gain=self.weights[norm],
@@ -140,16 +149,22 @@ class Builder:
         else:
             self.add(self.matmul(name, x, target)._replace(accumulate=True))
 
-    def matmul(self, name: str, x: Activations, y: np.ndarray) -> Matmul:
+    def matmul(
+        self, name: str, x: Activations, y: np.ndarray, panels: slice = slice(None)
+    ) -> Matmul:
+        """By all of a matrix, or of each expert's, or by some panels of one matrix."""
         matrix = self.weights[name]  # [panels, groups], or one such for each expert
         bias = self.weights.get(f"{name}.bias")
+        if bias is None:
+            bias = self.zeros(matrix.size // matrix.shape[-1] * LANES)
+        first = panels.indices(len(matrix))[0] * LANES
         return Matmul(
-            weights=matrix,
+            weights=matrix[panels],
             bits=bits_of(matrix),
-            bias=self.zeros(matrix.size // matrix.shape[-1] * LANES) if bias is None else bias,
-            panels=matrix.shape[-2],
+            bias=bias[first:],
+            panels=matrix[panels].shape[-2],
             x=x,
-            y=rows_of(y),
+            y=rows_of(y[:, first:]),
             accumulate=False,
         )
 

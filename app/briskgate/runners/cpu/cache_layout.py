@@ -75,6 +75,13 @@ class Cache:
         first = self.blocks[0, self.layout.page_starts[layer] :]
         return Pages(first, self.layout.specs[layer].page_length, self.blocks.shape[1])
 
+    def read_state(self, layer: int, state: list[int]) -> np.ndarray:
+        """The tiles of a layer that keeps one array, end to end."""
+        (tiles,) = self.state(layer)
+        blocks = np.take(state, tiles.blocks)[:, None]
+        places = tiles.offsets[:, None] + np.arange(tiles.length)
+        return np.asarray(self.blocks.view(np.float32)[blocks, places].ravel())
+
     def state(self, layer: int) -> list[StateTiles]:
         layout = self.layout
         stride = layout.block_floats

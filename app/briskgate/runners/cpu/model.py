@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
-
 from briskgate.runners.checkpoint import Tensor
 from briskgate.runners.cpu.builder import Builder
 from briskgate.runners.cpu.cache_layout import NO_CACHE, CacheLayout
@@ -16,6 +14,7 @@ from briskgate.runners.cpu.layers.embedding import Embedding, Head
 from briskgate.runners.cpu.layers.experts import Experts
 from briskgate.runners.cpu.layers.linear_attention import LinearAttention
 from briskgate.runners.cpu.layers.mlp import Mlp
+from briskgate.runners.cpu.layers.mtp import Mtp
 from briskgate.runners.cpu.layers.per_layer_embedding import PerLayerEmbedding
 from briskgate.runners.cpu.parameters import Parameter, Vector
 
@@ -40,6 +39,7 @@ class Model:
     embedding: Embedding
     blocks: list[Block]
     head: Head
+    mtp: Mtp | None = None  # its parameters are packed apart, so that the model is the same without
 
     @property
     def vocab_size(self) -> int:
@@ -51,7 +51,8 @@ class Model:
 
     @cached_property
     def cache_layout(self) -> CacheLayout:
-        return CacheLayout([block.mixer.cache_spec() for block in self.blocks])
+        specs = [block.mixer.cache_spec() for block in self.blocks]
+        return CacheLayout([*specs, self.mtp.cache_spec()] if self.mtp else specs)
 
     def parameters(self) -> Iterator[Parameter]:
         yield from self.embedding.parameters()
@@ -64,9 +65,9 @@ class Model:
                 yield Vector(f"{index}.scale", block.scale)
         yield from self.head.parameters()
 
-    def add_ops(self, forward: Builder) -> np.ndarray:
-        """Returns the head's buffer. A token matters to later ones only through the cache, so all
-        after the last layer that writes to it runs just for the tokens whose logits are wanted."""
+    def add_ops(self, forward: Builder) -> None:
+        """All but the head's. A token matters to later ones only through the cache, so all after
+        the last layer that writes to it runs just for the tokens whose logits are wanted."""
         last = max(index for index, spec in enumerate(self.cache_layout.specs) if spec != NO_CACHE)
         self.embedding.add_ops(forward, forward.x)
         for index, block in enumerate(self.blocks):
@@ -79,4 +80,6 @@ class Model:
             if block.scale:
                 factor = float(forward.weights[f"{index}.scale"][0])
                 forward.add(Scale(forward.x, forward.width, factor))
-        return self.head.add_ops(forward)
+        if self.mtp:
+            self.mtp.add_kv_ops(forward, self.embedding, len(self.blocks))
+            forward.keep_output_rows()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from briskgate.engine.batch import Batch, Fork, Span
-from briskgate.runners.cpu.builder import Builder, Limits, Weights
+from briskgate.runners.cpu.builder import Builder, Limits, Phase, Weights
 from briskgate.runners.cpu.cache_layout import Cache
 from briskgate.runners.cpu.compiler import Execute
 from briskgate.runners.cpu.kernels.attention import BUNDLE, segment_length
@@ -14,14 +14,13 @@ from briskgate.runners.cpu.kernels.kv_cache import BLOCK_TOKENS
 from briskgate.runners.cpu.kernels.step import TILE_FIELDS, Step
 from briskgate.runners.cpu.model import Model
 from briskgate.runners.cpu.program import Program
+from briskgate.runners.cpu.shortlist import Shortlist
+from briskgate.runners.cpu.team import Team
 
 
 class Machine(NamedTuple):
     execute: Execute
     threads: int
-
-    def program(self, forward: Builder) -> Program:
-        return Program(self.execute, forward.phases, self.threads, forward.scratch_length)
 
 
 class Capacity(NamedTuple):
@@ -48,9 +47,20 @@ class Network:
         self.ops = Builder(
             weights, model.hidden_size, model.eps, cache, limits, keeps_inputs=keeps_inputs
         )
-        self._head = model.head
-        self._logits = model.add_ops(self.ops)
-        self._program = machine.program(self.ops)
+        self._model = model
+        self._execute = machine.execute
+        self._team = Team(machine.threads)
+        self._programs: dict[tuple[Phase, ...], Program] = {}
+        self._heads: dict[tuple[int, str], Phase] = {}
+        model.add_ops(self.ops)
+        self._body = tuple(self.ops.phases)
+        self._logits = model.head.logits(self.ops)
+        self.phases = (*self._body, self._head(model.vocab_size))  # of a plain pass
+        self._shortlist = Shortlist(model.head, self.ops) if "shortlist" in weights else None
+        if model.mtp:
+            self._draft_body = self.ops.start_phase()
+            self._hidden = model.mtp.hidden(self.ops)
+            model.mtp.add_draft_ops(self.ops, model.embedding, len(model.blocks))
 
     def forward(self, batch: Batch) -> np.ndarray:
         for source, target, *_ in (*batch.copies, *batch.forks):
@@ -69,8 +79,39 @@ class Network:
         output_rows = all_rows
         if any(span.outputs < len(span.tokens) for span in batch.spans):
             output_rows = make_step(batch.spans, groups, segment, only_outputs=True)
-        self._program.run(all_rows, output_rows)
-        return self._head.read_logits(self._logits[: output_rows.rows])
+        shortlist = self._shortlist
+        if shortlist and shortlist.takes(batch.top_logits, output_rows.rows):
+            self._program(*self._body, shortlist.phase).run(all_rows, output_rows)
+            shortlist.learn(output_rows.rows)
+        else:
+            self._program(*self._body, self._head(batch.vocab_size)).run(all_rows, output_rows)
+        return self._read_logits(batch, output_rows)
+
+    def draft(self, batch: Batch, hidden: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        step = make_step(batch.spans, self.ops.groups, self.ops.limits.segment)
+        self._hidden[: step.rows] = hidden
+        self._program(self._draft_body, self._head(batch.vocab_size, "mtp.norm")).run(step, step)
+        return self._read_logits(batch, step), self._hidden[: step.rows].copy()
+
+    def last_hidden(self, state: list[int]) -> np.ndarray:
+        return self.ops.cache.read_state(len(self._model.blocks), state)
+
+    def _head(self, vocab_size: int | None, norm: str = "head.norm") -> Phase:
+        whole = self._model.vocab_size
+        key = (min(vocab_size or whole, whole), norm)
+        if key not in self._heads:
+            self._heads[key] = self.ops.start_phase()
+            self._model.head.add_ops(self.ops, *key)
+        return self._heads[key]
+
+    def _program(self, *phases: Phase) -> Program:
+        if phases not in self._programs:
+            scratch_length = self.ops.scratch_length
+            self._programs[phases] = Program(self._execute, phases, self._team, scratch_length)
+        return self._programs[phases]
+
+    def _read_logits(self, batch: Batch, step: Step) -> np.ndarray:
+        return self._model.head.read_logits(self._logits[: step.rows])[:, : batch.vocab_size]
 
 
 def make_step(

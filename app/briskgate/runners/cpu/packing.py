@@ -15,6 +15,7 @@ from tqdm import tqdm
 from briskgate.runners.cpu.bit_widths import BitWidths
 from briskgate.runners.cpu.kernels.activations import GROUP
 from briskgate.runners.cpu.kernels.vector import LANES
+from briskgate.runners.cpu.layers.mtp import Mtp
 from briskgate.runners.cpu.model import Model
 from briskgate.runners.cpu.padding import pad
 from briskgate.runners.cpu.parameters import ExpertProjection, Parameter, Projection, Vector, join
@@ -28,7 +29,7 @@ QUEUED_PER_THREAD = 8  # most parameters are small vectors
 
 @dataclass(frozen=True)
 class Packer:
-    model: Model
+    model: Model | Mtp
     widths: BitWidths
     energies: Mapping[str, np.ndarray] = field(default_factory=dict)  # of each matrix's input
 

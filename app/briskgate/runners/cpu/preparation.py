@@ -1,18 +1,21 @@
 """Chooses the form of a model's weights, packs it on the first start, and maps it after that."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from briskgate.hashing import digest, source_digest
 from briskgate.model_files import text_config
+from briskgate.protocol import Load
 from briskgate.runners.checkpoint import Checkpoint
-from briskgate.runners.cpu.bit_widths import BitWidths, choose_bit_widths
+from briskgate.runners.cpu.bit_widths import choose_bit_widths
 from briskgate.runners.cpu.builder import Weights
 from briskgate.runners.cpu.calibration import Calibrator
 from briskgate.runners.cpu.kernels import jit
 from briskgate.runners.cpu.model import Model
 from briskgate.runners.cpu.network import Machine
 from briskgate.runners.cpu.packing import NamedArrays, Packer
+from briskgate.runners.cpu.shortlist import pack_shortlist, shortlist_bytes
 from briskgate.runners.cpu.weight_file import WeightFile, open_weights, scratch_weights
 from briskgate.runners.origins import Origin
 
@@ -35,6 +38,7 @@ PACKING_SOURCES = [
         "preparation.py",
         "rotation.py",
         "rounding.py",
+        "shortlist.py",
     )
 ]
 
@@ -56,11 +60,10 @@ def prepare_weights(
     def pack(scratch: Path) -> NamedArrays:
         if not (is_int8 or quantization == "4bit"):
             return Packer(model, widths).arrays(machine.threads)
-        # Experts are nearly all of a model, so at 8 bits they might not fit where the result does.
-        accurate = Packer(model, BitWidths(experts=widths.experts)).arrays(machine.threads)
+        accurate = Packer(model, widths.uncalibrated).arrays(machine.threads)
         start = text_config(checkpoint.config).get("bos_token_id")
         calibrator = Calibrator(
-            model=model,
+            model=replace(model, mtp=None),
             reference=scratch_weights(scratch, accurate),
             machine=machine,
             start_token=start if start in range(model.vocab_size) else None,
@@ -73,6 +76,27 @@ def prepare_weights(
 
     name = digest(checkpoint.digest(cache_dir), recipe)
     return open_weights(cache_dir, name, Origin(checkpoint.files, PACKING_SOURCES), pack)
+
+
+def prepare_extras(
+    checkpoint: Checkpoint, model: Model, served: WeightFile, load: Load, quantization: str
+) -> dict[str, WeightFile]:
+    """The weights that only make it faster, by what they are. Each kind has a file of its own."""
+    widths = choose_bit_widths(model, quantization)
+    cache_dir = Path(load.cache_dir)
+    origin = Origin(checkpoint.files, PACKING_SOURCES)
+    sources = source_digest(*PACKING_SOURCES)
+    packings: dict[str, NamedArrays] = {}
+    if model.mtp:
+        packings["mtp"] = Packer(model.mtp, widths.uncalibrated).arrays(load.threads)
+    if shortlist_bytes(model, widths) and not load.is_draft:
+        packings["shortlist"] = pack_shortlist(served.arrays, load.threads)
+
+    def open_extra(kind: str) -> WeightFile:
+        name = digest(checkpoint.digest(cache_dir), served.digest, sources, kind)
+        return open_weights(cache_dir, name, origin, lambda _: packings[kind])
+
+    return {kind: open_extra(kind) for kind in packings}
 
 
 def _unless_too_lossy(for_int8: Weights, calibrator: Calibrator) -> NamedArrays:

@@ -24,17 +24,17 @@ ROWS_PER_SPLIT = 8
 
 class Program:
     def __init__(
-        self, execute: Execute, phases: Sequence[Phase], threads: int, scratch_length: int
+        self, execute: Execute, phases: Sequence[Phase], team: Team, scratch_length: int
     ) -> None:
         self._execute = execute
-        self._threads = threads
-        self._team = Team(threads)
+        self._threads = team.size
+        self._team = team
         self._phases = phases
-        self._scratch = [aligned_zeros((scratch_length,), np.float32) for _ in range(threads)]
+        self._scratch = [aligned_zeros((scratch_length,), np.float32) for _ in range(team.size)]
         self._stages = [_stage_lengths(phase.ops) for phase in phases]
         self._plans: dict[tuple[int, int], np.ndarray] = {}  # by phase and rows
         rows = [
-            [KINDS.index(type(op)), index, length, *to_slots(op)]
+            [KINDS.index(type(op)), phase.is_for_outputs, length, *to_slots(op)]
             for index, phase in enumerate(phases)
             for op, length in zip(phase.ops, self._stages[index], strict=True)
         ]
@@ -42,9 +42,10 @@ class Program:
 
     def run(self, all_rows: Step, output_rows: Step) -> None:
         jobs = []
-        for index, step in enumerate([all_rows, output_rows][: len(self._phases)]):
+        for index, phase in enumerate(self._phases):
+            step = output_rows if phase.is_for_outputs else all_rows
             if step.rows:
-                for lookup, buffer in self._phases[index].lookups.items():
+                for lookup, buffer in phase.lookups.items():
                     buffer[: step.rows] = lookup(step.tokens)
                 fixed, kv_heads, tilings = self._plan(index, step.rows)
                 jobs.append(fixed + kv_heads * np.diff(step.tile_starts, append=0)[tilings])

@@ -19,18 +19,27 @@ ROWS_AT_ONCE = 1024
 
 
 def choose_factors(matrices: Iterable[np.ndarray], energies: np.ndarray | None) -> np.ndarray:
-    """For the input that `matrices` share, given the mean square of each of its channels.
+    """For the input that `matrices` share."""
+    return balance(pad(np.sum(list(map(_column_energies, matrices)), axis=0), GROUP), energies)
+
+
+def balance(columns: np.ndarray, energies: np.ndarray | None) -> np.ndarray:
+    """Factors, from the mean square of each column of weights and of each channel of the input.
 
     After the rotation, a group's error grows with the length of its inputs times that of its
     weights. That is least when each input is as large as its column, so strong inputs hand their
     size to their weights, which are then rounded more finely.
     """
-    columns = pad(np.sum(list(map(_column_energies, matrices)), axis=0), GROUP)
     # Without random signs, a group of like values would all land on one input.
     signs = np.where(np.random.default_rng(0).random(len(columns)) < 0.5, -1, 1)
     if energies is None:
         return signs.astype(np.float32)
     return np.asarray(signs * (_relative(columns) / _relative(energies)) ** 0.25, np.float32)
+
+
+def rotate_weights(groups: np.ndarray, factors: np.ndarray) -> np.ndarray:
+    """Of [..., group, input, output]. HADAMARD is its own inverse, but for a factor of GROUP."""
+    return np.asarray(HADAMARD @ (groups / (GROUP * factors.reshape(-1, GROUP, 1))))
 
 
 def _column_energies(matrix: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from briskgate.runners.cpu.kernels.dots import FP4_LEVELS
 from briskgate.runners.cpu.kernels.groups import FP4, HALF_GROUP, NIBBLES, PAIRS, QUADS
 from briskgate.runners.cpu.kernels.vector import LANES
 from briskgate.runners.cpu.padding import pad
-from briskgate.runners.cpu.rotation import HADAMARD
+from briskgate.runners.cpu.rotation import rotate_weights
 
 WEIGHTS_AT_ONCE = 2**17  # the working copies stay in the processor's cache
 PEAK_LEVELS = (7.0, 7.5, 8.0, 8.5, 9.0)  # int4 levels to try for a group's largest weight
@@ -24,8 +24,8 @@ def pack_matrix(matrix: np.ndarray, bits: int = 8, factors: np.ndarray | None = 
     layout = PAIRS if factors is None else QUADS if bits == 8 else NIBBLES
     packed = _empty_for(matrix, layout)
     for part, groups in _groups_of(matrix):
-        if factors is not None:  # the Hadamard matrix is its own inverse, but for a factor of GROUP
-            groups = HADAMARD @ (groups / (GROUP * factors.reshape(-1, GROUP, 1)))
+        if factors is not None:
+            groups = rotate_weights(groups, factors)
         levels, packed["scales"][part] = _to_int4(groups) if layout == NIBBLES else _to_int8(groups)
         _set_weights(packed[part], levels)
     return packed
@@ -50,6 +50,18 @@ def pack_mxfp4(matrix: np.ndarray) -> np.ndarray:
         packed["scales"][part] = scales.view(np.uint32) >> 16  # as bfloat16
         _set_weights(packed[part], pairs[:, 0] | pairs[:, 1] << 4)
     return packed
+
+
+def unpack_matrix(packed: np.ndarray) -> np.ndarray:
+    """[panels, groups] of integers to [outputs, inputs] floats. Any rotation stays."""
+    levels = packed["weights"].swapaxes(2, 3)  # [panel, group, output, run, input of the run]
+    scales = packed["scales"][..., None, :]
+    if packed.dtype == NIBBLES:
+        levels = np.stack([levels & 15, levels >> 4], axis=4).astype(np.int8) - NIBBLE_OFFSET
+        scales = (packed["scales"].astype(np.uint32) << 16).view(np.float32)
+    scales = scales.swapaxes(2, 3)[..., None]
+    weights = levels.reshape(*scales.shape[:4], -1) * scales
+    return np.asarray(weights.swapaxes(1, 2).reshape(len(packed) * LANES, -1))
 
 
 def bits_of(packed: np.ndarray) -> int:

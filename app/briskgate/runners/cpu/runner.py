@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,14 +14,14 @@ from briskgate.protocol import ExpertFacts, Load, ModelFacts, Plan
 from briskgate.runners.checkpoint import Checkpoint
 from briskgate.runners.context import fit_context
 from briskgate.runners.cpu import families
-from briskgate.runners.cpu.builder import Builder
+from briskgate.runners.cpu.builder import Phase
 from briskgate.runners.cpu.compiler import kernel_version, load_kernels
 from briskgate.runners.cpu.kernels import jit
 from briskgate.runners.cpu.kernels.groups import FP4, NIBBLES, PAIRS, QUADS
 from briskgate.runners.cpu.kernels.kv_cache import BLOCK_TOKENS
 from briskgate.runners.cpu.kernels.matmul import Matmul
 from briskgate.runners.cpu.network import Capacity, Machine, Network
-from briskgate.runners.cpu.preparation import prepare_weights
+from briskgate.runners.cpu.preparation import prepare_extras, prepare_weights
 from briskgate.runners.cpu.weight_file import WeightFile
 
 log = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ class CpuRunner:
     def __init__(self, folder: Path, load: Load, plan: Plan) -> None:
         cache_dir = Path(load.cache_dir)
         checkpoint = Checkpoint(folder)
-        model = families.describe(checkpoint)
+        model = families.describe(checkpoint, with_mtp=load.wants_mtp)
         if model.context < checkpoint.config.get("max_position_embeddings", 0):
             log.warning("Past %d tokens this model needs --quantization none", model.context)
         layout = model.cache_layout
@@ -47,20 +48,39 @@ class CpuRunner:
             checkpoint, model, machine, cache_dir, plan.quantization, load.activations
         )
         self.weights = packed.arrays
-        self._network = Network(model, self.weights, machine, capacity)
+        weights = dict(packed.arrays)
+        facts = describe_packed(checkpoint, packed, load, model.vocab_size, context)
+        weight_types = dict(facts.weight_types)
+        for kind, file in prepare_extras(
+            checkpoint, model, packed, load, plan.quantization
+        ).items():
+            weights |= file.arrays
+            weight_types[kind] = sum(array.nbytes for array in file.arrays.values())
+        self._network = Network(model, weights, machine, capacity)
         self._cache = self._network.cache
         self.facts = replace(
-            describe_packed(checkpoint, packed, load, model.vocab_size, context),
+            facts,
+            # An MTP head changes no logits, but it does change what a block holds.
+            fingerprint=digest(facts.fingerprint, bool(model.mtp)),
+            weight_bytes=sum(weight_types.values()),
+            weight_types=weight_types,
+            has_mtp=bool(model.mtp),
             kv_blocks=len(self._cache),
             kv_bytes=self._cache.nbytes,
             state_blocks=layout.state_blocks,
-            experts=_describe_experts(self._network.ops),
+            experts=_describe_experts(self._network.phases),
         )
         state = list(range(1, 1 + layout.state_blocks))
         self.forward(Batch([Span([0], 0, [0], 1, state)]))  # to page the weights in
 
     def forward(self, batch: Batch) -> np.ndarray:
         return self._network.forward(batch)
+
+    def draft(self, batch: Batch, hidden: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self._network.draft(batch, hidden)
+
+    def last_hidden(self, state: list[int]) -> np.ndarray:
+        return self._network.last_hidden(state)
 
     def read_blocks(self, blocks: list[int]) -> list[bytes]:
         return [self._cache[block].tobytes() for block in blocks]
@@ -69,8 +89,8 @@ class CpuRunner:
         self._cache[block] = np.frombuffer(contents, np.int16)
 
 
-def _describe_experts(forward: Builder) -> ExpertFacts | None:
-    matmuls = [op for phase in forward.phases for op in phase.ops if isinstance(op, Matmul)]
+def _describe_experts(phases: Sequence[Phase]) -> ExpertFacts | None:
+    matmuls = [op for phase in phases for op in phase.ops if isinstance(op, Matmul)]
     routed = [op for op in matmuls if op.top_k]
     if not routed:
         return None

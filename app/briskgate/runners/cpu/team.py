@@ -11,6 +11,7 @@ class Team:
     """The calling thread and its helpers, which sleep between passes and leave their cores free."""
 
     def __init__(self, size: int) -> None:
+        self.size = size
         self._inboxes = [SimpleQueue[Work | None]() for _ in range(size - 1)]
         for member, inbox in enumerate(self._inboxes, start=1):
             threading.Thread(target=_help, args=(member, inbox), daemon=True).start()

@@ -10,19 +10,39 @@ LEARNING_RATE = 0.03
 PRIOR_HIT_RATE = 0.7
 RECOVERY = 0.001  # towards the prior with each token not guessed, or a bad spell would be final
 NEIGHBOUR_DISTANCE = 0.05  # past the edge of the drawn token, so that slivers are stepped over
+BAND = 8192  # token ids
+BAND_PRICE = 0.01  # the share of a reply's tokens that a band must hold, to be worth its time
+BAND_MEMORY = 1000  # tokens
 
 
 class Record:
-    """For one scope, and either its greedy requests or its sampled ones."""
+    """For one scope, and either its greedy requests or its sampled ones.
 
-    def __init__(self) -> None:
+    Tokenizers number the commonest tokens first, so a draft's head can stop early. How early
+    depends on the language, and is learnt from the replies.
+    """
+
+    def __init__(self, vocab_size: int) -> None:
+        self._vocab_size = vocab_size  # the served model's. A draft's may be padded otherwise
+        self._bands = np.ones(-(-vocab_size // BAND))  # how many recent tokens lay in each
         self.overall = HitRate(PRIOR_HIT_RATE, LEARNING_RATE)
         middles = [(level + 0.5) / LEVELS for level in range(LEVELS)]
         self._firsts = [HitRate(0.25 + 0.75 * middle, LEARNING_RATE) for middle in middles]
         self._seconds = [HitRate(0.03 + 0.3 * middle, LEARNING_RATE) for middle in middles]
 
+    @property
+    def likely_tokens(self) -> int:
+        """How many ids, from 0 on, are worth their logits."""
+        worths = np.cumsum(self._bands / self._bands.sum() - BAND_PRICE)
+        return min(self._vocab_size, BAND * (1 + int(worths.argmax())))
+
     def guesses(self, sampler: Sampler, logits: np.ndarray) -> list[Guess]:
-        scores = sampler.scores(logits)
+        likely = logits[: self.likely_tokens]
+        padded = np.full(self._vocab_size, -np.inf, np.float32)
+        padded[: len(likely)] = likely
+        scores = sampler.scores(padded)[: len(likely)]
+        if not np.isfinite(scores.max()):  # a damaged draft, or a grammar that allows none of them
+            return []
         candidates = _likeliest(scores) if sampler.sampling.is_greedy else _drawn(scores, sampler)
         return [
             Guess(token, rates[min(int(confidence * LEVELS), LEVELS - 1)])
@@ -32,6 +52,8 @@ class Record:
         ]
 
     def note(self, guesses: list[Guess] | None, token: int) -> None:
+        self._bands *= 1 - 1 / BAND_MEMORY
+        self._bands[token // BAND] += 1
         if guesses:
             self.overall.note(guesses[0].token == token)
         elif self.overall.chance < PRIOR_HIT_RATE:

@@ -13,9 +13,9 @@ from briskgate.engine.drafts.replies import ReplyIndex, ReplyProposer
 from briskgate.engine.drafts.tree import GuessTree, Node
 from briskgate.engine.sequence import Draft, Sequence
 from briskgate.protocol import DraftSource, Generate, Load, ModelFacts
-from briskgate.runners.runner import Runner
 from briskgate.runners.sampling import Sampler
 from briskgate.worker.drafts.model import DraftModel, ModelProposer
+from briskgate.worker.drafts.passes import DraftRunner
 
 LONGEST_CHAIN = 15
 DEAREST_ROW = 0.95  # in tokens. At a higher price no guess could pay, so none is looked for
@@ -40,7 +40,7 @@ class Drafter:
     pass of the draft model, is bought only if the tokens that it is likely to add exceed its price.
     So guessing backs off by itself when it misses, and when a full batch leaves no row cheap."""
 
-    def __init__(self, load: Load, facts: ModelFacts, draft_runner: Runner | None) -> None:
+    def __init__(self, load: Load, facts: ModelFacts, draft_runner: DraftRunner | None) -> None:
         self.cost = PassCost(facts.experts)  # of the served model
         self._model = draft_runner and DraftModel(draft_runner, facts.vocab_size, load.step_tokens)
         self._index_bytes = load.reply_index_bytes
@@ -67,8 +67,8 @@ class Drafter:
         self._streams[sequence] = Stream(sequence, lookups, prediction, model)
 
     def remove(self, sequence: Sequence) -> None:
-        if (stream := self._streams.pop(sequence, None)) and stream.model:
-            stream.model.cache.release()
+        if self._streams.pop(sequence, None) and self._model:
+            self._model.runner.release(sequence)
 
     def forget(self, pattern: str) -> None:
         for salt in [salt for salt in self._indexes if fnmatchcase(salt, pattern)]:

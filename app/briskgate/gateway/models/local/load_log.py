@@ -20,10 +20,14 @@ def log_load(name: str, workers: list[WorkerProcess], facts: ModelFacts) -> None
     )
     if facts.draft:
         log.info("%s drafts for it: %s", facts.draft_model, _describe_weights(facts.draft))
+    if facts.has_mtp:
+        log.info("Its own MTP head drafts for it")
 
 
 def suggest_draft(entry: ModelEntry, facts: ModelFacts) -> None:
-    could_use_one = entry.speculation and facts.batch_invariant and not facts.draft
+    could_use_one = (
+        entry.speculation and facts.batch_invariant and not (facts.draft or facts.has_mtp)
+    )
     if could_use_one and (sibling := small_sibling(entry.model)):
         log.info(
             "%s is likely to give the same replies sooner with --draft-model %s",

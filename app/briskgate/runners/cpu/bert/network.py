@@ -9,6 +9,8 @@ from briskgate.runners.cpu.cache_layout import Cache, CacheLayout
 from briskgate.runners.cpu.kernels.kv_cache import BLOCK_TOKENS
 from briskgate.runners.cpu.network import Machine, make_step
 from briskgate.runners.cpu.padding import round_up
+from briskgate.runners.cpu.program import Program
+from briskgate.runners.cpu.team import Team
 from briskgate.runners.pooling.runner import Text
 
 
@@ -43,7 +45,9 @@ class BertNetwork:
             block.mixer.add_ops(forward, f"{index}.mixer", block=0)
             block.ffn.add_ops(forward, f"{index}.ffn", forward.x)
         forward.normalize("head.norm", "head")
-        self._program = machine.program(forward)
+        self._program = Program(
+            machine.execute, forward.phases, Team(machine.threads), forward.scratch_length
+        )
         self._type_count = bert.embedding.types.outputs if bert.embedding.types else 1
 
     def forward(self, texts: list[Text]) -> list[np.ndarray]:

@@ -1,6 +1,7 @@
 """Model families. Each is one file that maps a checkpoint's config and names onto blocks."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from briskgate.errors import UnsupportedModelError
 from briskgate.runners.checkpoint import Checkpoint
@@ -55,6 +56,12 @@ FAMILIES: dict[str, Callable[[Checkpoint], Model]] = {
     "qwen3_vl_moe": Qwen3VlMoe.describe,
     "smollm3": SmolLm3.describe,
 }
+MTP_FAMILIES = {
+    "qwen3_5": Qwen35,
+    "qwen3_5_moe": Qwen35Moe,
+    "qwen3_5_moe_text": Qwen35Moe,
+    "qwen3_5_text": Qwen35,
+}
 
 
 def family_of(config: dict[str, object]) -> str:
@@ -65,7 +72,7 @@ def family_of(config: dict[str, object]) -> str:
     return str(config.get("model_type"))
 
 
-def describe(checkpoint: Checkpoint) -> Model:
+def describe(checkpoint: Checkpoint, *, with_mtp: bool = False) -> Model:
     family = family_of(checkpoint.config)
     if family not in FAMILIES:
         raise UnsupportedModelError(f"the {family} architecture")
@@ -75,6 +82,9 @@ def describe(checkpoint: Checkpoint) -> Model:
     if not checkpoint.shapes:
         raise UnsupportedModelError("weights that are not safetensors")
     try:
-        return FAMILIES[family](checkpoint)
+        model = FAMILIES[family](checkpoint)
+        if with_mtp and family in MTP_FAMILIES:
+            return replace(model, mtp=MTP_FAMILIES[family](checkpoint).mtp())
+        return model
     except KeyError as missing:
         raise UnsupportedModelError(f"a config without {missing}") from None

@@ -1,5 +1,6 @@
 """Qwen3.5: three layers of the gated delta rule for each of gated attention."""
 
+import copy
 from dataclasses import replace
 from functools import cached_property
 from typing import ClassVar
@@ -11,9 +12,12 @@ from briskgate.runners.cpu.families.stored_experts import read_experts
 from briskgate.runners.cpu.layers.attention import Attention
 from briskgate.runners.cpu.layers.experts import Experts, Router
 from briskgate.runners.cpu.layers.linear_attention import LinearAttention, Qkv
+from briskgate.runners.cpu.layers.mtp import Mtp
 from briskgate.runners.cpu.model import Mixer
 from briskgate.runners.cpu.parameters import Linear
 from briskgate.runners.cpu.rope import Rope, read_partial_rope, rope_parameters
+
+MTP_ROOTS = ("mtp.", "model.mtp.")
 
 
 class Qwen35(Qwen3):
@@ -59,6 +63,22 @@ class Qwen35(Qwen3):
     @cached_property
     def rope(self) -> Rope:
         return read_partial_rope(self.config, rope_parameters(self.config), self.head_size)
+
+    def mtp(self) -> Mtp | None:
+        """The tensors decide, since a fine-tuned checkpoint may have lost it."""
+        roots = [root for root in MTP_ROOTS if f"{root}fc.weight" in self.checkpoint]
+        if not roots:
+            return None
+        part = copy.copy(self)
+        part.root = roots[0]
+        return Mtp(
+            embedding_norm=part.norm("pre_fc_norm_embedding"),
+            hidden_norm=part.norm("pre_fc_norm_hidden"),
+            join=part.linear("fc", self.hidden, 2 * self.hidden),
+            attention=part.attention(0, "layers.0"),
+            ffn=part.ffn(0, "layers.0"),
+            norm=part.norm("norm"),
+        )
 
     def _delta_net(self, layer: str) -> LinearAttention:
         config = self.config

@@ -54,6 +54,7 @@ class Attend(NamedTuple):
     pages: Pages
     score_scale: float
     window: int  # positions that a query sees, its own included
+    first_position: int  # that any query sees. It is in the first block
     segment: int  # positions in each
     parts: Floats  # [segments, rows, heads, width + LANES]
 
@@ -180,7 +181,8 @@ def attend(op: Attend, step: Step, job: int, scratch: Floats) -> None:
     for query in range(count):
         stop = step.horizons[(first + query) // group] + 1 - skipped * BLOCK_TOKENS
         out = part_of(op, step, segment, head, first + query) + width
-        softmax(scores + query * LANES, scores + SCORES, blocks, stop - op.window, stop, out)
+        start = max(stop - op.window, op.first_position - skipped * BLOCK_TOKENS)
+        softmax(scores + query * LANES, scores + SCORES, blocks, start, stop, out)
 
     for i in range(0, width, LANES):
         store_rows(mixed + i * BUNDLE, LANES, zeros(BUNDLE, float32))

@@ -59,6 +59,7 @@ from briskgate.runners.cpu.kernels.recurrence import (
     recur,
 )
 from briskgate.runners.cpu.kernels.residual import Add, Gather, Scale, add, gather, scale
+from briskgate.runners.cpu.kernels.shortlist import Rescore, rescore
 from briskgate.runners.cpu.kernels.stacks import STACK_PANELS
 from briskgate.runners.cpu.kernels.step import Step
 
@@ -77,6 +78,7 @@ RowOp = (
     | Add
     | Scale
     | Gather
+    | Rescore
     | SoftCap
 )
 Op = Matmul | Attend | Convolve | Recur | Route | RowOp
@@ -101,6 +103,7 @@ KINDS = get_args(Op)
     ADD,
     SCALE,
     GATHER,
+    RESCORE,
     SOFT_CAP,
 ) = range(len(KINDS))
 
@@ -149,6 +152,8 @@ def run_on_row(kind: int, op: Longs, step: Step, row: int, scratch: Floats) -> N
         embed(from_slots(Embed, op), step, row, scratch)
     elif kind == GATHER:
         gather(from_slots(Gather, op), step, row)
+    elif kind == RESCORE:
+        rescore(from_slots(Rescore, op), row, scratch)
     else:
         soft_cap(from_slots(SoftCap, op), row)
 

@@ -41,6 +41,7 @@ class Attention:
     rope: Rope | None = None
     score_scale: float
     window: int | None = None  # positions that a query sees, its own included
+    first_position: int = 0  # that any query sees
     sinks: Tensor | None = None  # [heads]
     gate: Linear | None = None  # of a sigmoid on each channel of the heads' results
     output: Linear
@@ -76,48 +77,25 @@ class Attention:
     def add_ops(self, forward: Builder, name: str, block: int) -> None:
         _, context, segment = forward.limits
         width = head_width(self.head_size)
-        heads = Heads(self.kv_heads, self.heads // self.kv_heads, width, self.head_size)
-        if heads.group not in forward.groups:
-            forward.groups.append(heads.group)
         forward.scratch_length = max(forward.scratch_length, scratch_length(width, segment))
-        pages = forward.cache.pages(self.kv if isinstance(self.kv, int) else block)
         window = min(self.window or context, context)
-        gate_width = self.heads * width if self.gate else 0
-        projected = forward.buffer("qkv", gate_width + (self.heads + 2 * self.kv_heads) * width)
-        queries = forward.buffer("queries", self.heads * width)
+        projected = self._projected(forward)
         parts = forward.buffer("parts", math.ceil(context / segment) * self.heads * (width + LANES))
-
-        def encoding(part: str) -> HeadEncoding:
-            rope = None if part == "value" else self.rope
-            return HeadEncoding(
-                normalized=f"{name}.{part}_gain" in forward.weights,
-                gain=forward.weights.get(f"{name}.{part}_gain", forward.zeros()),
-                rotary=rope is not None,
-                rotations=self._rotations(forward, rope, part) if rope else forward.zeros(),
-            )
+        store = self._store_kv(forward, name, block)
+        if store.heads.group not in forward.groups:
+            forward.groups.append(store.heads.group)
 
         forward.project(f"{name}.qkv", forward.normalize(f"{name}.norm", f"{name}.qkv"), projected)
-        forward.add(
-            StoreKv(
-                qkv=rows_of(projected[:, gate_width:]),
-                heads=heads,
-                eps=forward.eps,
-                query=encoding("query"),
-                key=encoding("key"),
-                value=encoding("value"),
-                queries=queries,
-                owns_kv=not isinstance(self.kv, int),
-                pages=pages,
-            )
-        )
+        forward.add(store)
         forward.add(
             Attend(
-                queries=queries,
-                heads=heads,
-                tiling=forward.groups.index(heads.group),
-                pages=pages,
+                queries=store.queries,
+                heads=store.heads,
+                tiling=forward.groups.index(store.heads.group),
+                pages=store.pages,
                 score_scale=float(self.score_scale),
                 window=window,
+                first_position=self.first_position,
                 segment=segment,
                 parts=parts,
             )
@@ -138,6 +116,44 @@ class Attention:
             )
         )
         forward.project_onto(f"{name}.output", mixed, forward.x, f"{name}.post_norm")
+
+    def add_kv_ops(self, forward: Builder, name: str, block: int) -> None:
+        """Only those that fill the cache. Its projection must have been packed as one matrix."""
+        normed = forward.normalize(f"{name}.norm", f"{name}.qkv")
+        kv_width = 2 * self.kv_heads * head_width(self.head_size)
+        panels = slice(-kv_width // LANES, None)
+        forward.add(forward.matmul(f"{name}.qkv", normed, self._projected(forward), panels))
+        forward.add(self._store_kv(forward, name, block))
+
+    def _projected(self, forward: Builder) -> np.ndarray:
+        """Any gates, the queries, the keys and the values."""
+        heads = self.heads * (2 if self.gate else 1) + 2 * self.kv_heads
+        return forward.buffer("qkv", heads * head_width(self.head_size))
+
+    def _store_kv(self, forward: Builder, name: str, block: int) -> StoreKv:
+        width = head_width(self.head_size)
+        gate_width = self.heads * width if self.gate else 0
+
+        def encoding(part: str) -> HeadEncoding:
+            rope = None if part == "value" else self.rope
+            return HeadEncoding(
+                normalized=f"{name}.{part}_gain" in forward.weights,
+                gain=forward.weights.get(f"{name}.{part}_gain", forward.zeros()),
+                rotary=rope is not None,
+                rotations=self._rotations(forward, rope, part) if rope else forward.zeros(),
+            )
+
+        return StoreKv(
+            qkv=rows_of(self._projected(forward)[:, gate_width:]),
+            heads=Heads(self.kv_heads, self.heads // self.kv_heads, width, self.head_size),
+            eps=forward.eps,
+            query=encoding("query"),
+            key=encoding("key"),
+            value=encoding("value"),
+            queries=forward.buffer("queries", self.heads * width),
+            owns_kv=not isinstance(self.kv, int),
+            pages=forward.cache.pages(self.kv if isinstance(self.kv, int) else block),
+        )
 
     def _padded(self, array: np.ndarray) -> np.ndarray:
         return pad_heads(array, self.head_size)

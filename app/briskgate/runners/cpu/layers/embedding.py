@@ -80,13 +80,20 @@ class Head:
         yield from norm_vectors("head.norm", norm)
         yield Projection("head", [(linear, "tables")])
 
-    def add_ops(self, forward: Builder) -> np.ndarray:
-        """Returns the buffer for `read_logits`."""
-        logits = forward.buffer("logits", len(forward.weights["head"]) * LANES)
-        forward.project("head", forward.normalize("head.norm", "head"), logits)
+    def logits(self, forward: Builder) -> np.ndarray:
+        """The buffer for `read_logits`."""
+        return forward.buffer("logits", len(forward.weights["head"]) * LANES)
+
+    def add_ops(self, forward: Builder, vocab_size: int, norm: str) -> None:
+        """For at least the first so many tokens."""
+        logits = self.logits(forward)
+        panels = slice(None if self.is_standardized else -(-vocab_size // LANES))
+        forward.add(forward.matmul("head", forward.normalize(norm, "head"), logits, panels))
+        self.add_cap(forward, logits)
+
+    def add_cap(self, forward: Builder, logits: np.ndarray) -> None:
         if self.soft_cap:
             forward.add(SoftCap(logits, logits.shape[1], float(self.soft_cap)))
-        return logits
 
     def read_logits(self, rows: np.ndarray) -> np.ndarray:
         vocab = self.linear.outputs
