@@ -51,7 +51,7 @@ def main(model: str, steps: int, wanted: list[int]) -> None:
             times[-1].append(time.perf_counter() - start)
 
     def share_of_step(count: int) -> float:
-        return statistics.median(np.divide(times[count], times[0]))
+        return float(np.median(np.divide(times[count], times[0])))
 
     print(f"A step with the whole head: {statistics.median(times[0]) * 1e3:.1f} ms")
     for count in wanted:

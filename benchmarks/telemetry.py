@@ -59,7 +59,7 @@ def serve_without_telemetry() -> None:
             f"briskgate.telemetry.trace.Timed.{name}": nothing for name in ("__enter__", "__exit__")
         },
         **{
-            f"briskgate.gateway.meter.Meter.{name}": nothing
+            f"briskgate.gateway.watchers.Meter.{name}": nothing
             for name in ("__init__", "on_token", "end")
         },
     }.items():

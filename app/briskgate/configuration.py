@@ -90,10 +90,13 @@ def configure(flags: dict[str, Any], *, ignored: Collection[str] = ()) -> Config
             )
         if each.hedge_after_ms and len(each.upstreams) < 2:
             raise StartupError(f"{each.served_name} has hedge_after_ms, which needs two upstreams.")
-        if each.fallback and each.fallback not in names.keys() - {each.served_name, *each.aliases}:
-            raise StartupError(
-                f"The fallback of {each.served_name}, {each.fallback}, is not another served model."
-            )
+        if {upstream.weight for upstream in each.upstreams} == {0}:
+            raise StartupError(f"Every upstream of {each.served_name} has a weight of 0.")
+        for name in each.fallbacks:
+            if name not in names.keys() - {each.served_name, *each.aliases}:
+                raise StartupError(
+                    f"The fallback of {each.served_name}, {name}, is not another served model."
+                )
     _check_tenants(settings, names)
     models = [_with_upstream_keys(with_shared_options(each)) for each in entries]
     for each in models:
@@ -131,15 +134,12 @@ def _with_keys_from_files(settings: Settings) -> Settings:
 
 
 def _with_upstream_keys(entry: ModelEntry) -> ModelEntry:
-    """A key from a file becomes a header, so that a model whose key has changed has changed."""
-
     def with_key(upstream: UpstreamEntry) -> UpstreamEntry:
         if not upstream.api_key_file:
             return upstream
         if upstream.api_key_env:
             raise StartupError(f"{upstream.url} has api_key_env and api_key_file. Keep one.")
-        header = pydantic.SecretStr(f"Bearer {read_secret(upstream.api_key_file)}")
-        return upstream.model_copy(update={"headers": {"authorization": header} | upstream.headers})
+        return upstream.with_filed_key(read_secret(upstream.api_key_file))
 
     return entry.model_copy(update={"upstreams": list(map(with_key, entry.upstreams))})
 

@@ -101,6 +101,10 @@ def shutting_down() -> UnavailableError:
     return UnavailableError("The server is shutting down.", code="shutting_down")
 
 
+def no_first_token(seconds: float) -> UnavailableError:
+    return UnavailableError(f"No token came within {seconds:.3g} s.", code="first_token_timeout")
+
+
 def queue_full(model: str) -> OverloadedError:
     return OverloadedError(f"The queue for {model} is full.", code="queue_full")
 

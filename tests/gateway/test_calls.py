@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from briskgate.chat.messages import Chat, Message, Text, Tool, ToolCall
-from briskgate.gateway.events import CallPiece
-from briskgate.gateway.output.calls import CallParser
+from briskgate.gateway.output.calls import CallParser, CallPiece
 from briskgate.gateway.prompt.model_text import read_text_files
 from briskgate.gateway.prompt.structure import fallback
 from briskgate.gateway.prompt.structure.syntax import CallSyntax, KeywordSyntax

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from briskgate.chat.messages import Chat, Message, Text, Thought, Tool, ToolCall
+from briskgate.chat.messages import Chat, Message, Reasoning, Text, Tool, ToolCall
 from briskgate.engine.outline import Place
 from briskgate.gateway.prompt.formats.harmony import Harmony
 from briskgate.gateway.prompt.formats.outlining import Outliner
@@ -42,7 +42,9 @@ THINKS = '{"enable_thinking": true}'
 
 def asks(*ids, text=None):
     calls = [ToolCall(id_, "get", ARGUMENTS) for id_ in ids]
-    return Message("assistant", [Thought(f"Try {ids[0]}"), *([Text(text)] if text else []), *calls])
+    return Message(
+        "assistant", [Reasoning(f"Try {ids[0]}"), *([Text(text)] if text else []), *calls]
+    )
 
 
 def result(id_):
@@ -51,7 +53,7 @@ def result(id_):
 
 SYSTEM = Message.of("system", "Be brief.")
 QUESTION = Message.of("user", "Cold?")
-ANSWER = Message("assistant", [Thought("Known"), Text("Yes.")])
+ANSWER = Message("assistant", [Reasoning("Known"), Text("Yes.")])
 LOOP = [QUESTION, asks("a"), result("a"), asks("b", "c"), result("b"), result("c")]
 CHATS = [[QUESTION], [QUESTION, ANSWER, QUESTION], LOOP, [*LOOP, ANSWER, *LOOP], [*LOOP, QUESTION]]
 
@@ -232,10 +234,10 @@ def test_nothing_that_a_client_writes_becomes_a_control_token(models, name):
     def controls(text):
         schema = {"properties": {text: {"type": "string", "enum": [text], "description": text}}}
         call = ToolCall(text, text, json.dumps({text: [text]}))
-        asking = Message("assistant", [Thought(text), Text(text), call])
+        asking = Message("assistant", [Reasoning(text), Text(text), call])
         turn = [Message.of("user", text), asking, Message("tool", [Text(text)], text, text)]
         halves = [Message.of("assistant", half) for half in (text[:4], text[4:])]
-        begun = Message("assistant", [Thought(text), Text(text)], is_open=True)
+        begun = Message("assistant", [Reasoning(text), Text(text)], is_open=True)
         tools = [Tool(text, text, json.dumps(schema), is_strict=False)]
         chat = Chat([*turn, *halves, *turn, begun], [Message.of("system", text)], tools)
         model = models(name)

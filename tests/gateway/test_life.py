@@ -4,9 +4,10 @@ import asyncio
 
 import pytest
 
+from briskgate.chat.messages import Message
 from briskgate.errors import InvalidRequestError, OverloadedError, TooLateError
-from briskgate.gateway.history.continuation import Continuation
 from briskgate.gateway.history.records import Item
+from briskgate.gateway.history.turn import Continuation
 from briskgate.gateway.request import StopRules
 from tests.support.manual import PROMPT_TOKENS, ManualBackend, call, manual_gateway, read
 
@@ -84,30 +85,28 @@ async def test_leaving_while_the_prompt_is_tokenized_pays_the_guess(gateway, mai
 
 
 async def test_a_refused_request_costs_no_tokens_and_does_not_fall_back(gateway, main, spare):
-    main.refusal = InvalidRequestError("No.")
+    main.error = InvalidRequestError("No.")
     with pytest.raises(InvalidRequestError):
         await enter(gateway, call("x" * 160))
-    main.refusal = None
+    main.error = None
     assert spare.jobs == []
     assert await tokens_taken(gateway) == pytest.approx(0, abs=3)
 
 
 async def test_a_busy_model_falls_back(gateway, main, spare):
-    main.refusal = OverloadedError("Full.", code="queue_full")
+    main.error = OverloadedError("Full.", code="queue_full")
     async with gateway.generate(call()) as reply:
         spare.say("ok", "end_token")
         assert (reply.model, await read(reply)) == ("spare", "ok")
 
 
-async def test_a_turn_is_stored_before_its_last_delta_and_recalled_by_the_next(gateway, main):
+async def test_a_turn_is_stored_as_its_reply_is_left_and_recalled_by_the_next(gateway, main):
     def turn(text):
-        return call(text, Continuation([Item(role="user", parts=[text])], "chat", is_chat=True))
+        return call(text, Continuation([Item(Message.of("user", text))], "chat", is_chat=True))
 
-    async with gateway.generate(turn("one")) as reply:
+    async with gateway.generate(turn("one")):
         main.say("two", "end_token")
-        await anext(stream := reply.stream())
-        await enter(gateway, turn("three"))
-        await stream.aclose()
+    await enter(gateway, turn("three"))
     await enter(gateway, turn("four"))  # the turn before it was abandoned
     asked = [[message.content for message in job.request.chat.messages] for job in main.jobs]
     assert asked == [["one"], ["one", "two", "three"], ["one", "two", "four"]]

@@ -5,9 +5,10 @@ import os
 
 import pytest
 
+from briskgate.gateway.folding import merge, to_message
 from briskgate.gateway.generation import Generation
-from briskgate.gateway.models.remote.chunks import read_chunk
-from briskgate.gateway.models.remote.refusals import RefusalError
+from briskgate.gateway.models.remote.errors import AttemptError
+from briskgate.gateway.models.remote.providers.openai import ChunkReader
 from briskgate.gateway.models.remote.relay import Relay
 from briskgate.gateway.output.pipeline import Pipeline
 from briskgate.gateway.request import Request, StopRules
@@ -15,7 +16,7 @@ from tests.support.fake_upstream import chunk
 from tests.support.mutations import mutants
 
 ENTRY = {"token": "Hi", "logprob": -0.5, "bytes": [72, 105]}
-CALL = {"index": 0, "id": "c", "function": {"name": "f", "arguments": "{}"}}
+CALL = {"index": 0, "id": "c", "function": {"name": "f", "arguments": "{"}}
 USAGE = {"prompt_tokens": 3, "completion_tokens": 2, "prompt_tokens_details": {"cached_tokens": 1}}
 CHAT = {
     "index": 0,
@@ -36,14 +37,16 @@ def relayed(event):
     generation = Generation(1)
     request = Request(prompts=["hi"], stop=StopRules(sentences=3, repetition=True))
     relay = Relay(Pipeline(request, generation))
+    reader = ChunkReader("issuer")
     try:
-        relay.on_chunk(read_chunk(event))
-        relay.on_chunk(read_chunk(event))
-    except RefusalError:
+        relay.on_chunk(reader.read(event), 1)
+        relay.on_chunk(reader.read(event), 1)
+    except AttemptError:
         return "upstream_failed"
     if relay.is_whole:
         relay.finish()
-    generation.completion()
+    for choice in merge(generation.deltas):
+        to_message(choice.pieces)
     return generation.outcome
 
 
@@ -58,7 +61,7 @@ def usage_after(*events, stop=None):
     generation = Generation(1, prompt_tokens=7)
     relay = Relay(Pipeline(Request(prompts=["hi"], stop=stop or StopRules()), generation))
     for each in events:
-        relay.on_chunk(read_chunk(json.dumps(each).encode()))
+        relay.on_chunk(ChunkReader("").read(json.dumps(each).encode()), 1)
     usage = generation.usage
     return usage.prompt_tokens, usage.completion_tokens, usage.reasoning_tokens
 

@@ -39,10 +39,10 @@ async def test_a_shared_generation_outlives_the_request_that_started_it(gateway,
     async with gateway.generate(call()) as first:
         model.say("a")
         async with gateway.generate(call()) as second:
-            first.close()
+            first.__exit__()
             model.say("b", "end_token")
             assert await read(second) == "ab"
-    assert (first.outcome, second.cache, len(model.jobs)) == ("cancelled", "shared", 1)
+    assert (first.outcome, second.source.result, len(model.jobs)) == ("cancelled", "shared", 1)
     assert first.answer().items[0].id != second.answer().items[0].id
 
 
@@ -55,7 +55,7 @@ async def test_a_failure_comes_after_the_text_before_it_and_is_not_cached(gatewa
         with pytest.raises(GenerationError):
             await anext(stream)
     async with gateway.generate(call()) as again:
-        assert again.cache == "miss"
+        assert again.source.result == "miss"
 
 
 async def test_it_ends_once_whatever_its_source_sends_afterwards(gateway, model):

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from briskgate.chat.messages import Chat, Message, Text, Thought
+from briskgate.chat.messages import Chat, Message, Reasoning, Text
 from briskgate.gateway.output.reasoning import ThoughtParser
 from briskgate.gateway.prompt.jinja import JinjaTemplate
 from briskgate.gateway.prompt.model_text import read_text_files
@@ -82,7 +82,7 @@ def test_markers_that_are_not_special_cannot_be_forged(tmp_path):
     ("parts", "ending", "start"),
     [
         ([Text("So ")], "<|assistant|>So ", None),
-        ([Thought("Hm")], "<|reply|><think>\nHm", "begun"),
+        ([Reasoning("Hm")], "<|reply|><think>\nHm", "begun"),
         ([Text("<think>")], "<|reply|><think>\n", "open"),
     ],
 )

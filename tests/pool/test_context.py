@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from briskgate.gateway.models.remote.errors import read_status
 from briskgate.gateway.models.remote.listing import read_listing
-from briskgate.gateway.models.remote.refusals import read_status
 from tests.support.fake_upstream import FakeUpstream, after, chunk, event
 from tests.support.server import CHAT, UNCACHED, Server, events, text, user
 

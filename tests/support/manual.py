@@ -7,8 +7,7 @@ from types import SimpleNamespace
 from unittest.mock import AsyncMock
 
 from briskgate.chat.messages import Chat, Message
-from briskgate.gateway.call import Call
-from briskgate.gateway.gateway import Gateway
+from briskgate.gateway.gateway import Call, Gateway
 from briskgate.gateway.generation import Generation
 from briskgate.gateway.history.labels import labels_of
 from briskgate.gateway.models.backend import Backend, Status
@@ -23,7 +22,7 @@ PROMPT_TOKENS = 7
 
 
 class ManualBackend(Backend):
-    """Set `hang_at` to "load" or "encode", or `refusal` to an error for `submit` to raise."""
+    """Set `hang_at` to "load" or "encode", or `error` to one for `submit` to raise."""
 
     fingerprint = "manual"
     context = 1024
@@ -33,7 +32,7 @@ class ManualBackend(Backend):
         super().__init__(ModelEntry(model=name, **settings))
         self.hang_at = None
         self.is_hanging = asyncio.Event()
-        self.refusal = None
+        self.error = None
         self.users = 0
         self.jobs = []
         self.pipelines = []
@@ -73,8 +72,8 @@ class ManualBackend(Backend):
         await self._pass("encode")
 
     def submit(self, job, encoded):
-        if self.refusal:
-            raise self.refusal
+        if self.error:
+            raise self.error
         generation = Generation(job.request.choices, prompt_tokens=PROMPT_TOKENS, due=job.due)
         self.jobs.append(job)
         self.pipelines.append(Pipeline(job.request, generation))

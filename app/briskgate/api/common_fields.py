@@ -2,9 +2,11 @@
 
 from typing import Annotated
 
+import msgspec
 from fastapi import Request
 from pydantic import BeforeValidator, Field
 
+from briskgate.chat.messages import Json
 from briskgate.errors import InvalidRequestError
 from briskgate.gateway.request import PROSE_RULES, CachePolicy, Output
 from briskgate.settings.early_stop import EarlyStop
@@ -18,6 +20,19 @@ Stops = Annotated[
         json_schema_input_type=str | list[str],
     ),
 ]
+
+
+def encode_in_order(fields: Json) -> str:
+    return msgspec.json.encode(dict(sorted(fields.items()))).decode()
+
+
+def passed_headers(http: Request, *names: str) -> dict[str, str]:
+    """Those of these that it has, for an upstream of the same API."""
+    found = {name: ",".join(http.headers.getlist(name)) for name in names if name in http.headers}
+    for name, value in found.items():
+        if not (value.isascii() and value.isprintable()):
+            raise InvalidRequestError(f"The header {name} should be ASCII text.", param=name)
+    return found
 
 
 def cache_policy(http: Request) -> CachePolicy:

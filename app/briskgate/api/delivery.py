@@ -1,8 +1,10 @@
 """Sends a reply to its client, streamed or whole, and cancels it if the client leaves."""
 
+import functools
 import logging
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
+from urllib.parse import quote
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
@@ -13,16 +15,17 @@ from briskgate.api.json_response import json_response
 from briskgate.api.rate_headers import rate_headers
 from briskgate.api.wire import WireFormat
 from briskgate.errors import RequestError
-from briskgate.gateway.call import Call
 from briskgate.gateway.events import Delta
-from briskgate.gateway.gateway import Gateway
+from briskgate.gateway.gateway import Call, Gateway
 from briskgate.gateway.offload import on_thread
 from briskgate.gateway.reply import Reply
+from briskgate.gateway.request import Request
 
 log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 INLINE_LOGPROBS = 200  # more are formatted on a thread, so that other streams keep flowing
+MAX_LISTED = 32  # names in a header
 KEEP_ALIVE = b": keep-alive\n\n"
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -41,11 +44,8 @@ class Delivery(Response):
         make_wire: Callable[[Reply], WireFormat],
         *,
         stream: bool,
-        headers: Mapping[str, str] | None = None,
     ) -> None:
-        """`headers` are for a reply, and not for an error."""
         super().__init__()
-        self._route_headers = dict(headers or {})
         self._gateway = gateway
         self._call = call
         self._make_wire = make_wire
@@ -55,85 +55,119 @@ class Delivery(Response):
         await unless_abandoned(self._deliver(scope, receive, send), receive)
 
     async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> None:
-        stream = _EventStream(send, self._make_wire, self._route_headers) if self._stream else None
+        request = self._call.request
+        stream = _EventStream(send, self._make_wire, request) if self._stream else None
         keep_alive = stream.keep_alive if stream else None
         try:
             async with self._gateway.generate(self._call, keep_alive) as reply:
-                if stream:
-                    return await stream.send(reply)
-                response = await _collect(self._make_wire(reply), self._route_headers)
-        except RequestError as error:
+                await (stream.send_all_but_the_end(reply) if stream else _wait_for_the_end(reply))
+            if stream:
+                return await stream.end()
+            completion = await reply.generation.completion()
+            body = await _format(self._make_wire(reply).whole, completion.choices)
+            response = json_response(body, headers=_headers(reply, request))
+        except Exception as error:
             if stream and stream.has_begun:
                 return await stream.fail(error)
+            if not isinstance(error, RequestError):
+                raise
             response = error_response(error, scope)
         return await response(scope, receive, send)
 
 
-async def _collect(wire: WireFormat, headers: dict[str, str]) -> Response:
-    reply = wire.reply
+async def _wait_for_the_end(reply: Reply) -> None:
     async for _ in reply.stream():
         pass
-    completion = await reply.completion()
-    body = await _format(wire.whole, completion.choices)
-    return json_response(body, headers=_headers(reply) | headers)
 
 
 class _EventStream:
     def __init__(
-        self, send: Send, make_wire: Callable[[Reply], WireFormat], headers: dict[str, str]
+        self, send: Send, make_wire: Callable[[Reply], WireFormat], request: Request
     ) -> None:
         self.has_begun = False
         self._send = send
         self._make_wire = make_wire
-        self._route_headers = headers
+        self._request = request
+        self._headers: dict[str, str] = {}
+        self._unsent = b""
 
     async def keep_alive(self, reply: Reply) -> None:
-        """Before a reply's first token. A fallback's reply may yet take its place."""
+        """Before a reply's first token. Another upstream or model may yet answer in its place."""
         await self._begin(reply)
         await self._send_more(KEEP_ALIVE)
 
-    async def send(self, reply: Reply) -> None:
+    async def send_all_but_the_end(self, reply: Reply) -> None:
         await self._begin(reply)
         wire = self._wire
-        unsent = wire.events(wire.opening_chunks())
-        try:
-            async for deltas in reply.stream():
-                unsent += wire.events(await _format(wire.chunks, deltas)) if deltas else KEEP_ALIVE
-                if unsent and not reply.outcome:  # else the end follows at once, in the same packet
-                    await self._send_more(unsent)
-                    unsent = b""
-            unsent += wire.events(wire.closing_chunks()) + wire.terminator
-        except Exception as error:
-            if not isinstance(error, RequestError):
-                log.exception("A stream failed")
-            return await self.fail(error, unsent)
-        return await self._send({"type": "http.response.body", "body": unsent})
+        self._unsent += wire.events(wire.opening_chunks())
+        async for deltas in reply.stream():
+            events = wire.events(await _format(wire.chunks, deltas)) if deltas else KEEP_ALIVE
+            self._unsent += events
+            if self._unsent and not reply.outcome:  # else the end follows in the same packet
+                await self._send_more(self._unsent)
+                self._unsent = b""
 
-    async def fail(self, error: Exception, unsent: bytes = b"") -> None:
-        """With an event, since clients take a stream that merely ends for a success."""
+    async def end(self) -> None:
+        wire = self._wire
+        body = self._unsent + wire.events(wire.closing_chunks()) + wire.terminator
+        await self._send({"type": "http.response.body", "body": body})
+
+    async def fail(self, error: Exception) -> None:
+        """With an event, since clients take a stream that merely ends for a success. A whole reply
+        that could not be stored keeps its end to itself, for the same reason."""
+        if not isinstance(error, RequestError):
+            log.error("A stream failed", exc_info=error)
+        unsent = b"" if self._wire.reply.outcome == "completed" else self._unsent
         events = self._wire.events(self._wire.failure_chunks(*report(error)))
         await self._send({"type": "http.response.body", "body": unsent + events})
 
     async def _begin(self, reply: Reply) -> None:
+        """Headers that have changed since they were sent follow as comments."""
         self._wire = self._make_wire(reply)
+        own = _headers(reply, self._request)
         if not self.has_begun:
             self.has_begun = True
-            own = _headers(reply) | self._route_headers
+            self._headers = own
             headers = STREAM_HEADERS + [(k.encode(), v.encode()) for k, v in own.items()]
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        elif reply.has_token and reply.passed_over:
+            changed = (f": {k}: {v}\n" for k, v in own.items() if v != self._headers.get(k))
+            self._unsent = f"{''.join(changed)}\n".encode()
 
     def _send_more(self, body: bytes) -> Awaitable[None]:
         return self._send({"type": "http.response.body", "body": body, "more_body": True})
 
 
-def _headers(reply: Reply) -> dict[str, str]:
-    cache = "hit" if reply.cache in ("shared", "semantic") else reply.cache
-    own = {"x-cache": cache.upper(), "x-dropped-turns": str(reply.dropped_turns)}
-    if reply.similarity is not None:
-        own["x-cache-similarity"] = f"{reply.similarity:.4f}"
-    if reply.dropped_fields:
-        own["x-dropped-fields"] = ", ".join(reply.dropped_fields)
+def _headers(reply: Reply, request: Request) -> dict[str, str]:
+    """An upstream is named by its place in its model's list, as only admins may see addresses."""
+    _, cache, _, similarity = reply.source
+    sent = reply.generation.sent
+    own = {
+        "x-cache": "HIT" if cache in ("shared", "semantic") else cache.upper(),
+        "x-dropped-turns": str(reply.dropped_turns),
+    }
+    if similarity is not None:
+        own["x-cache-similarity"] = f"{similarity:.4f}"
+    if reply.has_token or not reply.generation.may_be_refused:
+        own["x-served-by"] = _place(reply.model, sent.upstream if sent else None)
+    if passed_over := reply.passed_over:
+        reasons = (f"{_place(each.model, each.upstream)}={each.reason}" for each in passed_over)
+        own["x-passed-over"] = ", ".join(reasons)
+    if sent and sent.dropped_fields:
+        own["x-dropped-fields"] = _listed(sent.dropped_fields)
+    if tools := sent.ignored_tools if sent else request.origin and request.origin.params("tool"):
+        own["x-ignored-tools"] = _listed(tools)
     return own | rate_headers(reply.allowances)
+
+
+@functools.cache
+def _place(model: str, upstream: int | None) -> str:
+    return quote(model, safe="/:") + ("" if upstream is None else f"[{upstream}]")
+
+
+def _listed(names: Sequence[str]) -> str:
+    """Some are a client's own words."""
+    return ", ".join(quote(name[:64]) for name in names[:MAX_LISTED])
 
 
 async def _format(formatter: Callable[[list[Delta]], Result], deltas: list[Delta]) -> Result:

@@ -1,14 +1,17 @@
 """How a reply is written as JSON. Each API has a format of its own."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from collections.abc import Iterator
+from typing import ClassVar
 
 import msgspec
+from msgspec.structs import replace
 
-from briskgate.gateway.events import Delta
+from briskgate.chat.messages import Json, Part, ToolCall
+from briskgate.gateway.events import LEVELS, Delta, Piece
+from briskgate.gateway.folding import to_part
 from briskgate.gateway.reply import Reply
 
-Json = dict[str, Any]
 LINE_ENDS = {char.encode(): rb"\u%04x" % ord(char) for char in "\x85\u2028\u2029"}
 
 
@@ -36,6 +39,53 @@ class WireFormat(ABC):
 
     def events(self, chunks: list[Json]) -> bytes:
         return b"".join(b"data: %b\n\n" % event_data(chunk) for chunk in chunks)
+
+
+class PartsFormat(WireFormat):
+    """For an API whose stream opens each part of its one choice, fills it, and closes it."""
+
+    dialect: ClassVar[str]
+
+    def __init__(self, reply: Reply) -> None:
+        super().__init__(reply)
+        self._pieces: list[Piece] = []  # of the open part
+        self._calls = 0  # before that
+
+    def events(self, chunks: list[Json]) -> bytes:
+        return b"".join(map(named_event, chunks))
+
+    def _part_events(self, delta: Delta) -> Iterator[Json]:
+        for piece in delta.pieces:
+            if piece.is_first:
+                yield from self._end_part()
+                self._pieces = [piece]
+                yield from self._open(self._part([replace(piece, text="")]))
+            elif piece.kind not in LEVELS:
+                self._pieces.append(piece)
+            fragment = piece.fragment_in(self.dialect)
+            yield from self._add(piece, fragment.event if fragment else None)
+
+    def _end_part(self) -> Iterator[Json]:
+        if self._pieces:
+            part = self._part(self._pieces)
+            self._calls += isinstance(part, ToolCall)
+            self._pieces = []
+            yield from self._close(part)
+
+    def _part(self, pieces: list[Piece]) -> Part:
+        part = to_part(pieces)
+        return self.reply.named(part, 0, self._calls) if isinstance(part, ToolCall) else part
+
+    @abstractmethod
+    def _open(self, part: Part) -> Iterator[Json]:
+        """The part has no text yet."""
+
+    @abstractmethod
+    def _add(self, piece: Piece, event: Json | None) -> Iterator[Json]:
+        """`event` is the one that it came in, if that is to be passed on."""
+
+    @abstractmethod
+    def _close(self, part: Part) -> Iterator[Json]: ...
 
 
 def named_event(chunk: Json) -> bytes:

@@ -9,9 +9,9 @@ import httpx
 import msgspec
 
 from briskgate import sse
+from briskgate.chat.messages import Json
 from briskgate.errors import StartupError, first_line
 
-Json = dict[str, Any]
 SILENCE_SECONDS = 300
 
 

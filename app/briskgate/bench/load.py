@@ -7,9 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from briskgate.bench.client import Client, Json, Target, Turn
+from briskgate.bench.client import Client, Target, Turn
 from briskgate.bench.guesses import Guesses, read_guesses
 from briskgate.bench.scripts import Question, Script
+from briskgate.chat.messages import Json
 from briskgate.errors import StartupError
 
 

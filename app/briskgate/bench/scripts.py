@@ -4,7 +4,7 @@ import random
 import re
 from typing import NamedTuple
 
-from briskgate.bench.client import Json
+from briskgate.chat.messages import Json
 from briskgate.chat.writing import tool_json
 from briskgate.corpus.reader import SAMPLE, read_records
 from briskgate.corpus.record import Record

@@ -1,43 +1,100 @@
-"""Messages, their parts, and the tools that a chat offers."""
+"""Messages, their parts, and the tools that a chat offers, in the terms of no one API.
 
-import json
+History stores messages as they are here, so a change to their fields needs a new format there.
+"""
+
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import takewhile
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import msgspec
+import pydantic_core
 from msgspec.structs import replace
 
+Json = dict[str, Any]
 Role = Literal["system", "user", "assistant", "tool"]
 ToolKind = Literal["function", "custom_tool", "local_shell", "shell", "apply_patch"]
 NAMESPACE_MARK = "__"
+# The dialects that clients speak. Each is also the `api` of the upstreams that speak it.
+OPENAI = "openai"
+RESPONSES = "responses"
+ANTHROPIC = "anthropic"
+UNKNOWN_ISSUER = ""
 
 
-class Text(msgspec.Struct, frozen=True, tag=True, gc=False):
+class Native(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """Fields that only one API understands. They go to no other."""
+
+    dialect: str
+    json: str  # an object
+    issuer: str | None = None  # if they are signed or encrypted, the upstream that can read them
+
+    @classmethod
+    def of(
+        cls, dialect: str, fields: Mapping[str, object], issuer: str | None = None
+    ) -> Self | None:
+        return cls(dialect, msgspec.json.encode(fields).decode(), issuer) if fields else None
+
+    @property
+    def fields(self) -> Json:
+        fields: Json = pydantic_core.from_json(self.json)
+        return fields
+
+
+def fields_in(dialect: str, native: Native | None) -> Json:
+    return native.fields if native and native.dialect == dialect else {}
+
+
+class _Part(msgspec.Struct, frozen=True, omit_defaults=True, gc=False, kw_only=True):
+    native: Native | None = None
+
+
+class Text(_Part, frozen=True, tag="text"):
     text: str
 
 
-class ToolCall(msgspec.Struct, frozen=True, tag=True, gc=False):
+class Reasoning(_Part, frozen=True, tag="reasoning"):
+    """What a model thought before it went on. Its text is empty if its provider hides that."""
+
+    text: str
+
+
+class Refusal(_Part, frozen=True, tag="refusal"):
+    text: str
+
+
+class ToolCall(_Part, frozen=True, tag="call"):
     id: str
-    name: str
+    name: str  # as the model sees it
     arguments: str  # JSON, unless the reply was cut short
-    written: str | None = None  # as for a Message
+    kind: ToolKind = "function"  # these two are as for its Tool
+    namespace: str | None = None
 
 
-class Thought(msgspec.Struct, frozen=True, tag=True, gc=False):
-    """What a model reasoned before it answered."""
+class Media(_Part, frozen=True, tag="media"):
+    kind: Literal["image", "document", "audio"]
+    url: str = ""  # a data: URL holds the bytes themselves
+    file_id: str = ""  # in place of a URL, of a file that was uploaded to OpenAI
+    name: str = ""
+    detail: str = ""
 
-    text: str
+    @property
+    def inline(self) -> tuple[str, str] | None:
+        """The media type and the base64 of a data: URL."""
+        head, _, data = self.url.partition(",")
+        if not (head.startswith("data:") and head.endswith(";base64")):
+            return None
+        return head.removeprefix("data:").partition(";")[0], data
 
 
-class Media(msgspec.Struct, frozen=True, tag=True, gc=False):
-    """An image, or anything else that only an upstream can read. It is in `Message.written`."""
+class Opaque(_Part, frozen=True, tag="opaque"):
+    """A part that is all in its native fields, such as the result of a provider's own tool."""
 
     kind: str
+    is_optional: bool = False  # another API can go on without it
 
 
-# Each kind of part is tagged, so that no two kinds can have the same cache key.
-Part = Text | ToolCall | Thought | Media
+Part = Text | Reasoning | Refusal | ToolCall | Media | Opaque
 
 
 class Message(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -45,10 +102,12 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True):
     parts: list[Part]
     name: str | None = None
     call_id: str | None = None  # of the call that a tool's message answers
+    call_kind: ToolKind = "function"  # of that call
+    is_error: bool = False  # that call failed
     is_open: bool = False  # an assistant's that is to be continued
-    # For upstreams: a JSON object of the fields in which the client's message differs from what
-    # chat/writing.py makes of the above.
-    written: str | None = None
+    is_developers: bool = False  # a system message that came under OpenAI's newer role
+    is_list: bool = False  # its content came as a list, though a string might have done
+    native: Native | None = None
 
     @classmethod
     def of(cls, role: Role, text: str) -> Self:
@@ -57,27 +116,49 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def content(self) -> str:
         """Its text parts, one to a line."""
-        return "\n".join([part.text for part in self.parts if isinstance(part, Text)])
+        text = "\n".join([part.text for part in self.parts if isinstance(part, Text)])
+        return f"Error: {text}" if self.is_error else text
 
     @property
-    def thought(self) -> str:
-        return "".join([part.text for part in self.parts if isinstance(part, Thought)])
-
-    @property
-    def media(self) -> list[str]:
-        return [part.kind for part in self.parts if isinstance(part, Media)]
+    def reasoning(self) -> str:
+        return "".join([part.text for part in self.parts if isinstance(part, Reasoning)])
 
     @property
     def calls(self) -> list[ToolCall]:
         return [part for part in self.parts if isinstance(part, ToolCall)]
 
     @property
+    def media(self) -> list[Media | Opaque]:
+        """The parts that are not text, and that cannot be left out."""
+        return [
+            part
+            for part in self.parts
+            if isinstance(part, Media) or (isinstance(part, Opaque) and not part.is_optional)
+        ]
+
+    @property
     def text(self) -> str:
         """Its content and its calls: what it adds to a prompt, less the template's framing.
 
-        Its thought is left out, as templates leave it out of all but the latest turn.
+        Its reasoning is left out, as templates leave it out of all but the latest turn.
         """
         return self.content + "".join([call.name + call.arguments for call in self.calls])
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a string can stand for its content."""
+        if self.is_list or len(self.parts) != 1:
+            return False
+        return isinstance(self.parts[0], Text) and not self.parts[0].native
+
+    def neutral(self) -> "Message":
+        """Without any trace of the API that it came in."""
+        parts = [
+            replace(part, native=None) if part.native else part
+            for part in self.parts
+            if not (isinstance(part, Opaque) and part.is_optional)
+        ]
+        return replace(self, parts=parts, is_developers=False, is_list=False, native=None)
 
 
 class Tool(msgspec.Struct, frozen=True):
@@ -109,10 +190,10 @@ class Chat(msgspec.Struct, frozen=True):
         return self.messages[-1] if self.messages and self.messages[-1].is_open else None
 
 
-def join_pieces(messages: Iterable[Message]) -> list[Message]:
+def join_items(messages: Iterable[Message]) -> list[Message]:
     """Makes one message of all that the assistant said at once, as a chat template wants.
 
-    History and the Responses API keep a thought, each call, and the rest of an open message as
+    History and the Responses API keep its reasoning, each call, and the rest of an open message as
     items of their own.
     """
     joined: list[Message] = []
@@ -126,23 +207,19 @@ def join_pieces(messages: Iterable[Message]) -> list[Message]:
                     last.parts.pop()
                     parts = [Text(end.text + parts[0].text), *parts[1:]]
             last.parts.extend(parts)
-            joined[-1] = replace(last, is_open=message.is_open, written=_both(last, message))
+            joined[-1] = replace(
+                last,
+                name=last.name or message.name,
+                is_open=message.is_open,
+                is_list=last.is_list or message.is_list,
+                native=last.native or message.native,
+            )
         else:
             joined.append(replace(message, parts=list(message.parts)))  # a copy, as it may grow
     return joined
 
 
-def _both(first: Message, second: Message) -> str | None:
-    if not (first.written and second.written):
-        return first.written or second.written
-    return to_json(json.loads(first.written) | json.loads(second.written))
-
-
-def to_json(fields: Mapping[str, object]) -> str | None:
-    """In the form of `written`."""
-    return msgspec.json.encode(fields).decode() if fields else None
-
-
 def _goes_on(last: Message, message: Message) -> bool:
-    ends_in_thought = bool(last.parts) and isinstance(last.parts[-1], Thought)
-    return last.is_open or ends_in_thought or bool(message.calls)
+    """Only words that follow words start another message."""
+    meeting = (*last.parts[-1:], *message.parts[:1])
+    return last.is_open or not all(isinstance(part, Text | Refusal) for part in meeting)

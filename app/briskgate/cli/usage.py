@@ -28,7 +28,7 @@ def register(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: dict[str, Any]) -> None:
     from briskgate.bench.presentation import table
-    from briskgate.gateway.accounts.counts import COUNTS, MONEY, Row, to_rows
+    from briskgate.gateway.accounts.counts import COUNTS, DETAILS, MONEY, Row, to_rows
     from briskgate.store.contracts import Archive
 
     if flags["start"] > flags["end"]:
@@ -41,6 +41,7 @@ def run(flags: dict[str, Any]) -> None:
     rows = with_archive(flags, read)
     columns = [*NAMES, *COUNTS, *MONEY]
     if flags["format"] == "csv":
+        columns += DETAILS
         writer = csv.writer(sys.stdout, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
         writer.writerows([columns, *([_as_cell(row[name]) for name in columns] for row in rows)])
     elif rows:

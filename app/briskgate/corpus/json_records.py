@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import pydantic
-from msgspec.structs import replace
 
 from briskgate.chat.messages import Message
-from briskgate.chat.reading import ChatMessage, ChatTool, require_text
+from briskgate.chat.reading import ChatMessage, ChatTool, text_refusal
 from briskgate.corpus.columns import Columns, tidy
 from briskgate.corpus.record import BadRecordError, Record
 from briskgate.corpus.sharegpt import from_sharegpt
@@ -123,8 +122,10 @@ def _to_chat(line: int, value: dict[str, Any]) -> Record:
                 each["role"] = tidy(each["role"])
     chat = _Chat(messages=given, tools=value.get("tools"))
     messages = [each.to_message(index, given[index]) for index, each in enumerate(chat.messages)]
-    require_text(messages, by_index=True)
-    messages = [replace(message, written=None) for message in messages]
+    for index, message in enumerate(messages):
+        if refusal := text_refusal([message], f"messages[{index}].content"):
+            raise refusal
+    messages = [message.neutral() for message in messages]
     if not any(message.role == "user" for message in messages):
         raise ValueError("it has no user message")
     tools = [each.function.to_tool() for each in chat.tools or ()]

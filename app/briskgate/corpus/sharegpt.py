@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
+from briskgate.chat.messages import Json
 from briskgate.corpus.columns import tidy
 
-Json = dict[str, Any]
 ROLES = {
     "system": "system",
     **dict.fromkeys(("human", "user"), "user"),

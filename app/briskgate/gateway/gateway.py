@@ -1,31 +1,33 @@
 """A request's life: limits, model, history, cache, generation."""
 
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, closing, contextmanager
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
 from functools import partial
 from itertools import product
+from typing import NamedTuple
 
 from briskgate.errors import UnavailableError
 from briskgate.gateway.accounts.book import Accounts
 from briskgate.gateway.accounts.budgets import most_tokens
 from briskgate.gateway.cache import keys
 from briskgate.gateway.cache.erasures import Erasures
-from briskgate.gateway.cache.responses import ResponseCache
+from briskgate.gateway.cache.responses import Lookup, ResponseCache, Source
 from briskgate.gateway.cache.semantic.cache import SemanticCache
 from briskgate.gateway.cache.vectors import VectorCache
-from briskgate.gateway.call import Call
-from briskgate.gateway.fallback import start_or_fall_back
+from briskgate.gateway.fallback import Route
 from briskgate.gateway.history.erasure import Eraser
 from briskgate.gateway.history.recall import recall
 from briskgate.gateway.history.store import HistoryStore
+from briskgate.gateway.history.turn import Continuation, Turn
 from briskgate.gateway.in_flight import BytesInFlight
-from briskgate.gateway.limits import Charge, Limiter
-from briskgate.gateway.meter import Meter
+from briskgate.gateway.limits import Limiter
 from briskgate.gateway.models.backend import Backend, Job, Prefill
 from briskgate.gateway.models.catalog import Catalog
 from briskgate.gateway.output.stopping.deadline import starting_in_time
 from briskgate.gateway.reply import OnWait, Reply
+from briskgate.gateway.request import CachePolicy, Request
 from briskgate.gateway.retrieval import Retrieval
+from briskgate.gateway.watchers import Meter, bill_when_ended, keeping_alive
 from briskgate.settings import Settings
 from briskgate.settings.schema import MEGABYTE
 from briskgate.settings.types import by_tenant, models_by_tenant
@@ -33,6 +35,19 @@ from briskgate.store.contracts import StoreError
 from briskgate.store.stores import Stores
 from briskgate.telemetry.metrics import Metrics
 from briskgate.telemetry.trace import current_trace
+
+
+class Call(NamedTuple):
+    """A request, with who sent it and how to serve it. Only `request` goes into the cache key."""
+
+    tenant: str
+    model: str | None  # as the client named it
+    request: Request
+    arrived: float  # by perf_counter
+    policy: CachePolicy = CachePolicy()
+    priority: int = 0
+    users: Sequence[str] = ()  # the person who asked, by each name that the client gave
+    continuation: Continuation | None = None  # if set, its items stand for the chat's messages
 
 
 class Gateway:
@@ -78,93 +93,96 @@ class Gateway:
     async def generate(self, call: Call, on_wait: OnWait | None = None) -> AsyncIterator[Reply]:
         """Yields the reply once a model has accepted the request, or raises RequestError.
 
-        Leaving the block, or being cancelled at any stage before it, cancels the reply. `on_wait`
-        is called every few seconds before that, while an upstream is thinking.
+        Leaving the block, or being cancelled at any stage before it, cancels the reply. Leaving it
+        after the whole reply stores the turn, so a client should get the reply's end only then.
+        `on_wait` is called every few seconds before the block, while a model is silent.
         """
-        with self._hold(call) as (backend, fallback):
-            current_trace().model = backend.name
-            self.accounts.budgets.require_some_left(call.tenant)
-            async with self.limiter.charge(call.tenant, call.request) as charge:
-                await self._erasures.catch_up()
-                start = partial(self._start, call, charge, on_wait, self._erasures.mark)
-                reply = await start_or_fall_back(start, backend, fallback, self.metrics)
-                with closing(reply):
-                    yield reply
+        tenant = call.tenant
+        async with AsyncExitStack() as held:
+            route = Route(held.enter_context(self._hold(call)), self.metrics)
+            self.accounts.budgets.require_some_left(tenant)
+            charge = await held.enter_async_context(self.limiter.charge(tenant, call.request))
+            await self._erasures.catch_up()
+            mark = self._erasures.mark  # of the last erasure before this request
+
+            for backend in route:
+                with route, ExitStack() as attempt:
+                    request = backend.with_defaults(call.request)
+                    deadline = starting_in_time(call.arrived, request.stop.deadline_ms)
+                    async with deadline as due, backend.use():
+                        turn = await self._recall(call, request, backend)
+                        job = self._job(call, turn, backend, mark, route, due)
+                        worst_case = partial(most_tokens, job.request, backend.stated_context)
+                        bill = await self.accounts.open_bill(tenant, backend.entry, worst_case)
+                        attempt.enter_context(bill)
+                        owners = self._erasures.owners(tenant, (*call.users, *turn.people), mark)
+                        lookup = await self.cache.look_up(job, backend, owners)
+                        source = lookup.found or await self._start(job, backend, lookup)
+
+                    route.follow(source.generation)
+                    reply = Reply(backend.name, source, turn, charge.allowances, route.passed_over)
+                    Meter(reply, job.request, call.arrived, self.metrics)
+                    bill_when_ended(reply, bill, charge)
+                    attempt.enter_context(reply)
+                    attempt.enter_context(keeping_alive(reply, backend.entry))
+                    await reply.accepted(on_wait)
+                    held.push(attempt.pop_all())
+                    break
+
+            yield reply
+            if reply.outcome == "completed" and turn.is_stored:
+                guard = self.eraser.unless_erased(tenant, turn.users, mark)
+                await turn.store(reply.answer(), guard)
+
+    async def _start(self, job: Job, backend: Backend, lookup: Lookup) -> Source:
+        """An identical request may have started while this one was being encoded. Nothing is
+        awaited between that last look and the start."""
+        job = await backend.triage(job)
+        encoded = await backend.encode(job)
+        return self.cache.join(lookup) or self.cache.keep(lookup, backend.submit(job, encoded))
 
     @contextmanager
-    def _hold(self, call: Call) -> Iterator[tuple[Backend, Backend | None]]:
-        """The call's model, and its fallback if that could take this call."""
+    def _hold(self, call: Call) -> Iterator[list[Backend]]:
+        """The call's model, and those of its fallbacks that could take this call."""
+        request = call.request
+        with self.catalog.hold(call.tenant, call.model, "generate") as (backend, *fallbacks):
+            current_trace().model = backend.name
+            if refusal := backend.refusal(request, is_fallback=False):
+                raise refusal
+            able = [each for each in fallbacks if not each.refusal(request, is_fallback=True)]
+            yield [backend] if able and request.has_token_ids else [backend, *able]
 
-        def can_read(backend: Backend) -> bool:
-            return bool(backend.entry.upstreams or not call.local_refusal)
+    async def _recall(self, call: Call, request: Request, backend: Backend) -> Turn:
+        return await recall(self.histories, call.tenant, call.continuation, request, backend)
 
-        with self.catalog.hold(call.tenant, call.model, "generate") as (backend, fallback):
-            if call.local_refusal and not can_read(backend):
-                raise call.local_refusal
-            can_stand_in = fallback and can_read(fallback) and not call.request.has_token_ids
-            yield backend, fallback if can_stand_in else None
-
-    async def _start(
-        self,
-        call: Call,
-        charge: Charge,
-        on_wait: OnWait | None,
-        mark: int,
-        backend: Backend,
-        *,
-        may_wait: bool,
-    ) -> Reply:
-        """`mark` is that of the last erasure before the request came."""
-        tenant = call.tenant
-        epoch = self._erasures.epoch(tenant, mark)
-        request = backend.with_defaults(call.request)
-        async with (
-            starting_in_time(call.arrived, request.stop.deadline_ms) as due,
-            backend.use(),  # loads a lazy model; a generation then keeps it loaded by itself
-        ):
-            turn = await recall(self.histories, tenant, call.continuation, request, backend)
-            if turn.users:
-                turn = turn._replace(
-                    guard=partial(self.eraser.unless_erased, tenant, turn.users, mark)
-                )
-            scope = keys.scope(tenant, backend)
-            job = Job(turn.request, scope, call.policy, due, call.priority, may_wait, epoch)
-            users = (*call.users, *turn.users, *turn.earlier_users)
-            owners = self._erasures.owners(tenant, users, mark)
-            worst_case = partial(most_tokens, job.request, backend.stated_context)
-            bill = await self.accounts.open_bill(tenant, backend.entry, worst_case)
-            try:
-                source = await self.cache.share_or_start(job, backend, owners)
-            except BaseException:
-                bill.settle(None)
-                raise
-        meter = Meter(backend.name, job.request, source, call.arrived, self.metrics)
-        reply = Reply(backend.name, source, turn, charge, bill, meter)
-        try:
-            await reply.accepted(on_wait)
-        except BaseException:
-            reply.close()
-            raise
-        return reply
+    def _job(self, call: Call, turn: Turn, backend: Backend, mark: int, route: Route, due: float | None = None) -> Job:
+        return Job(
+            turn.request,
+            keys.scope(call.tenant, backend),
+            call.policy,
+            priority=call.priority,
+            due=due,
+            has_fallback=route.has_next,
+            epoch=self._erasures.epoch(call.tenant, mark),
+            conversation_id=call.continuation.conversation_id if call.continuation else None,
+            usual_issuers=route.requested.issuers,
+        )
 
     async def prefill(self, call: Call) -> Prefill:
         """Computes the prompt ahead of its request. Nothing is generated or stored."""
-        with self._hold(call) as (backend, _):
+        with self._hold(call) as (backend, *_):
             self.accounts.budgets.require_some_left(call.tenant)
             await self._erasures.catch_up()
-            epoch = self._erasures.epoch(call.tenant, self._erasures.mark)
-            request = backend.with_defaults(call.request)
+            mark = self._erasures.mark
             async with backend.use():
-                turn = await recall(
-                    self.histories, call.tenant, call.continuation, request, backend
-                )
-                scope = keys.scope(call.tenant, backend)
-                done = await backend.prefill(Job(turn.request, scope, call.policy, epoch=epoch))
+                turn = await self._recall(call, backend.with_defaults(call.request), backend)
+                route = Route([backend], self.metrics)
+                done = await backend.prefill(self._job(call, turn, backend, mark, route))
         return done._replace(dropped_turns=turn.skipped_turns + done.dropped_turns)
 
     async def count_tokens(self, call: Call) -> int | None:
-        """None if only an upstream could say."""
-        with self._hold(call) as (backend, _):
+        """None if the model cannot say."""
+        with self._hold(call) as (backend, *_):
             request = backend.with_system_prompt(backend.with_defaults(call.request))
             async with backend.use():
                 return await backend.count_tokens(request)

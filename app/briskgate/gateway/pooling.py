@@ -24,7 +24,7 @@ class EmbedRequest(msgspec.Struct, frozen=True, kw_only=True):
     inputs: list[Input]
     dimensions: int | None = None
     truncation: Truncation | None = None  # without it, an input that is too long is refused
-    written: str = "{}"  # for upstreams: the client's fields, less the model and the inputs
+    native: str = "{}"  # for upstreams: the client's fields, less the model and the inputs
 
     def guess_prompt_tokens(self) -> int:
         return sum(map(guess_tokens, self.inputs))
@@ -36,7 +36,7 @@ class RerankRequest(msgspec.Struct, frozen=True, kw_only=True):
     truncation: Truncation | None = None
     top_n: int | None = None
     document_tokens: int | None = None  # to keep of each
-    written: str = "{}"
+    native: str = "{}"
 
     def guess_prompt_tokens(self) -> int:
         return guess_tokens(self.query) * len(self.documents) + sum(

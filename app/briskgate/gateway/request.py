@@ -6,13 +6,16 @@ from typing import Any, Literal, Self
 import msgspec
 from msgspec.structs import asdict, replace
 
-from briskgate.chat.messages import Chat, Message, Tool
+from briskgate.chat.messages import Chat, Message, Native, Text, Tool
+from briskgate.errors import InvalidRequestError
 from briskgate.protocol import Sampling
 from briskgate.settings.early_stop import EarlyStop
 
 Prompt = Chat | str | list[int]
 MEDIA_TOKENS = 500  # a guess, for an image or a file
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+# In tokens, for a model that has no levels of effort.
+BUDGETS: dict[Effort, int] = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096, "high": 16384}
 
 
 class SamplingOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -78,7 +81,9 @@ class Output(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What a reply may be. By default, any text."""
 
     schema: str | None = None  # a JSON Schema, as JSON
-    is_strict: bool = False  # for upstreams; workers always are
+    is_strict: bool | None = None  # for upstreams, as are the next two; workers always are
+    schema_name: str = "response"
+    schema_description: str | None = None
     grammar: GivenGrammar | None = None  # in place of a schema
     schema_field: str = ""  # where the request had either
     callable: list[str] = []  # the names of tools
@@ -96,11 +101,30 @@ class Output(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.has_format or self.must_call or self.is_call_chosen
 
 
-class Written(msgspec.Struct, frozen=True):
-    """For upstreams: the client's own fields, less its messages and those that are Briskgate's."""
+class Need(msgspec.Struct, frozen=True):
+    """Something that a client sent, and that the neutral request does not say."""
 
-    fields: str  # a JSON object, in key order
-    is_whole: bool  # else they came in another dialect, and only add to the request's translation
+    param: str
+    # A field of its API, or one that is not known, or a tool that only its provider runs, or
+    # content that is not text.
+    kind: Literal["field", "unknown", "tool", "content"] = "field"
+    problem: str = ""  # for a model that cannot meet it, if there is more to say than that
+
+    def refusal(self, model: str) -> InvalidRequestError:
+        problem = self.problem or f"{self.param[:100]} is not supported by {model}."
+        return InvalidRequestError(problem, param=self.param[:100], code="unsupported_parameter")
+
+
+class Origin(msgspec.Struct, frozen=True):
+    """A request as its client put it. An upstream of the same API gets that, and no translation."""
+
+    native: Native  # the client's fields in key order, less its messages and Briskgate's own
+    needs: list[Need] = []
+    headers: dict[str, str] = {}  # that choose a version or a beta of the API
+    user: str | None = None
+
+    def params(self, *kinds: str) -> list[str]:
+        return [need.param for need in self.needs if need.kind in kinds]
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True):
@@ -118,7 +142,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     stop: StopRules = StopRules()
     sampling: SamplingOptions = SamplingOptions()
     prediction: str | None = None  # of the reply. It decides only the counts in the usage
-    written: Written | None = None
+    origin: Origin | None = None
 
     @property
     def chat(self) -> Chat | None:
@@ -129,6 +153,21 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def tools(self) -> list[Tool]:
         return chat.tools if (chat := self.chat) else []
+
+    @property
+    def dialect(self) -> str | None:
+        return self.origin.native.dialect if self.origin else None
+
+    @property
+    def nearest_effort(self) -> Effort | None:
+        """For a model that takes no budget. Not all take an effort above high."""
+        if self.reasoning_effort or not (budget := self.reasoning_budget):
+            return self.reasoning_effort
+        return effort_covering(min(budget, BUDGETS["high"]))
+
+    @property
+    def asks_to_reason(self) -> bool:
+        return bool(self.reasoning_budget) or self.reasoning_effort not in (None, "none")
 
     @property
     def choices(self) -> int:
@@ -152,6 +191,11 @@ class CachePolicy(msgspec.Struct, frozen=True):
     write: bool = True
 
 
+def effort_covering(budget: int) -> Effort:
+    levels: tuple[Effort, ...] = ("low", "medium", "high")
+    return next((level for level in levels if BUDGETS[level] >= budget), "max")
+
+
 def guess_tokens(prompt: Prompt) -> int:
     """Without a tokenizer: four bytes each, which is near for English and low for code."""
     if isinstance(prompt, Chat):
@@ -161,5 +205,7 @@ def guess_tokens(prompt: Prompt) -> int:
 
 
 def _guess_message_tokens(message: Message) -> int:
-    media = len(message.media) if message.written else 0
-    return guess_tokens(message.text) + 5 + MEDIA_TOKENS * media
+    match message.parts:
+        case [Text(text)]:
+            return guess_tokens(text) + 5
+    return guess_tokens(message.text) + 5 + MEDIA_TOKENS * len(message.media)

@@ -13,7 +13,7 @@ from briskgate.gateway.cache import keys
 from briskgate.gateway.cache.erasures import Erasures
 from briskgate.gateway.cache.vectors import VectorCache
 from briskgate.gateway.events import Usage
-from briskgate.gateway.fallback import start_or_fall_back
+from briskgate.gateway.fallback import Route
 from briskgate.gateway.limits import Allowance, Limiter
 from briskgate.gateway.models.backend import Backend, PoolingJob
 from briskgate.gateway.models.catalog import Catalog
@@ -41,6 +41,9 @@ class Work(NamedTuple):
     cached_texts: int = 0
     cached_tokens: int = 0
     cache: Literal["hit", "miss", "bypass"] = "bypass"  # a hit if no text was computed
+
+
+Run = Callable[[Backend, PoolingJob], Awaitable[tuple[Result, Work]]]
 
 
 class Pooled(NamedTuple, Generic[Result]):
@@ -84,41 +87,47 @@ class Retrieval:
         call: PoolingCall,
         task: Task,
         request: EmbedRequest | RerankRequest,
-        run: Callable[[Backend, PoolingJob], Awaitable[tuple[Result, Work]]],
+        run: Run[Result],
         *,
         may_fall_back: bool,
     ) -> Pooled[Result]:
-        async def start(backend: Backend, *, may_wait: bool) -> Pooled[Result]:
-            async with backend.use():
-                job = PoolingJob(keys.scope(call.tenant, backend), call.policy, may_wait)
-                bill = await self._accounts.open_bill(call.tenant, backend.entry, lambda: 4 * guess)
-                bill.read = lambda: (Usage(guess), Usage())
-                try:
-                    result, work = await run(backend, job)
-                    bill.settle((Usage(work.tokens), Usage(work.cached_tokens)))
-                except asyncio.CancelledError:  # its client has left, and the work had begun
-                    bill.settle((Usage(guess), Usage()))
-                    raise
-                finally:
-                    bill.settle(None)
-            charge.settle(work.tokens)
-            self._measure(backend.name, work, call.arrived)
-            return Pooled(backend.name, result, work, charge.allowances)
-
-        with self._catalog.hold(call.tenant, call.model, task) as (backend, fallback):
-            current_trace().model = backend.name
+        with self._catalog.hold(call.tenant, call.model, task) as backends:
+            current_trace().model = backends[0].name
             self._accounts.budgets.require_some_left(call.tenant)
             guess = await offload(request.guess_prompt_tokens)
             await self._erasures.catch_up()
             async with self._limiter.charge(call.tenant, request) as charge:
-                stand_in = fallback if may_fall_back else None
-                return await start_or_fall_back(start, backend, stand_in, self._metrics)
+                route = Route(backends if may_fall_back else backends[:1], self._metrics)
+                for backend in route:
+                    with route:
+                        async with backend.use():
+                            scope = keys.scope(call.tenant, backend)
+                            job = PoolingJob(scope, call.policy, route.has_next)
+                            result, work = await self._billed(call, backend, guess, run, job)
+                        break
+                charge.settle(work.tokens)
+        self._measure(backend.name, work, call.arrived)
+        return Pooled(backend.name, result, work, charge.allowances)
+
+    async def _billed(
+        self, call: PoolingCall, backend: Backend, guess: int, run: Run[Result], job: PoolingJob
+    ) -> tuple[Result, Work]:
+        bill = await self._accounts.open_bill(call.tenant, backend.entry, lambda: 4 * guess)
+        bill.read = lambda: (Usage(guess), Usage())
+        with bill:
+            try:
+                result, work = await run(backend, job)
+            except asyncio.CancelledError:  # its client has left, and the work had begun
+                bill.settle(bill.read())
+                raise
+            bill.settle((Usage(work.tokens), Usage(work.cached_tokens)))
+        return result, work
 
     async def _embed(
         self, request: EmbedRequest, backend: Backend, job: PoolingJob
     ) -> tuple[list[Vector], Work]:
         """A text that comes twice is computed once."""
-        names = await offload(_names, request, is_relayed=bool(backend.entry.upstreams))
+        names = await offload(_names, backend.deciding_options(request))
         reads = job.policy.read and self._vectors.is_on
         found: dict[str, Embedding] = {}
         if reads:
@@ -161,7 +170,7 @@ class Retrieval:
         }
 
 
-def _names(request: EmbedRequest, *, is_relayed: bool) -> list[str]:
-    """Of each input's vector. No worker reads the fields that Briskgate does not know."""
-    options = digest(replace(request, inputs=[], written=request.written if is_relayed else ""))
+def _names(request: EmbedRequest) -> list[str]:
+    """Of each input's vector."""
+    options = digest(replace(request, inputs=[]))
     return [digest(options, each) for each in request.inputs]

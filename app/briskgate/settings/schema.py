@@ -9,6 +9,7 @@ from pydantic import (
     ConfigDict,
     Field,
     JsonValue,
+    PrivateAttr,
     SecretStr,
     ValidationInfo,
     field_validator,
@@ -147,12 +148,26 @@ class UpstreamEntry(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     url: BaseUrl
+    api: str = Field(default="openai", pattern=r"^[a-z_]+$")
     model: Name | None = None
+    weight: float | None = Field(default=None, ge=0, le=10**9, strict=True)
+    cache_breakpoints: bool = True
     api_key_env: str | None = Field(default=None, pattern=r"^[A-Z_][A-Z0-9_]*$")
     api_key_file: File | None = None
     headers: dict[HeaderName, SecretText] = {}
     query: dict[str, SecretText] = {}
     drop: list[Name] = list(REDIRECTING_FIELDS)
+    _filed_key: SecretStr | None = PrivateAttr(None)
+
+    @property
+    def filed_key(self) -> str | None:
+        """What its `api_key_file` held. An entry whose key has changed is not equal to the old."""
+        return self._filed_key.get_secret_value() if self._filed_key else None
+
+    def with_filed_key(self, key: str) -> "UpstreamEntry":
+        entry = self.model_copy()
+        entry._filed_key = SecretStr(key)
+        return entry
 
     @model_validator(mode="before")
     @classmethod
@@ -168,6 +183,7 @@ class Price(BaseModel):
     input: float = Field(default=0, ge=0, le=MAX_PRICE)
     output: float = Field(default=0, ge=0, le=MAX_PRICE)
     cached_input: float | None = Field(default=None, ge=0, le=MAX_PRICE)  # by default, `input`
+    cache_write: float | None = Field(default=None, ge=0, le=MAX_PRICE)  # likewise
 
 
 class ModelEntry(ModelOptions):
@@ -178,7 +194,8 @@ class ModelEntry(ModelOptions):
     aliases: list[Name] = []
     task: Task | None = None
     revision: Name | None = None
-    fallback: Name | None = None
+    fallback: Name | list[Name] | None = None
+    first_token_timeout_ms: float | None = Field(default=None, gt=0, le=10**9)
     price: Price = Price()
     upstreams: list[UpstreamEntry] = []
     hedge_after_ms: Annotated[float, Field(gt=0, strict=True)] | Literal["auto"] | None = None
@@ -189,6 +206,10 @@ class ModelEntry(ModelOptions):
     @property
     def served_name(self) -> str:
         return self.name or self.model
+
+    @property
+    def fallbacks(self) -> list[str]:
+        return [self.fallback] if isinstance(self.fallback, str) else self.fallback or []
 
     @model_validator(mode="before")
     @classmethod

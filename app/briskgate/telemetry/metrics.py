@@ -32,6 +32,8 @@ TENANT_COUNTS = {
     "completion_tokens": "Completion tokens, as replies give them.",
     "saved_tokens": "Tokens of either kind that a cache answered.",
     "cost": "By each model's price.",
+    "cache_write_tokens": "Prompt tokens that an upstream billed for caching.",
+    "reasoning_tokens": "Completion tokens that were reasoning.",
     "saved_cost": "What the saved tokens would have cost.",
 }
 PRIVATE_LABELS = {"tenant", "upstream"}
@@ -73,6 +75,9 @@ class Metrics:
         self._errors = counter("request_errors", "Error replies and events.", "model", "status")
         self._sheds = counter("requests_shed", "Requests refused for load.", "model", "reason")
         self.fallbacks = counter("fallbacks", "Requests passed on to a fallback.", "model")
+        self.passed_over = counter(
+            "passed_over", "Requests that went on to another.", "model", "upstream", "reason"
+        )
         self.stop_reasons = counter("stop_reasons", "Generated choices.", "model", "reason")
 
         self.cache_requests = counter(

@@ -1,143 +1,186 @@
-"""Reads messages that are made of content blocks."""
+"""Reads messages that are made of content blocks. A block's other fields stay on its part."""
 
 import json
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from msgspec.structs import replace
+from pydantic import ConfigDict, PlainValidator
 
-from briskgate.api.wire import Json
-from briskgate.chat.messages import Media, Message, Part, Text, Thought, ToolCall, to_json
+from briskgate.chat.envelopes import unseal
+from briskgate.chat.messages import (
+    ANTHROPIC,
+    UNKNOWN_ISSUER,
+    Json,
+    Media,
+    Message,
+    Native,
+    Opaque,
+    Part,
+    Reasoning,
+    Text,
+    ToolCall,
+)
 from briskgate.chat.reading import MAX_TOOLS, CallId, ToolName
 from briskgate.errors import InvalidRequestError
 from briskgate.validation import Schema
 
+UNSIGNED = "unsigned"  # a thinking block needs a signature, and most models make none
 
-class TextBlock(Schema):
-    type: Literal["text"]
+
+class Block(Schema):
+    model_config = ConfigDict(extra="allow")
+
+    type: str
+
+    @property
+    def native(self) -> Native | None:
+        return Native.of(ANTHROPIC, self.model_extra or {})
+
+
+class TextBlock(Block):
     text: str
 
 
-class MediaSource(Schema):
-    type: Literal["base64", "url", "text"]
-    media_type: str = "application/octet-stream"
-    data: str = ""
-    url: str = ""
-
-
-class MediaBlock(Schema):
-    type: Literal["image", "document"]
-    source: MediaSource
-    title: str = ""
-
-    def to_part(self) -> Json:
-        """In OpenAI's form, which upstreams take."""
-        source = self.source
-        if source.type == "text":
-            return {"type": "text", "text": "\n".join(filter(None, (self.title, source.data)))}
-        url = (
-            source.url if source.type == "url" else f"data:{source.media_type};base64,{source.data}"
-        )
-        if self.type == "image":
-            return {"type": "image_url", "image_url": {"url": url}}
-        return {
-            "type": "file",
-            "file": {"filename": self.title or "document.pdf", "file_data": url},
-        }
-
-
-class ThinkingBlock(Schema):
-    type: Literal["thinking", "redacted_thinking"]  # of which no model here could read the second
+class ThinkingBlock(Block):
     thinking: str = ""
 
 
-class ToolUseBlock(Schema):
-    type: Literal["tool_use"]
+class ToolUseBlock(Block):
     id: CallId
     name: ToolName
-    input: dict[str, Any]
+    input: Json
 
 
-def _as_blocks(given: object) -> object:
-    return [{"type": "text", "text": given}] if isinstance(given, str) else given
+def _read_block(given: Any) -> list[Part | Message]:
+    """A tool's result is a message. One of our envelopes gives the parts that it holds."""
+    match given.get("type") if isinstance(given, dict) else None:
+        case "text":
+            text = TextBlock.model_validate(given)
+            return [Text(text.text, native=text.native)]
+        case "thinking" | "redacted_thinking":
+            return list(_read_thinking(ThinkingBlock.model_validate(given)))
+        case "tool_use":
+            use = ToolUseBlock.model_validate(given)
+            arguments = json.dumps(use.input, ensure_ascii=False)
+            return [ToolCall(use.id, use.name, arguments, native=use.native)]
+        case "tool_result":
+            return [ToolResultBlock.model_validate(given).to_message(given)]
+    return [_read_other(Block.model_validate(given))]
 
 
-def blocks_or_text(kind: Any) -> BeforeValidator:
-    return BeforeValidator(_as_blocks, json_schema_input_type=str | list[kind])
+def _read_thinking(block: ThinkingBlock) -> list[Part]:
+    fields = block.model_extra or {}
+    signature = fields.get("signature", fields.get("data"))
+    if sealed := unseal(signature):
+        return list(sealed)
+    if signature in (None, UNSIGNED):
+        return [Reasoning(block.thinking)] if block.thinking else []
+    whole = fields if block.type == "thinking" else {"type": block.type} | fields
+    return [Reasoning(block.thinking, native=Native.of(ANTHROPIC, whole, UNKNOWN_ISSUER))]
 
 
-Shown = Annotated[TextBlock | MediaBlock, Field(discriminator="type")]
+def _read_other(block: Block) -> Part:
+    fields = dict(block.model_extra or {})
+    whole = {"type": block.type} | fields
+    source = fields.pop("source", None) if block.type in ("image", "document") else None
+    title = fields.pop("title") if isinstance(fields.get("title"), str) else ""
+    match source:
+        case {"type": "text", "data": str(data)}:
+            return Text("\n".join(filter(None, (title, data))), native=Native.of(ANTHROPIC, whole))
+        case {"type": "base64", "media_type": str(media_type), "data": str(data)}:
+            url = f"data:{media_type};base64,{data}"
+        case {"type": "url", "url": str(url)}:
+            pass
+        case _:
+            return Opaque(block.type[:50], native=Native.of(ANTHROPIC, whole))
+    kind: Literal["image", "document"] = "image" if block.type == "image" else "document"
+    return Media(kind, url, name=title, native=Native.of(ANTHROPIC, fields))
 
 
-class ToolResultBlock(Schema):
-    type: Literal["tool_result"]
-    tool_use_id: CallId
-    content: Annotated[list[Shown], Field(fail_fast=True), blocks_or_text(Shown)] = Field(
-        default=[]
+def _read_blocks(given: object) -> list[Part | Message]:
+    if isinstance(given, str):
+        return [Text(given)]
+    if not isinstance(given, list):
+        raise ValueError("Input should be a valid string, or a list of content blocks")
+    return [each for block in given for each in _read_block(block)]
+
+
+def _read_shown(given: object) -> list[Part | Message]:
+    """What a system prompt or a tool's result holds."""
+    kinds = (
+        (each.get("type") for each in given if isinstance(each, dict))
+        if isinstance(given, list)
+        else ()
     )
+    if any(kind in ("tool_use", "tool_result", "thinking", "redacted_thinking") for kind in kinds):
+        raise ValueError("only a message takes thinking, tool_use and tool_result blocks")
+    return _read_blocks(given)
+
+
+Content = Annotated[Any, PlainValidator(_read_shown, json_schema_input_type=str | list[Json])]
+Blocks = Annotated[Any, PlainValidator(_read_blocks, json_schema_input_type=str | list[Json])]
+
+
+class ToolResultBlock(Block):
+    tool_use_id: CallId
+    content: Content = ()
     is_error: bool = False
 
-
-Block = Annotated[
-    TextBlock | MediaBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock,
-    Field(discriminator="type"),
-]
+    def to_message(self, given: Json) -> Message:
+        fields = (self.model_extra or {}) | (
+            {"is_error": False} if given.get("is_error") is False else {}
+        )
+        return Message(
+            "tool",
+            list(self.content),
+            call_id=self.tool_use_id,
+            is_error=self.is_error,
+            is_list=isinstance(given.get("content"), list),
+            native=Native.of(ANTHROPIC, fields),
+        )
 
 
 class BlockMessage(Schema):
+    model_config = ConfigDict(extra="allow")
+
     role: Literal["user", "assistant", "system"]
-    content: Annotated[list[Block], Field(fail_fast=True), blocks_or_text(Block)]
+    content: Blocks
 
-    def to_messages(self, where: str) -> Iterator[Message]:
+    def to_messages(self, where: str, given: Json) -> Iterator[Message]:
         """Each tool result becomes a message of its own, before whatever else was said."""
+        misplaced = (Message, Media) if self.role == "assistant" else (Reasoning, ToolCall)
+        if any(isinstance(each, misplaced) for each in self.content):
+            kinds = "tool_result or image" if self.role == "assistant" else "thinking or tool_use"
+            message = f"{where}: the role {self.role} takes no {kinds} block."
+            raise InvalidRequestError(message, param=where)
+        yield from (each for each in self.content if isinstance(each, Message))
+        parts = [each for each in self.content if not isinstance(each, Message)]
         if self.role == "assistant":
-            yield self._to_assistants(where)
-            return
-        said: list[Json] = []
-        for block in self.content:
-            if isinstance(block, ToolResultBlock):
-                parts = list(map(_to_part, block.content))
-                text = "\n".join(part["text"] for part in parts if part["type"] == "text")
-                result = Text(f"Error: {text}" if block.is_error else text)
-                yield Message("tool", [result], call_id=block.tool_use_id)
-                said += [
-                    part for part in parts if part["type"] != "text"
-                ]  # a result cannot hold these
-            elif isinstance(block, TextBlock | MediaBlock):
-                said.append(_to_part(block))
-            else:
-                raise _misplaced(where, block.type, self.role)
-        if said or not self.content:
-            read: list[Part] = [
-                Text(p["text"]) if p["type"] == "text" else Media(p["type"]) for p in said
-            ]
-            has_media = any(isinstance(part, Media) for part in read)
-            yield Message(
-                self.role, read, written=to_json({"content": said}) if has_media else None
-            )
-
-    def _to_assistants(self, where: str) -> Message:
-        parts: list[Part] = []
-        for block in self.content:
-            if isinstance(block, ThinkingBlock):
-                parts += [Thought(block.thinking)] if block.thinking else []
-            elif isinstance(block, TextBlock):
-                parts.append(Text(block.text))
-            elif isinstance(block, ToolUseBlock):
-                parts.append(
-                    ToolCall(block.id, block.name, json.dumps(block.input, ensure_ascii=False))
-                )
-            else:
-                raise _misplaced(where, block.type, self.role)
-        message = Message("assistant", parts)
-        if len(message.calls) > MAX_TOOLS:
+            parts = _as_assistants(parts)
+        said = Message(
+            self.role,
+            parts,
+            is_list=isinstance(given["content"], list),
+            native=Native.of(ANTHROPIC, self.model_extra or {}),
+        )
+        if len(said.calls) > MAX_TOOLS:
             raise InvalidRequestError(f"{where} has over {MAX_TOOLS} tool_use blocks.", param=where)
-        return message
+        if parts or said.native or self.role == "assistant" or not self.content:
+            yield said
 
 
-def _to_part(block: TextBlock | MediaBlock) -> Json:
-    return {"type": "text", "text": block.text} if isinstance(block, TextBlock) else block.to_part()
-
-
-def _misplaced(where: str, kind: str, role: str) -> InvalidRequestError:
-    return InvalidRequestError(f"{where}: the role {role} takes no {kind} block.", param=where)
+def _as_assistants(parts: list[Part]) -> list[Part]:
+    """The blocks of Anthropic's own tools are its to read. A call with no arguments at all came in
+    an envelope, and has the signature of the call of the same id."""
+    signatures = {p.id: p.native for p in parts if isinstance(p, ToolCall) and not p.arguments}
+    kept: list[Part] = []
+    for part in parts:
+        if isinstance(part, Opaque) and not part.is_optional and part.native:
+            native = replace(part.native, issuer=UNKNOWN_ISSUER)
+            kept.append(replace(part, is_optional=True, native=native))
+        elif not isinstance(part, ToolCall):
+            kept.append(part)
+        elif part.arguments:
+            kept.append(replace(part, native=signatures.get(part.id, part.native)))
+    return kept

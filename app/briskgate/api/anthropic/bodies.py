@@ -1,18 +1,29 @@
 """The bodies of /v1/messages, and their translation to the gateway's request."""
 
-from typing import Annotated, Literal
+from typing import Any, Literal, Self
 
 from msgspec.structs import replace
-from pydantic import Field
+from pydantic import ConfigDict, Field, ModelWrapValidatorHandler, PrivateAttr, model_validator
 
-from briskgate.api.anthropic.blocks import BlockMessage, TextBlock, blocks_or_text
-from briskgate.api.common_fields import MAX_MESSAGES, Stops, require_fitting_rules
-from briskgate.chat.messages import Chat, Message, Text, Tool, to_json
+from briskgate.api.anthropic.blocks import BlockMessage, Content
+from briskgate.api.common_fields import MAX_MESSAGES, Stops, encode_in_order, require_fitting_rules
+from briskgate.chat.messages import ANTHROPIC, Chat, Json, Message, Native, Text, Tool
 from briskgate.chat.reading import MAX_TOOLS, Function, JsonSchema, ToolName, schema_text
 from briskgate.errors import InvalidRequestError
-from briskgate.gateway.request import Effort, Output, Request, SamplingOptions, StopRules, Written
+from briskgate.gateway.request import (
+    Effort,
+    Need,
+    Origin,
+    Output,
+    Request,
+    SamplingOptions,
+    StopRules,
+)
 from briskgate.settings.early_stop import EarlyStop
 from briskgate.validation import Schema
+
+# These are not for an upstream, or go to it in a form that the gateway decides.
+OWN_FIELDS = ("model", "messages", "system", "stream", "max_tokens", "early_stop")
 
 
 class ToolDefinition(Schema):
@@ -34,7 +45,8 @@ class ToolChoice(Schema):
     name: str = ""
     disable_parallel_tool_use: bool = False
 
-    def to_output(self, tools: list[Tool]) -> Output:
+    def to_output(self, tools: list[Tool], hosted: list[str]) -> Output | Need:
+        """`hosted` are the names of those that only Anthropic runs."""
         names = [tool.name for tool in tools]
         if len(set(names)) < len(names):
             raise InvalidRequestError("tools: two have the same name.", param="tools")
@@ -43,6 +55,9 @@ class ToolChoice(Schema):
         if must_call and not chosen:
             wanted = self.name[:128] if self.type == "tool" else "a tool"
             message = f"tool_choice: it requires {wanted}, which tools does not offer."
+            if self.name in hosted or (hosted and self.type == "any"):
+                message = f"tool_choice: it requires {wanted}, which only Anthropic's API runs."
+                return Need("tool_choice", problem=message)
             raise InvalidRequestError(message, param="tool_choice")
         is_parallel = not (self.disable_parallel_tool_use or self.type == "tool")
         return (
@@ -72,49 +87,65 @@ class UserMetadata(Schema):
 
 
 class CountTokensBody(Schema):
+    model_config = ConfigDict(extra="allow")
+    _given: Json = PrivateAttr()
+
     model: str | None = None
     messages: list[BlockMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    system: Annotated[list[TextBlock], Field(fail_fast=True), blocks_or_text(TextBlock)] = Field(
-        default=[]
-    )
+    system: Content = ()
     tools: list[ToolDefinition] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()
     output_format: JsonFormat | None = None  # the older place of output_config.format
 
-    def hosted_tools(self) -> list[str]:
-        """The types of those that are left out, since only Anthropic's own models know them."""
-        return list(dict.fromkeys(each.type for each in self.tools if each.type != "custom"))
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_given(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        body = validate(given)
+        body._given = given
+        return body
 
-    def translate(self) -> Request:
+    def translate(self, headers: dict[str, str]) -> Request:
         offered = self.tools if self.tool_choice.type != "none" else []
         tools = [each.to_tool() for each in offered if each.type == "custom"]
-        output = self.tool_choice.to_output(tools)
+        hosted = [each for each in self.tools if each.type != "custom"]
+        messages = self._messages()
+        needs = [Need(name, "unknown") for name in self.model_extra or () if name not in OWN_FIELDS]
+        needs += [Need(kind, "tool") for kind in dict.fromkeys(each.type for each in hosted)]
+        if any(message.media for message in messages):
+            needs.append(Need("messages", "content"))
+        output = self.tool_choice.to_output(tools, [each.name for each in hosted])
+        if isinstance(output, Need):
+            needs.append(output)
+            output = Output()
+        fields = {k: v for k, v in self._given.items() if k not in OWN_FIELDS and v is not None}
         if format_ := self.output_config.format or self.output_format:
             schema = schema_text(format_.schema_)
             output = replace(output, schema=schema, schema_field="output_config.format")
         thinking = self.thinking
         return Request(
-            prompts=[Chat.of(self._messages(), tools)],
+            prompts=[Chat.of(messages, tools)],
             output=output,
             reasoning_effort="none" if thinking.type == "disabled" else self.output_config.effort,
             reasoning_budget=thinking.budget_tokens if thinking.type == "enabled" else None,
+            origin=Origin(Native(ANTHROPIC, encode_in_order(fields)), needs, headers),
         )
 
     def _messages(self) -> list[Message]:
         """A last message of the assistant's is a prefill, which the reply continues."""
-        system = [Text(block.text) for block in self.system if block.text]
-        messages = [Message("system", list(system))] if system else []
+        system = [part for part in self.system if part != Text("")]
+        is_list = isinstance(self._given.get("system"), list)
+        messages = [Message("system", system, is_list=is_list)] if system else []
         for index, each in enumerate(self.messages):
-            messages += each.to_messages(f"messages[{index}]")
+            messages += each.to_messages(f"messages[{index}]", self._given["messages"][index])
         last = messages[-1]
         if last.role != "assistant":
             return messages
         if last.calls:
             message = "messages: a tool_use block must be followed by its tool_result."
             raise InvalidRequestError(message, param="messages")
-        if last.content or last.thought:
+        if any(part != Text("") for part in last.parts):
             return [*messages[:-1], replace(last, is_open=True)]
         if not messages[:-1]:
             raise InvalidRequestError("messages: all of them are empty.", param="messages")
@@ -131,10 +162,9 @@ class MessagesBody(CountTokensBody):
     metadata: UserMetadata = UserMetadata()
     early_stop: EarlyStop | None = None
 
-    def translate(self) -> Request:
-        request = super().translate()
+    def translate(self, headers: dict[str, str]) -> Request:
+        request = super().translate(headers)
         require_fitting_rules(self.early_stop, request.output)
-        user = self.metadata.user_id and to_json({"user": self.metadata.user_id})
         return replace(
             request,
             max_tokens=self.max_tokens,
@@ -142,5 +172,5 @@ class MessagesBody(CountTokensBody):
             sampling=SamplingOptions(
                 temperature=self.temperature, top_p=self.top_p, top_k=self.top_k
             ),
-            written=Written(user, is_whole=False) if user else None,
+            origin=request.origin and replace(request.origin, user=self.metadata.user_id),
         )

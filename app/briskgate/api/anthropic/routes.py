@@ -10,14 +10,13 @@ from briskgate.api.access import caller_of
 from briskgate.api.anthropic.bodies import CountTokensBody, MessagesBody
 from briskgate.api.anthropic.replies import MessageFormat, error_body
 from briskgate.api.body import documented, read_body
-from briskgate.api.common_fields import cache_policy
+from briskgate.api.common_fields import cache_policy, passed_headers
 from briskgate.api.delivery import Delivery
 from briskgate.api.direct_route import DirectRoute
 from briskgate.api.json_response import json_response
 from briskgate.api.state import gateway_of
 from briskgate.api.users import users_among
-from briskgate.errors import InvalidRequestError
-from briskgate.gateway.call import Call
+from briskgate.gateway.gateway import Call
 from briskgate.gateway.offload import offload
 
 PATH = "/v1/messages"
@@ -30,14 +29,13 @@ router = APIRouter(prefix=PATH, route_class=DirectRoute)
 async def create_message(request: Request) -> Response:
     body = await read_body(request, MessagesBody)
     call = await offload(_make_call, request, body, users_among(body.metadata.user_id))
-    headers = {"x-ignored-tools": ", ".join(hosted)} if (hosted := body.hosted_tools()) else {}
     make_wire = partial(MessageFormat, request=call.request)
-    return Delivery(gateway_of(request), call, make_wire, stream=body.stream, headers=headers)
+    return Delivery(gateway_of(request), call, make_wire, stream=body.stream)
 
 
 @router.post("/count_tokens", openapi_extra=documented(CountTokensBody))
 async def count_tokens(request: Request) -> Response:
-    """Exact for a local model, and a guess from the length for an upstream."""
+    """Exact unless an upstream has no route for it, and then a guess from the length."""
     call = await offload(_make_call, request, await read_body(request, CountTokensBody), ())
     gateway = gateway_of(request)
     await gateway.limiter.count_history_call(call.tenant)
@@ -48,18 +46,11 @@ async def count_tokens(request: Request) -> Response:
 
 
 def _make_call(http: Request, body: CountTokensBody, users: Sequence[str]) -> Call:
-    request = body.translate()
-    messages = request.chat.system + request.chat.messages if request.chat else []
-    refusal = None
-    if any(message.written for message in messages):
-        problem = "messages: this model takes only text, and no images or files."
-        refusal = InvalidRequestError(problem, param="messages", code="unsupported_parameter")
     return Call(
         tenant=caller_of(http).tenant,
         model=body.model,
-        request=request,
+        request=body.translate(passed_headers(http, "anthropic-beta", "anthropic-version")),
         arrived=time.perf_counter(),
         policy=cache_policy(http),
         users=users,
-        local_refusal=refusal,
     )

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -10,12 +9,9 @@ from briskgate.api.openai.fields import ConversationId, GenerationBody, Truncati
 from briskgate.api.openai.tools import ToolChoice
 from briskgate.chat.messages import Chat, Message, Tool
 from briskgate.errors import InvalidRequestError
-from briskgate.gateway.history.records import Item
-from briskgate.gateway.request import Effort, Request
+from briskgate.gateway.request import Effort, Need, Request
 from briskgate.settings.types import TemplateVariables
 from briskgate.validation import Schema
-
-Said = TypeVar("Said", bound=Message | Item)
 
 
 class ReasoningOptions(Schema):
@@ -38,7 +34,11 @@ class ChatFields(GenerationBody):
         return self.reasoning_effort or (self.reasoning.effort if self.reasoning else None)
 
     def _chat_request(
-        self, messages: list[Message], tools: Sequence[Tool], logprobs: int | None
+        self,
+        messages: list[Message],
+        tools: Sequence[Tool],
+        logprobs: int | None,
+        needs: list[Need],
     ) -> Request:
         variables = self.chat_template_kwargs
         chat = replace(
@@ -46,16 +46,15 @@ class ChatFields(GenerationBody):
             variables=json.dumps(variables) if variables else None,
             opens_reply=self.continue_final_message or self.add_generation_prompt is not False,
         )
-        request = self._request([chat], logprobs, truncate=self.truncation == "auto")
+        request = self._request([chat], logprobs, truncate=self.truncation == "auto", needs=needs)
         return replace(request, reasoning_effort=self.effort)
 
-    def _with_open_end(self, said: list[Said]) -> list[Said]:
-        """Marks the last of the messages or items, if it is to be continued."""
+    def _with_open_end(self, said: list[Message]) -> list[Message]:
+        """Marks the last message, if it is to be continued."""
         if not self.continue_final_message:
             return said
         last = said[-1] if said else None
-        message = last.message if isinstance(last, Item) else last
-        if not message or message.role != "assistant" or message.calls:
+        if not last or last.role != "assistant" or last.calls:
             raise _cannot_continue("the last message must be an assistant's, with no tool calls")
         if self.add_generation_prompt:
             raise _cannot_continue("add_generation_prompt cannot be true as well")

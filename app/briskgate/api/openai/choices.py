@@ -5,10 +5,11 @@ from abc import abstractmethod
 from typing import ClassVar
 
 from briskgate.api.openai.fields import StreamOptions
-from briskgate.api.wire import Json, WireFormat
+from briskgate.api.wire import WireFormat
+from briskgate.chat.messages import OPENAI, Json
 from briskgate.chat.writing import lay_over
 from briskgate.gateway.events import Delta
-from briskgate.gateway.extras import join_extras
+from briskgate.gateway.folding import fields_at
 from briskgate.gateway.reply import Reply
 from briskgate.gateway.request import Request
 
@@ -30,8 +31,8 @@ class ChoicesFormat(WireFormat):
     def whole(self, deltas: list[Delta]) -> Json:
         choices = [self._choice(d, self._whole_text(d)) for d in deltas]
         body = {"object": self.whole_object, "choices": choices, "usage": self._usage()}
-        extras = join_extras([delta.extras for delta in deltas if delta.extras])
-        return (extras.chunk if extras else {}) | self._head | body
+        pieces = (piece for delta in deltas for piece in delta.pieces)
+        return fields_at("reply", OPENAI, pieces) | self._head | body
 
     def opening_chunks(self) -> list[Json]:
         return []
@@ -40,7 +41,9 @@ class ChoicesFormat(WireFormat):
         chunks = []
         for delta in deltas:
             chunk = self._chunk([self._choice(delta, self._chunk_text(delta))])
-            chunks.append(delta.extras.chunk | chunk if delta.extras else chunk)
+            chunks.append(
+                fields_at("reply", OPENAI, delta.pieces) | chunk if delta.has_fields else chunk
+            )
         return chunks
 
     def closing_chunks(self) -> list[Json]:
@@ -63,7 +66,7 @@ class ChoicesFormat(WireFormat):
             "finish_reason": _finish_reason(delta),
             "stop_reason": delta.stop_reason,
         }
-        return choice | delta.extras.choice if delta.extras else choice
+        return choice | fields_at("choice", OPENAI, delta.pieces) if delta.has_fields else choice
 
     def _usage(self) -> Json:
         usage = self.reply.usage
@@ -74,12 +77,14 @@ class ChoicesFormat(WireFormat):
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         }
+        if usage.cache_write_tokens:
+            counts["prompt_tokens_details"]["cache_write_tokens"] = usage.cache_write_tokens
         if self._with_prediction:
             counts["completion_tokens_details"] |= {
                 "accepted_prediction_tokens": usage.accepted_prediction_tokens,
                 "rejected_prediction_tokens": usage.rejected_prediction_tokens,
             }
-        lay_over(counts, usage.extra)
+        lay_over(counts, usage.fields_in(OPENAI))
         return counts
 
     @abstractmethod

@@ -1,58 +1,16 @@
 """The tools of the Responses API. A model is offered each that the client runs, as a function."""
 
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 from msgspec.structs import replace
 from pydantic import ConfigDict, Field, PlainValidator
 
-from briskgate.api.wire import Json
-from briskgate.chat.messages import NAMESPACE_MARK, Tool, ToolKind
+from briskgate.chat.items import BUILT_IN, STRING, qualified
+from briskgate.chat.messages import Json, Tool
 from briskgate.chat.reading import MAX_TOOLS, Function, ToolName, schema_text
 from briskgate.validation import Schema
 
-STRING = {"type": "string"}
-STRINGS = {"type": "array", "items": STRING}
-
-
-class BuiltIn(NamedTuple):
-    """A tool whose arguments OpenAI defines. Its name is its type."""
-
-    description: str
-    properties: Json
-    required: list[str]
-    field: str  # of a call's item, which holds the arguments
-    defaults: Json  # for that field
-
-
 MAX_NAMESPACE_TEXT = 2000  # characters, since each member repeats it
-BUILT_IN: dict[ToolKind, BuiltIn] = {
-    "local_shell": BuiltIn(
-        "Run a program. `command` is its name and then its arguments.",
-        {"command": STRINGS, "working_directory": STRING},
-        ["command"],
-        "action",
-        {"type": "exec", "command": [], "env": {}},
-    ),
-    "shell": BuiltIn(
-        "Run shell commands, one after another.",
-        {"commands": STRINGS},
-        ["commands"],
-        "action",
-        {"commands": []},
-    ),
-    "apply_patch": BuiltIn(
-        "Create, update or delete a file. In `diff`, each hunk opens with a line of @@, and each "
-        "other line with +, - or a space.",
-        {
-            "type": {"enum": ["create_file", "update_file", "delete_file"]},
-            "path": STRING,
-            "diff": STRING,
-        },
-        ["type", "path"],
-        "operation",
-        {"type": "update_file", "path": "", "diff": ""},
-    ),
-}
 
 
 class FunctionTool(Function):
@@ -134,10 +92,6 @@ def _read_tool(given: object) -> AnyTool:
 
 
 ResponseTool = Annotated[AnyTool, PlainValidator(_read_tool, json_schema_input_type=AnyTool)]
-
-
-def qualified(namespace: str | None, name: str) -> str:
-    return f"{namespace}{NAMESPACE_MARK}{name}" if namespace else name
 
 
 def _parameters(properties: Json, required: list[str]) -> str:

@@ -6,7 +6,8 @@ from pydantic import Field, PlainValidator
 
 from briskgate.api.openai.choices import ChoicesFormat
 from briskgate.api.openai.fields import MAX_CHOICES, MAX_TOP_LOGPROBS, GenerationBody, Translated
-from briskgate.api.wire import Json, token_text
+from briskgate.api.wire import token_text
+from briskgate.chat.messages import Json
 from briskgate.errors import InvalidRequestError
 from briskgate.gateway.events import Delta, TokenLogprobs
 from briskgate.gateway.request import Prompt
@@ -58,7 +59,7 @@ class CompletionBody(GenerationBody):
                 "best_of is supported only when it equals n.", param="best_of"
             )
         request = self._request(self.prompt, self.logprobs, DEFAULT_MAX_TOKENS, echo=self.echo)
-        return Translated(request, local_refusal=self._local_refusal())
+        return Translated(request)
 
 
 class CompletionFormat(ChoicesFormat):

@@ -4,7 +4,6 @@ import re
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-import msgspec
 from pydantic import (
     AfterValidator,
     BeforeValidator,
@@ -15,25 +14,25 @@ from pydantic import (
     model_validator,
 )
 
-from briskgate.api.common_fields import Stops, require_fitting_rules
+from briskgate.api.common_fields import Stops, encode_in_order, require_fitting_rules
 from briskgate.api.openai.formats import ResponseFormatOption, TextFormatOption
 from briskgate.api.openai.guided import GuidedFields
 from briskgate.api.users import users_among
-from briskgate.chat.messages import Message
-from briskgate.chat.reading import require_text
+from briskgate.chat.messages import OPENAI, Native
 from briskgate.errors import InvalidRequestError
-from briskgate.gateway.history.continuation import Continuation
+from briskgate.gateway.history.turn import Continuation
 from briskgate.gateway.request import (
+    Need,
+    Origin,
     Output,
     Prompt,
     Request,
     SamplingOptions,
     StopRules,
-    Written,
 )
 from briskgate.settings.early_stop import EarlyStop
 from briskgate.settings.sampling import SamplingFields
-from briskgate.validation import Schema, refuse_unsupported
+from briskgate.validation import Schema
 
 MAX_CHOICES = 128
 MAX_LOGIT_BIASES = 4096
@@ -90,7 +89,6 @@ class Translated(NamedTuple):
 
     request: Request
     continuation: Continuation | None = None  # what it asks of stored history
-    local_refusal: InvalidRequestError | None = None
 
 
 class StreamOptions(Schema):
@@ -105,6 +103,7 @@ class GenerationBody(GuidedFields, SamplingFields):
 
     model_config = ConfigDict(extra="allow", strict=True, allow_inf_nan=False)
     limit_fields: ClassVar[tuple[str, ...]] = ("max_completion_tokens", "max_tokens")
+    dialect: ClassVar[str] = OPENAI
     may_ask_for_no_tokens: ClassVar[bool] = False
     only_for_upstreams: ClassVar[dict[str, list[Any]]] = {}  # in the form of `unsupported`
     _given: dict[str, Any] = PrivateAttr()
@@ -171,6 +170,7 @@ class GenerationBody(GuidedFields, SamplingFields):
         *,
         echo: bool = False,
         truncate: bool = False,
+        needs: Sequence[Need] = (),
     ) -> Request:
         max_tokens = self._token_limit()
         if max_tokens is None and default_max_tokens:
@@ -194,7 +194,7 @@ class GenerationBody(GuidedFields, SamplingFields):
             output=self._output(),
             stop=StopRules.of(self.early_stop, [stop for stop in self.stop if stop]),
             sampling=self._sampling(logprobs),
-            written=self._written(),
+            origin=self._origin(needs),
         )
 
     def _sampling(self, logprobs: int | None) -> SamplingOptions:
@@ -208,18 +208,15 @@ class GenerationBody(GuidedFields, SamplingFields):
         names = (name for name in SamplingOptions.__struct_fields__ if name not in translated)
         return SamplingOptions(**translated, **{name: getattr(self, name) for name in names})
 
-    def _written(self) -> Written:
+    def _origin(self, needs: Sequence[Need]) -> Origin:
         fields = {k: v for k, v in self._given.items() if k not in OWN_FIELDS and v is not None}
-        return Written(encode_in_order(fields), is_whole=True)
+        needs = list(needs)
+        for name, value in (self.model_extra or {}).items():
+            harmless = self.only_for_upstreams.get(name, FOREIGN_CONSTRAINTS.get(name))
+            if name not in OWN_FIELDS and value not in (harmless or ()):
+                needs.append(Need(name, "unknown" if harmless is None else "field"))
+        native = Native(self.dialect, encode_in_order(self._for_upstreams(fields)))
+        return Origin(native, needs, user=self.safety_identifier or self.user)
 
-    def _local_refusal(self, messages: Sequence[Message] = ()) -> InvalidRequestError | None:
-        try:
-            refuse_unsupported(self._given, self.only_for_upstreams | FOREIGN_CONSTRAINTS)
-            require_text(messages, by_index=True)
-        except InvalidRequestError as error:
-            return error
-        return None
-
-
-def encode_in_order(fields: dict[str, Any]) -> str:
-    return msgspec.json.encode(dict(sorted(fields.items()))).decode()
+    def _for_upstreams(self, fields: dict[str, Any]) -> dict[str, Any]:
+        return fields

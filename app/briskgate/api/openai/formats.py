@@ -14,6 +14,7 @@ class NamedSchema(Schema):
     """It is enforced whether or not `strict` is set."""
 
     name: str = "response"
+    description: str | None = None
     schema_: JsonSchema | None = Field(default=None, alias="schema")
     strict: bool | None = None
 
@@ -51,13 +52,24 @@ class TextFormatOption(NamedSchema):
         return _with_format(output, self.type, self, "text.format")
 
     def echo(self) -> dict[str, Any]:
-        return self.model_dump(by_alias=True) if self.type == "json_schema" else {"type": self.type}
+        if self.type != "json_schema":
+            return {"type": self.type}
+        return self.model_dump(
+            by_alias=True, exclude=set() if self.description else {"description"}
+        )
 
 
 def _with_format(output: Output, kind: str, named: NamedSchema | None, field: str) -> Output:
     if kind == "json_schema" and named:
         schema = schema_text(named.schema_ or {})
-        return replace(output, schema=schema, schema_field=field, is_strict=bool(named.strict))
+        return replace(
+            output,
+            schema=schema,
+            schema_field=field,
+            is_strict=named.strict,
+            schema_name=named.name,
+            schema_description=named.description,
+        )
     if kind == "json_object":
         return replace(output, schema=schema_text({"type": "object"}), schema_field=field)
     return output

@@ -1,44 +1,203 @@
-"""The items of conversations and responses, on the wire."""
+"""Reads the items of conversations and responses. An item's other fields stay on its parts."""
 
-from typing import Annotated, Literal
+import json
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, PlainValidator
+from msgspec.structs import replace
+from pydantic import ConfigDict, Field, PlainValidator
 
 from briskgate.api.common_fields import MAX_MESSAGES
-from briskgate.api.openai.call_items import (
-    CALL_TYPES,
-    RESULT_TYPES,
-    AnyCallItem,
-    call_json,
-    read_call_item,
-    result_json,
+from briskgate.chat.envelopes import unseal
+from briskgate.chat.items import BUILT_IN, CALL_TYPES, ITEM, STRUCTURED_RESULTS, qualified
+from briskgate.chat.messages import (
+    RESPONSES,
+    UNKNOWN_ISSUER,
+    Json,
+    Media,
+    Message,
+    Native,
+    Opaque,
+    Part,
+    Reasoning,
+    Refusal,
+    Text,
+    ToolCall,
+    fields_in,
 )
-from briskgate.api.openai.content import InputContent, content_json
-from briskgate.api.wire import Json
-from briskgate.chat.reading import text_parts
-from briskgate.gateway.history.listing import Cursor, Page
-from briskgate.gateway.history.records import Item, new_id
+from briskgate.chat.reading import (
+    ROLES,
+    SIGNED_FIELDS,
+    CallId,
+    ToolName,
+    native_of,
+    read_part,
+    text_parts,
+)
+from briskgate.gateway.history.records import Item
+from briskgate.gateway.history.references import upstreams_id
 from briskgate.validation import Schema
 
+RESULT_TYPES = {f"{type_}_output": kind for type_, kind in CALL_TYPES.items()}
+MODELS_ITEMS = ("_call", "mcp_list_tools", "mcp_approval_request")  # by how their types end
 
-class MessageItem(Schema):
+
+def _read_part(given: object) -> Part:
+    if not (isinstance(given, dict) and isinstance(kind := given.get("type"), str)):
+        raise ValueError("a part should be an object with a type")
+    fields = {name: value for name, value in given.items() if value not in (None, [])}
+    del fields["type"]
+
+    def take(*names: str) -> str:
+        found = [fields.pop(name) for name in names if isinstance(fields.get(name), str)]
+        return found[0] if found else ""
+
+    part: Part
+    match kind:
+        case "input_text" | "output_text" | "text":
+            if not isinstance(fields.get("text"), str):
+                raise ValueError("a text part needs a string in `text`")
+            part = Text(take("text"))
+        case "refusal":
+            part = Refusal(take("refusal"))
+        case "input_image":
+            part = Media("image", take("image_url"), take("file_id"), detail=take("detail"))
+        case "input_file":
+            part = Media(
+                "document", take("file_data", "file_url"), take("file_id"), take("filename")
+            )
+        case "input_audio" if isinstance(audio := read_part(given), Media):
+            return audio
+        case _:
+            return Opaque(kind[:50], native=Native.of(RESPONSES, given))
+    return replace(part, native=Native.of(RESPONSES, fields))
+
+
+class Content(list[Part]):
+    is_list = False
+
+
+def _read_content(given: object) -> Content:
+    if isinstance(given, str):
+        return Content([Text(given)])
+    if not isinstance(given, list):
+        raise ValueError("Input should be a valid string, or a list of text parts")
+    content = Content(map(_read_part, given))
+    content.is_list = True
+    return content
+
+
+InputContent = Annotated[
+    Any, PlainValidator(_read_content, json_schema_input_type=str | list[Json])
+]
+
+
+class _Item(Schema):
+    model_config = ConfigDict(extra="allow")
+
+    id: Any = None
+    status: Any = None
+
+    def own_fields(self) -> Json:
+        """An id and a status matter only to the upstream that gave them."""
+        fields = dict(self.model_extra or {})
+        if id_ := upstreams_id(self.id):
+            fields |= {"id": id_} | ({"status": self.status} if self.status else {})
+        return fields
+
+
+class MessageItem(_Item):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
     content: InputContent
 
-    def to_item(self) -> Item:
-        return self.content.to_item(role=self.role)
+    def to_message(self) -> Message:
+        parts = list(self.content)
+        fields = self.own_fields()
+        if self.role == "assistant" and fields:
+            parts = [replace(part, native=_within(fields, part)) for part in parts]
+        return Message(
+            ROLES[self.role],
+            parts,
+            is_developers=self.role == "developer",
+            is_list=self.content.is_list,
+            native=None if self.role == "assistant" else Native.of(RESPONSES, fields),
+        )
 
 
-class ReasoningItem(Schema):
-    """One with only `encrypted_content` is another server's, and has nothing to read."""
+def _within(item: Json, part: Part) -> Native | None:
+    return Native.of(RESPONSES, fields_in(RESPONSES, part.native) | {ITEM: item})
 
+
+class ReasoningItem(_Item):
     type: Literal["reasoning"]
     content: Annotated[list[str], text_parts("reasoning_text", "text")] = Field(default=[])
     summary: Annotated[list[str], text_parts("summary_text")] = Field(default=[])
+    encrypted_content: str = ""
 
-    def to_item(self) -> Item:
-        return Item.of_thought(new_id("rs"), "\n\n".join(self.content or self.summary))
+    def to_message(self, given: Json) -> Message:
+        if sealed := unseal(self.encrypted_content):
+            return Message("assistant", list(sealed))
+        native = None
+        if self.encrypted_content or upstreams_id(self.id):
+            fields = {k: v for k, v in given.items() if k != "id" and v is not None}
+            native = Native.of(RESPONSES, fields | self.own_fields(), UNKNOWN_ISSUER)
+        text = "\n\n".join(self.content or self.summary)
+        return Message("assistant", [Reasoning(text, native=native)])
+
+
+class CallItem(_Item):
+    type: Literal["function_call", "custom_tool_call"]
+    call_id: CallId
+    name: ToolName
+    namespace: ToolName | None = None
+
+    def to_message(self) -> Message:
+        fields = self.own_fields()
+        kind = CALL_TYPES[self.type]
+        field = "arguments" if kind == "function" else "input"
+        if not isinstance(text := fields.pop(field, None), str):
+            raise ValueError(f"a {self.type} needs a string in `{field}`")
+        native = Native.of(RESPONSES, fields)
+        if signed := {name: fields[name] for name in SIGNED_FIELDS if name in fields}:
+            native = native_of(signed)  # a chat upstream's, which we put on the item
+        arguments = text if kind == "function" else _dump({"input": text})
+        name = qualified(self.namespace, self.name)
+        call = ToolCall(self.call_id, name, arguments, kind, self.namespace, native=native)
+        return Message("assistant", [call])
+
+
+class BuiltInCallItem(_Item):
+    type: Literal["local_shell_call", "shell_call", "apply_patch_call"]
+    call_id: CallId
+
+    def to_message(self) -> Message:
+        kind = CALL_TYPES[self.type]
+        fields = self.own_fields()
+        arguments = _dump(fields.pop(BUILT_IN[kind].field, {}))
+        call = ToolCall(self.call_id, kind, arguments, kind, native=Native.of(RESPONSES, fields))
+        return Message("assistant", [call])
+
+
+class ResultItem(_Item):
+    type: str
+    call_id: CallId
+
+    def to_message(self) -> Message:
+        kind = RESULT_TYPES[self.type]
+        fields = dict(self.model_extra or {})
+        output = fields.pop("output", None)
+        if kind in STRUCTURED_RESULTS:
+            said = {"status": self.status, "output": output}
+            output = _dump({name: value for name, value in said.items() if value is not None})
+        content = _read_content(output)
+        return Message(
+            "tool",
+            list(content),
+            call_id=self.call_id,
+            call_kind=kind,
+            is_list=content.is_list,
+            native=Native.of(RESPONSES, fields),
+        )
 
 
 class ItemReference(Schema):
@@ -46,23 +205,47 @@ class ItemReference(Schema):
     id: str = Field(max_length=256)
 
 
-AnyItem = MessageItem | ReasoningItem | ItemReference | AnyCallItem
-
-
-def _read_item(given: object) -> AnyItem:
+def _read_item(given: object) -> Message | ItemReference:
     """A union would put its own branch names into the paths of errors."""
     fields = given if isinstance(given, dict) else {}
     kind = fields.get("type")
     if kind == "item_reference" or (kind is None and "id" in fields and "role" not in fields):
         return ItemReference.model_validate(given)
+    if kind == "message" or not isinstance(kind, str):
+        return MessageItem.model_validate(given).to_message()
     if kind == "reasoning":
-        return ReasoningItem.model_validate(given)
-    if isinstance(kind, str) and (kind in CALL_TYPES or kind in RESULT_TYPES):
-        return read_call_item(fields)
-    return MessageItem.model_validate(given)
+        return ReasoningItem.model_validate(given).to_message(fields)
+    if kind in CALL_TYPES:
+        schema = BuiltInCallItem if CALL_TYPES[kind] in BUILT_IN else CallItem
+        return schema.model_validate(given).to_message()
+    if kind in RESULT_TYPES:
+        if kind == "local_shell_call_output":  # which may give its call's id as its own
+            fields = {"call_id": fields.get("id")} | fields
+        return ResultItem.model_validate(fields).to_message()
+    return _read_unknown(kind, fields)
 
 
-InputItem = Annotated[AnyItem, PlainValidator(_read_item, json_schema_input_type=AnyItem)]
+def _read_unknown(kind: str, given: Json) -> Message:
+    """What one of OpenAI's own tools did is OpenAI's to read. Anything else may be an answer to the
+    model, and so cannot be left out."""
+    fields = {k: v for k, v in given.items() if k != "id" and v is not None}
+    if id_ := upstreams_id(given.get("id")):
+        fields["id"] = id_
+    is_models = kind.endswith(MODELS_ITEMS)
+    is_signed = is_models or "encrypted_content" in fields
+    native = Native.of(RESPONSES, fields, UNKNOWN_ISSUER if is_signed else None)
+    return Message(
+        "assistant" if is_models else "tool", [Opaque(kind[:50], is_models, native=native)]
+    )
+
+
+def _dump(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+AnyItem = Message | ItemReference
+ItemForms = MessageItem | ReasoningItem | ItemReference | CallItem | BuiltInCallItem | ResultItem
+InputItem = Annotated[Any, PlainValidator(_read_item, json_schema_input_type=ItemForms)]
 InputItems = Annotated[list[InputItem], Field(max_length=MAX_MESSAGES, fail_fast=True)]
 
 
@@ -73,40 +256,4 @@ def referred_ids(given: list[AnyItem]) -> list[str]:
 def to_items(given: list[AnyItem], referred: list[Item]) -> list[Item]:
     """`referred` has the item for each of `referred_ids`."""
     found = iter(referred)
-    return [next(found) if isinstance(each, ItemReference) else each.to_item() for each in given]
-
-
-class ListQuery(BaseModel):
-    after: str | None = None
-    limit: int = Field(default=20, ge=1, le=100)
-    order: Literal["asc", "desc"] = "desc"
-
-    def to_cursor(self) -> Cursor:
-        return Cursor(self.after, self.limit, newest_first=self.order == "desc")
-
-
-def reasoning_text(text: str) -> Json:
-    return {"type": "reasoning_text", "text": text}
-
-
-def item_json(item: Item) -> Json:
-    common: Json = {"id": item.id, "status": "incomplete" if item.is_cut_short else "completed"}
-    if item.call:
-        return common | call_json(item.call, item.tool_kind)
-    if item.call_id:
-        return common | result_json(item)
-    if item.thought is not None:
-        content = [reasoning_text(item.thought)]
-        return {"type": "reasoning", **common, "summary": [], "content": content}
-    return {"type": "message", **common, "role": item.role, "content": content_json(item)}
-
-
-def page_json(page: Page) -> Json:
-    ids = [item.id for item in page.items] or [""]  # OpenAI's schema has no null here
-    return {
-        "object": "list",
-        "data": list(map(item_json, page.items)),
-        "first_id": ids[0],
-        "last_id": ids[-1],
-        "has_more": page.has_more,
-    }
+    return [next(found) if isinstance(each, ItemReference) else Item.of(each) for each in given]

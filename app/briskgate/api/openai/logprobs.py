@@ -5,7 +5,7 @@ from functools import lru_cache
 import msgspec
 
 from briskgate.api.wire import token_text
-from briskgate.gateway.events import Candidate, Delta
+from briskgate.gateway.events import Candidate, TokenLogprobs
 
 
 class _Top(msgspec.Struct, gc=False):
@@ -20,8 +20,8 @@ class Logprob(_Top):
     top_logprobs: list[_Top]
 
 
-def spell_logprobs(delta: Delta) -> list[Logprob]:
-    return [Logprob(*_spell(e.chosen), [_Top(*_spell(c)) for c in e.top]) for e in delta.logprobs]
+def spell_logprobs(entries: list[TokenLogprobs]) -> list[Logprob]:
+    return [Logprob(*_spell(e.chosen), [_Top(*_spell(c)) for c in e.top]) for e in entries]
 
 
 def _spell(candidate: Candidate) -> tuple[str, tuple[int, ...], float | None]:

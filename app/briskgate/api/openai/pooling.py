@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 from pydantic import BeforeValidator, ConfigDict, Field
 
-from briskgate.api.wire import Json
+from briskgate.chat.messages import Json
 from briskgate.errors import InvalidRequestError
 from briskgate.gateway.pooling import (
     EmbedRequest,
@@ -50,7 +50,7 @@ class PoolingBody(Schema):
         keeps_end = self.truncate == "START" if self.truncate in ("START", "END") else None
         return Truncation(limit if limit > 0 else None, keeps_end)
 
-    def _written(self) -> str:
+    def _native(self) -> str:
         fields = self.model_dump(exclude={"model", *self.own_fields}, exclude_unset=True)
         return json.dumps(fields, sort_keys=True)
 
@@ -77,7 +77,7 @@ class EmbeddingsBody(PoolingBody):
             inputs=self.input,
             dimensions=self.dimensions,
             truncation=self._truncation(),
-            written=self._written(),
+            native=self._native(),
         )
 
     def answer(self, pooled: Pooled[list[Vector]]) -> Json:
@@ -120,7 +120,7 @@ class RerankBody(PoolingBody):
             truncation=self._truncation() or (Truncation() if self.max_tokens_per_doc else None),
             top_n=self.top_n or None,
             document_tokens=self.max_tokens_per_doc,
-            written=self._written(),
+            native=self._native(),
         )
 
     def answer(self, pooled: Pooled[dict[int, float]]) -> Json:

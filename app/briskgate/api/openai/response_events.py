@@ -1,28 +1,31 @@
 """A reply as a response object, and as its stream of events."""
 
 import itertools
+from collections.abc import Iterator
 
-from briskgate.api.openai.content import output_text
-from briskgate.api.openai.items import item_json, reasoning_text
+from briskgate.api.openai.listed_items import item_json, reasoning_text, shown_content
 from briskgate.api.openai.logprobs import spell_logprobs
-from briskgate.api.wire import Json, WireFormat, named_event
-from briskgate.gateway.events import Delta
-from briskgate.gateway.history.continuation import Answer
+from briskgate.api.wire import PartsFormat
+from briskgate.chat.items import is_content, shares_item
+from briskgate.chat.messages import OPENAI, RESPONSES, Json, Message, Part, Text
+from briskgate.gateway.events import Delta, Piece, TokenLogprobs
+from briskgate.gateway.folding import fields_at, to_message
+from briskgate.gateway.history.records import Item
+from briskgate.gateway.history.turn import Answer
 from briskgate.gateway.reply import Reply
 
-DETAILS = {"prompt": "input_tokens_details", "completion": "output_tokens_details"}
+DETAILS = {
+    "prompt_tokens_details": "input_tokens_details",
+    "completion_tokens_details": "output_tokens_details",
+}
 INCOMPLETE_REASONS = {"content_filter": "content_filter", "interrupted": None}
-BLANKS: dict[str, Json] = {  # an item as it is announced
-    "message": {"content": []},
-    "reasoning": {"content": []},
-    "function_call": {"arguments": ""},
-    "custom_tool_call": {"input": ""},
+DELTAS = {
+    "text": "output_text.delta",
+    "refusal": "refusal.delta",
+    "reasoning": "reasoning_text.delta",
+    "call": "function_call_arguments.delta",
 }
-BLANK_PARTS = {
-    "output_text": output_text(""),
-    "reasoning_text": reasoning_text(""),
-    "refusal": {"type": "refusal", "refusal": ""},
-}
+ADDED = "response.output_item.added"
 
 
 def describe_response(echo: Json, answer: Answer) -> Json:
@@ -33,20 +36,26 @@ def describe_response(echo: Json, answer: Answer) -> Json:
     if choice.is_cut_short:
         reason = INCOMPLETE_REASONS.get(str(choice.stop_reason), "max_output_tokens")
         ending = {"status": "incomplete", "incomplete_details": {"reason": reason}}
+    of_input = {
+        "cached_tokens": usage.cached_tokens,
+        "cache_write_tokens": usage.cache_write_tokens,
+    }
     counts: Json = {
         "input_tokens": usage.prompt_tokens,
-        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+        "input_tokens_details": of_input,
         "output_tokens": usage.completion_tokens,
         "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
     }
-    for details in ("prompt", "completion"):
-        if isinstance(more := usage.extra.get(f"{details}_tokens_details"), dict):
-            counts[DETAILS[details]] |= more
-    counts |= {name: value for name, value in usage.extra.items() if not name.endswith("_details")}
-    return (
-        _in_progress(echo, answer) | ending | {"stop_reason": choice.stop_reason, "usage": counts}
-    )
+    for given, value in (usage.fields_in(OPENAI) | usage.fields_in(RESPONSES)).items():
+        name = DETAILS.get(given, given)
+        if name not in counts:
+            counts[name] = value
+        elif isinstance(value, dict) and isinstance(counts[name], dict):
+            counts[name] |= value
+    response = _in_progress(echo | fields_at("reply", RESPONSES, choice.pieces), answer) | ending
+    own = fields_at("choice", RESPONSES, choice.pieces)
+    return response | own | {"stop_reason": choice.stop_reason, "usage": counts}
 
 
 def _in_progress(echo: Json, reply: Reply | Answer) -> Json:
@@ -61,27 +70,36 @@ def _in_progress(echo: Json, reply: Reply | Answer) -> Json:
     }
 
 
-def _output(answer: Answer) -> list[Json]:
-    output = list(map(item_json, answer.items))
-    for item in output:
-        if item["type"] == "message" and item["content"][0]["type"] == "output_text":
-            item["content"][0]["logprobs"] = spell_logprobs(answer.choice)
-    return output
+class ResponseFormat(PartsFormat):
+    """An item whose opening event is an upstream's has that one's events throughout. For any other
+    they are made here, as they are for all text, which stop rules may cut."""
 
+    dialect = RESPONSES
 
-class ResponseFormat(WireFormat):
     def __init__(self, reply: Reply, echo: Json) -> None:
         """`echo` is what the response repeats of its request."""
         super().__init__(reply)
         self._echo = echo
         self._begun = _in_progress(echo, reply)
-        self._announced: list[str] = []  # the ids of output items. The last is being streamed
-        self._item = Json()
         self._sequence = itertools.count()
+        self._index = -1  # of the open item
+        self._item: Json = {}
+        self._parts: list[Part] = []  # of that item, those that are whole
+        self._is_passed_on = False
+        self._has_reasoning_text = False
+        self._of_message: list[Piece] = []
+        self._unsent_logprobs: list[TokenLogprobs] = []
+        self._logprobs: list[TokenLogprobs] = []  # of the open part
 
     def whole(self, deltas: list[Delta]) -> Json:
         answer = self.reply.answer()
-        return describe_response(self._echo, answer) | {"output": self._in_order(answer)}
+        output = list(map(item_json, answer.items))
+        content = (
+            part for item in output if item.get("type") == "message" for part in item["content"]
+        )
+        if text := next((part for part in content if part["type"] == "output_text"), None):
+            text["logprobs"] = spell_logprobs(answer.choice.logprobs)
+        return describe_response(self._echo, answer) | {"output": output}
 
     def opening_chunks(self) -> list[Json]:
         response: Json = self._begun | {"output": []}
@@ -89,34 +107,17 @@ class ResponseFormat(WireFormat):
 
     def chunks(self, deltas: list[Delta]) -> list[Json]:
         (delta,) = deltas
-        events = []
-        if delta.reasoning:
-            events += self._open("reasoning")
-            if self._item["type"] == "reasoning":
-                events.append(self._part_event("reasoning_text.delta", delta=delta.reasoning))
-        # Logprobs alone show that a message has begun, unless they may be a call's.
-        has_message = delta.text or (delta.logprobs and not self._begun["tools"])
-        if has_message:
-            events += self._open("message")
-        if self._item.get("type") == "message" and (delta.text or delta.logprobs):
-            logprobs = spell_logprobs(delta)
-            events.append(
-                self._part_event("output_text.delta", delta=delta.text, logprobs=logprobs)
-            )
-        for piece in delta.calls:
-            if piece.name:
-                events += self._open("call")
-            if piece.arguments and self._item["type"] == "function_call":
-                events.append(self._event("function_call_arguments.delta", delta=piece.arguments))
-        return events
+        self._unsent_logprobs += delta.logprobs
+        return list(self._part_events(delta))
 
     def closing_chunks(self) -> list[Json]:
+        """A reply with nothing to say has an empty message."""
         response = self.whole([])
-        events = []
-        while len(self._announced) < len(response["output"]):
-            events += self._open("")
-        ending = {"type": f"response.{response['status']}", "response": response}
-        return [*events, *self._end_item(response["output"]), ending]
+        events: list[Json] = []
+        if len(response["output"]) > self._index + 1:
+            events += self._part_events(Delta(0, [Piece("text", is_first=True)]))
+        events += [*self._end_part(), *self._end_item(response["output"][-1])]
+        return [*events, {"type": f"response.{response['status']}", "response": response}]
 
     def failure_chunks(self, status: int, error: Json) -> list[Json]:
         """The SDK raises only on an event that has an `error` key, and reads no further."""
@@ -129,79 +130,98 @@ class ResponseFormat(WireFormat):
         ]
 
     def events(self, chunks: list[Json]) -> bytes:
-        numbered = (chunk | {"sequence_number": next(self._sequence)} for chunk in chunks)
-        return b"".join(map(named_event, numbered))
+        return super().events([each | {"sequence_number": next(self._sequence)} for each in chunks])
 
-    @property
-    def _index(self) -> int:
-        return len(self._announced) - 1
-
-    def _in_order(self, answer: Answer) -> list[Json]:
-        """Items keep the places in which they were announced, which for an upstream can be any."""
-        places = {id_: at for at, id_ in enumerate(self._announced)}
-        return sorted(_output(answer), key=lambda item: places.get(item["id"], len(places)))
-
-    def _open(self, kind: str) -> list[Json]:
-        """Announces the first new item whose type ends like this, if there is one."""
-        if self._item.get("type") == kind:
-            return []
-        output = self._in_order(self.reply.answer())  # which may be further than it has been sent
-        new = (each for each in output[len(self._announced) :] if each["type"].endswith(kind))
-        if not (item := next(new, None)):
-            return []
-        events = self._end_item(output) if self._item else []
-        self._announced.append(item["id"])
-        self._item = item | BLANKS.get(item["type"], {}) | {"status": "in_progress"}
-        events.append(self._item_event("added", self._item))
-        if content := item.get("content"):
-            events.append(
-                self._part_event("content_part.added", part=BLANK_PARTS[content[0]["type"]])
+    def _open(self, part: Part) -> Iterator[Json]:
+        if not (self._parts and shares_item(self._parts[-1], part)):
+            yield from self._end_item()
+            self._index += 1
+            id_ = self.reply.item_id(part, self._index)
+            self._item = item_json(Item(Message("assistant", [part]), id_))
+            fragment = self._pieces[0].fragment_in(RESPONSES)
+            self._is_passed_on = bool(
+                fragment and fragment.event and fragment.event["type"] == ADDED
             )
-        return events
+            self._has_reasoning_text = False
+            if not self._is_passed_on:
+                blank: Json = {"content": []} if is_content(part) else {}
+                item = self._item | blank | {"status": "in_progress"}
+                item.pop("encrypted_content", None)
+                yield {"type": ADDED, "output_index": self._index, "item": item}
+        if is_content(part):
+            self._logprobs = []
+            yield self._part_event("content_part.added", part=shown_content(part, "assistant"))
 
-    def _end_item(self, output: list[Json]) -> list[Json]:
-        item = output[self._index]
-        events = []
-        if item["type"] == "reasoning":
-            (part,) = item["content"]
-            events = [
-                self._part_event("reasoning_text.done", text=part["text"]),
-                self._part_event("content_part.done", part=part),
-            ]
-        elif item["type"] == "custom_tool_call":  # its text is within JSON until it is whole
-            events = [
-                self._event("custom_tool_call_input.delta", delta=item["input"]),
-                self._event("custom_tool_call_input.done", input=item["input"]),
-            ]
-        elif item["type"] == "message":
-            for at, part in enumerate(item["content"]):
-                events += [each | {"content_index": at} for each in self._end_part(at, part)]
-        elif item["type"] == "function_call":
-            call = {"name": item["name"], "arguments": item["arguments"]}
-            events = [self._event("function_call_arguments.done", **call)]
-        return [*events, self._item_event("done", item)]
+    def _add(self, piece: Piece, event: Json | None) -> Iterator[Json]:
+        if piece.kind == "message":
+            self._of_message.append(piece)
+        if event:
+            yield self._renumbered(event)
+        elif piece.kind == "text" and piece.text:
+            logprobs = spell_logprobs(self._unsent_logprobs)
+            self._logprobs += self._unsent_logprobs
+            self._unsent_logprobs = []
+            yield self._part_event(DELTAS["text"], delta=piece.text, logprobs=logprobs)
+        elif piece.kind == "call" and piece.text and self._item["type"] == "function_call":
+            yield self._event(DELTAS["call"], delta=piece.text)
+        elif piece.kind in ("reasoning", "refusal") and piece.text and not self._is_passed_on:
+            if piece.kind == "reasoning" and not self._has_reasoning_text:
+                self._has_reasoning_text = True
+                yield self._part_event("content_part.added", part=reasoning_text(""))
+            yield self._part_event(DELTAS[piece.kind], delta=piece.text)
 
-    def _end_part(self, index: int, part: Json) -> list[Json]:
-        """Annotations and a refusal go out once they are whole."""
-        events = []
-        if part["type"] == "refusal":
-            if index:
-                events.append(self._part_event("content_part.added", part=part | {"refusal": ""}))
-            events.append(self._part_event("refusal.delta", delta=part["refusal"]))
-            events.append(self._part_event("refusal.done", refusal=part["refusal"]))
-        else:
-            for at, each in enumerate(part["annotations"]):
+    def _close(self, part: Part) -> Iterator[Json]:
+        if is_content(part):
+            yield from self._end_content(part)
+        elif not self._is_passed_on:
+            yield from self._end_text(item_json(Item(Message("assistant", [part]), "")))
+        self._parts.append(part)
+
+    def _end_content(self, part: Part) -> Iterator[Json]:
+        """A chat upstream's annotations are of its message, and go out once they are whole."""
+        (content,) = self._item_of([part])["content"]
+        if isinstance(part, Text):
+            content["logprobs"] = spell_logprobs(self._logprobs + self._unsent_logprobs)
+            for at, each in enumerate(content["annotations"] if self._of_message else ()):
                 added = {"annotation_index": at, "annotation": each}
-                events.append(self._part_event("output_text.annotation.added", **added))
-            whole = {"text": part["text"], "logprobs": part["logprobs"]}
-            events.append(self._part_event("output_text.done", **whole))
-        return [*events, self._part_event("content_part.done", part=part)]
+                yield self._part_event("output_text.annotation.added", **added)
+            yield self._part_event("output_text.done", text=part.text, logprobs=content["logprobs"])
+        elif content["type"] == "refusal":
+            yield self._part_event("refusal.done", refusal=content["refusal"])
+        yield self._part_event("content_part.done", part=content)
 
-    def _item_event(self, kind: str, item: Json) -> Json:
-        return {"type": f"response.output_item.{kind}", "output_index": self._index, "item": item}
+    def _end_text(self, item: Json) -> Iterator[Json]:
+        if item["type"] == "function_call":
+            call = {"name": item["name"], "arguments": item["arguments"]}
+            yield self._event("function_call_arguments.done", **call)
+        elif item["type"] == "custom_tool_call":  # its text is within JSON until it is whole
+            yield self._event("custom_tool_call_input.delta", delta=item["input"])
+            yield self._event("custom_tool_call_input.done", input=item["input"])
+        elif self._has_reasoning_text:
+            (part,) = item["content"]
+            yield self._part_event("reasoning_text.done", text=part["text"])
+            yield self._part_event("content_part.done", part=part)
+
+    def _end_item(self, item: Json | None = None) -> Iterator[Json]:
+        if self._parts:
+            item = item or self._item_of(self._parts)
+            self._parts = []
+            yield {"type": "response.output_item.done", "output_index": self._index, "item": item}
+
+    def _item_of(self, parts: list[Part]) -> Json:
+        native = to_message(self._of_message).native
+        return item_json(Item(Message("assistant", parts, native=native), self._item["id"]))
+
+    def _renumbered(self, event: Json) -> Json:
+        ours: Json = {"output_index": self._index, "item_id": self._item.get("id")}
+        if event["type"] == ADDED:
+            ours["item"] = event["item"] | {"id": self._item["id"]}
+            if "call_id" in self._item:
+                ours["item"]["call_id"] = self._item["call_id"]
+        return event | {name: value for name, value in ours.items() if name in event}
 
     def _part_event(self, kind: str, **fields: object) -> Json:
-        return self._event(kind, content_index=0, **fields)
+        return self._event(kind, content_index=len(self._parts), **fields)
 
     def _event(self, kind: str, **fields: object) -> Json:
         place = {"item_id": self._item["id"], "output_index": self._index}

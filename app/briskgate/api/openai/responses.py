@@ -3,52 +3,55 @@
 from functools import cached_property, partial
 from typing import Annotated, Any, ClassVar
 
+from msgspec.structs import replace
 from pydantic import BeforeValidator, Field
 
-from briskgate.api.body import invalid_field
 from briskgate.api.openai.chat_fields import ChatFields
 from briskgate.api.openai.client_tools import OtherTool, ResponseTool
 from briskgate.api.openai.fields import (
     MAX_TOP_LOGPROBS,
-    OWN_FIELDS,
     UNLIMITED,
     Metadata,
     TokenCount,
     Translated,
     Truncation,
-    encode_in_order,
 )
 from briskgate.api.openai.formats import TextFormatOption
-from briskgate.api.openai.guided import GuidedFields
 from briskgate.api.openai.items import InputItems
 from briskgate.api.openai.response_events import describe_response
-from briskgate.api.openai.tools import as_chat_fields, to_output
-from briskgate.api.wire import Json
-from briskgate.chat.messages import Message, Tool, join_pieces
+from briskgate.api.openai.tools import HostedToolError, to_output
+from briskgate.chat.messages import RESPONSES, Json, Message, Tool, join_items
 from briskgate.chat.reading import MAX_TOOLS
 from briskgate.errors import InvalidRequestError
-from briskgate.gateway.history.continuation import Continuation
 from briskgate.gateway.history.records import Item
-from briskgate.gateway.request import Output, Written
+from briskgate.gateway.history.turn import Continuation
+from briskgate.gateway.request import Need, Output
 from briskgate.validation import Schema
 
 
 class TextOptions(Schema):
-    unsupported: ClassVar[dict[str, list[Any]]] = {"verbosity": ["medium"]}
-
+    verbosity: str = "medium"
     format: TextFormatOption = TextFormatOption(type="text")
+
+
+# The gateway keeps the history, so these are not for an upstream.
+OWN_FIELDS = ("input", "previous_response_id", "store", "background", "max_output_tokens", "stop")
 
 
 class ResponseBody(ChatFields):
     unsupported: ClassVar[dict[str, list[Any]]] = {
         "n": [1],
         "background": [False],
+        "response_format": [],
+    }
+    only_for_upstreams: ClassVar[dict[str, list[Any]]] = {
+        "background": [False],
         "context_management": [[]],
         "moderation": [],
         "prompt": [],
-        "response_format": [],
         "guided_whitespace_pattern": [],
     }
+    dialect: ClassVar[str] = RESPONSES
     limit_fields: ClassVar[tuple[str, ...]] = ("max_output_tokens", *ChatFields.limit_fields)
 
     input: Annotated[
@@ -69,7 +72,7 @@ class ResponseBody(ChatFields):
     text: TextOptions = TextOptions()
     tools: list[ResponseTool] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
 
-    def translate(self, items: list[Item]) -> Translated:
+    def translate(self, items: list[Item], headers: dict[str, str] | None = None) -> Translated:
         """`items` are those of `input`."""
         if self.conversation and self.previous_response_id:
             raise InvalidRequestError(
@@ -77,19 +80,17 @@ class ResponseBody(ChatFields):
             )
         if not (items or self.conversation or self.previous_response_id):
             raise InvalidRequestError("input: Field required", param="input")
-        items = self._with_open_end(items)
+        said = self._with_open_end([item.message for item in items])
+        items = [replace(item, message=each) for item, each in zip(items, said, strict=True)]
         system = [Message.of("system", self.instructions)] if self.instructions else []
-        messages = system + join_pieces(item.message for item in items)
+        messages = system + join_items(said)
         has_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         logprobs = self.top_logprobs if has_logprobs else None
-        request = self._chat_request(messages, self._tools, logprobs)
-        refusal = self._local_refusal(messages)
-        if refusal and refusal.param and refusal.param.startswith("messages"):
-            problem = str(refusal).partition(": ")[2]
-            at = next(at for at, item in enumerate(items) if item.media)
-            refusal = invalid_field(["input", at, "content"], problem)
+        request = self._chat_request(messages, self._tools, logprobs, self._needs(said))
+        if headers and request.origin:
+            request = replace(request, origin=replace(request.origin, headers=headers))
         if not (self.store or self.conversation or self.previous_response_id):
-            return Translated(request, local_refusal=refusal)
+            return Translated(request)
         continuation = Continuation(
             items,
             self.conversation,
@@ -97,9 +98,9 @@ class ResponseBody(ChatFields):
             self.instructions,
             describe=partial(describe_response, self.echo()) if self.store else None,
         )
-        return Translated(request, continuation, refusal)
+        return Translated(request, continuation)
 
-    def hosted_tools(self) -> list[str]:
+    def _hosted_tools(self) -> list[str]:
         """The types of those that are left out, since only OpenAI's own servers could run them."""
         others = (each for each in self.tools if isinstance(each, OtherTool))
         return list(dict.fromkeys(each.type for each in others if not each.to_tools()))
@@ -126,25 +127,29 @@ class ResponseBody(ChatFields):
             raise InvalidRequestError(message, param="tools")
         return tools
 
-    def _tool_output(self) -> Output:
-        hosted = self.hosted_tools()
-        return to_output(
-            self._tools, self.tool_choice, hosted, is_parallel=self.parallel_tool_calls
-        )
+    @cached_property
+    def _choice(self) -> Output | Need:
+        hosted = self._hosted_tools()
+        try:
+            is_parallel = self.parallel_tool_calls
+            return to_output(self._tools, self.tool_choice, hosted, is_parallel=is_parallel)
+        except HostedToolError as error:
+            return Need("tool_choice", problem=f"tool_choice: {error}")
 
-    def _written(self) -> Written:
-        """What the translation to chat would lose."""
-        as_in_a_chat = ("prediction", "user", "safety_identifier")
-        shared = (*(self.model_extra or {}), *GuidedFields.__pydantic_fields__, *as_in_a_chat)
-        fields = {k: self._given[k] for k in shared if self._given.get(k) is not None}
-        fields = {k: v for k, v in fields.items() if k not in (*OWN_FIELDS, *self.unsupported)}
-        if self.text.format.type == "json_schema":
-            named = {k: v for k, v in self._given["text"]["format"].items() if k != "type"}
-            named = {"name": self.text.format.name} | named
-            fields["response_format"] = {"type": "json_schema", "json_schema": named}
-        if self._tools:
-            fields |= as_chat_fields(self._tools, self._tool_output())
-        return Written(encode_in_order(fields), is_whole=False)
+    def _tool_output(self) -> Output:
+        return self._choice if isinstance(self._choice, Output) else Output()
+
+    def _needs(self, said: list[Message]) -> list[Need]:
+        needs = [Need(f"input[{at}].content", "content") for at, m in enumerate(said) if m.media]
+        needs += [Need(kind, "tool") for kind in self._hosted_tools()]
+        if isinstance(self._choice, Need):
+            needs.append(self._choice)
+        if self.text.verbosity != "medium":
+            needs.append(Need("verbosity"))
+        return needs
+
+    def _for_upstreams(self, fields: Json) -> Json:
+        return {name: value for name, value in fields.items() if name not in OWN_FIELDS}
 
     def _format(self) -> TextFormatOption:
         return self.text.format

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from briskgate.errors import UnavailableError
 from briskgate.gateway.accounts.budgets import Balance, Budgets
 from briskgate.gateway.accounts.counts import BILLIONTHS, MONEY, Row, count_request, to_rows, today
-from briskgate.gateway.events import Usage
+from briskgate.gateway.generation import Owed
 from briskgate.gateway.offload import offload
 from briskgate.settings import ModelEntry
 from briskgate.settings.schema import Price
@@ -25,7 +25,6 @@ log = logging.getLogger(__name__)
 
 FLUSH_SECONDS = 1
 BILLS_AT_ONCE = 200  # some milliseconds of work
-Owed = tuple[Usage, Usage]  # what a request has used, and the part of that which a cache saved
 
 
 class Bill:
@@ -43,12 +42,19 @@ class Bill:
         self._reserved = reserved
         self._entered: Counter[str] = Counter()
 
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        """Unless it has been settled, its request was refused or got no token, and owes nothing."""
+        self.settle(None)
+
     def accrue(self) -> None:
         if self.read:
             self._enter(count_request(self._price, *self.read()), self._reserved)
 
     def settle(self, owed: Owed | None) -> None:
-        """None is for one that was refused, or failed with no token. A second call is ignored."""
+        """A second call is ignored."""
         if self in self._accounts.open_bills:
             self._accounts.open_bills.remove(self)
             self.read = None
@@ -87,7 +93,7 @@ class Accounts:
     async def open_bill(
         self, tenant: str, model: ModelEntry, most_tokens: Callable[[], int]
     ) -> Bill:
-        """Reserves so many of the tenant's budget, or raises RequestError. Always settle it."""
+        """Reserves so many of the tenant's budget, or raises RequestError. Enter it at once."""
         day = today()
         reserved = 0
         if self.budgets.limit_of(tenant):

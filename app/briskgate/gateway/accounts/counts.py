@@ -11,22 +11,25 @@ MOST_TOKENS = 10**8  # of one request. An upstream can claim anything
 TOKENS = ("prompt_tokens", "cached_tokens", "completion_tokens", "saved_tokens")
 COUNTS = ("requests", "cache_hits", *TOKENS)
 MONEY = ("cost", "saved_cost")
+DETAILS = ("cache_write_tokens", "reasoning_tokens")  # of the prompt's, and of the completion's
 Row = dict[str, str | int | float]
 
 
 def count_request(price: Price, usage: Usage, saved: Usage) -> dict[str, int]:
     """`saved` is the part of `usage` that came from our own caches, and so cost nothing."""
 
-    def cost_of(prompt: int, cached: int, completion: int) -> int:
-        cached_price = price.input if price.cached_input is None else price.cached_input
-        total = max(0, prompt - cached) * price.input + cached * cached_price
-        return round((total + completion * price.output) * BILLIONTHS / 10**6)
+    def cost_of(prompt: int, cached: int, written: int, completion: int) -> int:
+        total = max(0, prompt - cached - written) * price.input + completion * price.output
+        total += cached * (price.input if price.cached_input is None else price.cached_input)
+        total += written * (price.input if price.cache_write is None else price.cache_write)
+        return round(total * BILLIONTHS / 10**6)
 
     tokens = _tokens_of(usage)
-    prompt, cached, completion = tokens
-    saved_prompt, saved_cached, saved_completion = map(min, _tokens_of(saved), tokens)
-    cost = cost_of(prompt, cached, completion)
-    saved_cost = min(cost, cost_of(saved_prompt, saved_cached, saved_completion))
+    prompt, cached, written, completion = tokens
+    saved_tokens = list(map(min, _tokens_of(saved), tokens))
+    saved_prompt, _, _, saved_completion = saved_tokens
+    cost = cost_of(*tokens)
+    saved_cost = min(cost, cost_of(*saved_tokens))
     return {
         "requests": 1,
         "cache_hits": int(saved_prompt + saved_completion == prompt + completion > 0),
@@ -36,6 +39,8 @@ def count_request(price: Price, usage: Usage, saved: Usage) -> dict[str, int]:
         "saved_tokens": saved_prompt + saved_completion,
         "cost": cost - saved_cost,
         "saved_cost": saved_cost,
+        "cache_write_tokens": written,
+        "reasoning_tokens": min(max(0, usage.reasoning_tokens), completion),
     }
 
 
@@ -45,6 +50,7 @@ def to_rows(counts: Counts) -> list[Row]:
         account._asdict()
         | {name: counts[account][name] for name in COUNTS}
         | {name: counts[account][name] / BILLIONTHS for name in MONEY}
+        | {name: counts[account][name] for name in DETAILS}
         for account in sorted(counts)
         if any(counts[account].values())
     ]
@@ -55,5 +61,10 @@ def today() -> str:
 
 
 def _tokens_of(usage: Usage) -> list[int]:
-    given = (usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens)
+    given = (
+        usage.prompt_tokens,
+        usage.cached_tokens,
+        usage.cache_write_tokens,
+        usage.completion_tokens,
+    )
     return [min(max(0, each), MOST_TOKENS) for each in given]

@@ -9,7 +9,7 @@ from briskgate.gateway.models.backend import Backend, Job
 from briskgate.gateway.request import Prompt
 from briskgate.hashing import digest
 
-REPLY_FORMAT = 2  # of what is stored under a reply's key
+REPLY_FORMAT = 3  # of what is stored under a reply's key
 
 
 def scope(tenant: str, backend: Backend) -> str:
@@ -53,10 +53,10 @@ def _fold_prompt(prompt: Prompt) -> Prompt:
 
 
 def _fold_message(message: Message) -> Message:
-    if message.written:
+    if message.media or any(part.native for part in message.parts):
         return message
     others = [part for part in message.parts if not isinstance(part, Text)]
-    return replace(message, parts=[Text(_fold(message.content)), *others])
+    return replace(message, parts=[Text(_fold(message.content)), *others], is_list=False)
 
 
 def _fold(text: str) -> str:

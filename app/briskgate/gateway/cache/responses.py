@@ -1,4 +1,4 @@
-"""The response cache: finds an answer that is running or finished, or else starts one."""
+"""The response cache: finds an answer that is running or finished, and keeps new ones."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -30,6 +30,18 @@ class Source(NamedTuple):
     result: CacheResult
     key: str | None  # None if the answer is not cached
     similarity: float | None = None  # of its question to this one, for a semantic hit
+
+
+class Lookup(NamedTuple):
+    """What the cache knows of a request. Erasing any of its owners erases its reply, whoever that
+    was made for."""
+
+    job: Job
+    backend: Backend
+    owners: Owners
+    key: str | None  # None if its answer is not cached
+    asked: Asked | None = None  # its question, for the semantic cache
+    found: Source | None = None
 
 
 class _Stored(msgspec.Struct, frozen=True):
@@ -64,44 +76,43 @@ class ResponseCache:
         self._chores: set[asyncio.Task[None]] = set()  # tags to write, and others' erasures
         erasures.on_user = lambda tag: self._in_background(self._follow_erasure(tag))
 
-    async def share_or_start(self, job: Job, backend: Backend, owners: Owners) -> Source:
-        """The caller must follow the generation before it next awaits.
-
-        Erasing any of the owners erases the reply, whoever it was made for.
-        """
+    async def look_up(self, job: Job, backend: Backend, owners: Owners) -> Lookup:
+        """The caller must follow a generation that it is given before it next awaits."""
         if owners and self._chores and self.stored and self.stored.is_backlogged:
             await asyncio.wait(self._chores)  # since a tag, unlike a reply, is never dropped
-        source = await self._share_or_start(job, backend, owners)
-        if not (owners and source.key and self.stored):
-            return source
-        recent = self._recent.get(source.key)
-        if recent and recent.generation is source.generation and not source.generation.outcome:
-            recent.owners.update({**owners, **recent.owners})  # the earlier mark stands
-        elif source.result in ("hit", "semantic"):
-            self._in_background(self.stored.tag(source.key, owners))
-        return source
-
-    async def _share_or_start(self, job: Job, backend: Backend, owners: Owners) -> Source:
-        key = await offload(reply_key, job, backend) if self.stored else None
-        key_to_read = key if job.policy.read else None
-        if key_to_read and (found := await self._find(key_to_read)):
-            return found
+        if not (key := await offload(reply_key, job, backend) if self.stored else None):
+            return Lookup(job, backend, owners, None)
+        found = await self._find(key) if job.policy.read else None
         asked = None
-        if key and self.semantic and (job.policy.read or job.policy.write):
+        if not found and self.semantic and (job.policy.read or job.policy.write):
             asked, matches = await self.semantic.find(job, backend)
-            if matches and (found := await self._find_reworded(matches, self.semantic, backend)):
-                return found
+            found = await self._find_reworded(matches, self.semantic, backend) if matches else None
+        return Lookup(job, backend, owners, key, asked, self._add_owners(found, owners))
 
-        encoded = await backend.encode(job)
-        if key_to_read and (found := self._find_recent(key_to_read)):  # it began in the meantime
-            return found
-        generation = backend.submit(job, encoded)
+    def join(self, lookup: Lookup) -> Source | None:
+        """An identical request's answer, if that has begun since the look-up."""
+        found = self._find_recent(lookup.key) if lookup.key and lookup.job.policy.read else None
+        return self._add_owners(found, lookup.owners)
+
+    def keep(self, lookup: Lookup, generation: Generation) -> Source:
+        """Shares a new generation while it runs, and stores it when it is complete."""
+        job, backend, owners, key, asked, _ = lookup
         if key and job.policy.write:
             recent = self._recent[key] = _Recent(generation, dict(owners))
             writer = asyncio.create_task(self._store_when_complete(key, recent, asked, backend))
             self._writers[writer] = (key, generation)
             writer.add_done_callback(self._writers.pop)
-        return Source(generation, "miss" if key_to_read else "bypass", key)
+        return Source(generation, "miss" if key and job.policy.read else "bypass", key)
+
+    def _add_owners(self, source: Source | None, owners: Owners) -> Source | None:
+        if not (source and owners and source.key and self.stored):
+            return source
+        recent = self._recent.get(source.key)
+        if recent and recent.generation is source.generation and not source.generation.outcome:
+            recent.owners.update({**owners, **recent.owners})  # the earlier mark stands
+        else:
+            self._in_background(self.stored.tag(source.key, owners))
+        return source
 
     async def forget(self, keys: list[str]) -> int:
         """Returns how many replies went. This and the next two raise StoreError."""
@@ -203,7 +214,7 @@ class ResponseCache:
             keeping = None
             if self.semantic and asked and not _calls_tools(generation):
                 keeping = self.semantic.keep(key, asked, backend, owners)
-            await self.stored.put(key, _Stored(await generation.whole_completion(), owners), owners)
+            await self.stored.put(key, _Stored(await generation.completion(), owners), owners)
             if keeping:
                 await keeping
         finally:
@@ -235,4 +246,4 @@ def _is_reusable(generation: Generation) -> bool:
 
 
 def _calls_tools(generation: Generation) -> bool:
-    return any(delta.calls for delta in generation.deltas)
+    return any(piece.kind == "call" for delta in generation.deltas for piece in delta.pieces)

@@ -68,7 +68,7 @@ class StoredConversation:
         async def change(transaction: Transaction) -> None:
             position, item = await self._find(item_id)
             transaction.remove(position, item)
-            turns = self.record.path.turns - bool(item and item.role == "user")
+            turns = self.record.path.turns - bool(item and item.message.role == "user")
             path = replace(self.record.path, turns=turns, window_start=0)  # more may fit now
             transaction.set_conversation(replace(self.record, path=path))
 

@@ -9,15 +9,14 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from briskgate.chat.messages import Chat, Message, join_pieces
+from briskgate.chat.messages import Chat, Message, join_items
 from briskgate.chat.turns import turn_starts
 from briskgate.errors import InvalidRequestError, NotFoundError
-from briskgate.gateway.history.continuation import Continuation
 from briskgate.gateway.history.conversations import StoredConversation
 from briskgate.gateway.history.records import Item, Path
 from briskgate.gateway.history.responses import StoredResponse
 from briskgate.gateway.history.store import History, HistoryStore
-from briskgate.gateway.history.turn import Recalled, Turn
+from briskgate.gateway.history.turn import Continuation, Recalled, Turn
 from briskgate.gateway.models.backend import Backend
 from briskgate.gateway.offload import offload
 from briskgate.gateway.prompt.fitting import over_budget
@@ -79,7 +78,7 @@ async def recall(
     if window.skipped_turns and not request.truncate:
         raise over_budget(budget)
 
-    messages = await offload(join_pieces, window.messages + new_messages)
+    messages = await offload(join_items, window.messages + new_messages)
     chat = replace(request.chat or Chat([]), messages=messages, system=system)
     request = backend.with_system_prompt(replace(request, prompts=[chat]))
     birth = history.head.birth if history.head else None
@@ -166,7 +165,7 @@ async def _read_back(history: History, path: Path, start: int, context: int) -> 
             continue
         items.append((position, item))
         characters_left -= item.characters + FRAMING_CHARACTERS
-        if characters_left < 0 and item.role == "user":
+        if characters_left < 0 and item.message.role == "user":
             return _Read(items[::-1], is_whole=False, is_cut=False)
     return _Read(items[::-1], is_whole=start == 0, is_cut=False)
 

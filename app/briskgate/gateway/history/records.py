@@ -13,15 +13,15 @@ conversation with the responses made in it:
 import secrets
 import time
 from collections.abc import Iterator
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import msgspec
-from msgspec.structs import replace
 
-from briskgate.chat.messages import Media, Message, Part, Text, Thought, ToolCall, ToolKind, to_json
+from briskgate.chat.items import is_content
+from briskgate.chat.messages import Message, Part, ToolCall
 from briskgate.hashing import digest
 
-FORMAT = 2  # the newest. A history stays at 1 until it has a user, or an item that needs more
+FORMAT = 3  # a history takes it with its next item, and keeps its older items as they are
 OBJECT_BYTES = 64  # about what an item or a part costs in memory, or in a listing, when empty
 
 
@@ -33,84 +33,38 @@ def response_field(user: str, number: int) -> str:
     return f"by:{digest(user)}:{number}"
 
 
-class StoredCall(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
-    id: str
-    name: str  # as the model sees it
-    arguments: str
-    namespace: str | None = None
-    written: str | None = None  # as a ToolCall has it
+class Item(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A message. An assistant's is stored as several, as chat/items.py splits it."""
 
-
-class Item(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    message: Message
     id: str = msgspec.field(default_factory=lambda: new_id("msg"))
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    parts: list[str]
-    name: str | None = None
-    call: StoredCall | None = None  # an assistant's, in place of parts
-    call_id: str | None = None  # of the call whose result the parts are
     is_cut_short: bool = False
     is_system_prompt: bool = False  # now or formerly; either way it is not part of a turn
     cache_key: str | None = None  # where the response cache may have a copy
-    # These, and a call's last two, came with format 2.
-    thought: str | None = None  # an assistant's, in place of parts
-    tool_kind: ToolKind = "function"  # of its call, or of the call that it answers
-    is_open: bool = False  # the next item continues it
-    written: str | None = None  # as a Message has it
-    media: list[str] = []  # the kinds of those in `written`
 
     @classmethod
-    def of_thought(cls, id_: str, thought: str) -> Self:
-        return cls(id=id_, role="assistant", parts=[], thought=thought)
-
-    @property
-    def format(self) -> int:
-        """The oldest that can hold it."""
-        newer = (self.thought is not None, self.tool_kind != "function", self.is_open, self.written)
-        return 2 if any(newer) or (self.call and (self.call.namespace or self.call.written)) else 1
-
-    @property
-    def is_system(self) -> bool:
-        return self.role in ("system", "developer")
+    def of(cls, message: Message) -> Self:
+        """Under a new id of its kind."""
+        first = message.parts[0] if message.parts else None
+        return cls(message, new_id("fco" if message.call_id else id_prefix(first)))
 
     @property
     def characters(self) -> int:
         """About as many as it adds to a prompt."""
-        call = len(self.call.name) + len(self.call.arguments) if self.call else 0
-        return sum(map(len, self.parts)) + len(self.parts) + call
+        return len(self.message.text) + 1
 
     @property
     def size(self) -> int:
         """In bytes, roughly. Limits on how much is read at once count this."""
-        of_call = (self.call.id, self.call.written) if self.call else ()
-        labels = (self.thought, self.written, self.name, self.call_id, *of_call)
-        objects = 1 + len(self.parts)
-        return self.characters + sum(map(len, filter(None, labels))) + OBJECT_BYTES * objects
-
-    @property
-    def message(self) -> Message:
-        role = "system" if self.role == "developer" else self.role
-        parts: list[Part] = [Text(text) for text in self.parts]
-        if call := self.call:
-            parts.append(ToolCall(call.id, call.name, call.arguments, call.written))
-        if self.thought is not None:
-            parts.append(Thought(self.thought))
-        parts += map(Media, self.media)
-        written = self.written
-        if self.role == "developer" and not written:
-            written = to_json({"role": self.role})
-        return Message(role, parts, self.name, self.call_id, self.is_open, written)
+        objects = 1 + len(self.message.parts)
+        return len(msgspec.msgpack.encode(self.message)) + OBJECT_BYTES * objects
 
 
-def with_written(items: list[Item], written: dict[str, Any]) -> list[Item]:
-    """Shares out a message's own fields among its items, so that each goes with the right one."""
-    if not written:
-        return items
-    first, *rest = items
-    if first.thought is None or not rest:
-        return [replace(first, written=to_json(written)), *rest]
-    of_thought = {name: value for name, value in written.items() if name.startswith("reasoning")}
-    others = {name: value for name, value in written.items() if name not in of_thought}
-    return [replace(first, written=to_json(of_thought)), *with_written(rest, others)]
+def id_prefix(first: Part | None) -> str:
+    """OpenAI's, for an item that starts with this part."""
+    if isinstance(first, ToolCall):
+        return "fc"
+    return "msg" if not first or is_content(first) else "rs"
 
 
 class Path(msgspec.Struct, frozen=True, omit_defaults=True):

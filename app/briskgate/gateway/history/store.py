@@ -7,7 +7,7 @@ import random
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from itertools import islice
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import msgspec
 from msgspec.structs import replace
@@ -17,6 +17,7 @@ from briskgate.fairness import FairSemaphore
 from briskgate.gateway.cache import keys
 from briskgate.gateway.cache.erasures import Erasures
 from briskgate.gateway.cache.responses import ResponseCache
+from briskgate.gateway.history.older_items import read_older_item
 from briskgate.gateway.history.quota import Quota
 from briskgate.gateway.history.records import FORMAT, Head, Item
 from briskgate.gateway.history.transaction import Transaction
@@ -244,6 +245,8 @@ def _encode(head: Head | None, records: dict[str, object]) -> tuple[Fields, int]
 def _decode(value: bytes, kind: type[Result]) -> Result | None:
     """None if it is damaged."""
     try:
+        if kind is Item and not value.startswith(b'{"message":'):
+            return cast(Result, read_older_item(value))
         return msgspec.json.decode(value, type=kind)
     except (ValueError, RecursionError) as error:  # the first includes bytes that are not UTF-8
         log.error("A stored %s cannot be read: %s", kind.__name__, error)

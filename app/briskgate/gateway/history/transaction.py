@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from briskgate.errors import InvalidRequestError
 from briskgate.gateway.history.records import (
+    FORMAT,
     Conversation,
     Head,
     Item,
@@ -37,7 +38,7 @@ class Transaction:
         head = self.head or Head()
         start = head.length
         stop = head.length + len(items)
-        leading = len(list(takewhile(lambda item: item.is_system, items)))
+        leading = len(list(takewhile(lambda item: item.message.role == "system", items)))
         pinned = list(range(start, start + leading)) if new_system or not path.turns else []
         system = pinned if new_system and pinned else path.system + pinned
         if pinned and len(system) > MAX_SYSTEM_ITEMS:
@@ -47,8 +48,7 @@ class Transaction:
                 item, is_system_prompt=position < start + len(pinned)
             )
             self.fields[f"at:{item.id}"] = position
-        needed = max((item.format for item in items), default=head.format)
-        self.head = replace(head, length=stop, format=max(head.format, needed))
+        self.head = replace(head, length=stop, format=FORMAT if items else head.format)
 
         spans = list(path.spans)
         if items:
@@ -56,7 +56,7 @@ class Transaction:
         return replace(
             path,
             spans=spans,
-            turns=path.turns + sum(item.role == "user" for item in items),
+            turns=path.turns + sum(item.message.role == "user" for item in items),
             system=system,
         )
 

@@ -1,21 +1,57 @@
 """One turn of a chat: the request with its history, and afterwards the storing of its answer."""
 
 import asyncio
-from collections.abc import Callable, Collection, Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from briskgate.chat.messages import Message, Reasoning
 from briskgate.chat.turns import turn_starts
 from briskgate.errors import ConflictError
-from briskgate.gateway.history.continuation import Answer, Continuation
+from briskgate.gateway.events import Delta, Usage
 from briskgate.gateway.history.records import Conversation, Head, Item, Path, Response
 from briskgate.gateway.history.store import History
 from briskgate.gateway.history.transaction import Transaction
 from briskgate.gateway.offload import offload
 from briskgate.gateway.prompt.thoughts import MARKERS, ThoughtSyntax
 from briskgate.gateway.request import Request
+
+
+class Answer(NamedTuple):
+    """A reply with one choice."""
+
+    response_id: str
+    model: str
+    created_at: int
+    ended_at: int | None
+    choice: Delta
+    items: list[Item]  # the choice, as a message and calls
+    usage: Usage
+    dropped_turns: int
+    cache_key: str | None  # where the response cache may have a copy
+
+
+class Continuation(NamedTuple):
+    """New items that follow a conversation, or an earlier response, or start a new history.
+
+    They are stored with their answer if there is a conversation, or a response to describe.
+    """
+
+    items: list[Item]
+    conversation_id: str | None = None
+    previous_response_id: str | None = None
+    instructions: str | None = None  # a system prompt for this turn alone
+    # A chat creates its conversation if need be, and its system prompt replaces the stored one.
+    is_chat: bool = False
+    # Gives the response object to store under the answer's id, less its output.
+    describe: Callable[[Answer], dict[str, Any]] | None = None
+    users: Sequence[str] = ()  # whose turn it is
+
+    @property
+    def is_stored(self) -> bool:
+        return bool(self.conversation_id or self.describe)
 
 
 class Recalled(NamedTuple):
@@ -33,7 +69,6 @@ class Turn(NamedTuple):
     request: Request
     skipped_turns: int = 0  # old ones that were not even read
     recalled: Recalled | None = None  # None for a request without stored history
-    guard: Callable[[], AbstractAsyncContextManager[None]] = nullcontext  # around its storing
 
     @property
     def history_id(self) -> str | None:
@@ -49,13 +84,13 @@ class Turn(NamedTuple):
         return self.recalled.continuation.users if self.recalled else ()
 
     @property
-    def earlier_users(self) -> Collection[str]:
-        """All who have spoken in its conversation, since its answer may repeat what they said."""
+    def people(self) -> Sequence[str]:
+        """With all who have spoken in its conversation, whose words its answer may repeat."""
         head = self.recalled.history.head if self.recalled else None
-        return head.users if head and head.conversation else ()
+        return (*self.users, *(head.users if head and head.conversation else ()))
 
-    async def store(self, answer: Answer) -> None:
-        """Stores the new items and their answer, all or none.
+    async def store(self, answer: Answer, guard: AbstractAsyncContextManager[None]) -> None:
+        """Stores the new items and their answer, all or none, within the guard.
 
         Once begun it runs to its end even if the client leaves. It may have to erase the cached
         copy of an answer whose history has been deleted.
@@ -74,7 +109,7 @@ class Turn(NamedTuple):
             await offload(_append, recalled, transaction, answer, window_start)
 
         async def write() -> None:
-            async with self.guard():
+            async with guard:
                 await recalled.history.update(change, may_overdraw=True)
 
         storing = asyncio.create_task(write())
@@ -106,13 +141,15 @@ def _turn_starts(recalled: Recalled, first_new: int) -> list[int]:
 def _with_open_thought(items: list[Item], answer: Answer) -> list[Item]:
     """A client opens a thought with a marker in a message's text. If the model took it for one, it
     is stored as one, since the rest of it is, and later turns would read it as the answer."""
-    if not (items and items[-1].is_open):
+    if not (items and items[-1].message.is_open):
         return items
-    if answer.choice.reasoning or answer.usage.reasoning_tokens:
+    if answer.items[0].message.reasoning or answer.usage.reasoning_tokens:
         for markers in MARKERS.items():
             thought = ThoughtSyntax(*markers).unfinished_in(items[-1].message.content)
             if thought is not None:
-                opened = replace(Item.of_thought(items[-1].id, thought), is_open=True)
+                opened = Item(
+                    Message("assistant", [Reasoning(thought)], is_open=True), items[-1].id
+                )
                 return [*items[:-1], opened] if thought else items[:-1]
     return items
 

@@ -1,14 +1,15 @@
 """What the gateway needs from a model, whether our workers run it or upstreams do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
-from typing import Any, Generic, NamedTuple
+from typing import Any, ClassVar, Generic, NamedTuple
 
 from msgspec.structs import replace
 from typing_extensions import TypeVar
 
 from briskgate.chat.messages import Message
+from briskgate.errors import InvalidRequestError
 from briskgate.gateway.generation import Generation
 from briskgate.gateway.pooling import Embedding, EmbedRequest, Ranking, RerankRequest
 from briskgate.gateway.request import PROSE_RULES, CachePolicy, Request, SamplingOptions, StopRules
@@ -18,12 +19,13 @@ from briskgate.settings import ModelEntry
 from briskgate.telemetry.gauges import Gauges
 
 REPLY_ROOM = 1024  # for a reply of no stated length; at most a quarter of the context
+FIRST_TOKEN_SECONDS = 50  # by default, after which a fallback takes a request that asks no thought
 
 # These are read afresh for each request, so they can change while a model runs.
 LIVE_FIELDS = {
     *("aliases", "fallback", "price", "system_prompt", "sampling", "early_stop"),
     *("cache_sampled", "cache_matching", "semantic_threshold", "max_prompt_tokens"),
-    *("latency_target_ms", "p95_target_ms", "max_streams"),
+    *("latency_target_ms", "p95_target_ms", "max_streams", "first_token_timeout_ms"),
 }
 
 Encoded = TypeVar("Encoded", default=Any)  # what a backend's `encode` hands to its `submit`
@@ -35,6 +37,15 @@ def reply_room(request: Request, context: int) -> int:
     return max(min(reply, context // 2), 1) if request.truncate else 1
 
 
+class Triaged(NamedTuple):
+    """The prompt that triage read, which is empty if there was none."""
+
+    tokens: Sequence[int] = ()
+    cached_tokens: int = 0
+    restored_tokens: int = 0
+    is_prose: bool = False  # then the request has another prompt, and both count
+
+
 class Job(NamedTuple):
     """A whole request, with its history and defaults, that is to be generated."""
 
@@ -43,14 +54,17 @@ class Job(NamedTuple):
     policy: CachePolicy = CachePolicy()
     due: float | None = None  # its deadline, by perf_counter
     priority: int = 0
-    may_wait: bool = True  # for a worker that is being replaced; False if there is a fallback
+    has_fallback: bool = False  # then it does not wait for a worker that is being replaced
     epoch: int = 0  # KV is shared only within one. Each erasure of a person starts a tenant's next
+    conversation_id: str | None = None
+    usual_issuers: Mapping[str, Sequence[str]] = {}  # those of the model that was asked for
+    triaged: Triaged = Triaged()
 
 
 class PoolingJob(NamedTuple):
     scope: str
     policy: CachePolicy = CachePolicy()
-    may_wait: bool = True  # as for a Job
+    has_fallback: bool = False
 
 
 class Prefill(NamedTuple):
@@ -76,6 +90,8 @@ class Status(NamedTuple):
 
 class Backend(ABC, Generic[Encoded]):
     """One for each model, loaded or not, until a reload removes it or changes how it runs."""
+
+    is_local: ClassVar[bool] = True  # it answers with no trip over a network
 
     def __init__(self, entry: ModelEntry) -> None:
         self.name = entry.served_name
@@ -136,6 +152,24 @@ class Backend(ABC, Generic[Encoded]):
         """For clients, whether it is loaded or not. None if it is not known."""
         return self.entry.max_context
 
+    @property
+    def issuers(self) -> Mapping[str, Sequence[str]]:
+        """By dialect, the upstreams whose signatures it can be sent."""
+        return {}
+
+    def refusal(self, request: Request, *, is_fallback: bool) -> InvalidRequestError | None:
+        """If the request's own fields show that it cannot take it."""
+        return None
+
+    def first_token_seconds(self, job: Job) -> float | None:
+        """How long the job may wait here before it goes on to a fallback. A request that asks for
+        reasoning may wait by default for as long as its model may be silent."""
+        if not job.has_fallback:
+            return None
+        if timeout_ms := self.entry.first_token_timeout_ms:
+            return timeout_ms / 1000
+        return self.entry.step_timeout if job.request.asks_to_reason else FIRST_TOKEN_SECONDS
+
     def with_defaults(self, request: Request) -> Request:
         """Fills in the model's own stop rules and sampling."""
         if self._default_sampling:
@@ -148,6 +182,10 @@ class Backend(ABC, Generic[Encoded]):
 
     def deciding_part(self, request: Request) -> Request:
         """The request, less what cannot change this model's reply."""
+        return request
+
+    def deciding_options(self, request: EmbedRequest) -> EmbedRequest:
+        """The same, for a request for embeddings."""
         return request
 
     def with_system_prompt(self, request: Request) -> Request:
@@ -187,6 +225,11 @@ class Backend(ABC, Generic[Encoded]):
         budget = self.context - reply_room(request, self.context)
         return min(budget, self.entry.max_prompt_tokens or budget)
 
+    async def triage(self, job: Job) -> Job:
+        """Asks the model whether the question needs a tool, if it is better at that than at
+        choosing as it writes. Returns the job as it is then to run."""
+        return job
+
     @abstractmethod
     async def encode(self, job: Job) -> Encoded:
         """Turns the request into what the model takes. Raises RequestError if it cannot."""
@@ -199,7 +242,7 @@ class Backend(ABC, Generic[Encoded]):
         """
 
     async def count_tokens(self, request: Request) -> int | None:
-        """Of its chat's prompt, or None if the model has no tokenizer here."""
+        """Of its chat's prompt, or None if the model cannot say."""
         return None
 
     async def prefill(self, job: Job) -> Prefill:

@@ -87,19 +87,15 @@ class Catalog:
         )
 
     @contextmanager
-    def hold(
-        self, tenant: str, name: str | None, task: Task
-    ) -> Iterator[tuple[Backend, Backend | None]]:
-        """A model and any fallback that the tenant may use. No update closes them meanwhile."""
+    def hold(self, tenant: str, name: str | None, task: Task) -> Iterator[list[Backend]]:
+        """A model, and the fallbacks that the tenant may use. No update closes them meanwhile."""
         backend = self.resolve(name, task, tenant=tenant)
-        fallback = self._fallback_of(backend, task)
-        if fallback and not self.allows(tenant, fallback):
-            fallback = None
-        held = [backend, fallback] if fallback else [backend]
+        fallbacks = self._fallbacks_of(backend, task)
+        held = [backend, *(each for each in fallbacks if self.allows(tenant, each))]
         for each in held:
             each.holders += 1
         try:
-            yield backend, fallback
+            yield held
         finally:
             for each in held:
                 each.holders -= 1
@@ -176,29 +172,32 @@ class Catalog:
                 raise
             raise StartupError(f"{backend.name}: {error}") from None
 
-    def _fallback_of(self, backend: Backend, task: Task | None = None) -> Backend | None:
-        """If it can stand in for this task, which by default is the one that either is known for.
-
-        Two models' vectors cannot be compared, and a client would store them side by side.
-        """
-        if not (fallback := self.by_name.get(backend.entry.fallback or "")):
-            return None
-        task = task or backend.task or fallback.task
-        if task == "embed" and not _is_same_checkpoint(backend.entry, fallback.entry):
-            return None
-        return fallback if not task or fallback.can(task) else None
+    def _fallbacks_of(self, backend: Backend, task: Task | None = None) -> list[Backend]:
+        named = dict.fromkeys(filter(None, map(self.by_name.get, backend.entry.fallbacks)))
+        return [each for each in named if _can_stand_in(each, backend, task)]
 
     def _can_answer(self, backend: Backend) -> bool:
-        fallback = self._fallback_of(backend)
-        return backend.is_ready or bool(fallback and fallback.is_ready)
+        return any(each.is_ready for each in (backend, *self._fallbacks_of(backend)))
 
     def _warn_of_unusable_fallbacks(self) -> None:
         for backend in self.served:
-            if backend.entry.fallback and not self._fallback_of(backend):
-                log.warning(
-                    "%s will not fall back on %s, which does another task or gives other vectors",
-                    *(backend.name, backend.entry.fallback),
-                )
+            for name in backend.entry.fallbacks:
+                if self.by_name.get(name) not in self._fallbacks_of(backend):
+                    log.warning(
+                        "%s will not fall back on %s, which has another task or other vectors",
+                        *(backend.name, name),
+                    )
+
+
+def _can_stand_in(fallback: Backend, backend: Backend, task: Task | None) -> bool:
+    """For this task, which by default is the one that either is known for.
+
+    Two models' vectors cannot be compared, and a client would store them side by side.
+    """
+    task = task or backend.task or fallback.task
+    if task == "embed" and not _is_same_checkpoint(backend.entry, fallback.entry):
+        return False
+    return not task or fallback.can(task)
 
 
 def _is_same_checkpoint(one: ModelEntry, other: ModelEntry) -> bool:

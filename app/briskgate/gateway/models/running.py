@@ -12,7 +12,10 @@ from briskgate.telemetry.metrics import Metrics
 class RunningGenerations:
     """Each has a task of its own, since it may outlive the request that started it."""
 
-    def __init__(self, model: str, metrics: Metrics, store: ContextStore | None = None) -> None:
+    def __init__(
+        self, model: str, metrics: Metrics, cached_in: str, store: ContextStore | None = None
+    ) -> None:
+        self._cached_in = cached_in
         self._model = model
         self._metrics = metrics
         self._restored_from = store.kind if store else ""
@@ -32,7 +35,7 @@ class RunningGenerations:
 
     async def close(self) -> None:
         for _, generation in self._tasks.values():
-            generation.fail(shutting_down())
+            generation.emit(shutting_down())
         await asyncio.gather(*self._tasks)
 
     async def _run(self, generation: Generation, work: Awaitable[None]) -> None:
@@ -43,10 +46,10 @@ class RunningGenerations:
         """Its tokens count once, however many requests shared it."""
         metrics = self._metrics
         usage = generation.usage
-        restored = generation.restored_tokens
+        restored = usage.restored_tokens
         for source, tokens in (
             ("computed", usage.prompt_tokens - usage.cached_tokens),
-            ("upstream" if generation.is_relayed else "worker", usage.cached_tokens - restored),
+            (self._cached_in, usage.cached_tokens - restored),
             (self._restored_from, restored),
         ):
             if tokens > 0:  # an upstream can claim anything

@@ -1,14 +1,29 @@
 """Splits a reply into its text and its tool calls, as it arrives."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import groupby
+from typing import NamedTuple
 
-from briskgate.gateway.events import CallPiece
 from briskgate.gateway.output.arguments import ArgumentReader, JsonReader, KeywordReader
 from briskgate.gateway.output.braces import BraceReader
 from briskgate.gateway.output.stopping.sequences import unfinished_start
 from briskgate.gateway.prompt.structure.grammar import Structure
 from briskgate.gateway.prompt.structure.keyword_rules import BareTypes
 from briskgate.gateway.prompt.structure.syntax import CallSyntax
+
+
+class CallPiece(NamedTuple):
+    """More of one tool call. Its first piece has its name."""
+
+    number: int
+    name: str | None
+    arguments: str
+
+    @staticmethod
+    def joined(pieces: Iterable["CallPiece"]) -> list["CallPiece"]:
+        """One per call."""
+        runs = [list(run) for _, run in groupby(pieces, lambda piece: piece.number)]
+        return [run[0]._replace(arguments="".join(p.arguments for p in run)) for run in runs]
 
 
 class CallParser:

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Sequence
 
-from briskgate.errors import GenerationError, RequestError, TooLateError
+from briskgate.errors import GenerationError, RequestError, TooLateError, no_first_token
 from briskgate.gateway.generation import Generation
 from briskgate.gateway.output.calls import new_parser
 from briskgate.gateway.output.choice import Choice
@@ -49,22 +49,25 @@ class Pipeline:
             for index in range(generation.choices)
         ]
 
-    async def wait(self) -> None:
-        """Returns once the generation has ended, and ends it when its deadline comes."""
-        if not (due := self.generation.due):
-            return await self.generation.wait()
+    async def wait(self, first_token_seconds: float | None = None) -> None:
+        """Returns once the generation has ended. It ends it when its deadline comes, and fails it
+        if it has not begun within so many seconds."""
+        loop = asyncio.get_running_loop()
+        timers = []
+        if due := self.generation.due:
+            timers.append(loop.call_later(due - time.perf_counter(), self._on_deadline))
+        if first_token_seconds:
+            timers.append(loop.call_later(first_token_seconds, self._give_up, first_token_seconds))
         try:
-            async with asyncio.timeout(due - time.perf_counter()):
-                await self.generation.wait()
-        except TimeoutError:
-            self.generation.has_expired = True
-            self.expire(self.choices, too_late())
-        return None
+            await self.generation.wait()
+        finally:
+            for timer in timers:
+                timer.cancel()
 
     def expire(self, choices: list[Choice], refusal: TooLateError) -> None:
         """Ends these choices as they stand. A reply that has not begun is refused instead."""
         try:
-            if not any(choice.has_begun for choice in self.choices):
+            if not self._has_begun:
                 raise refusal
             for choice in choices:
                 choice.expire()
@@ -76,4 +79,16 @@ class Pipeline:
         if not isinstance(error, RequestError):
             log.error("A reply could not be decoded", exc_info=error)
             error = GenerationError("Internal error. The server's log has the cause.")
-        self.generation.fail(error)
+        self.generation.emit(error)
+
+    @property
+    def _has_begun(self) -> bool:
+        return any(choice.has_begun for choice in self.choices)
+
+    def _on_deadline(self) -> None:
+        self.generation.emit("expired")
+        self.expire(self.choices, too_late())
+
+    def _give_up(self, seconds: float) -> None:
+        if not self._has_begun:
+            self.fail(no_first_token(seconds))

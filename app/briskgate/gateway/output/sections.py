@@ -6,9 +6,8 @@ It goes by tokens, so text that spells a marker stays text.
 from typing import NamedTuple
 
 from briskgate.engine.outline import Place
-from briskgate.gateway.events import CallPiece
 from briskgate.gateway.output.braces import QUOTE
-from briskgate.gateway.output.calls import new_parser
+from briskgate.gateway.output.calls import CallPiece, new_parser
 from briskgate.gateway.output.detokenizer import Detokenizer
 from briskgate.gateway.prompt.structure.grammar import Structure
 from briskgate.protocol import Outline

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from briskgate.chat.messages import Chat, Message
-from briskgate.chat.reading import require_text
+from briskgate.chat.reading import text_refusal
 from briskgate.engine.blocks import common_length
 from briskgate.errors import InvalidRequestError, StartupError
 from briskgate.gateway.offload import is_large, on_thread
@@ -164,7 +164,8 @@ class Encoder:
 
         def encode_one(prompt: Prompt) -> EncodedPrompt:
             if isinstance(prompt, Chat):
-                require_text(each for each in prompt.system + prompt.messages if each.written)
+                if refusal := text_refusal(prompt.system + prompt.messages, "messages"):
+                    raise refusal
                 prompt = self._with_variables(prompt, request.reasoning_effort)
             ids, dropped = self._encode(prompt, budget, may_drop=request.truncate)
             echo = ""

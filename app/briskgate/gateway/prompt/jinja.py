@@ -13,10 +13,9 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from briskgate.chat.messages import Json
 from briskgate.errors import StartupError
 from briskgate.model_files import read_json
-
-Json = dict[str, Any]
 
 
 class JinjaTemplate:

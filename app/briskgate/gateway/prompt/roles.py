@@ -4,7 +4,8 @@ from collections import deque
 from itertools import groupby
 from typing import NamedTuple, Self
 
-from briskgate.gateway.prompt.jinja import JinjaTemplate, Json
+from briskgate.chat.messages import Json
+from briskgate.gateway.prompt.jinja import JinjaTemplate
 
 FILLER = "..."  # for a turn that a template demands and the chat lacks
 

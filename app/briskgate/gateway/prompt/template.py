@@ -8,13 +8,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from briskgate.chat.messages import Chat, Message
+from briskgate.chat.messages import Chat, Json, Message
 from briskgate.errors import InvalidRequestError, first_line
 from briskgate.gateway.prompt.formats import find_format
 from briskgate.gateway.prompt.formats.chat_format import ChatFormat
 from briskgate.gateway.prompt.formats.declarations import declared
 from briskgate.gateway.prompt.formats.rendering import render_chat
-from briskgate.gateway.prompt.jinja import JinjaTemplate, Json, format_today
+from briskgate.gateway.prompt.jinja import JinjaTemplate, format_today
 from briskgate.gateway.prompt.roles import Roles
 from briskgate.gateway.prompt.structure import fallback
 from briskgate.gateway.prompt.structure.syntax import learn_syntax
@@ -97,7 +97,7 @@ class ChatTemplate:
 
     def _unfinished_thought(self, message: Message) -> str | None:
         if not message.content.strip():
-            return message.thought or None
+            return message.reasoning or None
         syntax = self.thoughts.syntax
         return syntax.unfinished_in(message.content) if syntax else None
 

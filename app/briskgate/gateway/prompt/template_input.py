@@ -7,8 +7,8 @@ from typing import Any
 
 import pydantic_core
 
-from briskgate.chat.messages import Chat, Message
-from briskgate.chat.writing import Json, message_json, tool_json
+from briskgate.chat.messages import Chat, Json, Message
+from briskgate.chat.writing import message_json, tool_json
 from briskgate.gateway.prompt.thoughts import Thoughts
 from briskgate.hashing import digest
 

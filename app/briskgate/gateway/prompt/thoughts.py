@@ -4,9 +4,10 @@ import re
 from collections.abc import Collection
 from typing import Literal, NamedTuple, get_args
 
+from briskgate.chat.messages import Json
 from briskgate.gateway.prompt.formats.chat_format import THOUGHT, ChatFormat
-from briskgate.gateway.prompt.jinja import JinjaTemplate, Json
-from briskgate.gateway.request import Effort
+from briskgate.gateway.prompt.jinja import JinjaTemplate
+from briskgate.gateway.request import BUDGETS, Effort
 
 # Where a reply starts: before any thought, in one that the template opened, or in the client's own.
 ThoughtStart = Literal["possible", "open", "begun"]
@@ -15,14 +16,7 @@ MARKERS = {"<think>": "</think>", "[THINK]": "[/THINK]"}
 FIELDS = (THOUGHT, "reasoning", "thinking")
 SWITCHES = ("enable_thinking", "thinking")
 EFFORTS: tuple[Effort, ...] = get_args(Effort)
-# For a template that has no levels of its own.
-BUDGETS: dict[Effort, int] = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096, "high": 16384}
 QUESTION = {"role": "user", "content": "Hello"}
-
-
-def effort_covering(budget: int) -> Effort:
-    levels: tuple[Effort, ...] = ("low", "medium", "high")
-    return next((level for level in levels if BUDGETS[level] >= budget), "max")
 
 
 class ThoughtSyntax(NamedTuple):

@@ -10,11 +10,12 @@ from briskgate.api.access import caller_of
 from briskgate.api.body import documented, read_body
 from briskgate.api.json_response import json_response
 from briskgate.api.openai.fields import MAX_METADATA, Metadata
-from briskgate.api.openai.items import InputItems, ListQuery, item_json
+from briskgate.api.openai.items import InputItems
+from briskgate.api.openai.listed_items import ListQuery, item_json
 from briskgate.api.openai.routes.history import count_call, page_response, read_items
 from briskgate.api.state import gateway_of
 from briskgate.api.users import stored_name, users_among
-from briskgate.api.wire import Json
+from briskgate.chat.messages import Json
 from briskgate.errors import InvalidRequestError
 from briskgate.gateway.history import directory
 from briskgate.gateway.history.conversations import StoredConversation

@@ -1,19 +1,23 @@
 """Chat and text completions, and prefill."""
 
+import time
 from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
+from briskgate.api.access import caller_of
 from briskgate.api.body import documented, read_body
+from briskgate.api.common_fields import cache_policy
 from briskgate.api.delivery import Delivery
 from briskgate.api.direct_route import DirectRoute
 from briskgate.api.disconnect import unless_abandoned
 from briskgate.api.json_response import json_response
-from briskgate.api.openai.calls import make_call
 from briskgate.api.openai.chat import ChatBody, ChatFormat
 from briskgate.api.openai.choices import ChoicesFormat
 from briskgate.api.openai.completions import CompletionBody, CompletionFormat
+from briskgate.api.openai.fields import GenerationBody, Translated
 from briskgate.api.state import gateway_of
+from briskgate.gateway.gateway import Call
 from briskgate.gateway.offload import offload
 
 BODIES = (ChatBody, CompletionBody)
@@ -45,6 +49,21 @@ async def prefill(request: Request) -> Response:
     return json_response(
         {"object": "prefill", "model": done.model, "status": status, "usage": usage},
         headers={"X-Dropped-Turns": str(done.dropped_turns)},
+    )
+
+
+def make_call(http: Request, body: GenerationBody, translated: Translated) -> Call:
+    users = body.users
+    request, continuation = translated
+    return Call(
+        tenant=caller_of(http).tenant,
+        model=body.model,
+        request=request,
+        arrived=time.perf_counter(),
+        policy=cache_policy(http),
+        priority=body.priority,
+        continuation=continuation and continuation._replace(users=users),
+        users=users,
     )
 
 

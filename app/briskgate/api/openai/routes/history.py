@@ -4,7 +4,8 @@ from fastapi import Request, Response
 
 from briskgate.api.access import caller_of
 from briskgate.api.json_response import json_response
-from briskgate.api.openai.items import AnyItem, page_json, referred_ids, to_items
+from briskgate.api.openai.items import AnyItem, referred_ids, to_items
+from briskgate.api.openai.listed_items import page_json
 from briskgate.api.state import gateway_of
 from briskgate.gateway.history.listing import Page
 from briskgate.gateway.history.records import Item

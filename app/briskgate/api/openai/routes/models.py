@@ -5,7 +5,7 @@ from fastapi import APIRouter, Request, Response
 from briskgate.api.access import caller_of
 from briskgate.api.json_response import json_response
 from briskgate.api.state import gateway_of
-from briskgate.api.wire import Json
+from briskgate.chat.messages import Json
 from briskgate.hashing import digest
 
 router = APIRouter(prefix="/v1/models")

@@ -7,12 +7,13 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 
 from briskgate.api.access import caller_of
 from briskgate.api.body import documented, read_body
+from briskgate.api.common_fields import passed_headers
 from briskgate.api.delivery import Delivery
 from briskgate.api.json_response import json_response
-from briskgate.api.openai.calls import make_call
-from briskgate.api.openai.items import ListQuery, item_json
+from briskgate.api.openai.listed_items import ListQuery, item_json
 from briskgate.api.openai.response_events import ResponseFormat
 from briskgate.api.openai.responses import ResponseBody
+from briskgate.api.openai.routes.generation import make_call
 from briskgate.api.openai.routes.history import count_call, page_response, read_items
 from briskgate.api.state import gateway_of
 from briskgate.errors import InvalidRequestError
@@ -29,11 +30,10 @@ router = APIRouter(prefix="/v1/responses")
 async def create_response(request: Request) -> Response:
     body = await read_body(request, ResponseBody)
     items = await read_items(request, body.input, body.conversation, body.previous_response_id)
-    translated = await offload(body.translate, items)
+    translated = await offload(body.translate, items, passed_headers(request, "openai-beta"))
     call = make_call(request, body, translated)
     make_wire = partial(ResponseFormat, echo=await offload(body.echo))
-    headers = {"x-ignored-tools": ", ".join(hosted)} if (hosted := body.hosted_tools()) else {}
-    return Delivery(gateway_of(request), call, make_wire, stream=body.stream, headers=headers)
+    return Delivery(gateway_of(request), call, make_wire, stream=body.stream)
 
 
 @router.get("/{response_id}", dependencies=COUNTED)

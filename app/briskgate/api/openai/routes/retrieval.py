@@ -15,7 +15,7 @@ from briskgate.api.json_response import json_response
 from briskgate.api.openai.pooling import EmbeddingsBody, RerankBody
 from briskgate.api.rate_headers import rate_headers
 from briskgate.api.state import gateway_of
-from briskgate.api.wire import Json
+from briskgate.chat.messages import Json
 from briskgate.gateway.offload import offload, on_thread
 from briskgate.gateway.retrieval import Pooled, PoolingCall
 from briskgate.telemetry.trace import current_trace

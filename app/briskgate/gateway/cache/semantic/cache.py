@@ -2,14 +2,13 @@
 
 import asyncio
 import contextvars
-import json
 import logging
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from briskgate.chat.messages import Chat, Text, to_json
+from briskgate.chat.messages import Chat, Text
 from briskgate.errors import RequestError, StartupError
 from briskgate.gateway.cache import keys
 from briskgate.gateway.cache.semantic.index import (
@@ -101,7 +100,7 @@ class SemanticCache:
         with Timed("match"):
             context = await offload(_context, job, backend)
             wording = read_wording(text)
-            own_job = PoolingJob(job.scope, job.policy, may_wait=False)
+            own_job = PoolingJob(job.scope, job.policy, has_fallback=True)
             asked = Asked(text, context, wording, tags_of(context, wording), own_job)
             return await self._search(asked, backend) if job.policy.read else (asked, [])
 
@@ -124,7 +123,7 @@ class SemanticCache:
         self._lookups.labels(backend.name, outcome).inc()
 
     async def _search(self, asked: Asked, backend: Backend) -> tuple[Asked | None, list[Match]]:
-        seconds = UPSTREAM_ENCODER_SECONDS if self._encoder.entry.upstreams else ENCODER_SECONDS
+        seconds = ENCODER_SECONDS if self._encoder.is_local else UPSTREAM_ENCODER_SECONDS
         arriving = [task for task, tags in self._keeping.items() if are_related(asked.tags, tags)]
         await asyncio.wait([self._read_news(), *arriving], timeout=seconds)
         if not (related := self._index.related(asked.tags)):
@@ -207,7 +206,6 @@ def _context(job: Job, backend: Backend) -> str:
     """A digest of all but the text of the question."""
     chat = job.request.chat or Chat([])
     *earlier, last = chat.messages
-    written = {k: v for k, v in json.loads(last.written or "{}").items() if k != "content"}
-    blank = replace(last, parts=[], written=to_json(written))
+    blank = replace(last, parts=[], is_list=False)
     request = replace(job.request, prompts=[replace(chat, messages=[*earlier, blank])])
     return digest(keys.reply_key(job._replace(request=request), backend))

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 from msgspec.structs import asdict, replace
 
 from briskgate.chat.messages import Message
-from briskgate.errors import StartupError
+from briskgate.chat.reading import text_refusal
+from briskgate.errors import InvalidRequestError, StartupError
+from briskgate.gateway.events import Usage
 from briskgate.gateway.generation import Generation
 from briskgate.gateway.models.backend import Backend, Checked, Job, PoolingJob, Prefill, Status
 from briskgate.gateway.models.local.decoding import TokenDecoder
@@ -17,7 +19,7 @@ from briskgate.gateway.models.local.memory import MemoryBudget, memory_needed
 from briskgate.gateway.models.local.pooling import LocalPooling
 from briskgate.gateway.models.local.sequences import prefill_sequence, reply_sequences
 from briskgate.gateway.models.local.slot import ModelSlot
-from briskgate.gateway.models.local.triage import Verdict, needs_triage, triage, with_prose_tool
+from briskgate.gateway.models.local.triage import needs_triage, triage, with_prose_tool
 from briskgate.gateway.models.running import RunningGenerations
 from briskgate.gateway.offload import offload, on_thread
 from briskgate.gateway.output.detokenizer import Detokenizer
@@ -27,9 +29,7 @@ from briskgate.gateway.pooling import Embedding, EmbedRequest, Ranking, RerankRe
 from briskgate.gateway.prompt.encoder import EncodedPrompt
 from briskgate.gateway.prompt.structure.checker import SchemaChecker
 from briskgate.gateway.prompt.structure.grammar import Structure
-from briskgate.gateway.prompt.thoughts import effort_covering
-from briskgate.gateway.request import Request
-from briskgate.pool.dispatch import Dispatcher
+from briskgate.gateway.request import Request, effort_covering
 from briskgate.pool.pool import Pool
 from briskgate.pool.process import WorkerProcess
 from briskgate.protocol import Generate, Load, ModelFacts, Task
@@ -41,7 +41,6 @@ PREFILL_SECONDS = 30  # by then its user has long stopped typing
 
 
 class EncodedRequest(NamedTuple):
-    verdict: Verdict  # it has the request as it is to run
     prompts: list[EncodedPrompt]
     sequences: list[Generate]  # one for each choice
     structure: Structure | None
@@ -61,7 +60,7 @@ class LocalBackend(Backend[EncodedRequest]):
         self._pool = Pool(entry, load, metrics, self.gauges)
         self._checker = checker
         self._slot = ModelSlot(entry, self._pool, budget, metrics)
-        self._running = RunningGenerations(self.name, metrics, load.context_store)
+        self._running = RunningGenerations(self.name, metrics, "worker", load.context_store)
         self.gauges.add(metrics.model_memory, lambda: self._slot.memory_bytes, self.name)
 
     def can_take(self, entry: ModelEntry) -> bool:
@@ -124,6 +123,16 @@ class LocalBackend(Backend[EncodedRequest]):
         }
         return Status(models=[model], workers=list(map(self._worker_status, self.workers)))
 
+    def refusal(self, request: Request, *, is_fallback: bool) -> InvalidRequestError | None:
+        """Fields that are not known are ignored, and a provider's own tools are left out."""
+        for need in request.origin.needs if request.origin else ():
+            if need.kind == "field":
+                return need.refusal(self.name)
+        if request.origin and (params := request.origin.params("content")):
+            messages = request.chat.system + request.chat.messages if request.chat else []
+            return text_refusal(messages, params[0])
+        return None
+
     def with_defaults(self, request: Request) -> Request:
         if budget := request.reasoning_budget:
             effort = request.reasoning_effort or effort_covering(budget)
@@ -133,14 +142,17 @@ class LocalBackend(Backend[EncodedRequest]):
 
     def deciding_part(self, request: Request) -> Request:
         """No worker reads how the client wrote it."""
-
-        def plain(messages: list[Message]) -> list[Message]:
-            return [replace(each, written=None) if each.written else each for each in messages]
-
         prompts = request.prompts
         if chat := request.chat:
-            prompts = [replace(chat, system=plain(chat.system), messages=plain(chat.messages))]
-        return replace(request, prompts=prompts, written=None)
+            system = list(map(Message.neutral, chat.system))
+            prompts = [
+                replace(chat, system=system, messages=list(map(Message.neutral, chat.messages)))
+            ]
+        output = replace(request.output, is_strict=None, schema_name="", schema_description=None)
+        return replace(request, prompts=prompts, output=output, origin=None)
+
+    def deciding_options(self, request: EmbedRequest) -> EmbedRequest:
+        return replace(request, native="")
 
     def use(self) -> AbstractAsyncContextManager[None]:
         return self._slot.use()
@@ -160,32 +172,34 @@ class LocalBackend(Backend[EncodedRequest]):
     def is_greedy(self, request: Request) -> bool:
         return self._slot.encoder.sampling(request).is_greedy
 
+    async def triage(self, job: Job) -> Job:
+        encoder = self._slot.encoder
+        if not (self.entry.tool_triage and needs_triage(encoder, job.request)):
+            return job
+        self._check_room(job)
+        await self._checked_structure(job.request)  # a bad schema is refused before any work
+        return await triage(encoder, self._pool.dispatcher, job, self.prompt_budget(job.request))
+
     async def encode(self, job: Job) -> EncodedRequest:
         encoder = self._slot.encoder
         request = job.request
-        # A full queue refuses before the work of tokenizing is done, and again after it.
-        self._pool.dispatcher.check_room(job.scope, request.choices, may_wait=job.may_wait)
+        self._check_room(job)  # before the work of tokenizing is done, and again after it
         budget = self.prompt_budget(request)
         structure = await self._checked_structure(request)
-        verdict = Verdict(request)
-        if self.entry.tool_triage and needs_triage(encoder, request):
-            verdict = await triage(encoder, self._pool.dispatcher, job, budget)
-            request = verdict.request
-            job = job._replace(request=request)
-            structure = await self._checked_structure(request)
         with Timed("tokenize"):
             prompts = await encoder.encode(request, budget)
             prediction = await encoder.encode_prediction(request)
         grammar = structure.grammar if structure else None
         sequences = await offload(reply_sequences, encoder, job, prompts, grammar, prediction)
-        return EncodedRequest(verdict, prompts, sequences, structure)
+        return EncodedRequest(prompts, sequences, structure)
 
     def submit(self, job: Job, encoded: EncodedRequest) -> Generation:
         encoder = self._slot.encoder
         dispatcher = self._pool.dispatcher
-        verdict, prompts, sequences, structure = encoded
-        request = verdict.request
-        dispatcher.check_room(job.scope, request.choices, may_wait=job.may_wait)
+        prompts, sequences, structure = encoded
+        request = job.request
+        patience = self.first_token_seconds(job)
+        self._check_room(job)
         if target_ms := self.entry.latency_target_ms:
             dispatcher.check_latency(sequences[0], target_ms / 1000)
 
@@ -194,13 +208,13 @@ class LocalBackend(Backend[EncodedRequest]):
             prompts[0].dropped_turns,
             prompt_tokens=sum(len(prompt.ids) for prompt in prompts),
             due=job.due,
-            may_be_refused=bool(job.due or structure),
+            may_be_refused=bool(job.due or structure or patience),
         )
-        triaged = verdict.triaged
-        if verdict.is_prose:
-            generation.usage.prompt_tokens = len(triaged.tokens)
-            generation.usage.cached_tokens = triaged.cached_tokens
-            generation.restored_tokens = triaged.restored_tokens
+        triaged = job.triaged
+        if triaged.is_prose:
+            generation.emit(
+                Usage(len(triaged.tokens), triaged.cached_tokens, triaged.restored_tokens)
+            )
         echoes = [prompt.echo for prompt in prompts]
         spelled = structure.spelled_tokens if structure else frozenset()
         thought = None
@@ -220,7 +234,7 @@ class LocalBackend(Backend[EncodedRequest]):
             )
             dispatcher.submit(sequence, decoder)
         self._slot.hold()
-        self._running.add(job.scope, generation, self._run(pipeline, sequences, dispatcher))
+        self._running.add(job.scope, generation, self._run(pipeline, sequences, patience))
         return generation
 
     async def count_tokens(self, request: Request) -> int:
@@ -249,6 +263,10 @@ class LocalBackend(Backend[EncodedRequest]):
     async def rerank(self, request: RerankRequest, job: PoolingJob) -> Ranking:
         return await self._pooling().rerank(request, job)
 
+    def _check_room(self, job: Job) -> None:
+        choices = job.request.choices
+        self._pool.dispatcher.check_room(job.scope, choices, may_wait=not job.has_fallback)
+
     def _pooling(self) -> LocalPooling:
         return LocalPooling(self._slot.pooling_encoder, self._pool.dispatcher, self.entry.workers)
 
@@ -260,13 +278,13 @@ class LocalBackend(Backend[EncodedRequest]):
         return structure
 
     async def _run(
-        self, pipeline: Pipeline, sequences: list[Generate], dispatcher: Dispatcher
+        self, pipeline: Pipeline, sequences: list[Generate], patience: float | None
     ) -> None:
         try:
-            await pipeline.wait()
+            await pipeline.wait(patience)
         finally:
             for sequence in sequences:
-                dispatcher.cancel(sequence.id)
+                self._pool.dispatcher.cancel(sequence.id)
             self._slot.release()
 
     def _worker_status(self, worker: WorkerProcess) -> dict[str, Any]:

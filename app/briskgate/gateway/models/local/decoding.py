@@ -2,9 +2,10 @@
 
 import codecs
 
+from briskgate.engine.blocks import common_length
 from briskgate.errors import RequestError, TooLateError
-from briskgate.gateway.events import Candidate, StopReason, TokenLogprobs
-from briskgate.gateway.models.local.triage import Triaged
+from briskgate.gateway.events import Candidate, Started, StopReason, TokenLogprobs, Usage
+from briskgate.gateway.models.backend import Triaged
 from briskgate.gateway.output.detokenizer import Detokenizer
 from briskgate.gateway.output.pipeline import Pipeline
 from briskgate.gateway.output.sections import SectionReader
@@ -46,8 +47,7 @@ class TokenDecoder:
             self._begin_echo(request.prompts[index // request.n])
 
     def on_start(self, at: float) -> None:
-        generation = self._pipeline.generation
-        generation.started_at = generation.started_at or at
+        self._pipeline.generation.emit(Started(at))
 
     def on_token(self, token: Token) -> None:
         try:
@@ -97,22 +97,28 @@ class TokenDecoder:
 
     def _count(self, token: Token) -> None:
         """Predicted tokens count as rejected until they appear in the reply."""
-        generation = self._pipeline.generation
-        usage = generation.usage
-        if not self._choice.pieces:
-            usage.rejected_prediction_tokens += self._unmatched
+        emit = self._pipeline.generation.emit
+        if not self._choice.steps:
+            emit(Usage(rejected_prediction_tokens=self._unmatched))
             if self._counts_prompt:
-                usage.prompt_tokens += len(self._sequence.prompt)
-                cached = self._triaged.cached_before(self._sequence.prompt, token.cached_tokens)
-                usage.cached_tokens += cached
-                restored = token.restored_tokens + self._triaged.restored_tokens
-                generation.restored_tokens += min(restored, cached)
-        generation.is_hurried |= token.is_hurried
-        usage.drafted_tokens += token.is_drafted
+                emit(self._prompt_usage(token))
+        if token.is_hurried:
+            emit("hurried")
+        if token.is_drafted:
+            emit(Usage(drafted_tokens=1))
         if token.is_predicted and self._unmatched:
             self._unmatched -= 1
-            usage.accepted_prediction_tokens += 1
-            usage.rejected_prediction_tokens -= 1
+            emit(Usage(accepted_prediction_tokens=1, rejected_prediction_tokens=-1))
+
+    def _prompt_usage(self, token: Token) -> Usage:
+        """What triage has just computed for the same request saved it nothing."""
+        prompt = self._sequence.prompt
+        triaged = self._triaged
+        cached = token.cached_tokens
+        if cached <= common_length(list(triaged.tokens), prompt):
+            cached = min(cached, triaged.cached_tokens)
+        restored = min(cached, token.restored_tokens + triaged.restored_tokens)
+        return Usage(len(prompt), cached, restored)
 
     def _begin_echo(self, prompt: Prompt) -> None:
         """Nothing comes before the first token to give it a logprob."""

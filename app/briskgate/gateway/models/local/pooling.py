@@ -63,11 +63,11 @@ class LocalPooling:
         job: PoolingJob,
     ) -> list[EncodedText]:
         """A full queue refuses before the work of tokenizing is done, and again after it."""
-        self._dispatcher.check_room(job.scope, 1, may_wait=job.may_wait)
+        self._dispatcher.check_room(job.scope, 1, may_wait=not job.has_fallback)
         with Timed("tokenize"):
             is_long = await offload(request.guess_prompt_tokens) > INLINE_TOKENS
             texts = await on_thread(encode) if is_long else encode()
-        self._dispatcher.check_room(job.scope, 1, may_wait=job.may_wait)
+        self._dispatcher.check_room(job.scope, 1, may_wait=not job.has_fallback)
         return texts
 
     async def _run(self, texts: list[EncodedText], scope: str) -> list[Vector]:

@@ -6,14 +6,11 @@ prose. The request then runs as one that must call, or as one with no tools.
 """
 
 import json
-from collections.abc import Sequence
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from briskgate.chat.messages import Tool
-from briskgate.engine.blocks import common_length
-from briskgate.gateway.models.backend import Job
+from briskgate.gateway.models.backend import Job, Triaged
 from briskgate.gateway.models.local.sequences import probe_sequence
 from briskgate.gateway.prompt.encoder import Encoder
 from briskgate.gateway.prompt.structure.lark import text
@@ -32,26 +29,6 @@ PROSE_PARAMETERS = {
     "properties": {"reply": {"type": "string", "description": "Your reply"}},
     "required": ["reply"],
 }
-
-
-class Triaged(NamedTuple):
-    """The prompt that triage read, which is empty if there was none."""
-
-    tokens: Sequence[int] = ()
-    cached_tokens: int = 0
-    restored_tokens: int = 0
-
-    def cached_before(self, prompt: list[int], cached_tokens: int) -> int:
-        """Of those that a later prompt found cached. What triage has just computed for the same
-        request saved it nothing."""
-        is_triages = cached_tokens <= common_length(list(self.tokens), prompt)
-        return min(cached_tokens, self.cached_tokens) if is_triages else cached_tokens
-
-
-class Verdict(NamedTuple):
-    request: Request
-    triaged: Triaged = Triaged()
-    is_prose: bool = False  # then the request has another prompt, and both count
 
 
 def needs_triage(encoder: Encoder, request: Request) -> bool:
@@ -79,20 +56,20 @@ def with_prose_tool(request: Request) -> Request:
     return replace(request, prompts=[replace(chat, tools=[prose, *chat.tools])])
 
 
-async def triage(encoder: Encoder, dispatcher: Dispatcher, job: Job, budget: int) -> Verdict:
+async def triage(encoder: Encoder, dispatcher: Dispatcher, job: Job, budget: int) -> Job:
     offered = with_prose_tool(job.request)
     (prompt,) = await encoder.encode(offered, budget)
     opening = encoder.template.call_syntax.opening
     tokens = prompt.ids + encoder.tokens_of(opening)
     prose = f'{offered.tools[0].name}"'
     if len(tokens) + len(prose) >= encoder.facts.context:  # no call could be finished either
-        return Verdict(job.request)
+        return job
 
     names = [prose, *(f'{name}"' for name in offered.output.callable)]
     grammar = Grammar(f"start: {' | '.join(map(text, names))}")
     sequence = probe_sequence(encoder, job, tokens, grammar, max_tokens=len(prose))
     listener = TokenQueue()
-    dispatcher.check_room(job.scope, 1, may_wait=job.may_wait)
+    dispatcher.check_room(job.scope, 1, may_wait=not job.has_fallback)
     dispatcher.submit(sequence, listener)
     try:
         name = b""
@@ -108,6 +85,6 @@ async def triage(encoder: Encoder, dispatcher: Dispatcher, job: Job, budget: int
     triaged = Triaged(tokens, token.cached_tokens, token.restored_tokens)
     if not (prose.encode().startswith(name) and (chat := job.request.chat)):
         chosen = replace(offered.output, is_call_chosen=True)
-        return Verdict(replace(offered, output=chosen), triaged)
+        return job._replace(request=replace(offered, output=chosen), triaged=triaged)
     plain = replace(job.request, prompts=[replace(chat, tools=[])], output=Output())
-    return Verdict(plain, triaged, is_prose=True)
+    return job._replace(request=plain, triaged=triaged._replace(is_prose=True))

@@ -2,34 +2,44 @@
 
 import asyncio
 import json
+import logging
 import math
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from typing import NamedTuple, TypeVar
 
+import msgspec
 from msgspec.structs import replace
 
-from briskgate.chat.messages import Chat
-from briskgate.chat.writing import Json
+from briskgate.chat.messages import Chat, Json
 from briskgate.errors import InvalidRequestError, StartupError, queue_full, too_busy
+from briskgate.gateway.folding import merge, to_message
 from briskgate.gateway.generation import Generation
 from briskgate.gateway.models.backend import Backend, Checked, Job, PoolingJob, Status
+from briskgate.gateway.models.remote.attempt import JsonAttempt
+from briskgate.gateway.models.remote.errors import AttemptError
 from briskgate.gateway.models.remote.exchange import Sender
 from briskgate.gateway.models.remote.pooling import PoolingExchange, read_embeddings, read_ranking
+from briskgate.gateway.models.remote.provider import Provider, count
 from briskgate.gateway.models.remote.relay import Relay
-from briskgate.gateway.models.remote.stream_exchange import StreamExchange
+from briskgate.gateway.models.remote.signatures import issued_by, note_issuers
+from briskgate.gateway.models.remote.stream_exchange import (
+    StreamExchange,
+    Terms,
+    headers_for,
+    outgoing_for,
+)
 from briskgate.gateway.models.remote.truncation import Fitted, RecentChats
-from briskgate.gateway.models.remote.upstream import Upstream
+from briskgate.gateway.models.remote.upstream import Upstream, choose
 from briskgate.gateway.models.remote.upstreams import Upstreams
 from briskgate.gateway.models.remote.vector_space import VectorSpace
 from briskgate.gateway.models.running import RunningGenerations
 from briskgate.gateway.offload import offload
 from briskgate.gateway.output.pipeline import Pipeline
 from briskgate.gateway.pooling import FLOAT_BYTES, Embedding, EmbedRequest, Ranking, RerankRequest
-from briskgate.gateway.prompt.thoughts import BUDGETS, effort_covering
-from briskgate.gateway.request import CachePolicy, Request
+from briskgate.gateway.request import CachePolicy, Need, Request
 from briskgate.hashing import digest, package_digest
 from briskgate.pool.shares import is_owed_a_share
 from briskgate.settings import ModelEntry
@@ -39,9 +49,12 @@ from briskgate.telemetry.trace import Timed, current_trace
 UNKNOWN_CONTEXT = 2**26  # more tokens than a request and its stored history have bytes
 AFFINITY_LENGTH = 256  # of a text prompt
 RELAY_CODE = (  # all that decides what an upstream is sent, and what is made of its reply
-    *("chat", "gateway/events.py", "gateway/extras.py", "gateway/output"),
+    *("chat", "gateway/events.py", "gateway/folding.py", "gateway/output"),
     *("gateway/prompt/fitting.py", "gateway/models/remote"),
 )
+COUNT_SECONDS = 10
+BUDGET_PARAM = "early_stop.reasoning_tokens"
+log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 
@@ -54,13 +67,16 @@ class Encoded(NamedTuple):
 class RemoteBackend(Backend[Encoded]):
     """With no tokenizer, lengths are guesses, so only the upstream refuses for length."""
 
+    is_local = False
+
     def __init__(self, entry: ModelEntry, metrics: Metrics) -> None:
         super().__init__(entry)
         self._upstreams = Upstreams(entry, metrics, self.gauges)
+        self._providers = [each.provider for each in self._upstreams.members]
         self._code = package_digest(*RELAY_CODE)
         self._recent_chats = RecentChats()
         self._vector_space = VectorSpace(self._upstreams.members)
-        self._running = RunningGenerations(self.name, metrics)
+        self._running = RunningGenerations(self.name, metrics, "upstream")
         self._pooling: list[str] = []  # the scope of each request for embeddings or a ranking
         self.gauges.add(metrics.running, self._count_requests, self.name)
         self.gauges.add(metrics.waiting, lambda: 0, self.name)
@@ -78,6 +94,17 @@ class RemoteBackend(Backend[Encoded]):
         return Checked(f"on {', '.join(each.url for each in members)}, which passed a trial")
 
     async def start(self) -> None:
+        defaults = [
+            *self._default_sampling,
+            *["chat_template_kwargs"] * bool(self.entry.chat_template_kwargs),
+        ]
+        for provider in self._providers:
+            if names := [name for name in defaults if name not in provider.options]:
+                log.warning(
+                    "%s does without the default %s, which its API lacks",
+                    provider.entry.url,
+                    ", ".join(names),
+                )
         await self._upstreams.start()
 
     async def close(self) -> None:
@@ -102,16 +129,26 @@ class RemoteBackend(Backend[Encoded]):
         ]
         return Status(upstreams=rows)
 
-    def with_defaults(self, request: Request) -> Request:
-        if type(request.stop.reasoning_tokens) is int:  # and not False
-            raise InvalidRequestError(
+    @property
+    def issuers(self) -> Mapping[str, Sequence[str]]:
+        return self._upstreams.issuers
+
+    def refusal(self, request: Request, *, is_fallback: bool) -> InvalidRequestError | None:
+        """As a fallback it does without our own budget for reasoning, rather than refuse."""
+        if _has_own_budget(request) and not is_fallback:
+            return InvalidRequestError(
                 f"{self.name} runs on upstreams, whose thoughts cannot be closed from here. Use "
                 "reasoning_effort.",
-                param="early_stop.reasoning_tokens",
+                param=BUDGET_PARAM,
             )
-        if (budget := request.reasoning_budget) and not request.reasoning_effort:
-            effort = effort_covering(min(budget, BUDGETS["high"]))  # not all take a higher one
-            request = replace(request, reasoning_effort=effort)
+        needs = [_first_unmet(each, request) for each in self._upstreams.members]
+        return needs[0].refusal(self.name) if needs[0] and all(needs) else None
+
+    def first_token_seconds(self, job: Job) -> float | None:
+        """A timeout that is set is for each upstream, and its exchange keeps that."""
+        return None if self.entry.first_token_timeout_ms else super().first_token_seconds(job)
+
+    def with_defaults(self, request: Request) -> Request:
         if (defaults := self.entry.chat_template_kwargs) and (chat := request.chat):
             variables = json.dumps(defaults | json.loads(chat.variables or "{}"))
             request = replace(request, prompts=[replace(chat, variables=variables)])
@@ -148,24 +185,57 @@ class RemoteBackend(Backend[Encoded]):
             prompt_tokens=encoded.prompt_tokens,
             due=job.due,
             may_be_refused=True,
-            is_relayed=True,
+            waits_in="upstream",
         )
-        own_rules = replace(request.stop, sequences=[])  # the upstream applies those
-        pipeline = Pipeline(replace(request, stop=own_rules), generation)
-        sender = Sender(job.scope, encoded.affinity, _onward_headers(job.policy), job.epoch)
-        relaying = asyncio.create_task(self._relay(sender, encoded.fitted, pipeline))
-        self._running.add(job.scope, generation, self._run(pipeline, relaying))
+        stop = request.stop
+        if stop.sequences and all(each.names_stop_sequence for each in self._providers):
+            request = replace(request, stop=replace(stop, sequences=[]))
+        pipeline = Pipeline(request, generation)
+        relaying = asyncio.create_task(self._relay(job, encoded, pipeline))
+        patience = self.first_token_seconds(job)
+        self._running.add(job.scope, generation, self._run(pipeline, relaying, patience))
         return generation
+
+    async def count_tokens(self, request: Request) -> int | None:
+        """By the provider's own route, if it has one and that answers."""
+        if not (
+            available := [
+                each for each in self._upstreams.available() if not _first_unmet(each, request)
+            ]
+        ):
+            return None
+        upstream = choose(available, "")
+        provider = upstream.provider
+        is_own = issued_by(self.issuers, self.issuers)
+        if not (call := provider.counting(await offload(outgoing_for, upstream, request, is_own))):
+            return None
+        body = {
+            name: value for name, value in call[1].items() if name.casefold() not in upstream.drop
+        }
+        attempt = JsonAttempt(partial(msgspec.json.decode, type=Json), COUNT_SECONDS)
+        try:
+            encoded = await offload(msgspec.json.encode, body)
+            await attempt.run(
+                provider, upstream.connection, call[0], encoded, headers_for(upstream, request)
+            )
+        except AttemptError as failure:
+            log.warning("%s did not count a request's tokens: %s", upstream.url, failure)
+            return None
+        return count(attempt.result, provider.count_field) or None
 
     async def embed(
         self, request: EmbedRequest, places: list[int], job: PoolingJob
     ) -> list[Embedding]:
         inputs = [request.inputs[place] for place in places]
-        read = partial(read_embeddings, inputs)
         eligible = await self._vector_space.upstreams()
-        embeddings = await self._pool(
-            eligible, "embeddings", request.written, {"input": inputs}, read, job
-        )
+        most = min(each.provider.most_inputs for each in eligible)
+        embeddings = []
+        for start in range(0, len(inputs), most):
+            some = inputs[start : start + most]
+            read = partial(read_embeddings, some)
+            embeddings += await self._pool(
+                eligible, "embeddings", request.native, {"input": some}, read, job
+            )
         length = len(embeddings[0].vector) // FLOAT_BYTES
         if request.dimensions not in (None, length):
             message = f"The upstream ignores dimensions, and sent vectors of {length} numbers."
@@ -175,24 +245,22 @@ class RemoteBackend(Backend[Encoded]):
     async def rerank(self, request: RerankRequest, job: PoolingJob) -> Ranking:
         texts = {"query": request.query, "documents": request.documents}
         read = partial(read_ranking, request)
-        return await self._pool(
-            self._upstreams.members, "rerank", request.written, texts, read, job
-        )
+        return await self._pool(self._upstreams.members, "rerank", request.native, texts, read, job)
 
     async def _pool(
         self,
         eligible: list[Upstream],
         path: str,
-        written: str,
+        native: str,
         texts: Json,
-        read: Callable[[bytes], Result],
+        read: Callable[[Provider, bytes], Result],
         job: PoolingJob,
     ) -> Result:
         self._check_room(job)
         affinity = secrets.token_hex(4)  # no upstream has an advantage
         sender = Sender(job.scope, affinity, _onward_headers(job.policy))
         exchange = PoolingExchange(
-            self._upstreams, eligible, sender, path, lambda: json.loads(written) | texts, read
+            self._upstreams, eligible, sender, path, lambda: json.loads(native) | texts, read
         )
         self._pooling.append(job.scope)
         try:
@@ -208,7 +276,7 @@ class RemoteBackend(Backend[Encoded]):
         request = job.request
         budget = self.prompt_budget(request)
         fitted = self._recent_chats.fit(request, job.scope, budget, is_cap=self._is_capped(budget))
-        affinity = _affinity(request) if self._upstreams.members[1:] else ""
+        affinity = job.conversation_id or _affinity(request) if self._upstreams.members[1:] else ""
         return Encoded(fitted, affinity, fitted.sent().guess_prompt_tokens())
 
     def _is_capped(self, budget: int) -> bool:
@@ -217,7 +285,7 @@ class RemoteBackend(Backend[Encoded]):
         return budget == self.entry.max_prompt_tokens or listed > self.context
 
     def _check_room(self, job: Job | PoolingJob) -> None:
-        if not (job.may_wait or self._upstreams.answering):
+        if job.has_fallback and not self._upstreams.answering:
             raise self._upstreams.refusal()
         capacity = self.entry.max_streams
         is_full = self._count_requests() >= capacity
@@ -229,24 +297,59 @@ class RemoteBackend(Backend[Encoded]):
         if min(waits, default=0) * 1000 > target_ms:
             raise too_busy(self.name, target_ms)
 
-    async def _run(self, pipeline: Pipeline, relaying: asyncio.Task[None]) -> None:
+    async def _run(
+        self, pipeline: Pipeline, relaying: asyncio.Task[None], patience: float | None
+    ) -> None:
         try:
-            await pipeline.wait()
+            await pipeline.wait(patience)
         finally:
             if relaying.cancel():  # which closes the upstream's stream, if it is still open
                 await asyncio.wait([relaying])
 
-    async def _relay(self, sender: Sender, fitted: Fitted, pipeline: Pipeline) -> None:
+    async def _relay(self, job: Job, encoded: Encoded, pipeline: Pipeline) -> None:
+        request = job.request
+        entry = self.entry
+        members = self._upstreams.members
+        headers = _onward_headers(job.policy)
+        sender = Sender(job.scope, encoded.affinity, headers, job.epoch, job.has_fallback)
+        is_fallback = job.usual_issuers is not self.issuers
+        terms = Terms(
+            is_own=issued_by(self.issuers, job.usual_issuers),
+            may_be_anothers=bool(members[1:] or entry.fallback or is_fallback),
+            first_token_seconds=entry.first_token_timeout_ms
+            and entry.first_token_timeout_ms / 1000,
+            dropped_fields=[BUDGET_PARAM] if is_fallback and _has_own_budget(request) else [],
+        )
+        if len(self.issuers) > 1:
+            members = [each for each in members if not _first_unmet(each, request)] or members
         relay = Relay(pipeline)
-        exchange = StreamExchange(self._upstreams, sender, fitted, relay)
-        budget = self.prompt_budget(fitted.request)
+        exchange = StreamExchange(self._upstreams, members, sender, terms, encoded.fitted, relay)
+        budget = self.prompt_budget(request)
         try:
             await exchange.run()
-            note = self._recent_chats.note
-            await offload(note, exchange.fitted, sender.scope, budget, relay.stated)
+            await offload(self._recent_chats.note, exchange.fitted, job.scope, budget, relay.stated)
             relay.finish()
+            if relay.has_signatures:
+                for choice in merge(pipeline.generation.deltas):
+                    note_issuers(to_message(choice.pieces))
         except Exception as error:
             pipeline.fail(error)
+
+
+def _has_own_budget(request: Request) -> bool:
+    return type(request.stop.reasoning_tokens) is int  # and not False
+
+
+def _first_unmet(upstream: Upstream, request: Request) -> Need | None:
+    """A field that the upstream's `drop` names is one that its operator does without."""
+    return next(
+        (
+            need
+            for need in upstream.provider.unmet(request)
+            if need.param.casefold() not in upstream.drop
+        ),
+        None,
+    )
 
 
 def _affinity(request: Request) -> str:

@@ -4,9 +4,9 @@ import ipaddress
 import os
 import ssl
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager, suppress
-from functools import cached_property
+from functools import cache, cached_property
 
 import aiohttp
 from yarl import URL
@@ -18,24 +18,24 @@ from briskgate.settings import UpstreamEntry
 CONNECT_SECONDS = 5
 IDLE_SECONDS = 30
 SHORTEST_SECRET = 8
-OLLAMAS_LOADED = "../api/ps"
-PATHS = ("chat/completions", "completions", "embeddings", "rerank", "models", OLLAMAS_LOADED)
 Request = AbstractAsyncContextManager[aiohttp.ClientResponse]
 
 
 class Connection:
-    def __init__(self, entry: UpstreamEntry) -> None:
+    def __init__(
+        self, entry: UpstreamEntry, credentials: Callable[[str], Mapping[str, str]]
+    ) -> None:
         key = _read_key(entry)
         headers = {name.lower(): value.get_secret_value() for name, value in entry.headers.items()}
         query = {name: value.get_secret_value() for name, value in entry.query.items()}
-        self._urls = {path: URL(f"{entry.url}/{path}").with_query(query) for path in PATHS}
+        self._url = cache(lambda path: URL(f"{entry.url}/{path}").update_query(query))
         self._proxy = find_proxy(URL(entry.url))
         is_secure = "https" in (URL(entry.url).scheme, self._proxy and self._proxy.scheme)
         self._tls = _tls() if is_secure else None
         self._headers = {
             "content-type": "application/json",
             "accept-encoding": "identity",  # one compressed read can expand a thousandfold
-            **({"authorization": f"Bearer {key}"} if key else {}),
+            **credentials(key),
             **headers,
         }
         # A key, header or query can choose the deployment, just as the address does.
@@ -48,7 +48,14 @@ class Connection:
         self._secrets = [each for each in given if each == key or len(each) >= SHORTEST_SECRET]
 
     def post(self, path: str, body: bytes, headers: Mapping[str, str]) -> Request:
-        return self._request("POST", path, body, {**headers, **self._headers})
+        """Its own headers win, but a list of betas is added to, and a client may pin a version."""
+        joined = {**headers, **self._headers}
+        for name in headers.keys() & self._headers.keys():
+            if name.endswith("-beta"):
+                joined[name] += f",{headers[name]}"
+            elif name.endswith("-version"):
+                joined[name] = headers[name]
+        return self._request("POST", path, body, joined)
 
     def get(self, path: str) -> Request:
         return self._request("GET", path, None, self._headers)
@@ -67,7 +74,7 @@ class Connection:
         """Headers go with each request: aiohttp would show a session's own to the proxy too."""
         return self._session.request(
             method,
-            self._urls[path],
+            self._url(path),
             data=body,
             headers=headers,
             proxy=self._proxy,
@@ -126,7 +133,7 @@ def _tls() -> ssl.SSLContext:
 
 def _read_key(entry: UpstreamEntry) -> str:
     if not entry.api_key_env:
-        return ""
+        return entry.filed_key or ""
     key = os.environ.get(entry.api_key_env, "").strip()
     if not (key and key.isascii() and key.isprintable()):
         raise StartupError(f"The variable {entry.api_key_env} should hold the key for {entry.url}.")

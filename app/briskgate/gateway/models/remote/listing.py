@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from briskgate.chat.messages import Json
 from briskgate.hashing import digest
 
 IGNORING_NAMES = ("llamacpp", "sglang")  # they answer with their one model, whatever is asked for
@@ -13,6 +14,8 @@ class Listing(NamedTuple):
     server: str = ""  # such as vllm, sglang, llamacpp, ollama or briskgate
     context: int | None = None
     weights: str = ""  # a digest of what tells its model from another of the same name
+    most_output: int | None = None  # tokens of a reply
+    takes_effort: bool = True  # else it thinks only within a budget
 
 
 class _Model(msgspec.Struct):
@@ -49,6 +52,18 @@ def read_listing(body: bytes, name: str) -> Listing | None:
     if not named and len(models) == 1 and models[0].owned_by in IGNORING_NAMES:
         named = models
     return _describe(named[0]) if named else None
+
+
+def find_entry(body: bytes, list_name: str, key: str, name: str) -> Json | None:
+    """A model's own entry, or the one in a list whose `key` is its name."""
+    try:
+        given = msgspec.json.decode(body, type=Json)
+    except (ValueError, RecursionError):
+        return None
+    listed = given.get(list_name)
+    if not isinstance(listed, list):
+        return given if key in given else None
+    return next((each for each in listed if isinstance(each, dict) and each.get(key) == name), None)
 
 
 def read_loaded_context(body: bytes, name: str) -> int | None:

@@ -3,6 +3,7 @@
 import msgspec
 
 from briskgate.gateway.events import Candidate, TokenLogprobs
+from briskgate.gateway.models.remote.errors import AttemptError
 
 IMPOSSIBLE = -9999.0
 
@@ -42,3 +43,11 @@ class Logprobs(msgspec.Struct):
             Entry(token, logprob, None, [Entry(*each) for each in (top or {}).items()])
             for token, logprob, top in zip(tokens, self.token_logprobs or [], tops, strict=False)
         ]
+
+
+def read_logprobs(given: object) -> Logprobs | None:
+    try:
+        logprobs = msgspec.convert(given, Logprobs) if given else None
+    except (ValueError, OverflowError):
+        raise AttemptError("it sent logprobs that cannot be read") from None
+    return logprobs if logprobs and (logprobs.content or logprobs.tokens) else None

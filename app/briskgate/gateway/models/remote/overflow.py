@@ -16,13 +16,14 @@ CONTEXT = (
     rf"tokens exceed the configured limit of {NUMBER}",  # OpenAI
     rf"limit of {NUMBER} prompt tokens",  # Briskgate
     rf"tokens > {NUMBER} maximum",  # Anthropic
+    rf"exceed context limit: [0-9 +]+> {NUMBER}",  # Anthropic
     rf"number of tokens allowed \({NUMBER}",  # Gemini
 )
 # Newer vLLM stops counting at the limit and says "at least", which is no count and matches none.
 PROMPT = (
     rf"(?:request|prompt) (?:has|contains) {NUMBER}(?: input| tokens|,)",  # vLLM, Briskgate
     rf"(?:input|input length|request|token count) \({NUMBER}",  # SGLang, llama.cpp, Gemini
-    rf"(?:messages resulted in|prompt is too long:) {NUMBER}",  # OpenAI, Anthropic
+    rf"(?:messages resulted in|is too long:|context limit:) {NUMBER}",  # OpenAI, Anthropic
 )
 # vLLM, SGLang, OpenAI and OpenRouter may give a total instead, and the reply's part of it.
 TOTAL = (rf"requested (?:about |a total of )?{NUMBER} tokens",)

@@ -1,21 +1,21 @@
 """The exchange for embeddings or a ranking, and the reading of what upstreams answer."""
 
-import binascii
 import math
-from array import array
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Generic, TypeVar
 
 import msgspec
 
-from briskgate.chat.writing import Json
-from briskgate.gateway.models.remote.attempt import JsonAttempt, OnSpeaking
-from briskgate.gateway.models.remote.exchange import Exchange, Outgoing, Sender
+from briskgate.chat.messages import Json
+from briskgate.gateway.models.remote.attempt import JsonAttempt, OnOutput
+from briskgate.gateway.models.remote.exchange import Exchange, Sender
+from briskgate.gateway.models.remote.provider import Outgoing, Provider, to_vector
 from briskgate.gateway.models.remote.upstream import Upstream
 from briskgate.gateway.models.remote.upstreams import Upstreams
-from briskgate.gateway.pooling import Embedding, Input, Ranking, RerankRequest, Vector, floats
-from briskgate.gateway.request import guess_tokens
+from briskgate.gateway.pooling import Embedding, Input, Ranking, RerankRequest, Vector
+from briskgate.gateway.request import Need, guess_tokens
 from briskgate.telemetry.trace import current_trace
 
 Result = TypeVar("Result")
@@ -29,10 +29,10 @@ class PoolingExchange(Exchange[JsonAttempt[Result]], Generic[Result]):
         sender: Sender,
         path: str,
         body: Callable[[], Json],
-        read: Callable[[bytes], Result],
+        read: Callable[[Provider, bytes], Result],
     ) -> None:
         """`read` raises ValueError for a reply that does not answer the request."""
-        super().__init__(upstreams, eligible, sender)
+        super().__init__(upstreams, eligible, sender, "embed" if path == "embeddings" else "rerank")
         self._path = path
         self._body = body
         self._read = read
@@ -40,16 +40,24 @@ class PoolingExchange(Exchange[JsonAttempt[Result]], Generic[Result]):
 
     async def result(self) -> Result:
         await self.run()
-        attempt, outgoing = next(each for each in self._attempts if each[0].has_spoken)
+        attempt, outgoing = next(each for each in self._attempts if each[0].has_output)
         if outgoing.dropped_fields:
             current_trace().facts["dropped_fields"] = ", ".join(outgoing.dropped_fields)
         return attempt.result
 
-    def _request_for(self, upstream: Upstream) -> tuple[str, Json]:
-        return self._path, self._body()
+    def _request_for(self, upstream: Upstream) -> Outgoing:
+        given = self._body()
+        body = {k: v for k, v in given.items() if k.casefold() not in upstream.drop}
+        if not (call := upstream.provider.pooling(self._path, body)):
+            problem = f"The {upstream.provider.dialect} API has no route for {self._path}."
+            raise Need("model", problem=problem).refusal("")
+        return Outgoing(*call, [name.casefold() for name in given.keys() - body.keys()])
 
-    def _new_attempt(self, outgoing: Outgoing, on_speaking: OnSpeaking) -> JsonAttempt[Result]:
-        attempt = JsonAttempt(self._read, self._upstreams.silence_seconds, on_speaking)
+    def _new_attempt(
+        self, upstream: Upstream, outgoing: Outgoing, on_output: OnOutput
+    ) -> JsonAttempt[Result]:
+        read = partial(self._read, upstream.provider)
+        attempt = JsonAttempt(read, self._upstreams.silence_seconds, on_output)
         self._attempts.append((attempt, outgoing))
         return attempt
 
@@ -84,24 +92,29 @@ class _Scores(msgspec.Struct):
     usage: _Usage | None = None
 
 
-def read_embeddings(inputs: list[Input], reply: bytes) -> list[Embedding]:
+def read_embeddings(inputs: list[Input], provider: Provider, reply: bytes) -> list[Embedding]:
     """An upstream counts a request's tokens as a whole, so they are shared out by length."""
-    answer = msgspec.json.decode(reply, type=_Vectors)
-    indexes = sorted(each.index for each in answer.data)
-    if any(indexes) and indexes != list(range(len(inputs))):  # some servers give no indexes
-        raise ValueError("the indexes are not those of the inputs")
-    vectors = [_vector(each.embedding) for each in sorted(answer.data, key=lambda v: v.index)]
+    vectors, stated = provider.read_vectors(reply) or _read_vectors(reply)
     if len(vectors) != len(inputs) or len(set(map(len, vectors))) != 1:
         raise ValueError("a vector is missing, or has another length")
     ends = list(accumulate(map(guess_tokens, inputs), initial=0))
-    total = (answer.usage or _Usage()).tokens_or(ends[-1])
+    total = stated or ends[-1]
     shares = (
         total * stop // ends[-1] - total * start // ends[-1] for start, stop in pairwise(ends)
     )
     return list(map(Embedding, vectors, shares))
 
 
-def read_ranking(request: RerankRequest, reply: bytes) -> Ranking:
+def _read_vectors(reply: bytes) -> tuple[list[Vector], int]:
+    answer = msgspec.json.decode(reply, type=_Vectors)
+    indexes = sorted(each.index for each in answer.data)
+    if any(indexes) and indexes != list(range(len(indexes))):  # some servers give no indexes
+        raise ValueError("the indexes are not those of the inputs")
+    vectors = [to_vector(each.embedding) for each in sorted(answer.data, key=lambda v: v.index)]
+    return vectors, (answer.usage or _Usage()).tokens_or(0)
+
+
+def read_ranking(request: RerankRequest, _: Provider, reply: bytes) -> Ranking:
     answer: _Scores | list[_Score] = msgspec.json.decode(reply, type=_Scores | list[_Score])
     if isinstance(answer, list):
         answer = _Scores(answer)
@@ -114,12 +127,3 @@ def read_ranking(request: RerankRequest, reply: bytes) -> Ranking:
     if len(scores) < min(request.top_n or math.inf, len(request.documents)):
         raise ValueError("a result is missing")
     return Ranking(scores, (answer.usage or _Usage()).tokens_or(request.guess_prompt_tokens()))
-
-
-def _vector(raw: msgspec.Raw) -> Vector:
-    """Some upstreams send numbers whatever the encoding that was asked for."""
-    given: str | list[float] = msgspec.json.decode(raw, type=str | list[float])
-    vector = binascii.a2b_base64(given) if isinstance(given, str) else array("f", given).tobytes()
-    if not vector or not math.isfinite(sum(floats(vector))):
-        raise ValueError("a vector is empty, or not finite")
-    return vector

@@ -1,19 +1,23 @@
 """Feeds an upstream's chunks to the pipeline."""
 
+import contextlib
+from collections import defaultdict
+from collections.abc import Hashable
+
+import pydantic_core
 from msgspec.structs import replace
 
-from briskgate.gateway.events import CallPiece, TokenLogprobs, Usage
-from briskgate.gateway.extras import Extras, Json
-from briskgate.gateway.models.remote.chunks import Call, Chunk, Piece
-from briskgate.gateway.models.remote.refusals import RefusalError
-from briskgate.gateway.models.remote.usage import Tally, read_usage
+from briskgate.gateway.events import LEVELS, Counted, Piece, TokenLogprobs, Usage
+from briskgate.gateway.models.remote.errors import AttemptError
+from briskgate.gateway.models.remote.provider import Chunk, Step
 from briskgate.gateway.output.choice import Choice
 from briskgate.gateway.output.pipeline import Pipeline
 
 MAX_CALLS = 128
 MAX_ID_CHARACTERS = 8192  # some hold a signature
 MAX_REPLY_BYTES = 64 * 2**20  # a reply is held whole, for the cache and for history
-OBJECT_BYTES = 64  # counted for each chunk, piece of a call and logprob, beside its text
+OBJECT_BYTES = 64  # counted for each piece and logprob, beside its text
+BYTES_PER_TOKEN = 4
 
 
 class Relay:
@@ -24,13 +28,14 @@ class Relay:
 
     def __init__(self, pipeline: Pipeline) -> None:
         self.generation = pipeline.generation
-        self._choices = pipeline.choices
-        self._call_numbers: dict[int, _CallNumbers] = {}
-        self._last_extras: Extras | None = None
-        self._held_bytes = 0
         self.stated = Usage()  # the upstream's last count
-        self._completion = Tally()
-        self._reasoning = Tally()
+        self.has_signatures = False
+        self._choices = pipeline.choices
+        self._orders: defaultdict[int, _PartOrder] = defaultdict(_PartOrder)
+        self._repeated: Piece | None = None
+        self._held_bytes = 0
+        self._completion = _Tally()
+        self._reasoning = _Tally()
 
     @property
     def is_whole(self) -> bool:
@@ -42,108 +47,162 @@ class Relay:
         first, *others = self._choices
         return first.is_whole and not any(choice.has_begun for choice in others)
 
-    def on_chunk(self, chunk: Chunk) -> None:
-        if self.generation.outcome:
+    def on_chunk(self, chunk: Chunk, size: int) -> None:
+        generation = self.generation
+        if generation.outcome:
             return
-        usage = self.generation.usage
-        usage.prompt_tokens = usage.prompt_tokens or self.generation.prompt_tokens
-        for piece in chunk.pieces:
-            if not 0 <= piece.choice < len(self._choices):
-                raise RefusalError(f"it sent choice {piece.choice}, which was not asked for")
-            if not (choice := self._choices[piece.choice]).has_ended:
-                if piece.extras:
-                    self._add_extras(choice, piece.extras, chunk.size)
-                self._advance(choice, piece)
-        if chunk.extra and not chunk.pieces:
-            self._add_extras(self._choices[0], Extras(chunk.extra), chunk.size)
-        if chunk.usage and not self.generation.outcome:
+        if not generation.usage.prompt_tokens:
+            generation.emit(
+                Counted(replace(generation.usage, prompt_tokens=generation.prompt_tokens))
+            )
+        for step in chunk.steps:
+            if not 0 <= step.choice < len(self._choices):
+                raise AttemptError(f"it sent choice {step.choice}, which was not asked for")
+            if not (choice := self._choices[step.choice]).has_ended:
+                self._advance(choice, step, size)
+        if chunk.usage:
             self._note_usage(chunk.usage)
 
     def finish(self) -> None:
         for choice in self._choices:
             choice.finish()
 
-    def _add_extras(self, choice: Choice, extras: Extras, size: int) -> None:
-        """Most repeat those of the chunk before, and then take no more memory."""
-        last = self._last_extras
-        if last and extras == last:
-            extras = last
-        elif last and extras.chunk == last.chunk:
-            extras = replace(extras, chunk=last.chunk)
-        self._hold(OBJECT_BYTES if extras is last else size)
-        self._last_extras = extras
-        choice.add_extras(extras)
-
-    def _advance(self, choice: Choice, piece: Piece) -> None:
-        if piece.reason:
-            choice.announce_end(piece.reason, piece.stop_sequence)
-        if not piece.has_output:
-            return
-        text = piece.text
-        if choice.has_calls and not choice.length and text.isspace():
-            text = ""  # some servers put a line break between calls
-        calls = []
-        size = OBJECT_BYTES + len(text) + len(piece.reasoning)
-        if piece.calls:
-            numbers = self._call_numbers.setdefault(piece.choice, _CallNumbers())
-            calls = list(map(numbers.read, piece.calls))
-            size += sum(OBJECT_BYTES + len(f"{each.arguments}{each.extra}") for each in calls)
-        logprobs = piece.logprobs.of_tokens(choice.length) if piece.logprobs else []
-        self._hold(size + sum(map(_size, logprobs)))
-        self._count(piece, max(1, len(logprobs)))
-        choice.add(text, logprobs, calls, reasoning=piece.reasoning)
-
-    def _count(self, piece: Piece, tokens: int) -> None:
-        """Before its choice takes the piece, since that may end the reply and settle its charge.
-
-        The choice adds one token by itself.
-        """
-        usage = self.generation.usage
-        refusal = piece.extras.message.get("refusal") if piece.extras else None
-        calls = "".join([f"{each.name or ''}{each.arguments}" for each in piece.calls])
-        output = f"{piece.text}{piece.reasoning}{calls}{refusal or ''}"
-        usage.completion_tokens = self._completion.add(output, tokens) - 1
-        if piece.reasoning:
-            usage.reasoning_tokens = self._reasoning.add(piece.reasoning) - 1
+    def _advance(self, choice: Choice, step: Step, chunk_bytes: int) -> None:
+        order = self._orders[step.choice]
+        pieces = []
+        output = ""
+        reasoning = ""
+        size = 0
+        has_native = False
+        for key, piece in step.pieces:
+            if native := piece.native:
+                if piece == self._repeated:  # as most chunks' own fields are, at no cost in memory
+                    piece = self._repeated
+                else:
+                    has_native = True
+                    self._repeated = piece if piece.kind == "reply" else self._repeated
+                    self.has_signatures |= native.issuer is not None
+            pieces += order.admit(key, piece)
+            output += piece.name + piece.text
+            reasoning += piece.text if piece.kind == "reasoning" else ""
+            size += OBJECT_BYTES
+        logprobs = step.logprobs.of_tokens(choice.length) if step.logprobs else []
+        self._hold(size + (chunk_bytes if has_native else len(output)) + sum(map(_size, logprobs)))
+        if step.reason:
+            choice.announce_end(step.reason, step.stop_sequence)
+            pieces += order.release()
+        if output or logprobs:
+            tokens = self._completion.add(output, max(1, len(logprobs)))
+            choice.add_pieces(
+                pieces, logprobs, tokens, self._reasoning.add(reasoning) if reasoning else 0
+            )
+        elif any(
+            piece.kind not in LEVELS or (piece.native and piece.native.event) for piece in pieces
+        ):
+            choice.add_pieces(pieces, [], 0, 0)
+        else:
+            choice.add_fields(pieces)
 
     def _hold(self, size: int) -> None:
         self._held_bytes += size
         if self._held_bytes > MAX_REPLY_BYTES:
-            raise RefusalError(f"its reply is over {MAX_REPLY_BYTES // 2**20} MB")
+            raise AttemptError(f"its reply is over {MAX_REPLY_BYTES // 2**20} MB")
 
-    def _note_usage(self, given: Json) -> None:
-        usage = self.generation.usage
-        stated = read_usage(given)
+    def _note_usage(self, stated: Usage) -> None:
         self.stated = stated
-        usage.prompt_tokens = stated.prompt_tokens or usage.prompt_tokens
-        usage.cached_tokens = stated.cached_tokens
-        usage.extra = stated.extra
+        guess = self.generation.usage
+        completion = stated.completion_tokens or guess.completion_tokens
+        reasoning = min(stated.reasoning_tokens or guess.reasoning_tokens, completion)
+        prompt = stated.prompt_tokens or guess.prompt_tokens
+        usage = replace(
+            stated, prompt_tokens=prompt, completion_tokens=completion, reasoning_tokens=reasoning
+        )
+        self.generation.emit(Counted(usage))
         if stated.completion_tokens:
-            usage.completion_tokens = stated.completion_tokens
-            reasoning = stated.reasoning_tokens or usage.reasoning_tokens
-            usage.reasoning_tokens = min(reasoning, usage.completion_tokens)
-            self._completion = Tally(usage.completion_tokens)
-            self._reasoning = Tally(usage.reasoning_tokens)
+            self._completion = _Tally()
+            self._reasoning = _Tally()
 
 
-class _CallNumbers:
-    """Numbers one choice's tool calls from 0, however the upstream numbers them."""
+class _Tally:
+    """Guesses the output since an upstream last stated a count. A chunk is at least a token."""
 
     def __init__(self) -> None:
-        self._ids: list[str | None] = []
-        self._numbers: dict[int | None, int] = {}  # by the upstream's index
+        self._least = 0
+        self._bytes = 0
+        self._tokens = 0
 
-    def read(self, call: Call) -> CallPiece:
-        """Some servers give every call the same index, so a new id starts a call too."""
-        has_new_id = call.id and call.id not in self._ids
-        if call.number in self._numbers and not (has_new_id and call.name):
-            return CallPiece(self._numbers[call.number], None, call.arguments, None, call.extra)
-        if not call.name or len(self._ids) == MAX_CALLS:
-            raise RefusalError("it sent a tool call without a name, or too many")
-        self._numbers[call.number] = len(self._ids)
-        self._ids.append(call.id)
-        id_ = call.id if has_new_id and len(call.id or "") <= MAX_ID_CHARACTERS else None
-        return CallPiece(len(self._ids) - 1, call.name, call.arguments, id_, call.extra)
+    def add(self, text: str, least: int = 1) -> int:
+        """Returns how many more that makes."""
+        before = self._tokens
+        self._least += least
+        self._bytes += len(text.encode())
+        self._tokens = max(self._least, -(-self._bytes // BYTES_PER_TOKEN))
+        return self._tokens - before
+
+
+class _PartOrder:
+    """Has each part of a choice whole before the next begins, as two of our APIs need.
+
+    Some upstreams alternate between calls. So what comes while a call's arguments are unfinished
+    waits for the choice's end.
+    """
+
+    def __init__(self) -> None:
+        self._open: Hashable = None
+        self._arguments: list[str] | None = None  # of the open part, if that is a call
+        self._waiting: dict[Hashable, list[Piece]] = {}
+        self._calls: dict[Hashable, str | None] = {}  # each one's id
+        self._has_ended = False
+
+    def admit(self, key: Hashable, piece: Piece) -> list[Piece]:
+        """Returns the piece, if it is to go out now."""
+        if piece.kind in LEVELS:
+            return [piece]
+        if key == self._open:
+            if self._arguments is not None:
+                self._arguments.append(piece.text)
+            return [piece]
+        if key in self._waiting:
+            self._waiting[key].append(piece)
+            return []
+        if key in self._calls:
+            if piece.text.strip():
+                raise AttemptError("it went on with a tool call whose arguments were whole")
+            return []
+        if piece.kind == "text" and self._calls and piece.text.isspace():
+            return []  # some servers put a line break between calls
+        piece.is_first = True
+        if piece.kind == "call":
+            self._add_call(key, piece)
+        if self._waiting or not (self._has_ended or self._is_open_whole()):
+            self._waiting[key] = [piece]
+            return []
+        self._open = key
+        self._arguments = [piece.text] if piece.kind == "call" else None
+        return [piece]
+
+    def release(self) -> list[Piece]:
+        self._has_ended = True
+        waiting = self._waiting
+        self._waiting = {}
+        if waiting:
+            self._open = next(reversed(waiting))
+        return [piece for pieces in waiting.values() for piece in pieces]
+
+    def _add_call(self, key: Hashable, piece: Piece) -> None:
+        if not piece.name or len(self._calls) == MAX_CALLS:
+            raise AttemptError("it sent a tool call without a name, or too many")
+        if piece.id in self._calls.values() or len(piece.id or "") > MAX_ID_CHARACTERS:
+            piece.id = None
+        self._calls[key] = piece.id
+
+    def _is_open_whole(self) -> bool:
+        if self._arguments is None:
+            return True
+        with contextlib.suppress(ValueError):
+            pydantic_core.from_json("".join(self._arguments))
+            return True
+        return False
 
 
 def _size(entry: TokenLogprobs) -> int:

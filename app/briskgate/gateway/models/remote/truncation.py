@@ -13,7 +13,6 @@ from msgspec.structs import replace
 
 from briskgate.chat.messages import Chat, Message
 from briskgate.chat.turns import split_turns
-from briskgate.chat.writing import Json
 from briskgate.gateway.events import Usage
 from briskgate.gateway.models.backend import reply_room
 from briskgate.gateway.models.remote.overflow import Overflow
@@ -31,12 +30,17 @@ class Fitted(NamedTuple):
     request: Request  # whole
     dropped_turns: int = 0
     dropped_messages: int = 0
+    lower_limit: int | None = None  # on its reply, in place of its own. 0 is whatever is left
 
     def sent(self) -> Request:
-        if not (self.dropped_messages and (chat := self.request.chat)):
-            return self.request
-        kept = replace(chat, messages=chat.messages[self.dropped_messages :])
-        return replace(self.request, prompts=[kept])
+        request = self.request
+        if self.lower_limit is not None:
+            request = replace(request, max_tokens=self.lower_limit or None)
+        if not (self.dropped_messages and (chat := request.chat)):
+            return request
+        return replace(
+            request, prompts=[replace(chat, messages=chat.messages[self.dropped_messages :])]
+        )
 
     def without(self, turns: int) -> "Fitted":
         """With so many more turns left out. The last one always stays."""
@@ -108,8 +112,9 @@ class RecentChats:
         return _Counted(0), []
 
 
-def make_room(fitted: Fitted, body: Json, limit_name: str, overflow: Overflow) -> Fitted | None:
-    """Changes a body that was refused as too long. None if nothing more can give way.
+def make_room(fitted: Fitted, limit: int | None, overflow: Overflow) -> Fitted | None:
+    """For a request that was refused as too long, with this limit on its reply.
+    None if nothing more can give way.
 
     As for a local model, the reply's limit gives way first, down to half of the context.
     """
@@ -123,21 +128,13 @@ def make_room(fitted: Fitted, body: Json, limit_name: str, overflow: Overflow) -
         shorter = fitted.cut_to(min(BLIND_SHARE, 2 * budget / max(guess, 1) if budget else 1))
     can_drop = shorter.dropped_turns > fitted.dropped_turns
 
-    if limit := body.get(limit_name):
-        if context and budget and counted:
-            if (counted <= budget or not can_drop) and 0 < context - counted < limit:
-                body[limit_name] = context - counted
-                return fitted
-        elif request.chat and (limit > (context // 2 if context else guess) or not can_drop):
-            del body[limit_name]  # a chat's reply then has what is left, which is less
-            return fitted
-    if not (can_drop and (chat := request.chat)):
-        return None
-    first = len(chat.system)
-    del body["messages"][first : first + shorter.dropped_messages - fitted.dropped_messages]
-    if request.max_tokens:  # which may have given way, and has more room now
-        body[limit_name] = request.max_tokens
-    return shorter
+    is_large = (limit or 0) > (context // 2 if context else guess)
+    if limit and context and budget and counted:
+        if (counted <= budget or not can_drop) and 0 < context - counted < limit:
+            return fitted._replace(lower_limit=context - counted)
+    elif limit and request.chat and fitted.lower_limit != 0 and (is_large or not can_drop):
+        return fitted._replace(lower_limit=0)
+    return shorter if can_drop else None  # with its own limit, which has more room now
 
 
 def _guess(message: Message) -> float:
@@ -148,7 +145,7 @@ def _prefix_hashes(chat: Chat, scope: str, budget: int) -> list[int]:
     """One for each number of its messages, from none to all."""
 
     def extend(before: int, message: Message) -> int:
-        return hash((before, message.role, message.text, message.written))
+        return hash((before, message.role, message.text, *message.media))
 
     start = hash((scope, budget, chat.variables, *chat.tools))
     *_, start = accumulate(chat.system, extend, initial=start)

@@ -1,5 +1,6 @@
-"""One OpenAI-compatible server, and which of several a request should go to."""
+"""One server, and which of several a request should go to."""
 
+import math
 import statistics
 import time
 from collections import deque
@@ -7,6 +8,7 @@ from collections import deque
 from briskgate.gateway.models.remote.connection import Connection
 from briskgate.gateway.models.remote.health import Health
 from briskgate.gateway.models.remote.listing import Listing
+from briskgate.gateway.models.remote.providers import provider_for
 from briskgate.hashing import digest
 from briskgate.settings import ModelEntry, UpstreamEntry
 
@@ -19,14 +21,18 @@ NEAR_SECONDS = 0.05
 
 
 class Upstream:
-    def __init__(self, entry: UpstreamEntry, model: ModelEntry) -> None:
+    def __init__(self, entry: UpstreamEntry, model: ModelEntry, place: int = 0) -> None:
+        self.place = place  # in its model's list
+        self.weight = entry.weight
+        self.issuer = digest(entry.url)[:8]  # marks what it signs, wherever that is kept
         self.url = entry.url
         self.model = entry.model or model.model
         self.drop = frozenset(name.casefold() for name in entry.drop)
-        self.connection = Connection(entry)
-        self.health = Health(self.connection, self.url, self.model, model.step_timeout, model.task)
+        self.provider = provider_for(entry, self.model)
+        self.connection = Connection(entry, self.provider.credentials)
+        self.health = Health(self.provider, self.connection, model.step_timeout, model.task)
         self.streams = 0
-        self.rests_until = 0.0  # as its Retry-After asked
+        self.cooldown_until = 0.0  # as its Retry-After asked
         self.scopes_on_new_limit_name: set[str] = set()
         self._timings: deque[float] = deque(maxlen=TIMINGS)
         self._timed_at = 0.0
@@ -38,7 +44,8 @@ class Upstream:
     @property
     def fingerprint(self) -> str:
         """Of all that is set for it, or that it lists, which could change a reply."""
-        return digest(self.connection.fingerprint, self.model, sorted(self.drop), self.listing)
+        settings = (self.provider.dialect, self.model, sorted(self.drop))
+        return digest(self.connection.fingerprint, settings, self.listing)
 
     @property
     def latency(self) -> float:
@@ -57,10 +64,13 @@ class Upstream:
 
 
 def choose(upstreams: list[Upstream], affinity: str) -> Upstream:
-    """Among those that are about as fast, the same `affinity` gets the same one, on any replica."""
+    """By weight, or else among those that are about as fast. The same `affinity` gets the same one,
+    on any replica."""
     upstreams = [each for each in upstreams if not each.health.silent_seconds] or upstreams
     if len(upstreams) == 1:
         return upstreams[0]
+    if any(each.weight is not None for each in upstreams):
+        return max(upstreams, key=lambda each: _weighted_draw(each, affinity))
     timed = {each: seconds for each in upstreams if (seconds := each.first_token)}
     # One that has not been timed is taken to think as fast as the best that has.
     thinking = min((max(0, s - each.health.round_trip) for each, s in timed.items()), default=0)
@@ -71,3 +81,10 @@ def choose(upstreams: list[Upstream], affinity: str) -> Upstream:
     least = min(costs.values())
     near = (each for each, cost in costs.items() if cost <= least * NEAR_FACTOR)
     return max(near, key=lambda each: digest(affinity, each.url, each.model))
+
+
+def _weighted_draw(upstream: Upstream, affinity: str) -> tuple[float, float]:
+    """Weighted rendezvous hashing: a change of one weight moves only the chats that it must."""
+    uniform = (int(digest(affinity, upstream.url, upstream.model)[:13], 16) + 0.5) / 16**13
+    weight = 1 if upstream.weight is None else upstream.weight
+    return -weight / math.log(uniform), uniform

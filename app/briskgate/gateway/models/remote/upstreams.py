@@ -12,7 +12,7 @@ from briskgate.telemetry.gauges import Gauges
 from briskgate.telemetry.metrics import Metrics
 
 PATIENCE_SECONDS = 2  # a longer Retry-After is passed on to the client
-SILENT_SECONDS = 10  # of a trial, after which others take all of an upstream's requests
+SILENT_SECONDS = 10  # of a health check, after which others take all of an upstream's requests
 OUTCOMES = ("ok", "refused", "failed", "lost", "abandoned")
 
 
@@ -21,12 +21,15 @@ class Upstreams:
         self.name = entry.served_name
         self.silence_seconds = entry.step_timeout
         self.max_context = entry.max_context
-        self.members = [Upstream(each, entry) for each in entry.upstreams]
+        self.members = [Upstream(each, entry, at) for at, each in enumerate(entry.upstreams)]
+        self.issuers: dict[str, list[str]] = {}  # by dialect
+        self.passed_over = metrics.passed_over
         self.hedging = Hedging(entry.hedge_after_ms) if entry.hedge_after_ms else None
         self.hedges_sent = metrics.hedges_sent.labels(self.name)
         self.hedges_won = metrics.hedges_won.labels(self.name)
         self._attempts = metrics.upstream_requests
         for each in self.members:
+            self.issuers.setdefault(each.provider.dialect, []).append(each.issuer)
             self._attempts.declare((self.name,), (each.url,), OUTCOMES)
             gauges.add(metrics.upstream_up, partial(self.is_in_use, each), self.name, each.url)
 
@@ -51,19 +54,19 @@ class Upstreams:
     def is_in_use(self, upstream: Upstream) -> bool:
         return upstream in self.healthy
 
-    def awake(self) -> list[Upstream]:
+    def available(self) -> list[Upstream]:
         now = time.monotonic()
-        return [each for each in self.healthy if each.rests_until <= now]
+        return [each for each in self.healthy if each.cooldown_until <= now]
 
-    async def wait_for_one_to_wake(self) -> None:
-        if 0 < (seconds := self._rest_seconds()) <= PATIENCE_SECONDS:
+    async def wait_out_cooldown(self) -> None:
+        if 0 < (seconds := self._cooldown_seconds()) <= PATIENCE_SECONDS:
             await asyncio.sleep(seconds + 0.005)
 
     def count(self, upstream: Upstream, outcome: str) -> None:
         self._attempts.labels(self.name, upstream.url, outcome).inc()
 
     def refusal(self, cause: str = "") -> OverloadedError | UnavailableError:
-        if (seconds := self._rest_seconds()) > 0:
+        if (seconds := self._cooldown_seconds()) > 0:
             message = f"The upstreams of {self.name} are busy."
             return OverloadedError(message, code="upstream_busy", retry_seconds=seconds)
         causes = [cause, *(each.health.cause for each in self.members if not each.health.is_up)]
@@ -78,5 +81,5 @@ class Upstreams:
             await each.health.close()
             await each.connection.close()
 
-    def _rest_seconds(self) -> float:
-        return min((each.rests_until for each in self.healthy), default=0) - time.monotonic()
+    def _cooldown_seconds(self) -> float:
+        return min((each.cooldown_until for each in self.healthy), default=0) - time.monotonic()

@@ -10,8 +10,8 @@ from operator import mul
 import msgspec
 
 from briskgate.gateway.models.remote.attempt import JsonAttempt
+from briskgate.gateway.models.remote.errors import AttemptError
 from briskgate.gateway.models.remote.pooling import read_embeddings
-from briskgate.gateway.models.remote.refusals import RefusalError
 from briskgate.gateway.models.remote.upstream import Upstream
 from briskgate.gateway.pooling import Vector, floats, with_unit_length
 from briskgate.tasks import cancel_all
@@ -72,12 +72,16 @@ class VectorSpace:
 
     async def _sample(self, upstream: Upstream) -> None:
         key = (upstream, upstream.listing.weights)
-        body = msgspec.json.encode({"model": upstream.model, "input": [SAMPLE]})
-        attempt = JsonAttempt(partial(read_embeddings, [SAMPLE]), SAMPLE_SECONDS)
+        provider = upstream.provider
+        if not (call := provider.pooling("embeddings", {"input": [SAMPLE]})):
+            return
+        attempt = JsonAttempt(partial(read_embeddings, [SAMPLE], provider), SAMPLE_SECONDS)
         try:
-            await attempt.run(upstream.connection, "embeddings", body, {})
-        except RefusalError as refusal:
-            log.warning("The vectors of %s cannot be compared yet: %s", upstream.url, refusal)
+            await attempt.run(
+                provider, upstream.connection, call[0], msgspec.json.encode(call[1]), {}
+            )
+        except AttemptError as failure:
+            log.warning("The vectors of %s cannot be compared yet: %s", upstream.url, failure)
         else:
             self._samples[key] = with_unit_length(attempt.result[0].vector)
 

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import ClassVar, Literal
 
-from briskgate.gateway.prompt.jinja import Json
+from briskgate.chat.messages import Json
 from briskgate.gateway.prompt.structure.syntax import CallSyntax
 from briskgate.gateway.request import Effort
 from briskgate.protocol import SectionKind

@@ -6,7 +6,7 @@ nested model and optional field. The grammar still follows the schema as it was 
 
 import json
 
-from briskgate.gateway.prompt.jinja import Json
+from briskgate.chat.messages import Json
 from briskgate.gateway.prompt.structure.json_rules import DEFINITIONS
 
 INLINED_CHARACTERS = 20_000  # for one tool, since references can multiply a schema without limit

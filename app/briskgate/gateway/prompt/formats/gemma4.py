@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
+from briskgate.chat.messages import Json
 from briskgate.gateway.prompt.formats.chat_format import (
     THOUGHT,
     ChatFormat,
@@ -10,7 +11,6 @@ from briskgate.gateway.prompt.formats.chat_format import (
     Sequel,
     tool_name,
 )
-from briskgate.gateway.prompt.jinja import Json
 from briskgate.gateway.prompt.structure.brace_rules import in_braces
 from briskgate.gateway.prompt.structure.syntax import CallSyntax
 

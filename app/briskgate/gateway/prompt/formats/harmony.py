@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
+from briskgate.chat.messages import Json
 from briskgate.gateway.prompt.formats.chat_format import (
     THOUGHT,
     ChatFormat,
@@ -11,7 +12,6 @@ from briskgate.gateway.prompt.formats.chat_format import (
     Sequel,
     tool_name,
 )
-from briskgate.gateway.prompt.jinja import Json
 from briskgate.gateway.prompt.roles import with_one_call_each
 from briskgate.gateway.prompt.structure.syntax import CallSyntax
 

@@ -24,7 +24,7 @@ class Outliner:
     def first_section(self, chat: Chat, prompt_end: str) -> str:
         if (last := chat.open_message) and last.content.strip():
             return "answer"
-        if last and last.thought:
+        if last and last.reasoning:
             return "thought"
         ends = self._format.prompt_ends
         return next((ends[end] for end in ends if prompt_end.endswith(end)), "unopened")

@@ -4,8 +4,8 @@ import secrets
 from collections.abc import Callable
 from itertools import groupby
 
+from briskgate.chat.messages import Json
 from briskgate.gateway.prompt.formats.chat_format import THOUGHT, ChatFormat, Sequel
-from briskgate.gateway.prompt.jinja import Json
 
 SLOT = f"{secrets.randbits(96):029}"  # digits pass through any template filter unchanged
 

@@ -6,11 +6,9 @@ The wording and its place were chosen on SmolLM2-1.7B, with other questions than
 import json
 from collections import Counter
 from itertools import groupby
-from typing import Any
 
+from briskgate.chat.messages import Json
 from briskgate.gateway.prompt.structure.syntax import CallSyntax
-
-Json = dict[str, Any]
 
 SYNTAX = CallSyntax(
     opening='<tool_call>[{"name": "',

@@ -4,9 +4,10 @@ import json
 import re
 from collections.abc import Callable
 from itertools import chain, takewhile
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-Json = dict[str, Any]
+from briskgate.chat.messages import Json
+
 Render = Callable[[list[Json], list[Json]], str]  # messages, tools
 MARKER = re.compile(r"<[^<>]+>|\[[A-Z_]+\]")
 QUOTES = ("", '"', "'")

@@ -10,14 +10,19 @@ import pydantic_core
 
 from briskgate.gateway.models.remote.overflow import Overflow, read_overflow
 
-LONGEST_REST_SECONDS = 600
+LONGEST_COOLDOWN_SECONDS = 600
 MAX_MESSAGE = 1000
 REQUEST_FAULTS = (400, 413, 422)
 NO_CREDIT = 402
+EVENT_STATUSES = {  # by the type or the code of an error that comes with no status
+    **dict.fromkeys(("invalid_request_error", "BadRequestError", "invalid_prompt"), 400),
+    **dict.fromkeys(("rate_limit_error", "rate_limit_exceeded"), 429),
+    "overloaded_error": 529,
+}
 UPSTREAM_FAULTS = (401, NO_CREDIT, 407, 408, 502, 503, 504, 529)
 
 
-class RefusalError(Exception):
+class AttemptError(Exception):
     """One attempt's failure. It is not for a client, since it may quote the upstream's key."""
 
     def __init__(
@@ -37,7 +42,7 @@ class RefusalError(Exception):
         self.param = param
         self.is_final = False  # the upstream said that asking again is no use
         self.is_silence = False  # it said nothing for all the time that it had
-        self.rest_seconds: float | None = None
+        self.cooldown_seconds: float | None = None
         self.overflow: Overflow | None = None  # if the request is too long for its context
 
     @property
@@ -45,6 +50,15 @@ class RefusalError(Exception):
         """OpenAI answers 429 to a request that is larger than the whole limit."""
         is_too_large = self.status == 429 and self.message.startswith("Request too large")
         return self.status in REQUEST_FAULTS or is_too_large
+
+    @property
+    def reason(self) -> str:
+        """One of a few, for headers and metrics."""
+        if self.is_silence:
+            return "timeout"
+        if self.overflow:
+            return "context_length_exceeded"
+        return {None: "broken", 429: "rate_limited"}.get(self.status, "error")
 
     @property
     def may_be_requests_fault(self) -> bool:
@@ -56,34 +70,39 @@ class RefusalError(Exception):
         )
 
 
-def read_status(status: int, headers: Mapping[str, str], body: bytes) -> RefusalError:
+def read_status(status: int, headers: Mapping[str, str], body: bytes) -> AttemptError:
     try:
         error = pydantic_core.from_json(body)
     except ValueError:
         error = body.decode(errors="replace")
-    refusal = _read(error, status, f"status {status}")
-    status = refusal.status or status
-    refusal.is_final = headers.get("x-should-retry") == "false" and status != NO_CREDIT
-    if status in (429, 503) and not refusal.is_requests_fault:
+    failure = _read(error, status, f"status {status}")
+    status = failure.status or status
+    failure.is_final = headers.get("x-should-retry") == "false" and status != NO_CREDIT
+    if status in (429, 503) and not failure.is_requests_fault:
         seconds = _retry_after(headers.get("retry-after", ""))
         if seconds is not None or status == 429:
-            refusal.rest_seconds = min(1 if seconds is None else seconds, LONGEST_REST_SECONDS)
-    return refusal
+            failure.cooldown_seconds = min(
+                1 if seconds is None else seconds, LONGEST_COOLDOWN_SECONDS
+            )
+    return failure
 
 
-def read_error_event(event: dict[str, Any]) -> RefusalError:
+def read_error_event(event: dict[str, Any]) -> AttemptError:
     """vLLM, SGLang, llama.cpp and OpenRouter give the status as its code."""
     error = event["error"] if isinstance(event.get("error"), dict) else event
     numbers = (error.get(name) for name in ("code", "status", "status_code"))
     stated = (int(each) for each in map(str, numbers) if len(each) == 3 and each.isdecimal())
-    usual = 400 if error.get("type") in ("invalid_request_error", "BadRequestError") else 500
+    labels = (str(error.get(name)) for name in ("code", "type"))
+    usual = next((EVENT_STATUSES[each] for each in labels if each in EVENT_STATUSES), 500)
     status = next((each for each in stated if 400 <= each < 600), usual)
-    refusal = _read(event, status, f"an error event of status {status}")
-    refusal.rest_seconds = 1 if refusal.status == 429 and not refusal.is_requests_fault else None
-    return refusal
+    failure = _read(event, status, f"an error event of status {status}")
+    failure.cooldown_seconds = (
+        1 if failure.status == 429 and not failure.is_requests_fault else None
+    )
+    return failure
 
 
-def _read(body: Any, status: int, cause: str) -> RefusalError:
+def _read(body: Any, status: int, cause: str) -> AttemptError:
     body = body[0] if isinstance(body, list) and body else body  # as Gemini has it
     error = body.get("error") or body if isinstance(body, dict) else body
     fields = error if isinstance(error, dict) else {"message": error}
@@ -99,15 +118,15 @@ def _read(body: Any, status: int, cause: str) -> RefusalError:
         status = 400 if status == 500 else status  # as llama.cpp once sent it
         code = "context_length_exceeded"  # the one code that clients act on
     param = fields.get("param")
-    refusal = RefusalError(
+    failure = AttemptError(
         cause,
         status=status,
         message=message,
         code=code and code[:100],
         param=param[:200] if isinstance(param, str) else None,
     )
-    refusal.overflow = overflow
-    return refusal
+    failure.overflow = overflow
+    return failure
 
 
 def _retry_after(value: str) -> float | None:

@@ -1,27 +1,72 @@
-"""Times and counts a reply, for the metrics and for its request's trace."""
+"""What goes on beside a reply while it runs: it is billed, measured, and kept alive."""
 
+import asyncio
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from briskgate.gateway.cache.responses import Source
+from briskgate.gateway.accounts.book import Bill
 from briskgate.gateway.generation import Outcome
+from briskgate.gateway.limits import Charge
+from briskgate.gateway.reply import Reply
 from briskgate.gateway.request import Request
+from briskgate.settings import ModelEntry
 from briskgate.telemetry.metrics import Metrics
 from briskgate.telemetry.trace import MAX_TEXT, current_trace
 
+TICK_SECONDS = 1
+QUIET_TICKS = 5  # between signs of life
+PATIENT_TICKS = 10
+
+
+def bill_when_ended(reply: Reply, bill: Bill, charge: Charge) -> None:
+    """One that fails with no token owes nothing, and leaves the charge open for a fallback."""
+    generation = reply.generation
+
+    def settle(outcome: Outcome) -> None:
+        has_tokens = generation.usage.prompt_tokens + generation.usage.completion_tokens
+        if outcome != "failed" or has_tokens or generation.has_expired:
+            usage, saved = generation.owed_by(reply, is_last=True)
+            charge.settle(usage.prompt_tokens + usage.completion_tokens)
+            bill.settle((usage, saved))
+
+    bill.read = lambda: generation.owed_by(reply)
+    reply.end_listeners.append(settle)
+
+
+@contextmanager
+def keeping_alive(reply: Reply, entry: ModelEntry) -> Iterator[None]:
+    """Wakes its reader while it is silent, to show its client a sign of life.
+
+    The first sign sends the headers, and so gives up the chance of an error status. It comes early
+    only if an upstream has taken the request, and no other is about to.
+    """
+    generation = reply.generation
+    loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
+
+    def tick(count: int, deltas: int) -> None:
+        nonlocal timer
+        is_due = count >= PATIENT_TICKS or (generation.sent and not entry.first_token_timeout_ms)
+        if is_due and deltas == len(generation.deltas):
+            reply.wake()
+        seconds = TICK_SECONDS * (QUIET_TICKS if is_due else 1)
+        timer = loop.call_later(seconds, tick, count + 1, len(generation.deltas))
+
+    timer = loop.call_later(TICK_SECONDS, tick, 1, 0)
+    try:
+        yield
+    finally:
+        timer.cancel()
+
 
 class Meter:
-    def __init__(
-        self,
-        model: str,
-        request: Request,
-        source: Source,
-        arrived: float,
-        metrics: Metrics,
-    ) -> None:
-        generation = source.generation
-        cache = source.result
+    """Times and counts a reply, for the metrics and for its request's trace."""
+
+    def __init__(self, reply: Reply, request: Request, arrived: float, metrics: Metrics) -> None:
+        generation, cache, _, similarity = reply.source
         self._is_replayed = cache in ("hit", "semantic")
-        self._model = model
+        self._model = reply.model
         self._cache = cache
         self._generation = generation
         self._arrived = arrived
@@ -31,14 +76,16 @@ class Meter:
         self._first_token_at = 0.0
         self._last_token_at: dict[int, float] = {}  # by choice
         if not self._is_replayed:
-            self._inter_token = metrics.inter_token_latency.labels(model, cache)
-        metrics.cache_requests.labels(model, cache).inc()
-        if source.similarity is not None:
-            self._trace.facts["similarity"] = round(source.similarity, 4)
+            self._inter_token = metrics.inter_token_latency.labels(reply.model, cache)
+        metrics.cache_requests.labels(reply.model, cache).inc()
+        if similarity is not None:
+            self._trace.facts["similarity"] = round(similarity, 4)
         if self._trace.texts is not None:
             chat = request.chat
             last = (chat.system + chat.messages)[-1].text if chat else request.prompts[0]
             self._trace.texts["prompt"] = str(last)[:MAX_TEXT]
+        reply.token_listeners.append(self.on_token)
+        reply.end_listeners.append(self.end)
 
     def on_token(self, index: int) -> None:
         now = time.perf_counter()
@@ -71,6 +118,8 @@ class Meter:
             "completion_tokens": usage.completion_tokens,
             "stop_reason": ",".join(dict.fromkeys(generation.stop_reasons)),
         }
+        if generation.sent and not self._is_replayed:
+            trace.facts["upstream"] = generation.sent.url
         if trace.texts is not None:
             reply = "".join(delta.text for delta in generation.deltas if delta.index == 0)
             trace.texts["reply"] = reply[:MAX_TEXT]
@@ -79,7 +128,7 @@ class Meter:
         joined = self._joined_at
         first = self._first_token_at
         note = self._trace.note
-        if self._generation.is_relayed:
+        if self._generation.waits_in == "upstream":
             note("upstream", joined, first or now)
         elif (started := self._generation.started_at) or first:
             started = min(max(started or joined, joined), first or now)

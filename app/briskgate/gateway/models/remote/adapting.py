@@ -7,8 +7,8 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from briskgate.chat.writing import Json
-from briskgate.gateway.models.remote.refusals import RefusalError
+from briskgate.chat.messages import Json
+from briskgate.gateway.models.remote.errors import AttemptError
 
 UNKNOWN_FIELD = re.compile(
     r"unknown|unrecogni[sz]ed|unsupported|unexpected|extra|additional|remove|cannot find"
@@ -22,6 +22,11 @@ HINTS = {
     *("user", "safety_identifier", "metadata", "prediction", "stream_options"),
     *("prompt_cache_key", "prompt_cache_retention", "cache_control", "cache_prompt"),
     *("encoding_format", "top_n"),
+}
+# Between APIs these are left out too, and named. None changes what the model is asked.
+CROSSING_HINTS = HINTS | {
+    *("store", "service_tier", "verbosity", "client_metadata", "prompt_cache_options"),
+    *("context_management", "diagnostics", "speed"),
 }
 # With these values, they ask for what a server that does not know them does anyway.
 NEUTRAL = {
@@ -45,42 +50,46 @@ REPLY_NOTES = {
 STRUCTURE = {
     *("role", "content", "name", "tool_calls", "tool_call_id", "function_call", "audio"),
     *("type", "text", "image_url", "input_audio", "file", "video_url", "custom"),
-    *("id", "function", "arguments", "description", "parameters", "strict"),
+    *("id", "input", "source", "function", "arguments", "description", "parameters", "strict"),
 }
 
 
-def unknown_names(refusal: RefusalError) -> set[str]:
+def unknown_names(failure: AttemptError) -> set[str]:
     """Every word of a refusal of unknown fields. A refusal of a field's value gives none."""
-    is_of_value = refusal.code == "unsupported_value" or OF_VALUE.search(refusal.message)
-    return _words(refusal) if UNKNOWN_FIELD.search(refusal.message) and not is_of_value else set()
+    is_of_value = failure.code == "unsupported_value" or OF_VALUE.search(failure.message)
+    return _words(failure) if UNKNOWN_FIELD.search(failure.message) and not is_of_value else set()
 
 
-def wants_new_limit_name(body: Json, refusal: RefusalError) -> bool:
+def wants_new_limit_name(body: Json, failure: AttemptError) -> bool:
     """OpenAI's reasoning models do. Others ignore that name, so it is never tried first."""
-    is_named = "max_completion_tokens" in refusal.message or refusal.param == "max_tokens"
-    is_refused = refusal.code == "unsupported_parameter" or unknown_names(refusal)
+    is_named = "max_completion_tokens" in failure.message or failure.param == "max_tokens"
+    is_refused = failure.code == "unsupported_parameter" or unknown_names(failure)
     return "max_tokens" in body and is_named and bool(is_refused)
 
 
-def drop_harmless(body: Json, refusal: RefusalError) -> list[str]:
+def drop_harmless(body: Json, failure: AttemptError) -> list[str]:
     """Changes the body, and returns the names of what it took out or put in an older form."""
-    named = unknown_names(refusal)
+    named = unknown_names(failure)
     neutral = {name for name, value in NEUTRAL.items() if body.get(name) == value}
     dropped = _remove([body], named & (HINTS | neutral))
     dropped |= drop_within(body, named & {"cache_control"})
     # A request for embeddings may have a field of this name, which nothing has checked.
-    messages = [] if body.keys() & {"input", "documents"} else _objects(body.get("messages"))
+    messages = [] if body.keys() & {"input", "documents"} else objects_in(body.get("messages"))
     finished = messages[:-1] if body.get("continue_final_message") else messages
     replies = [each for each in finished if each["role"] == "assistant"]
     dropped |= _remove(list(_within(replies)), named & REPLY_NOTES)
-    return sorted(dropped or _use_older_forms(messages, _words(refusal)))
+    return sorted(dropped or _use_older_forms(messages, _words(failure)))
 
 
 def drop_within(body: Json, names: Collection[str]) -> set[str]:
     """Takes these out of its messages, parts, calls and tools. Returns those that it found."""
     if not (wanted := set(names) - STRUCTURE):
         return set()
-    objects = [*_within(_objects(body.get("messages"))), *_with_functions(body.get("tools"))]
+    objects = [
+        *_within(objects_in(body.get("messages"))),
+        *objects_in(body.get("system")),
+        *_with_functions(body.get("tools")),
+    ]
     return _remove(objects, wanted)
 
 
@@ -91,15 +100,17 @@ def _use_older_forms(messages: list[Json], named: set[str]) -> set[str]:
             message["role"] = "system"
             changed.add("developer")
         content = message["content"]
-        is_text = not isinstance(content, str) and all(p["type"] == "text" for p in content or ())
+        is_text = not isinstance(content, str) and all(
+            p.get("type") == "text" and "text" in p for p in content or ()
+        )
         if is_text and named & {"content", "sequence", "array"}:
             message["content"] = "\n".join(part["text"] for part in content or ())
             changed.add("content")
     return changed
 
 
-def _words(refusal: RefusalError) -> set[str]:
-    return set(NAME.findall(f"{refusal.param or ''} {refusal.message}"))
+def _words(failure: AttemptError) -> set[str]:
+    return set(NAME.findall(f"{failure.param or ''} {failure.message}"))
 
 
 def _remove(objects: list[Json], names: set[str]) -> set[str]:
@@ -114,15 +125,15 @@ def _remove(objects: list[Json], names: set[str]) -> set[str]:
 def _within(messages: list[Json]) -> Iterator[Json]:
     for message in messages:
         yield message
-        yield from _objects(message.get("content"))
+        yield from objects_in(message.get("content"))
         yield from _with_functions(message.get("tool_calls"))
 
 
 def _with_functions(given: Any) -> Iterator[Json]:
-    for fields in _objects(given):
+    for fields in objects_in(given):
         yield fields
-        yield from _objects([fields.get("function")])
+        yield from objects_in([fields.get("function")])
 
 
-def _objects(given: Any) -> list[Json]:
+def objects_in(given: Any) -> list[Json]:
     return [each for each in given if isinstance(each, dict)] if isinstance(given, list) else []
