@@ -45,7 +45,7 @@ async def test_requests_that_wait_on_a_silent_upstream_get_the_others_reply(fron
     assert len(silent.requests) == asked > 1
 
 
-def test_an_abandoned_wait_brings_a_trial_which_only_a_silent_upstream_fails(front, fake):
+def test_an_abandoned_wait_brings_a_check_which_only_a_silent_upstream_fails(front, fake):
     upstream = fake()
     upstream.rule = lambda body: None if body.get("max_tokens") == 1 else (200, {}, hanging())
     dead = fake()
@@ -61,11 +61,11 @@ def test_an_abandoned_wait_brings_a_trial_which_only_a_silent_upstream_fails(fro
     assert server.metric("upstream_requests_total", outcome="abandoned") == 5
 
 
-def test_a_trial_that_waits_behind_other_requests_is_not_held_against_the_upstream(front, fake):
-    is_trial_over = threading.Event()
+def test_a_check_that_waits_behind_other_requests_is_not_held_against_the_upstream(front, fake):
+    is_check_over = threading.Event()
 
     def flowing():
-        while not is_trial_over.wait(0.1):
+        while not is_check_over.wait(0.1):
             yield event(chunk("a"))
         yield event(chunk("", "stop"))
 
@@ -73,7 +73,7 @@ def test_a_trial_that_waits_behind_other_requests_is_not_held_against_the_upstre
         try:
             yield from hanging()
         finally:
-            is_trial_over.set()
+            is_check_over.set()
 
     upstream = fake()
     upstream.cues = [(200, {}, hanging()), (200, {}, queued()), (200, {}, flowing())]

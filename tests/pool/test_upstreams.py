@@ -110,7 +110,9 @@ def test_the_nearest_wins_until_it_fails_and_again_when_it_is_back(front, fake):
     assert [text(server.chat("hi")) for _ in range(4)] == ["near"] * 4
     near.rule = lambda _: (502, {}, {})
     assert [text(server.chat("hi")) for _ in range(4)] == ["far"] * 4
-    assert len(near.requests) == 4 + 3 + 1  # the last was a trial, and then it was out of use
+    assert (
+        len(near.requests) == 4 + 3 + 1
+    )  # the last was a health check, and then it was out of use
     assert f"fails over from {near.url} to {far.url}: status 502" in server.log
     near.rule = lambda _: None
     assert server.metric("upstream_up") == 1
@@ -166,7 +168,7 @@ def test_one_that_answers_200_and_then_fails_is_put_out_of_use(front, fake):
         front(bad.url, good.url),
         [(200, {}, "<html>"), *[(200, {}, [chunk("a")])] * 9],
     )
-    bad.cues[3] = (200, {}, "<html>")  # for the trial
+    bad.cues[3] = (200, {}, "<html>")  # for the health check
     assert [server.chat("hi").status_code for _ in range(3)] == [200, 500, 500]
     eventually(lambda: server.metric("upstream_up") == 1)
     assert text(server.chat("hi")) == "good"

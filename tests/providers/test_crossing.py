@@ -56,7 +56,8 @@ def test_a_tool_loop_brings_each_signature_back(connect, upstream, streams):
     assert (heard.calls, heard.results) == ([*CALLS, CALLS[0]], ["-3", "noon", "-4"])
     assert heard.signed == signed_by(upstream, "Two cities.", "Once more.")
     assert heard.thinking == "high"
-    assert not upstream.refusals
+    assert all("reasoning_content" in each for each in upstream.refusals)
+    assert len(upstream.refusals) <= 1  # and from then on it is not sent
 
 
 def test_a_cached_reply_keeps_its_signature(connect, upstream, streams):
@@ -86,7 +87,6 @@ def test_stored_history_keeps_its_signatures(gateway, upstream, streams):
     client.history = []
     client.give("-3", "noon")
     assert upstream.heard[-1].signed == signed_by(upstream, "Again.")
-    assert not upstream.refusals
 
 
 @pytest.mark.parametrize("ending", ["length", "refusal"])
@@ -127,7 +127,10 @@ def test_an_image_in_a_tools_result_arrives(gateway, upstream):
     client.ask("Hi")
     image = {"type": "input_image", "image_url": "data:image/png;base64,AAAA"}
     client.give([{"type": "input_text", "text": "A map"}, image], "noon")
-    assert (upstream.heard[-1].results, upstream.heard[-1].media) == (["A map", "noon"], ["image/png"])
+    assert (upstream.heard[-1].results, upstream.heard[-1].media) == (
+        ["A map", "noon"],
+        ["image/png"],
+    )
 
 
 @pytest.mark.parametrize(

@@ -29,15 +29,24 @@ def test_a_messages_request_arrives_as_it_was_written(gateway, upstreams):
     redacted = {"type": "redacted_thinking", "data": upstream.sign("Hidden")}
     call = {"type": "tool_use", "id": "toolu_1", "name": "f", "input": {"a": 1}, "mood": "calm"}
     result = {"type": "tool_result", "tool_use_id": "toolu_1", "is_error": True, **CACHED}
-    document = {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": "D"}}
+    document = {
+        "type": "document",
+        "source": {"type": "text", "media_type": "text/plain", "data": "D"},
+    }
     cited = {"type": "text", "text": "Cold", "citations": [CITATION]}
     body = {
         "max_tokens": 2000,
         "system": [{"type": "text", "text": "S", **CACHED}, {"type": "text", "text": "T"}],
         "messages": [
             {"role": "user", "content": [document | {"citations": {"enabled": True}}, NOVEL]},
-            {"role": "assistant", "content": [thinking, SEARCH | {"input": {}}, FOUND, redacted, cited, call]},
-            {"role": "user", "content": [result | {"content": [NOVEL]}, {"type": "text", "text": "And?"}]},
+            {
+                "role": "assistant",
+                "content": [thinking, SEARCH | {"input": {}}, FOUND, redacted, cited, call],
+            },
+            {
+                "role": "user",
+                "content": [result | {"content": [NOVEL]}, {"type": "text", "text": "And?"}],
+            },
         ],
         "tools": [
             {"name": "f", "input_schema": {"type": "object"}, "defer_loading": True},
@@ -48,11 +57,16 @@ def test_a_messages_request_arrives_as_it_was_written(gateway, upstreams):
         "colour": "red",
     }
     headers = {"anthropic-beta": "one,two", "anthropic-version": "2030-01-01", "x-api-key": "mine"}
-    response = gateway.http.post("/v1/messages", json=body | {"model": "anthropic"}, headers=headers)
+    response = gateway.http.post(
+        "/v1/messages", json=body | {"model": "anthropic"}, headers=headers
+    )
     assert response.status_code == 200, response.text
     (heard,) = upstream.heard
     assert heard.body == body | {"model": upstream.model, "stream": True}
-    assert (heard.headers["anthropic-beta"], heard.headers["anthropic-version"]) == ("one,two", "2030-01-01")
+    assert (heard.headers["anthropic-beta"], heard.headers["anthropic-version"]) == (
+        "one,two",
+        "2030-01-01",
+    )
     assert not {"x-dropped-fields", "x-ignored-tools"} & response.headers.keys()
 
 
@@ -61,11 +75,17 @@ def test_a_message_comes_back_whole(gateway, upstreams, streams):
     upstream = upstreams["anthropic"]
     start, *_, ending, stop = upstream.events(Plan("x"), None)
     start["message"]["usage"]["service_tier"] = "priority"
-    ending["delta"] |= {"stop_reason": "pause_turn", "container": {"id": "c", "expires_at": "2030-01-01T00:00:00Z"}}
+    ending["delta"] |= {
+        "stop_reason": "pause_turn",
+        "container": {"id": "c", "expires_at": "2030-01-01T00:00:00Z"},
+    }
     ending["usage"]["server_tool_use"] = {"web_search_requests": 1, "web_fetch_requests": 0}
     redacted = {"type": "redacted_thinking", "data": "c2VjcmV0"}
     query = [{"type": "input_json_delta", "partial_json": each} for each in ('{"q":', '"Oslo"}')]
-    cited = [{"type": "citations_delta", "citation": CITATION}, {"type": "text_delta", "text": "Cold"}]
+    cited = [
+        {"type": "citations_delta", "citation": CITATION},
+        {"type": "text_delta", "text": "Cold"},
+    ]
     events = [
         start,
         *block_events(0, redacted),
@@ -83,25 +103,56 @@ def test_a_message_comes_back_whole(gateway, upstreams, streams):
     messages = []
     for client in (direct, relayed):
         client.ask("Hi")
-        messages.append(client.last.model_dump(exclude={"id", "model"}, exclude_none=True, warnings=False))
+        messages.append(
+            client.last.model_dump(exclude={"id", "model"}, exclude_none=True, warnings=False)
+        )
     assert messages[0] == messages[1]
     body = {"model": "anthropic", "max_tokens": 9, "messages": user("Hi"), "stream": True}
-    assert {"type": "novel_event", "a": 1} in sent_events(gateway.http.post("/v1/messages", json=body))
+    assert {"type": "novel_event", "a": 1} in sent_events(
+        gateway.http.post("/v1/messages", json=body)
+    )
 
 
 def test_a_responses_request_arrives_as_it_was_written(gateway, upstreams):
     upstream = upstreams["responses"]
     upstream.checks_types = False
     said = {"type": "output_text", "text": "Cold", "annotations": [NOVEL]}
-    patch = {"type": "custom_tool_call", "id": "ctc_1", "call_id": "c", "name": "patch", "input": "+"}
+    patch = {
+        "type": "custom_tool_call",
+        "id": "ctc_1",
+        "call_id": "c",
+        "name": "patch",
+        "input": "+",
+    }
     body = {
         "instructions": "S",
         "input": [
             {"type": "message", "role": "developer", "content": "D"},
-            {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "Hi", "mood": 1}, NOVEL]},
-            {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": upstream.sign("Hm")},
-            {"type": "web_search_call", "id": "ws_1", "status": "completed", "action": {"type": "search"}},
-            {"type": "message", "role": "assistant", "id": "msg_1", "status": "completed", "phase": "commentary", "content": [said]},
+            {
+                "type": "message",
+                "role": "user",
+                "content": [{"type": "input_text", "text": "Hi", "mood": 1}, NOVEL],
+            },
+            {
+                "type": "reasoning",
+                "id": "rs_1",
+                "summary": [],
+                "encrypted_content": upstream.sign("Hm"),
+            },
+            {
+                "type": "web_search_call",
+                "id": "ws_1",
+                "status": "completed",
+                "action": {"type": "search"},
+            },
+            {
+                "type": "message",
+                "role": "assistant",
+                "id": "msg_1",
+                "status": "completed",
+                "phase": "commentary",
+                "content": [said],
+            },
             patch,
             {"type": "custom_tool_call_output", "call_id": "c", "output": "Done"},
             NOVEL,
@@ -115,7 +166,9 @@ def test_a_responses_request_arrives_as_it_was_written(gateway, upstreams):
         "colour": "red",
     }
     headers = {"openai-beta": "one"}
-    response = gateway.http.post("/v1/responses", json=body | {"model": "responses"}, headers=headers)
+    response = gateway.http.post(
+        "/v1/responses", json=body | {"model": "responses"}, headers=headers
+    )
     assert response.status_code == 200, response.text
     (heard,) = upstream.heard
     assert heard.body == body | {"model": upstream.model, "stream": True}
@@ -131,7 +184,11 @@ def test_a_response_comes_back_whole(gateway, upstreams, streams):
     search["action"] = {"type": "search", "query": "Oslo"}
     searching = {"type": "response.web_search_call.searching", "output_index": 3, "item_id": "ws_1"}
     events += [
-        {"type": "response.output_item.added", "output_index": 3, "item": search | {"status": "in_progress"}},
+        {
+            "type": "response.output_item.added",
+            "output_index": 3,
+            "item": search | {"status": "in_progress"},
+        },
         searching,
         {"type": "response.output_item.done", "output_index": 3, "item": search},
     ]
@@ -157,6 +214,9 @@ def test_across_apis_a_hosted_tool_is_named_and_an_unknown_block_refused(gateway
     search = {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}
     response = gateway.http.post("/v1/messages", json=body | search)
     assert response.headers["x-ignored-tools"] == "web_search_20250305"
-    for more, name in [(search | {"tool_choice": {"type": "any"}}, "tool_choice"), ({"messages": user([NOVEL])}, "novel")]:
+    for more, name in [
+        (search | {"tool_choice": {"type": "any"}}, "tool_choice"),
+        ({"messages": user([NOVEL])}, "novel"),
+    ]:
         response = gateway.http.post("/v1/messages", json=body | more)
         assert (response.status_code, name in response.json()["error"]["message"]) == (400, True)

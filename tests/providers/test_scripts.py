@@ -86,7 +86,10 @@ def test_googles_sdk_runs_a_tool_loop_and_must_send_the_signature_back(start_ups
         calls = [part.function_call for part in said.parts if part.function_call]
         assert [(each.name, each.args) for each in calls] == CALLS
         results = types.UserContent(
-            [types.Part.from_function_response(name=c.name, response={"output": "x"}) for c in calls]
+            [
+                types.Part.from_function_response(name=c.name, response={"output": "x"})
+                for c in calls
+            ]
         )
         assert "".join(part.text for part in parts_after(question, said, results)) == "Cold."
         assert upstream.heard[-1].signed == [FULL.thought]

@@ -155,7 +155,15 @@ class Gateway:
     async def _recall(self, call: Call, request: Request, backend: Backend) -> Turn:
         return await recall(self.histories, call.tenant, call.continuation, request, backend)
 
-    def _job(self, call: Call, turn: Turn, backend: Backend, mark: int, route: Route, due: float | None = None) -> Job:
+    def _job(
+        self,
+        call: Call,
+        turn: Turn,
+        backend: Backend,
+        mark: int,
+        route: Route,
+        due: float | None = None,
+    ) -> Job:
         return Job(
             turn.request,
             keys.scope(call.tenant, backend),

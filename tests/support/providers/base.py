@@ -56,6 +56,10 @@ class Heard:
     thinking: str | int | None = None  # an effort or a budget
     max_tokens: int | None = None
 
+    @property
+    def is_check(self):
+        return self.said == [("user", "Hi")] and self.max_tokens in (1, 16)
+
 
 class RefusedError(Exception):
     def __init__(self, message, status=400, **details):
@@ -82,12 +86,12 @@ def count_tokens(body):
 
 
 class ScriptedUpstream(ABC):
-    """Each of `plans` answers one request. With none left, `script` makes one from what is heard."""
+    """Each of `plans` answers one request. With none left, or for a health check, `script` makes
+    one from what is heard."""
 
     api: str
     model: str
-    version = "v1"
-    key_header = "authorization"
+    key_headers = ("authorization",)
     names_events = True
 
     def __init__(self, context=CONTEXT):
@@ -98,7 +102,7 @@ class ScriptedUpstream(ABC):
         self._server.daemon_threads = True
         self._server.upstream = self
         self.root = f"http://127.0.0.1:{self._server.server_port}"
-        self.url = f"{self.root}/{self.version}"
+        self.url = f"{self.root}/v1"
         threading.Thread(target=self._server.serve_forever, args=[0.01], daemon=True).start()
 
     def __enter__(self):
@@ -139,7 +143,7 @@ class ScriptedUpstream(ABC):
 
     def answer(self, path, headers, body):
         """A JSON object, or a plan and its events."""
-        if not headers.get(self.key_header, "").endswith(KEY):
+        if not any(headers.get(name, "").endswith(KEY) for name in self.key_headers):
             raise self.wrong_key()
         if body is None:
             return self.describe(path)
@@ -150,8 +154,8 @@ class ScriptedUpstream(ABC):
         self.hear(path, heard)
         if count_tokens(body) > self.context:
             raise self.overflow(count_tokens(body))
-        self.heard.append(heard)
-        plan = self.plans.pop(0) if self.plans else self.script(heard)
+        self.heard += [] if heard.is_check else [heard]
+        plan = self.plans.pop(0) if self.plans and not heard.is_check else self.script(heard)
         if plan.error:
             raise RefusedError("As planned.", plan.error)
         return plan, plan.events or list(self.events(plan, heard))
@@ -193,7 +197,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def _answer(self, body):
         upstream = self.server.upstream
-        path = urlsplit(self.path).path.removeprefix(f"/{upstream.version}/")
+        path = urlsplit(self.path).path.removeprefix("/v1/")
         headers = {name.lower(): value for name, value in self.headers.items()}
         status = 200
         try:
@@ -205,7 +209,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         with contextlib.suppress(ConnectionError):
             self.send_response(status)
             is_whole = isinstance(answer, dict)
-            self.send_header("content-type", "application/json" if is_whole else "text/event-stream")
+            self.send_header(
+                "content-type", "application/json" if is_whole else "text/event-stream"
+            )
             self.end_headers()
             if is_whole:
                 self.wfile.write(json.dumps(answer).encode())

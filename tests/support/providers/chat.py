@@ -84,7 +84,9 @@ class ChatUpstream(OpenAiUpstream):
                 heard.media.append(media_type(part["file"]["file_data"]))
         for call in message.get("tool_calls", ()):
             require(len(call["id"]) <= MAX_CALL_ID, "Invalid 'id': string too long.")
-            heard.calls.append((call["function"]["name"], json.loads(call["function"]["arguments"])))
+            heard.calls.append(
+                (call["function"]["name"], json.loads(call["function"]["arguments"]))
+            )
         if message["role"] in ("system", "developer"):
             require(not heard.said, "System message must be at the beginning.")
             heard.system = "\n".join(filter(None, (heard.system, text)))
@@ -98,7 +100,9 @@ class ChatUpstream(OpenAiUpstream):
         head["model"] = self.model
 
         def chunk(finish_reason=None, **delta):
-            return head | {"choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]}
+            return head | {
+                "choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]
+            }
 
         yield chunk(role="assistant", content="")
         yield from (chunk(reasoning_content=each) for each in halves(plan.thought))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import anthropic
 import httpx
 import openai
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from tests.support.fake_upstream import KEY
 
@@ -48,8 +49,12 @@ def _openai_sdk(root):
 
 
 # There is no TLS here, and loading the certificates would take longer than most tests.
-HTTP = openai.DefaultHttpxClient(verify=False, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
-ANTHROPICS_HTTP = anthropic.DefaultHttpxClient(verify=False, trust_env=False, headers={"connection": "close"})
+HTTP = openai.DefaultHttpxClient(
+    verify=False, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0)
+)
+ANTHROPICS_HTTP = anthropic.DefaultHttpxClient(
+    verify=False, trust_env=False, headers={"connection": "close"}
+)
 
 
 class ChatClient(Client):
@@ -84,7 +89,7 @@ class ChatClient(Client):
         fields = self.fields | {"messages": [*self.history, *new]}
         if self._streams:
             fields["stream_options"] = {"include_usage": True}
-            state = openai.lib.streaming.chat.ChatCompletionStreamState()
+            state = ChatCompletionStreamState()
             for chunk in self.sdk.chat.completions.create(**fields, stream=True):
                 state.handle_chunk(chunk)
             self.last = state.current_completion_snapshot
@@ -92,10 +97,16 @@ class ChatClient(Client):
             self.last = self.sdk.chat.completions.create(**fields)
         (choice,) = self.last.choices
         message = choice.message
-        calls = [(each.id, each.function.name, each.function.arguments) for each in message.tool_calls or ()]
+        calls = [
+            (each.id, each.function.name, each.function.arguments)
+            for each in message.tool_calls or ()
+        ]
         self.call_ids = [id_ for id_, _, _ in calls]
         # As most programs do, it sends back only the fields that OpenAI documents.
-        sent = [{"id": a, "type": "function", "function": {"name": b, "arguments": c}} for a, b, c in calls]
+        sent = [
+            {"id": a, "type": "function", "function": {"name": b, "arguments": c}}
+            for a, b, c in calls
+        ]
         said = {"role": "assistant", "content": message.content} | _given(tool_calls=sent)
         self.history += [*new, said]
         endings = {"length": "length", "content_filter": "refusal"}
@@ -137,7 +148,9 @@ class ResponsesClient(Client):
 
     def give(self, *results):
         pairs = zip(self.call_ids, results, strict=True)
-        return self._send(*({"type": "function_call_output", "call_id": a, "output": b} for a, b in pairs))
+        return self._send(
+            *({"type": "function_call_output", "call_id": a, "output": b} for a, b in pairs)
+        )
 
     def _send(self, *new):
         fields = self.fields | {"input": [*self.history, *new]}
@@ -148,7 +161,10 @@ class ResponsesClient(Client):
         else:
             self.last = self.sdk.responses.create(**fields)
         parsed = {"parsed_arguments": True, "content": {"__all__": {"parsed"}}}
-        output = [each.model_dump(exclude_none=True, exclude=parsed, warnings=False) for each in self.last.output]
+        output = [
+            each.model_dump(exclude_none=True, exclude=parsed, warnings=False)
+            for each in self.last.output
+        ]
         if self.fields["store"]:
             self.fields["previous_response_id"] = self.last.id
         else:
@@ -179,7 +195,9 @@ class MessagesClient(Client):
     api = "anthropic"
 
     def _set_up(self, root, system, tools, must_call=False, schema=None, effort=None):
-        self.sdk = anthropic.Anthropic(base_url=root, api_key=KEY, max_retries=0, http_client=ANTHROPICS_HTTP)
+        self.sdk = anthropic.Anthropic(
+            base_url=root, api_key=KEY, max_retries=0, http_client=ANTHROPICS_HTTP
+        )
         config = _given(effort=effort, format=schema and {"type": "json_schema", "schema": schema})
         self.fields |= {"max_tokens": 4096} | _given(
             system=system,
@@ -200,7 +218,9 @@ class MessagesClient(Client):
 
     def give(self, *results):
         pairs = zip(self.call_ids, results, strict=True)
-        return self._send([{"type": "tool_result", "tool_use_id": a, "content": b} for a, b in pairs])
+        return self._send(
+            [{"type": "tool_result", "tool_use_id": a, "content": b} for a, b in pairs]
+        )
 
     def _send(self, content):
         new = {"role": "user", "content": content}

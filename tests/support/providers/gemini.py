@@ -26,8 +26,7 @@ class _Body(pydantic.BaseModel, extra="forbid", alias_generator=pydantic.alias_g
 class GeminiUpstream(ScriptedUpstream):
     api = "gemini"
     model = "gemini-3-scripted"
-    version = "v1beta"
-    key_header = "x-goog-api-key"
+    key_headers = ("x-goog-api-key",)
     names_events = False
 
     def wrong_key(self):
@@ -49,7 +48,11 @@ class GeminiUpstream(ScriptedUpstream):
         return {"embeddings": [{"values": [len(each.parts[0].text), 1.0]} for each in contents]}
 
     def hear(self, path, heard):
-        require(path == f"models/{self.model}:streamGenerateContent", "No such route.", status=404)
+        require(
+            path == f"models/{self.model}:streamGenerateContent",
+            f"No such route: {path}",
+            status=404,
+        )
         body = _validate(heard.body)
         if body.system_instruction:
             heard.system = "\n".join(part.text for part in body.system_instruction.parts)
@@ -71,7 +74,9 @@ class GeminiUpstream(ScriptedUpstream):
         require(not has_unsigned_step, "Function call is missing a thought_signature.")
         functions = [each for tool in body.tools for each in tool.function_declarations]
         heard.tools = {each.name: each.parameters_json_schema for each in functions}
-        heard.must_call = bool(body.tool_config) and body.tool_config.function_calling_config.mode == "ANY"
+        heard.must_call = (
+            bool(body.tool_config) and body.tool_config.function_calling_config.mode == "ANY"
+        )
         config = body.generation_config or types.GenerationConfig()
         heard.schema = config.response_json_schema
         heard.max_tokens = config.max_output_tokens

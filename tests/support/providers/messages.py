@@ -13,6 +13,7 @@ from tests.support.providers import base
 from tests.support.providers.base import RefusedError, ScriptedUpstream, halves, require
 
 THINKING = ("thinking", "redacted_thinking")
+SAMPLING = ("temperature", "top_p", "top_k")  # the SDK has dropped them, and older models take them
 ERROR_TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",
@@ -25,7 +26,7 @@ ERROR_TYPES = {
 class MessagesUpstream(ScriptedUpstream):
     api = "anthropic"
     model = "claude-scripted"
-    key_header = "x-api-key"
+    key_headers = ("x-api-key", "authorization")
 
     def describe(self, path):
         require(path == f"models/{self.model}", "No such model.", status=404)
@@ -48,7 +49,7 @@ class MessagesUpstream(ScriptedUpstream):
         require("anthropic-version" in heard.headers, "anthropic-version: header is required")
         is_beta = "anthropic-beta" in heard.headers
         kind = beta_create.MessageCreateParamsStreaming if is_beta else MessageCreateParamsStreaming
-        self.check_type(kind, body)
+        self.check_type(kind, {k: v for k, v in body.items() if k not in SAMPLING})
         require(body["max_tokens"] <= base.MOST_OUTPUT, "max_tokens: over the model's maximum")
         breakpoints = json.dumps(body).count('"cache_control": {')
         require(breakpoints <= 4, "A maximum of 4 blocks with cache_control may be provided.")

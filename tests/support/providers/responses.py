@@ -160,7 +160,9 @@ def _item_events(index, item):
         name = "text" if "text" in part else "refusal"
         more = {"content_index": 0} | ({"logprobs": []} if name == "text" else {})
         yield event("content_part.added", content_index=0, part=part | {name: ""})
-        yield from (event(f"{part['type']}.delta", delta=each, **more) for each in halves(part[name]))
+        yield from (
+            event(f"{part['type']}.delta", delta=each, **more) for each in halves(part[name])
+        )
         yield event(f"{part['type']}.done", **{name: part[name]}, **more)
         yield event("content_part.done", content_index=0, part=part)
     else:

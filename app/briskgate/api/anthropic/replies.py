@@ -130,6 +130,8 @@ class MessageFormat(PartsFormat):
         if isinstance(part, ToolCall):
             self._hidden += _redacted(part)
             self._was_signed = needs_envelope(part, ANTHROPIC)
+        if (fragment := self._pieces[0].fragment_in(ANTHROPIC)) and fragment.event:
+            part = replace(part, native=None)  # that event brings them, as for a first citation
         if not _is_hidden(part):
             yield from self._start_block(block_json(part))
 

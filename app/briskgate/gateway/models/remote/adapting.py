@@ -9,6 +9,7 @@ from typing import Any
 
 from briskgate.chat.messages import Json
 from briskgate.gateway.models.remote.errors import AttemptError
+from briskgate.settings.schema import REDIRECTING_FIELDS
 
 UNKNOWN_FIELD = re.compile(
     r"unknown|unrecogni[sz]ed|unsupported|unexpected|extra|additional|remove|cannot find"
@@ -60,19 +61,12 @@ def unknown_names(failure: AttemptError) -> set[str]:
     return _words(failure) if UNKNOWN_FIELD.search(failure.message) and not is_of_value else set()
 
 
-def wants_new_limit_name(body: Json, failure: AttemptError) -> bool:
-    """OpenAI's reasoning models do. Others ignore that name, so it is never tried first."""
-    is_named = "max_completion_tokens" in failure.message or failure.param == "max_tokens"
-    is_refused = failure.code == "unsupported_parameter" or unknown_names(failure)
-    return "max_tokens" in body and is_named and bool(is_refused)
-
-
 def drop_harmless(body: Json, failure: AttemptError) -> list[str]:
     """Changes the body, and returns the names of what it took out or put in an older form."""
     named = unknown_names(failure)
     neutral = {name for name, value in NEUTRAL.items() if body.get(name) == value}
     dropped = _remove([body], named & (HINTS | neutral))
-    dropped |= drop_within(body, named & {"cache_control"})
+    dropped |= _drop_within(body, named & {"cache_control"})
     # A request for embeddings may have a field of this name, which nothing has checked.
     messages = [] if body.keys() & {"input", "documents"} else objects_in(body.get("messages"))
     finished = messages[:-1] if body.get("continue_final_message") else messages
@@ -81,7 +75,20 @@ def drop_harmless(body: Json, failure: AttemptError) -> list[str]:
     return sorted(dropped or _use_older_forms(messages, _words(failure)))
 
 
-def drop_within(body: Json, names: Collection[str]) -> set[str]:
+def drop_named(body: Json, names: frozenset[str]) -> set[str]:
+    """For an upstream's `drop`. Returns those that it found. Names are compared in any case, as a
+    server written in Go would read them, so no other spelling of `model` stays either."""
+    dropped = _drop_within(body, names.difference(REDIRECTING_FIELDS))
+    for fields in objects_in([body, body.get("extra_body")]):
+        for name in list(fields):
+            is_ours = fields is body and name == "model"
+            if not is_ours and (name.casefold() in names or name.casefold() == "model"):
+                del fields[name]
+                dropped.add(name.casefold())
+    return dropped - {"model"}
+
+
+def _drop_within(body: Json, names: Collection[str]) -> set[str]:
     """Takes these out of its messages, parts, calls and tools. Returns those that it found."""
     if not (wanted := set(names) - STRUCTURE):
         return set()

@@ -89,9 +89,11 @@ class RemoteBackend(Backend[Encoded]):
         members = self._upstreams.members
         faults = await asyncio.gather(*(each.health.find_fault() for each in members))
         pairs = zip(members, faults, strict=True)
-        if failed := [f"a trial of {each.url} got {fault}" for each, fault in pairs if fault]:
+        if failed := [
+            f"a health check of {each.url} got {fault}" for each, fault in pairs if fault
+        ]:
             raise StartupError(f"{'; '.join(failed)}.")
-        return Checked(f"on {', '.join(each.url for each in members)}, which passed a trial")
+        return Checked(f"on {', '.join(each.url for each in members)}, which passed a health check")
 
     async def start(self) -> None:
         defaults = [

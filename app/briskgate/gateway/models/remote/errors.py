@@ -45,6 +45,10 @@ class AttemptError(Exception):
         self.cooldown_seconds: float | None = None
         self.overflow: Overflow | None = None  # if the request is too long for its context
 
+    def bare(self) -> "AttemptError":
+        """A copy to keep, without the frames that hold its request."""
+        return AttemptError(str(self), message=self.message, code=self.code, param=self.param)
+
     @property
     def is_requests_fault(self) -> bool:
         """OpenAI answers 429 to a request that is larger than the whole limit."""

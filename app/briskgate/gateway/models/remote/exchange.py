@@ -19,7 +19,7 @@ from briskgate.errors import (
     UpstreamError,
     no_first_token,
 )
-from briskgate.gateway.models.remote.adapting import drop_within, unknown_names
+from briskgate.gateway.models.remote.adapting import drop_named, unknown_names
 from briskgate.gateway.models.remote.attempt import Attempt, OnOutput
 from briskgate.gateway.models.remote.errors import MAX_MESSAGE, AttemptError
 from briskgate.gateway.models.remote.provider import Outgoing
@@ -28,7 +28,6 @@ from briskgate.gateway.models.remote.upstreams import Upstreams
 from briskgate.gateway.offload import offload
 from briskgate.hashing import digest
 from briskgate.protocol import Task
-from briskgate.settings.schema import REDIRECTING_FIELDS
 from briskgate.settings.types import DEFAULT_TENANT
 from briskgate.tasks import cancel_all
 from briskgate.telemetry.trace import current_trace
@@ -42,9 +41,8 @@ WATCH_SECONDS = 0.25
 # A wait is long at twice the usual one and this much more: less once its client has given up.
 LONG_SECONDS = 1
 ABANDONED_SECONDS = 0.2
-RESCUE_SECONDS = (
-    2  # of an upstream's silence to a health check, after which its requests also go on
-)
+# After so long a silence to a health check, an upstream's requests also go to another.
+RESCUE_SECONDS = 2
 HUNG_SECONDS = 25  # of the same, after which they go to a fallback
 Kind = TypeVar("Kind", bound=Attempt)
 
@@ -73,6 +71,7 @@ class Exchange(ABC, Generic[Kind]):
         self._tried: list[Upstream] = []
         self._failures: dict[Upstream, AttemptError] = {}  # the last of each
         self._salted: set[Upstream] = set()  # those that get our salt, where the client sent none
+        self._refusals = {each: each.known_refusals.get(sender.tenant, ()) for each in eligible}
         self._racing: dict[asyncio.Task[bool], Upstream] = {}
         self._winner: Upstream | None = None
 
@@ -112,8 +111,9 @@ class Exchange(ABC, Generic[Kind]):
         if upstream in self._salted and "cache_salt" in body.keys() & unknown_names(failure):
             del body["cache_salt"]
             names: list[str] | None = ["cache_salt"]
-        elif names := upstream.provider.adapt(body, failure):
+        elif (names := upstream.provider.adapt(body, failure)) is not None:
             outgoing.dropped_fields.extend(names)
+            self._refusals[upstream] = (*self._refusals[upstream], failure.bare())[-MAX_SENDS:]
         if names:
             log.warning(
                 "%s refused %s, so the request goes again without it",
@@ -200,10 +200,13 @@ class Exchange(ABC, Generic[Kind]):
                 raise
             self._pass_over(upstream, "refused")
             return False
+        known = self._refusals[upstream]
         for _ in range(MAX_SENDS):
             try:
                 body = await offload(msgspec.json.encode, outgoing.body)
                 await self._attempt(upstream, outgoing, body)
+                if self._refusals[upstream] is not known:
+                    upstream.known_refusals[self._sender.tenant] = self._refusals[upstream]
                 return True
             except AttemptError as error:
                 failure = error
@@ -221,9 +224,7 @@ class Exchange(ABC, Generic[Kind]):
     async def _attempt(self, upstream: Upstream, outgoing: Outgoing, body: bytes) -> None:
         upstreams = self._upstreams
         attempt = self._new_attempt(upstream, outgoing, partial(self._claim, upstream))
-        outcome = (
-            "ok"  # also if it is closed after it has given output, because its client has left
-        )
+        outcome = "ok"  # also if its client leaves after it has given output
         upstream.streams += 1
         try:
             headers = self._headers_for(upstream)
@@ -269,21 +270,13 @@ class Exchange(ABC, Generic[Kind]):
                 self._upstreams.hedges_won.inc()
 
     def _outgoing_for(self, upstream: Upstream) -> Outgoing:
-        """Names are compared in any case, as a server written in Go would read them."""
+        """It is changed at once for the refusals that are known, which spares it their trips."""
         path, body, left_out = self._request_for(upstream)
-        dropped = drop_within(body, upstream.drop.difference(REDIRECTING_FIELDS)).union(left_out)
-        for fields in (body, body.get("extra_body")):
-            for name in list(fields) if isinstance(fields, dict) else ():
-                is_ours = fields is body and name == "model"
-                if (
-                    fields
-                    and not is_ours
-                    and (name.casefold() in upstream.drop or name.casefold() == "model")
-                ):
-                    del fields[name]
-                    dropped.add(name.casefold())
+        dropped = drop_named(body, upstream.drop).union(left_out)
+        for refusal in self._refusals[upstream]:
+            dropped.update(upstream.provider.adapt(body, refusal) or ())
         self._salt(upstream, body)
-        return Outgoing(path, body, sorted(dropped - {"model"}))
+        return Outgoing(path, body, sorted(dropped))
 
     def _salt(self, upstream: Upstream, body: Json) -> None:
         """Keeps tenants apart in the upstream's prefix cache.

@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from briskgate.chat.messages import OPENAI, Native
+from briskgate.chat.messages import Native
 from briskgate.errors import InvalidRequestError, RequestError
 from briskgate.gateway.events import PassedOver, Sent
-from briskgate.gateway.models.remote.adapting import wants_new_limit_name
 from briskgate.gateway.models.remote.attempt import Attempt, OnOutput, StreamAttempt
 from briskgate.gateway.models.remote.errors import MAX_MESSAGE, AttemptError
 from briskgate.gateway.models.remote.exchange import Exchange, Sender
@@ -81,8 +80,6 @@ class StreamExchange(Exchange[StreamAttempt]):
         is_own = (lambda _: False) if upstream in self._unsigned else self._terms.is_own
         outgoing = outgoing_for(upstream, self._cuts[upstream].sent(), is_own)
         outgoing.dropped_fields.extend(self._terms.dropped_fields)
-        if self._sender.scope in upstream.scopes_on_new_limit_name and "messages" in outgoing.body:
-            _rename_limit(outgoing)
         return outgoing
 
     def _headers_for(self, upstream: Upstream) -> Mapping[str, str]:
@@ -168,21 +165,12 @@ class StreamExchange(Exchange[StreamAttempt]):
     def _adapt(
         self, upstream: Upstream, outgoing: Outgoing, failure: AttemptError
     ) -> Outgoing | None:
-        """What is learnt holds for this tenant alone, since an error can quote its request."""
         if failure.overflow:
             return self._with_room(upstream, outgoing, failure.overflow)
         may_be_anothers = self._terms.may_be_anothers and upstream not in self._unsigned
         if may_be_anothers and BAD_SIGNATURE.search(failure.message[:MAX_MESSAGE]):
             self._unsigned.add(upstream)
             return self._outgoing_for(upstream)
-        if (
-            "messages" in outgoing.body
-            and wants_new_limit_name(outgoing.body, failure)
-            and upstream.provider.dialect == OPENAI
-        ):
-            upstream.scopes_on_new_limit_name.add(self._sender.scope)
-            _rename_limit(outgoing)
-            return outgoing
         return super()._adapt(upstream, outgoing, failure)
 
     def _with_room(
@@ -222,8 +210,3 @@ def _refusal_for_ollama(context: int, tokens: int) -> AttemptError:
     failure = AttemptError("too long", status=400, message=message, code="context_length_exceeded")
     failure.overflow = Overflow(context, tokens)
     return failure
-
-
-def _rename_limit(outgoing: Outgoing) -> None:
-    if "max_tokens" in outgoing.body:
-        outgoing.body["max_completion_tokens"] = outgoing.body.pop("max_tokens")

@@ -5,13 +5,18 @@ import statistics
 import time
 from collections import deque
 
+from cachetools import TTLCache
+
 from briskgate.gateway.models.remote.connection import Connection
+from briskgate.gateway.models.remote.errors import AttemptError
 from briskgate.gateway.models.remote.health import Health
 from briskgate.gateway.models.remote.listing import Listing
 from briskgate.gateway.models.remote.providers import provider_for
 from briskgate.hashing import digest
 from briskgate.settings import ModelEntry, UpstreamEntry
 
+REMEMBERED_TENANTS = 4096
+REFUSAL_SECONDS = 600
 TIMINGS = 9
 FORGOTTEN_SECONDS = 30  # so that a server that was slow once is tried again
 STREAMS_TO_DOUBLE = 32  # so many in flight count as twice the latency, which spreads a burst
@@ -33,7 +38,10 @@ class Upstream:
         self.health = Health(self.provider, self.connection, model.step_timeout, model.task)
         self.streams = 0
         self.cooldown_until = 0.0  # as its Retry-After asked
-        self.scopes_on_new_limit_name: set[str] = set()
+        # By tenant, since an error can quote a request: the refusals that a changed body got past.
+        self.known_refusals: TTLCache[str, tuple[AttemptError, ...]] = TTLCache(
+            REMEMBERED_TENANTS, REFUSAL_SECONDS
+        )
         self._timings: deque[float] = deque(maxlen=TIMINGS)
         self._timed_at = 0.0
 

@@ -14,6 +14,7 @@ from briskgate.chat.messages import ANTHROPIC, OPENAI, RESPONSES, Chat, Json, Me
 from briskgate.chat.reading import SIGNED_FIELDS
 from briskgate.chat.writing import strict_tool_json, whole_message_json, without_blanks
 from briskgate.gateway.events import Fragment, Level, Piece, StopReason, Usage
+from briskgate.gateway.models.remote.adapting import unknown_names
 from briskgate.gateway.models.remote.errors import AttemptError, read_error_event
 from briskgate.gateway.models.remote.listing import Listing, read_loaded_context
 from briskgate.gateway.models.remote.logprobs import read_logprobs
@@ -93,6 +94,16 @@ class OpenAi(Provider):
 
     def reader(self, request: Request, issuer: str) -> StreamReader:
         return ChunkReader(issuer)
+
+    def adapt(self, body: Json, error: AttemptError) -> list[str] | None:
+        """OpenAI's reasoning models want a newer name for the limit. Other servers ignore that one,
+        so it is never tried first."""
+        is_named = "max_completion_tokens" in error.message or error.param == "max_tokens"
+        is_refused = error.code == "unsupported_parameter" or unknown_names(error)
+        if is_named and is_refused and body.keys() >= {"max_tokens", "messages"}:
+            body["max_completion_tokens"] = body.pop("max_tokens")
+            return []
+        return super().adapt(body, error)
 
     async def probe(self, get: Get) -> tuple[int, Listing | None]:
         """A proxy before Ollama may not pass its own path on, which is no sign of ill health."""

@@ -112,7 +112,9 @@ class Responses(Provider):
     def adapt(self, body: Json, error: AttemptError) -> list[str] | None:
         """A model that does not reason has nothing to encrypt, and an account that is not verified
         gets no summaries."""
-        reasoning = body.get("reasoning", {})
+        if body.get("stream") is not True or not isinstance(body.get("include"), list):
+            return super().adapt(body, error)  # it is for embeddings
+        (reasoning,) = objects_in([body.get("reasoning")]) or [{}]
         if error.param == "include" and ENCRYPTED_REASONING in body["include"]:
             body["include"].remove(ENCRYPTED_REASONING)
             return []
