@@ -171,3 +171,14 @@ def test_an_envelope_that_was_changed_is_refused(gateway, upstreams):
     client.history[-1]["tool_calls"][0]["id"] = client.call_ids[0][:64]
     with pytest.raises(Client.sdk_errors, match="signature was cut"):
         client.give("-3")
+
+
+def test_adaptive_thinking_asks_to_be_shown_the_thoughts(gateway, upstreams):
+    for api in ("responses", "gemini"):
+        client = CLIENTS["anthropic"](gateway.url, api)
+        client.fields |= {"thinking": {"type": "adaptive"}, "stop_sequences": ["p", "m"]}
+        client.ask("Hi")
+        assert client.last.stop_reason == "stop_sequence"
+    assert upstreams["responses"].heard[-1].body["reasoning"] == {"summary": "auto"}
+    config = upstreams["gemini"].heard[-1].body["generationConfig"]
+    assert config == {"maxOutputTokens": 4096, "thinkingConfig": {"includeThoughts": True}}

@@ -170,3 +170,31 @@ def test_weights_split_chats_and_each_stays_where_it_began(start_upstream, serve
         assert text(server.http.post(CHAT, json={"messages": messages})) == first
     canary.script = down
     assert {text(server.chat(f"Question {number}")) for number in range(20)} == {"openai"}
+
+
+def test_a_default_or_a_dropped_field_rules_no_upstream_out(start_upstream, serve_models):
+    chat, gemini = start_upstream("openai"), start_upstream("gemini")
+    entries = [chat.entry(weight=1), gemini.entry(weight=0, drop=["top_k", "colour"])]
+    server = serve_models({"model": "m", "upstreams": entries, "sampling": {"min_p": 0.05}})
+    chat.checks_types = False
+    chat.script = down
+    response = server.chat("Hi", top_k=5, colour="red")
+    assert (text(response), response.headers["x-dropped-fields"]) == (
+        "gemini",
+        "colour, min_p, top_k",
+    )
+    assert "generationConfig" not in gemini.heard[-1].body
+    assert server.chat("Hi", min_p=0.5).status_code == 503
+
+
+def test_a_revoked_key_fails_over_though_it_is_not_to_be_retried(fake, front):
+    revoked, sound = fake("revoked"), fake("sound")
+    revoked.rule = lambda _: (401, {"x-should-retry": "false"}, {"error": {"message": "No"}})
+    server = front(revoked.url, fallback="b", more=[{"model": "b", "upstreams": [sound.url]}])
+    assert text(server.chat("Hi", model="remote")) == "sound"
+
+
+def test_a_stream_whose_headers_went_early_says_who_answered(gateway, upstreams):
+    upstreams["gemini"].plans = [Plan("Late", wait=1.3)]
+    response = gateway.chat("Hi", model="gemini", stream=True)
+    assert response.headers.get("x-served-by") or ": x-served-by: gemini[0]\n\n" in response.text

@@ -130,9 +130,9 @@ class _EventStream:
             self._headers = own
             headers = STREAM_HEADERS + [(k.encode(), v.encode()) for k, v in own.items()]
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        elif reply.has_token and reply.passed_over:
+        elif reply.has_token:
             changed = (f": {k}: {v}\n" for k, v in own.items() if v != self._headers.get(k))
-            self._unsent = f"{''.join(changed)}\n".encode()
+            self._unsent = f"{''.join(changed)}\n".encode().removeprefix(b"\n")
 
     def _send_more(self, body: bytes) -> Awaitable[None]:
         return self._send({"type": "http.response.body", "body": body, "more_body": True})

@@ -173,7 +173,7 @@ class Gateway:
             has_fallback=route.has_next,
             epoch=self._erasures.epoch(call.tenant, mark),
             conversation_id=call.continuation.conversation_id if call.continuation else None,
-            usual_issuers=route.requested.issuers,
+            requested=None if backend is route.requested else route.requested,
         )
 
     async def prefill(self, call: Call) -> Prefill:

@@ -135,6 +135,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     max_tokens: int | None = None  # 0 is for a prompt's own logprobs
     reasoning_effort: Effort | None = None
     reasoning_budget: int | None = None  # asks for a thought of up to so many tokens
+    wants_reasoning: bool = False  # asks to be shown it, and leaves how much to the model
     seed: int | None = None
     echo: bool = False
     truncate: bool = False  # a chat over its budget loses old turns, and is not refused
@@ -167,7 +168,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def asks_to_reason(self) -> bool:
-        return bool(self.reasoning_budget) or self.reasoning_effort not in (None, "none")
+        is_asked = self.wants_reasoning or bool(self.reasoning_budget)
+        return is_asked or self.reasoning_effort not in (None, "none")
 
     @property
     def choices(self) -> int:

@@ -227,6 +227,7 @@ class MessagesClient(Client):
         fields = self.fields | {"messages": [*self.history, new]}
         if self._streams:
             with self.sdk.messages.stream(**fields) as stream:
+                self.events = list(stream)
                 self.last = stream.get_final_message()
         else:
             self.last = self.sdk.messages.create(**fields)

@@ -129,6 +129,7 @@ class CountTokensBody(Schema):
             output=output,
             reasoning_effort="none" if thinking.type == "disabled" else self.output_config.effort,
             reasoning_budget=thinking.budget_tokens if thinking.type == "enabled" else None,
+            wants_reasoning="thinking" in self.model_fields_set and thinking.type == "adaptive",
             origin=Origin(Native(ANTHROPIC, encode_in_order(fields)), needs, headers),
         )
 

@@ -7,7 +7,16 @@ from briskgate.api.openai.listed_items import item_json, reasoning_text, shown_c
 from briskgate.api.openai.logprobs import spell_logprobs
 from briskgate.api.wire import PartsFormat
 from briskgate.chat.items import is_content, shares_item
-from briskgate.chat.messages import OPENAI, RESPONSES, Json, Message, Part, Text
+from briskgate.chat.messages import (
+    OPENAI,
+    RESPONSES,
+    Json,
+    Message,
+    Part,
+    Reasoning,
+    Text,
+    ToolCall,
+)
 from briskgate.gateway.events import Delta, Piece, TokenLogprobs
 from briskgate.gateway.folding import fields_at, to_message
 from briskgate.gateway.history.records import Item
@@ -173,8 +182,11 @@ class ResponseFormat(PartsFormat):
     def _close(self, part: Part) -> Iterator[Json]:
         if is_content(part):
             yield from self._end_content(part)
-        elif not self._is_passed_on:
-            yield from self._end_text(item_json(Item(Message("assistant", [part]), "")))
+        elif self._has_reasoning_text and isinstance(part, Reasoning):
+            yield self._part_event("reasoning_text.done", text=part.text)
+            yield self._part_event("content_part.done", part=reasoning_text(part.text))
+        elif isinstance(part, ToolCall) and not self._is_passed_on:
+            yield from self._end_call(item_json(Item(Message("assistant", [part]), "")))
         self._parts.append(part)
 
     def _end_content(self, part: Part) -> Iterator[Json]:
@@ -190,17 +202,13 @@ class ResponseFormat(PartsFormat):
             yield self._part_event("refusal.done", refusal=content["refusal"])
         yield self._part_event("content_part.done", part=content)
 
-    def _end_text(self, item: Json) -> Iterator[Json]:
+    def _end_call(self, item: Json) -> Iterator[Json]:
         if item["type"] == "function_call":
             call = {"name": item["name"], "arguments": item["arguments"]}
             yield self._event("function_call_arguments.done", **call)
         elif item["type"] == "custom_tool_call":  # its text is within JSON until it is whole
             yield self._event("custom_tool_call_input.delta", delta=item["input"])
             yield self._event("custom_tool_call_input.done", input=item["input"])
-        elif self._has_reasoning_text:
-            (part,) = item["content"]
-            yield self._part_event("reasoning_text.done", text=part["text"])
-            yield self._part_event("content_part.done", part=part)
 
     def _end_item(self, item: Json | None = None) -> Iterator[Json]:
         if self._parts:
@@ -214,7 +222,7 @@ class ResponseFormat(PartsFormat):
 
     def _renumbered(self, event: Json) -> Json:
         ours: Json = {"output_index": self._index, "item_id": self._item.get("id")}
-        if event["type"] == ADDED:
+        if event["type"] == ADDED and "item" in event:
             ours["item"] = event["item"] | {"id": self._item["id"]}
             if "call_id" in self._item:
                 ours["item"]["call_id"] = self._item["call_id"]

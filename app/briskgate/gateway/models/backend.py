@@ -57,7 +57,7 @@ class Job(NamedTuple):
     has_fallback: bool = False  # then it does not wait for a worker that is being replaced
     epoch: int = 0  # KV is shared only within one. Each erasure of a person starts a tenant's next
     conversation_id: str | None = None
-    usual_issuers: Mapping[str, Sequence[str]] = {}  # those of the model that was asked for
+    requested: "Backend | None" = None  # the model that was asked for, if this is its fallback
     triaged: Triaged = Triaged()
 
 

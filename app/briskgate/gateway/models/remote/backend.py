@@ -5,7 +5,7 @@ import json
 import logging
 import math
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from functools import partial
 from itertools import chain
 from typing import NamedTuple, TypeVar
@@ -200,11 +200,8 @@ class RemoteBackend(Backend[Encoded]):
 
     async def count_tokens(self, request: Request) -> int | None:
         """By the provider's own route, if it has one and that answers."""
-        if not (
-            available := [
-                each for each in self._upstreams.available() if not _first_unmet(each, request)
-            ]
-        ):
+        able = self._able_to_take(request)
+        if not (available := [each for each in self._upstreams.available() if each in able]):
             return None
         upstream = choose(available, "")
         provider = upstream.provider
@@ -271,6 +268,18 @@ class RemoteBackend(Backend[Encoded]):
         finally:
             self._pooling.remove(job.scope)
 
+    def _able_to_take(self, request: Request) -> list[Upstream]:
+        """The model's own defaults rule none out, since an API that lacks one does without it."""
+        members = self._upstreams.members
+        if len(self.issuers) == 1:  # `refusal` has asked their one API
+            return members
+        defaults = {
+            k for k, v in self._default_sampling.items() if v == getattr(request.sampling, k)
+        }
+        if request.chat and request.chat.variables == json.dumps(self.entry.chat_template_kwargs):
+            defaults.add("chat_template_kwargs")
+        return [each for each in members if not _first_unmet(each, request, defaults)] or members
+
     def _count_requests(self) -> int:
         return len(self._running) + len(self._pooling)
 
@@ -314,18 +323,18 @@ class RemoteBackend(Backend[Encoded]):
         members = self._upstreams.members
         headers = _onward_headers(job.policy)
         sender = Sender(job.scope, encoded.affinity, headers, job.epoch, job.has_fallback)
-        is_fallback = job.usual_issuers is not self.issuers
+        is_fallback = job.requested is not None
+        timeout_ms = entry.first_token_timeout_ms
         terms = Terms(
-            is_own=issued_by(self.issuers, job.usual_issuers),
-            may_be_anothers=bool(members[1:] or entry.fallback or is_fallback),
-            first_token_seconds=entry.first_token_timeout_ms
-            and entry.first_token_timeout_ms / 1000,
+            is_own=issued_by(self.issuers, (job.requested or self).issuers),
+            has_other_issuers=bool(members[1:] or entry.fallback or is_fallback),
+            first_token_seconds=timeout_ms and timeout_ms / 1000,
             dropped_fields=[BUDGET_PARAM] if is_fallback and _has_own_budget(request) else [],
         )
-        if len(self.issuers) > 1:
-            members = [each for each in members if not _first_unmet(each, request)] or members
         relay = Relay(pipeline)
-        exchange = StreamExchange(self._upstreams, members, sender, terms, encoded.fitted, relay)
+        exchange = StreamExchange(
+            self._upstreams, self._able_to_take(request), sender, terms, encoded.fitted, relay
+        )
         budget = self.prompt_budget(request)
         try:
             await exchange.run()
@@ -342,16 +351,14 @@ def _has_own_budget(request: Request) -> bool:
     return type(request.stop.reasoning_tokens) is int  # and not False
 
 
-def _first_unmet(upstream: Upstream, request: Request) -> Need | None:
+def _first_unmet(
+    upstream: Upstream, request: Request, optional: Set[str] = frozenset()
+) -> Need | None:
     """A field that the upstream's `drop` names is one that its operator does without."""
-    return next(
-        (
-            need
-            for need in upstream.provider.unmet(request)
-            if need.param.casefold() not in upstream.drop
-        ),
-        None,
-    )
+    for need in upstream.provider.unmet(request):
+        if need.param not in optional and need.param.casefold() not in upstream.drop:
+            return need
+    return None
 
 
 def _affinity(request: Request) -> str:

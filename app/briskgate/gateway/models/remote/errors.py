@@ -19,7 +19,8 @@ EVENT_STATUSES = {  # by the type or the code of an error that comes with no sta
     **dict.fromkeys(("rate_limit_error", "rate_limit_exceeded"), 429),
     "overloaded_error": 529,
 }
-UPSTREAM_FAULTS = (401, NO_CREDIT, 407, 408, 502, 503, 504, 529)
+KEY_FAULTS = (401, NO_CREDIT, 407)  # of this upstream's account, so another may well answer
+UPSTREAM_FAULTS = (*KEY_FAULTS, 408, 502, 503, 504, 529)
 
 
 class AttemptError(Exception):
@@ -34,7 +35,7 @@ class AttemptError(Exception):
         code: str | None = None,
         param: str | None = None,
     ) -> None:
-        """`cause` is safe to log. `status` is None if the upstream did not answer in words."""
+        """`cause` is safe to log. `status` is None if the upstream sent no error of its own."""
         super().__init__(cause)
         self.status = status
         self.message = message
@@ -81,7 +82,7 @@ def read_status(status: int, headers: Mapping[str, str], body: bytes) -> Attempt
         error = body.decode(errors="replace")
     failure = _read(error, status, f"status {status}")
     status = failure.status or status
-    failure.is_final = headers.get("x-should-retry") == "false" and status != NO_CREDIT
+    failure.is_final = headers.get("x-should-retry") == "false" and status not in KEY_FAULTS
     if status in (429, 503) and not failure.is_requests_fault:
         seconds = _retry_after(headers.get("retry-after", ""))
         if seconds is not None or status == 429:

@@ -141,7 +141,7 @@ class Exchange(ABC, Generic[Kind]):
         candidates = self._untried()
         if may_repeat and not candidates:
             again = (each for each in self._upstreams.available() if each in self._eligible)
-            candidates = [each for each in again if _may_pass(self._failures.get(each))]
+            candidates = [each for each in again if _is_worth_retrying(self._failures.get(each))]
         if not candidates:
             return None
         chosen = choose(candidates, self._sender.affinity)
@@ -315,12 +315,12 @@ class Exchange(ABC, Generic[Kind]):
         return self._upstreams.refusal(causes[-1] if causes else "")
 
 
-def _may_pass(failure: AttemptError | None) -> bool:
-    """A refusal in words would only come again, and silence would double the wait."""
+def _is_worth_retrying(failure: AttemptError | None) -> bool:
+    """A 4xx other than 429 would only come again, and silence would double the wait."""
     if not failure:
         return True
-    is_in_words = failure.status and failure.status < 500 and failure.status != 429
-    return not (is_in_words or failure.is_silence)
+    is_refusal = failure.status and failure.status < 500 and failure.status != 429
+    return not (is_refusal or failure.is_silence)
 
 
 def _for_client(upstream: Upstream, failure: AttemptError) -> RequestError:

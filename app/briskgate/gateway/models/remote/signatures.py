@@ -29,10 +29,10 @@ def note_issuers(reply: Message) -> None:
 
 
 def issued_by(
-    own: Mapping[str, Sequence[str]], usual: Mapping[str, Sequence[str]]
+    own: Mapping[str, Sequence[str]], requested: Mapping[str, Sequence[str]]
 ) -> Callable[[Native], bool]:
     """Whether one of a model's `own` upstreams signed it. One of unknown origin is taken to be from
-    the model that was asked for, if that has `usual` upstreams of its dialect."""
+    the model that was asked for, if that has `requested` upstreams of its dialect."""
 
     def is_own(native: Native) -> bool:
         ours = own.get(native.dialect, ())
@@ -41,7 +41,7 @@ def issued_by(
             with _lock:
                 issuer = _recent_issuers.get(key)
         return any(
-            each in ours for each in ([issuer] if issuer else usual.get(native.dialect, ours))
+            each in ours for each in ([issuer] if issuer else requested.get(native.dialect, ours))
         )
 
     return is_own

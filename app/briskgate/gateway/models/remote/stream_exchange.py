@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -32,7 +32,7 @@ class Terms(NamedTuple):
     """How a model's settings, and its place in a route, bear on one request."""
 
     is_own: Callable[[Native], bool]  # whether a signature is this model's to read
-    may_be_anothers: bool  # one that seems so may still be another upstream's or model's
+    has_other_issuers: bool  # a signature that it refuses may be another upstream's or model's
     first_token_seconds: float | None  # on each upstream that has another after it
     dropped_fields: list[str]  # before it came here
 
@@ -41,15 +41,29 @@ def outgoing_for(
     upstream: Upstream, request: Request, is_own: Callable[[Native], bool]
 ) -> Outgoing:
     provider = upstream.provider
-    dropped: Collection[str] = ()
+    dropped: set[str] = set()
+    if request.dialect != provider.dialect:
+        request, dropped = _without_options(request, upstream)
     if chat := request.chat:
-        chat, dropped = for_provider(
-            chat, provider, is_own, keeps_form=request.dialect == provider.dialect
-        )
+        keeps_form = request.dialect == provider.dialect
+        chat, foreign = for_provider(chat, provider, is_own, keeps_form=keeps_form)
+        dropped.update(foreign)
         request = replace(request, prompts=[chat])
     outgoing = provider.build(request, upstream.listing)
     outgoing.dropped_fields.extend(dropped)
     return outgoing
+
+
+def _without_options(request: Request, upstream: Upstream) -> tuple[Request, set[str]]:
+    """Those that `drop` names, which a translation would put under other names. The names that it
+    returns include any that the API lacks, which by now are ones to do without."""
+    dropped = {need.param for need in upstream.provider.unmet(request)}
+    if names := request.sampling.given().keys() & upstream.drop:
+        request = replace(request, sampling=replace(request.sampling, **dict.fromkeys(names)))
+    if request.seed is not None and "seed" in upstream.drop:
+        request = replace(request, seed=None)
+        names.add("seed")
+    return request, dropped | names
 
 
 def headers_for(upstream: Upstream, request: Request) -> Mapping[str, str]:
@@ -167,8 +181,8 @@ class StreamExchange(Exchange[StreamAttempt]):
     ) -> Outgoing | None:
         if failure.overflow:
             return self._with_room(upstream, outgoing, failure.overflow)
-        may_be_anothers = self._terms.may_be_anothers and upstream not in self._unsigned
-        if may_be_anothers and BAD_SIGNATURE.search(failure.message[:MAX_MESSAGE]):
+        may_be_foreign = self._terms.has_other_issuers and upstream not in self._unsigned
+        if may_be_foreign and BAD_SIGNATURE.search(failure.message[:MAX_MESSAGE]):
             self._unsigned.add(upstream)
             return self._outgoing_for(upstream)
         return super()._adapt(upstream, outgoing, failure)

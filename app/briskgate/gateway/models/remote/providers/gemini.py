@@ -13,6 +13,7 @@ import msgspec
 import pydantic_core
 
 from briskgate.chat.messages import (
+    ANTHROPIC,
     Chat,
     Json,
     Media,
@@ -52,6 +53,7 @@ SIGNATURE = "thoughtSignature"
 FOREIGN_CALL = "skip_thought_signature_validator"  # Google's signature for another model's call
 BY_BUDGET = re.compile(r"gemini-[12]\b")  # these take no level of thinking, and demand no signature
 MOST_STOP_SEQUENCES = 5
+LEAST_BUDGET = 512
 EMBEDDING_FIELDS = {"dimensions": "outputDimensionality", "task_type": "taskType", "title": "title"}
 REASONS: dict[str, StopReason] = {
     "STOP": "end_token",
@@ -130,7 +132,9 @@ class Gemini(Provider):
         if "thinkingLevel" in config and re.search(
             r"thinking.?level", error.message, re.IGNORECASE
         ):
-            config["thinkingBudget"] = BUDGETS[config.pop("thinkingLevel").lower()]
+            config["thinkingBudget"] = max(
+                LEAST_BUDGET, BUDGETS[config.pop("thinkingLevel").lower()]
+            )
             return []
         return None
 
@@ -176,11 +180,13 @@ class Gemini(Provider):
         }
         if config.get("topK", 0) < 0:
             del config["topK"]
+        # Gemini does not say which it met. A Messages client is told, so the gateway looks for them.
+        stops = [] if request.dialect == ANTHROPIC else request.stop.sequences
         config |= {
             "maxOutputTokens": request.max_tokens,
             "candidateCount": request.n if request.n > 1 else None,
             "seed": None if request.seed is None else (request.seed + 2**31) % 2**32 - 2**31,
-            "stopSequences": request.stop.sequences[:MOST_STOP_SEQUENCES],
+            "stopSequences": stops[:MOST_STOP_SEQUENCES],
             "thinkingConfig": self._thinking(request),
         }
         if (alternatives := request.sampling.logprobs) is not None:
@@ -199,10 +205,10 @@ class Gemini(Provider):
         if budget := request.reasoning_budget:
             return {"thinkingBudget": budget, "includeThoughts": True}
         if not effort:
-            return {}
+            return {"includeThoughts": True} if request.wants_reasoning else {}
         effort = effort if effort in BUDGETS else "high"
         if BY_BUDGET.search(self.model):
-            return {"thinkingBudget": max(512, BUDGETS[effort]), "includeThoughts": True}
+            return {"thinkingBudget": max(LEAST_BUDGET, BUDGETS[effort]), "includeThoughts": True}
         return {"thinkingLevel": effort.upper(), "includeThoughts": True}
 
 
@@ -323,6 +329,8 @@ class ResponseReader(StreamReader):
             step.pieces += self._read_part(step.choice, typed(dict, part, "a part") or {})
         step.logprobs = _read_logprobs(take(dict, fields, "logprobsResult"))
         if reason := take(str, fields, "finishReason"):
+            if reason.startswith("MALFORMED_"):
+                raise AttemptError("its model wrote a malformed call or response")
             step.reason = REASONS.get(reason, "interrupted")
         return step
 

@@ -144,6 +144,8 @@ class Responses(Provider):
             body["reasoning"] = {"effort": effort} | (
                 {} if effort == "none" else {"summary": "auto"}
             )
+        elif request.wants_reasoning:
+            body["reasoning"] = {"summary": "auto"}
         if request.sampling.logprobs is not None:
             body["include"] = ["message.output_text.logprobs"]
         user = request.origin and request.origin.user
