@@ -219,7 +219,7 @@ def test_what_is_deleted_leaves_redis(replica, redis_server):
         (CHAT, {"messages": user("a"), "conversation": "a/items"}, "conversation"),
         ("/v1/completions", {"prompt": "a", "conversation": "c"}, "conversation"),
         ("/v1/conversations", {"metadata": {"a": 1}}, "metadata.a"),
-        ("/v1/conversations", {"items": [{"type": "poem"}]}, "items[0].type"),
+        ("/v1/conversations", {"items": [{"type": 7}]}, "items[0].type"),
         ("/v1/conversations/c/items", {}, "items"),
     ],
 )

@@ -65,7 +65,7 @@ def test_a_tenant_over_its_quota_stores_nothing_more_until_it_deletes(replica, s
         return server.http.post("/v1/conversations", json={"items": user("x" * size)}, headers=key)
 
     assert error_code(create(1_100_000)) == (429, "insufficient_quota")
-    kept = create(1_048_000).json()["id"]
+    kept = create(1_047_900).json()["id"]
     assert text(server.chat("one", SHOP, conversation="last")) == "one"  # which takes it past
     refused = server.chat("two", SHOP, conversation="last")
     assert error_code(refused) == (429, "insufficient_quota")

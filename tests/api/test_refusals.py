@@ -27,7 +27,7 @@ def refusal(response, status=400):
         ({"messages": ["hi"]}, "messages[0]", "dictionary"),
         ({"messages": [{"role": "user"}]}, "messages[0].content", "required"),
         ({"messages": [{"role": "tool", "content": "1"}]}, "messages[0].tool_call_id", "required"),
-        ({"messages": user([IMAGE])}, "messages[0].content", "image_url"),
+        ({"messages": user([IMAGE])}, "messages[0].content", "not image"),
         ({"messages": user([{"type": "text"}])}, "messages[0].content", "needs a string"),
         ({"messages": user(7)}, "messages[0].content", "string"),
         ({"messages": user("x" * 1100), "stream": True}, "messages", "1024 tokens"),

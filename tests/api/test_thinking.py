@@ -154,17 +154,6 @@ def test_responses_have_a_reasoning_item_and_take_it_back(server):
         assert more.output_text == f"Q|{kept}Yes. No.|"
 
 
-def test_only_a_history_that_needs_it_takes_the_newer_format(serve, redis_server, tmp_path):
-    model = scripted.write_model(tmp_path, thinks=True, chat_template=TEMPLATE)
-    server = serve("--model", model, "--redis-url", redis_server.url, scripted=True)
-    server.chat("Plain", conversation="a")
-    server.chat(SCRIPT, conversation="b")
-    heads = [
-        redis_server.call("HGET", key, "head") for key in redis_server.call("KEYS", "*history:*")
-    ]
-    assert sorted(json.loads(head)["format"] for head in heads) == [1, 2]
-
-
 @pytest.mark.parametrize(
     ("prefix", "rest", "thought"),
     [

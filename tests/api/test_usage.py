@@ -45,6 +45,7 @@ def test_usage_is_shared_outlives_a_crash_and_bounds_a_day(front, fake, store_fl
     expected = {"day": str(today), "tenant": "shop", "model": "=remote", "requests": 3}
     expected |= {"cache_hits": 1, "prompt_tokens": 90, "cached_tokens": 0, "completion_tokens": 30}
     expected |= {"saved_tokens": 40, "cost": 0.00032, "saved_cost": 0.00016}
+    expected |= {"cache_write_tokens": 0, "reasoning_tokens": 0}
     eventually(lambda: usage(other, "s").json()["data"] == [expected])
     assert [row["tenant"] for row in usage(other, "root").json()["data"]] == ["007", "shop"]
     assert usage(other, "root", tenant="shop", start=today, end=today).json()["data"] == [expected]

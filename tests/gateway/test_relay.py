@@ -40,7 +40,6 @@ def relayed(event):
     reader = ChunkReader("issuer")
     try:
         relay.on_chunk(reader.read(event), 1)
-        relay.on_chunk(reader.read(event), 1)
     except AttemptError:
         return "upstream_failed"
     if relay.is_whole:

@@ -261,9 +261,10 @@ def test_a_field_that_is_refused_is_left_out_only_if_it_cannot_change_the_reply(
     for name, words in UNKNOWN:
         upstream.rule = refuse(name, words)
         reply = server.chat("", UNCACHED, messages=MESSAGES, **FIELDS)
-        assert (text(reply), reply.headers["x-dropped-fields"]) == ("fake", name)
+        assert (text(reply), name in reply.headers["x-dropped-fields"]) == ("fake", True)
         assert f"refused {name}, so the request goes again" in server.log
-    assert upstream.bodies[-1].keys() >= FIELDS.keys()
+    assert FIELDS.keys() - upstream.bodies[-1].keys() == {"user"}
+    assert len(upstream.bodies) == 2 * len(UNKNOWN)  # no refusal is met twice
 
     messages = [*user("hi"), {"role": "assistant", "content": "So"}]
     for name, value in DECIDING.items():

@@ -98,7 +98,6 @@ async def test_usage_follows_writes_deletions_and_expiry_for_each_tenant(open_ar
     await open_archive().write("shop:old", None, {"head": b"1", "a": b"A" * 94})
     archive = open_archive()
     await archive.count_bytes()
-    await archive.start()
     await until(
         lambda: archive.stored_bytes("shop"), 100
     )  # though it was written with no quota set

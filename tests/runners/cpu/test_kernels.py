@@ -50,7 +50,7 @@ def run(cache_dir):
 
     def run(*ops, tokens, blocks=(0,), group=1, segment=256):
         step = make_step([Span(list(tokens), 0, list(blocks), 0)], [group], segment)
-        phase = Phase()
+        phase = Phase(is_for_outputs=False)
         phase.ops += ops
         Program(execute, [phase], 2, scratch_length(64, 1024)).run(step, step)
 
@@ -303,7 +303,7 @@ def test_attention_over_scattered_blocks_full_of_stale_nans(run, group, window, 
     plain = rope._replace(rotary=False)
     run(
         StoreKv(rows_of(qkv), shape, 0.0, rope, rope, plain, moved, True, pages),
-        Attend(moved, shape, 0, pages, 0.3, window, segment, parts),
+        Attend(moved, shape, 0, pages, 0.3, window, 0, segment, parts),
         Merge(parts, heads, width, window, segment, False, qkv, out, False, rows_of(qkv)),
         tokens=range(rows),
         blocks=[4, 0, 2],

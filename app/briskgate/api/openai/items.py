@@ -179,13 +179,14 @@ class BuiltInCallItem(_Item):
 
 
 class ResultItem(_Item):
-    type: str
+    type: str = Field(json_schema_extra={"enum": list(RESULT_TYPES)})
     call_id: CallId
+    output: Any = None
 
     def to_message(self) -> Message:
         kind = RESULT_TYPES[self.type]
         fields = dict(self.model_extra or {})
-        output = fields.pop("output", None)
+        output = self.output
         if kind in STRUCTURED_RESULTS:
             said = {"status": self.status, "output": output}
             output = _dump({name: value for name, value in said.items() if value is not None})

@@ -30,6 +30,7 @@ from briskgate.gateway.prompt.encoder import EncodedPrompt
 from briskgate.gateway.prompt.structure.checker import SchemaChecker
 from briskgate.gateway.prompt.structure.grammar import Structure
 from briskgate.gateway.request import Request, effort_covering
+from briskgate.pool.dispatch import Dispatcher
 from briskgate.pool.pool import Pool
 from briskgate.pool.process import WorkerProcess
 from briskgate.protocol import Generate, Load, ModelFacts, Task
@@ -234,7 +235,7 @@ class LocalBackend(Backend[EncodedRequest]):
             )
             dispatcher.submit(sequence, decoder)
         self._slot.hold()
-        self._running.add(job.scope, generation, self._run(pipeline, sequences, patience))
+        self._running.add(job.scope, generation, self._run(pipeline, dispatcher, sequences, patience))
         return generation
 
     async def count_tokens(self, request: Request) -> int:
@@ -278,13 +279,13 @@ class LocalBackend(Backend[EncodedRequest]):
         return structure
 
     async def _run(
-        self, pipeline: Pipeline, sequences: list[Generate], patience: float | None
+        self, pipeline: Pipeline, dispatcher: Dispatcher, sequences: list[Generate], patience: float | None
     ) -> None:
         try:
             await pipeline.wait(patience)
         finally:
             for sequence in sequences:
-                self._pool.dispatcher.cancel(sequence.id)
+                dispatcher.cancel(sequence.id)
             self._slot.release()
 
     def _worker_status(self, worker: WorkerProcess) -> dict[str, Any]:
