@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: serve test lint docs dashboard constraints
+.PHONY: serve test agents lint docs dashboard constraints
 
 # Flags go in ARGS: make serve ARGS="--port 9000"
 serve: .venv/installed
@@ -11,6 +11,10 @@ serve: .venv/installed
 test: .venv/installed-dev
 	@scripts/get-test-programs.sh
 	scripts/test.sh $(BIN)/pytest
+
+# Needs Linux and npm.
+agents: .venv/installed-dev
+	scripts/test-agents.sh $(BIN)/pytest
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -39,10 +39,11 @@ def test_status_reports_what_was_loaded(smol):
     (worker,) = smol.workers()
     assert (worker["model"], worker["state"], worker["runner"]) == (DEFAULT_MODEL, "ready", "cpu")
     assert (worker["dtype"], worker["quantization"]) == ("float32", "8bit")
-    assert worker["weight_types"]["int8"] > 0.99 * worker["weight_bytes"]
+    weight_bytes = worker["weight_bytes"] - worker["weight_types"]["shortlist"]
+    assert worker["weight_types"]["int8"] > 0.99 * weight_bytes
     assert "8bit is the fastest accurate form" in worker["reason"]
     assert worker["reason"] in smol.log
-    assert 134.5e6 < worker["weight_bytes"] < 134.5e6 * 1.07  # a byte a parameter, and the scales
+    assert 134.5e6 < weight_bytes < 134.5e6 * 1.07  # a byte a parameter, and the scales
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="only Linux lists a process's mapped files")

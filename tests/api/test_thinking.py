@@ -1,7 +1,5 @@
 """The scripted model thinks where its script has <t> and </t>."""
 
-import json
-
 import pytest
 
 from tests.support import scripted

@@ -39,7 +39,7 @@ def test_embeddings_use_the_providers_route(gateway, upstream):
 @pytest.mark.parametrize("api", ["anthropic", "gemini"])
 def test_listed_limits_are_shown_and_kept(gateway, upstreams, api):
     assert gateway.http.get(f"/v1/models/{api}").json()["max_model_len"] == CONTEXT
-    text(gateway.chat("Hi", model=api, max_tokens=100_000))
+    text(gateway.chat("Hi", model=api, max_tokens=150_000))
     assert (upstreams[api].heard[-1].max_tokens, upstreams[api].refusals) == (MOST_OUTPUT, [])
 
 

@@ -85,7 +85,11 @@ class ScriptedRunner:
         self._thinks = read_json(folder / "config.json").get("thinks")
         self._layers = read_json(folder / "config.json").get("layers", 1)  # each takes a pause
         self._actor = Actor(folder) if read_json(folder / "config.json").get("acts") else None
-        self._kv = PagedTokens(1024, BLOCK)
+        if task := read_json(folder / "config.json").get("task"):
+            from tests.support.coding_task import Coder  # which brings the providers' SDKs
+
+            self._actor = Coder(folder, task)
+        self._kv = PagedTokens(read_json(folder / "config.json").get("kv_blocks", 1024), BLOCK)
         self.facts = ModelFacts(
             fingerprint=str(self._pause),
             runner=read_json(folder / "config.json").get("runner", "scripted"),

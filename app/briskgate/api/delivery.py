@@ -26,7 +26,6 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 INLINE_LOGPROBS = 200  # more are formatted on a thread, so that other streams keep flowing
 MAX_LISTED = 32  # names in a header
-KEEP_ALIVE = b": keep-alive\n\n"
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -94,14 +93,16 @@ class _EventStream:
     async def keep_alive(self, reply: Reply) -> None:
         """Before a reply's first token. Another upstream or model may yet answer in its place."""
         await self._begin(reply)
-        await self._send_more(KEEP_ALIVE)
+        await self._send_more(self._wire.keep_alive())
 
     async def send_all_but_the_end(self, reply: Reply) -> None:
         await self._begin(reply)
         wire = self._wire
         self._unsent += wire.events(wire.opening_chunks())
         async for deltas in reply.stream():
-            events = wire.events(await _format(wire.chunks, deltas)) if deltas else KEEP_ALIVE
+            events = (
+                wire.events(await _format(wire.chunks, deltas)) if deltas else wire.keep_alive()
+            )
             self._unsent += events
             if self._unsent and not reply.outcome:  # else the end follows in the same packet
                 await self._send_more(self._unsent)
@@ -123,7 +124,10 @@ class _EventStream:
 
     async def _begin(self, reply: Reply) -> None:
         """Headers that have changed since they were sent follow as comments."""
-        self._wire = self._make_wire(reply)
+        wire = self._make_wire(reply)
+        if self.has_begun:
+            wire.take_over(self._wire)
+        self._wire: WireFormat = wire
         own = _headers(reply, self._request)
         if not self.has_begun:
             self.has_begun = True
@@ -153,8 +157,8 @@ def _headers(reply: Reply, request: Request) -> dict[str, str]:
     if passed_over := reply.passed_over:
         reasons = (f"{_place(each.model, each.upstream)}={each.reason}" for each in passed_over)
         own["x-passed-over"] = ", ".join(reasons)
-    if sent and sent.dropped_fields:
-        own["x-dropped-fields"] = _listed(sent.dropped_fields)
+    if fields := sent.dropped_fields if sent else request.origin and request.origin.params("hint"):
+        own["x-dropped-fields"] = _listed(fields)
     if tools := sent.ignored_tools if sent else request.origin and request.origin.params("tool"):
         own["x-ignored-tools"] = _listed(tools)
     return own | rate_headers(reply.allowances)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import msgspec
 from msgspec.structs import replace
@@ -36,6 +36,13 @@ class WireFormat(ABC):
     @abstractmethod
     def failure_chunks(self, status: int, error: Json) -> list[Json]:
         """These are what an error reply would have had, in OpenAI's form."""
+
+    def keep_alive(self) -> bytes:
+        """Where its API has an event for that, since some clients time the gaps between events."""
+        return b": keep-alive\n\n"
+
+    def take_over(self, earlier: Self) -> None:  # noqa: B027  (most have nothing to take)
+        """From the format of a reply that was only kept alive, and then given up."""
 
     def events(self, chunks: list[Json]) -> bytes:
         return b"".join(b"data: %b\n\n" % event_data(chunk) for chunk in chunks)

@@ -42,6 +42,7 @@ class BuiltIn(NamedTuple):
 
 
 BUILT_IN: dict[ToolKind, BuiltIn] = {
+    "tool_search": BuiltIn("Find more tools.", {"query": STRING}, ["query"], "arguments", {}),
     "local_shell": BuiltIn(
         "Run a program. `command` is its name and then its arguments.",
         {"command": STRINGS, "working_directory": STRING},
@@ -133,6 +134,8 @@ def content_json(part: Part, role: str) -> Json:
 
 def call_item_json(call: ToolCall) -> Json:
     fields = item_fields(call) | {"type": f"{call.kind}_call", "call_id": call.id}
+    if call.kind == "tool_search":
+        fields["execution"] = "client"
     if built_in := BUILT_IN.get(call.kind):
         return fields | {built_in.field: built_in.defaults | partial_object(call.arguments)}
     fields["name"] = call.name.removeprefix(qualified(call.namespace, ""))
@@ -144,6 +147,8 @@ def call_item_json(call: ToolCall) -> Json:
 
 
 def result_item_json(message: Message) -> Json:
+    if message.call_kind == "tool_search":  # its text is only for other APIs
+        return fields_in(RESPONSES, message.native) | {"call_id": message.call_id}
     fields: Json = {"output": message.content}
     if message.call_kind in STRUCTURED_RESULTS:
         fields = partial_object(message.content)

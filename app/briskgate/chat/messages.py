@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 Json = dict[str, Any]
 Role = Literal["system", "user", "assistant", "tool"]
-ToolKind = Literal["function", "custom_tool", "local_shell", "shell", "apply_patch"]
+ToolKind = Literal["function", "custom_tool", "local_shell", "shell", "apply_patch", "tool_search"]
 NAMESPACE_MARK = "__"
 # The dialects that clients speak. Each is also the `api` of the upstreams that speak it.
 OPENAI = "openai"
@@ -151,6 +151,13 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True):
             return False
         return isinstance(self.parts[0], Text) and not self.parts[0].native
 
+    @property
+    def is_blank_system(self) -> bool:
+        """Such a message only carries settings or tools, for its own API."""
+        if self.role != "system":
+            return False
+        return not (self.media or any(isinstance(part, Text) for part in self.parts))
+
     def neutral(self) -> "Message":
         """Without any trace of the API that it came in."""
         parts = [
@@ -169,6 +176,8 @@ class Tool(msgspec.Struct, frozen=True):
     # A model sees every tool as a function. These say what the client knows it as.
     kind: ToolKind = "function"
     namespace: str | None = None  # then the name starts with this, and NAMESPACE_MARK
+    # A message of the chat defines it, so a prompt's list of tools stays as it was without it.
+    is_found: bool = False
 
 
 class Chat(msgspec.Struct, frozen=True):

@@ -26,7 +26,8 @@ from briskgate.chat.messages import (
 from briskgate.errors import InvalidRequestError
 from briskgate.validation import Schema
 
-MAX_TOOLS = 128
+MAX_TOOLS = 2048  # on offer. A few MCP servers bring hundreds
+MAX_CALLS = 128  # of one message
 MAX_SCHEMA_CHARACTERS = 200_000
 MAX_ID_CHARACTERS = 8192  # of a call. Some upstreams sign theirs, and ours may hold an envelope
 ENVELOPE_IN_ID = f"__{PREFIX}"
@@ -189,7 +190,7 @@ class ChatMessage(Schema):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Parts | None = None
     name: str | None = Field(default=None, max_length=256)
-    tool_calls: list[Call] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
+    tool_calls: list[Call] = Field(default_factory=list, max_length=MAX_CALLS, fail_fast=True)
     tool_call_id: CallId | None = None
     reasoning_content: OnlyText = ""
     reasoning: OnlyText = ""  # as vLLM and OpenRouter call it

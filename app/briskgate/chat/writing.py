@@ -1,6 +1,8 @@
 """Writes messages and tools in the JSON of OpenAI's chat API, which templates take as well."""
 
 import contextlib
+import json
+from collections.abc import Iterable
 
 import pydantic_core
 
@@ -105,6 +107,12 @@ def tool_json(tool: Tool) -> Json:
     parameters = pydantic_core.from_json(tool.parameters)
     function = {"name": tool.name, "description": tool.description, "parameters": parameters}
     return {"type": "function", "function": function}
+
+
+def definitions(tools: Iterable[Tool]) -> str:
+    """What a model reads of tools that are found in the middle of a chat."""
+    functions = [tool_json(tool)["function"] for tool in tools]
+    return f"These tools can now be called: {json.dumps(functions, ensure_ascii=False)}"
 
 
 def strict_tool_json(tool: Tool) -> Json:

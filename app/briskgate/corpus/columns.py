@@ -32,10 +32,11 @@ class Columns:
         self.has_prompt, self.has_response = (bool(self._places[r]) for r in ("user", "assistant"))
         self._ignored = [name for i, name in enumerate(header) if i not in self.used]
 
-    def to_record(self, line: int, cells: Sequence[str]) -> Record:
-        messages = []
+    def to_record(self, line: int, cells: Sequence[str], earlier: Sequence[Message] = ()) -> Record:
+        messages: list[Message] = []
         for role in ("system", "user", "assistant"):
             parts = [cells[i] for i in self._places[role] if i < len(cells) and cells[i].strip()]
+            messages += earlier if role == "user" else ()
             if parts:
                 messages.append(Message.of(role, "\n\n".join(parts)))
             elif role == "user":

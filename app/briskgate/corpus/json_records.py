@@ -9,6 +9,7 @@ import pydantic
 
 from briskgate.chat.messages import Message
 from briskgate.chat.reading import ChatMessage, ChatTool, text_refusal
+from briskgate.corpus.chat_forms import complete_calls, from_prompt_and_completion, read_history
 from briskgate.corpus.columns import Columns, tidy
 from briskgate.corpus.record import BadRecordError, Record
 from briskgate.corpus.sharegpt import from_sharegpt
@@ -94,11 +95,14 @@ def _to_record(line: int, value: Any, is_labelled: bool) -> Record:
         return _to_chat(line, value)
     if "conversations" in value:
         return _to_chat(line, from_sharegpt(value))
+    if isinstance(prompt := value.get("prompt"), list) and _is_chat(prompt):
+        return _to_chat(line, from_prompt_and_completion(value))
     if "turns" in value:  # a user's side of a chat, as in MT-Bench
         turns = value["turns"]
         if not (isinstance(turns, list) and turns and all(isinstance(t, str) for t in turns)):
             raise ValueError("turns should be a list of strings")
         return Record(line, [Message.of("user", turn) for turn in turns])
+    earlier = read_history(value.pop("history", None) or [])
     keys = list(value)
     values = list(value.values())
     columns = Columns(keys, is_labelled=is_labelled)
@@ -110,7 +114,7 @@ def _to_record(line: int, value: Any, is_labelled: bool) -> Record:
         if isinstance(values[index], list | dict):
             raise ValueError(f"{keys[index]} should be text")
     cells = [v if isinstance(v, str) else "" if v is None else json.dumps(v) for v in values]
-    return columns.to_record(line, cells)
+    return columns.to_record(line, cells, earlier)
 
 
 def _to_chat(line: int, value: dict[str, Any]) -> Record:
@@ -120,6 +124,7 @@ def _to_chat(line: int, value: dict[str, Any]) -> Record:
         for each in given:
             if isinstance(each, dict) and isinstance(each.get("role"), str):
                 each["role"] = tidy(each["role"])
+        complete_calls(given)
     chat = _Chat(messages=given, tools=value.get("tools"))
     messages = [each.to_message(index, given[index]) for index, each in enumerate(chat.messages)]
     for index, message in enumerate(messages):

@@ -23,6 +23,7 @@ from briskgate.gateway.in_flight import BytesInFlight
 from briskgate.gateway.limits import Limiter
 from briskgate.gateway.models.backend import Backend, Job, Prefill
 from briskgate.gateway.models.catalog import Catalog
+from briskgate.gateway.offload import offload
 from briskgate.gateway.output.stopping.deadline import starting_in_time
 from briskgate.gateway.reply import OnWait, Reply
 from briskgate.gateway.request import CachePolicy, Request
@@ -188,12 +189,14 @@ class Gateway:
                 done = await backend.prefill(self._job(call, turn, backend, mark, route))
         return done._replace(dropped_turns=turn.skipped_turns + done.dropped_turns)
 
-    async def count_tokens(self, call: Call) -> int | None:
-        """None if the model cannot say."""
+    async def count_tokens(self, call: Call) -> tuple[int, bool]:
+        """And whether that is exact. If the model cannot say, it is a guess from the length."""
         with self._hold(call) as (backend, *_):
-            request = backend.with_system_prompt(backend.with_defaults(call.request))
             async with backend.use():
-                return await backend.count_tokens(request)
+                turn = await self._recall(call, backend.with_defaults(call.request), backend)
+                if (exact := await backend.count_tokens(turn.request)) is not None:
+                    return exact, True
+        return await offload(turn.request.guess_prompt_tokens), False
 
     async def purge(self, tenant: str | None, model: str | None) -> tuple[int, int]:
         """Returns how many replies and KV blocks went. None is any tenant, or any model."""

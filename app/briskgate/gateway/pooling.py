@@ -52,6 +52,7 @@ class Embedding(NamedTuple):
 class Ranking(NamedTuple):
     scores: dict[int, float]  # by the document's index. An upstream may give only the best
     tokens: int
+    truncated: frozenset[int] = frozenset()  # the documents that were not read whole
 
 
 def floats(vector: Vector) -> "array[float]":

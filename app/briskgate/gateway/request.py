@@ -105,9 +105,9 @@ class Need(msgspec.Struct, frozen=True):
     """Something that a client sent, and that the neutral request does not say."""
 
     param: str
-    # A field of its API, or one that is not known, or a tool that only its provider runs, or
-    # content that is not text.
-    kind: Literal["field", "unknown", "tool", "content"] = "field"
+    # A field of its API, one that is not known, one that a model can do without, a tool that only
+    # its provider runs, or content that is not text.
+    kind: Literal["field", "unknown", "hint", "tool", "content"] = "field"
     problem: str = ""  # for a model that cannot meet it, if there is more to say than that
 
     def refusal(self, model: str) -> InvalidRequestError:
@@ -122,6 +122,10 @@ class Origin(msgspec.Struct, frozen=True):
     needs: list[Need] = []
     headers: dict[str, str] = {}  # that choose a version or a beta of the API
     user: str | None = None
+
+    @property
+    def other_fields(self) -> list[str]:
+        return self.params("field", "unknown", "hint")
 
     def params(self, *kinds: str) -> list[str]:
         return [need.param for need in self.needs if need.kind in kinds]

@@ -18,7 +18,7 @@ from briskgate.gateway.limits import Allowance, Limiter
 from briskgate.gateway.models.backend import Backend, PoolingJob
 from briskgate.gateway.models.catalog import Catalog
 from briskgate.gateway.offload import offload
-from briskgate.gateway.pooling import Embedding, EmbedRequest, RerankRequest, Vector
+from briskgate.gateway.pooling import Embedding, EmbedRequest, Ranking, RerankRequest, Vector
 from briskgate.gateway.request import CachePolicy
 from briskgate.hashing import digest
 from briskgate.protocol import Task
@@ -75,10 +75,10 @@ class Retrieval:
         run = partial(self._embed, request)
         return await self._serve(call, "embed", request, run, may_fall_back=not has_ids)
 
-    async def rerank(self, call: PoolingCall, request: RerankRequest) -> Pooled[dict[int, float]]:
-        async def run(backend: Backend, job: PoolingJob) -> tuple[dict[int, float], Work]:
-            scores, tokens = await backend.rerank(request, job)
-            return scores, Work(len(request.documents), tokens)
+    async def rerank(self, call: PoolingCall, request: RerankRequest) -> Pooled[Ranking]:
+        async def run(backend: Backend, job: PoolingJob) -> tuple[Ranking, Work]:
+            ranking = await backend.rerank(request, job)
+            return ranking, Work(len(request.documents), ranking.tokens)
 
         return await self._serve(call, "rerank", request, run, may_fall_back=True)
 

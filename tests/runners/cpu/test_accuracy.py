@@ -22,5 +22,6 @@ def test_real_models_stay_close_to_float32_in_a_fraction_of_its_bytes(model, cac
     assert kl < accuracy.measure(four, reference)[0] < NF4_KL * 0.6
 
     assert (eight.facts.quantization, four.facts.quantization) == ("8bit", "4bit")
-    assert four.facts.weight_bytes <= 0.75 * eight.facts.weight_bytes
+    sizes = [sum(array.nbytes for array in each.weights.values()) for each in (four, eight)]
+    assert sizes[0] <= 0.75 * sizes[1]
     assert four.facts.weight_types["int4"] > 0.3 * four.facts.weight_bytes

@@ -84,10 +84,9 @@ def test_layers_that_own_no_kv_run_only_for_the_tokens_whose_logits_are_wanted(
     tmp_path, cache_dir, machine
 ):
     runner = load_runner(write_family(tmp_path, "gemma4 small"), cache_dir)
-    names = {id(array): name for name, array in runner.weights.items()}
     network = network_of(tmp_path, runner.weights, machine)
     for_all_rows = [op for op in network.ops.phases[0].ops if isinstance(op, Matmul)]
-    assert names[id(for_all_rows[-1].weights)] == "1.mixer.output"
+    assert np.shares_memory(for_all_rows[-1].weights, runner.weights["1.mixer.output"])
 
     network.forward(Batch([Span(random_tokens(40), 0, [0, 1, 2], 2)]))
     assert network.ops.x.any(axis=1).sum() == 2

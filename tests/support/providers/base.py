@@ -16,7 +16,7 @@ from tests.support.fake_upstream import KEY
 from tests.support.providers.sdk_types import mismatch
 
 CONTEXT = 200_000
-MOST_OUTPUT = 64_000
+MOST_OUTPUT = 128_000
 # What every reply reports. The prompt's count includes the next two, and the output's the last.
 PROMPT_TOKENS = 100
 CACHED_TOKENS = 60

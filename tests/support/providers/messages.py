@@ -57,7 +57,10 @@ class MessagesUpstream(ScriptedUpstream):
         unanswered = set()
         for message in body["messages"]:
             blocks = _blocks(message["content"])
-            require(blocks, "messages: all messages must have non-empty content")
+            require(
+                blocks or "output_config" in message,
+                "messages: all messages must have non-empty content",
+            )
             answers = [each.get("tool_use_id") for each in blocks[: len(unanswered)]]
             require(set(answers) == unanswered, "`tool_use` ids were found without `tool_result`")
             unanswered = {each["id"] for each in blocks if each["type"] == "tool_use"}

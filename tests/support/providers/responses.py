@@ -46,7 +46,7 @@ class ResponsesUpstream(OpenAiUpstream):
             self._hear_item(item, heard)
         calls, outputs = (
             sorted(each["call_id"] for each in items if each.get("type", "").endswith(ends))
-            for ends in (("function_call", "tool_call"), "_call_output")
+            for ends in (("function_call", "tool_call", "search_call"), "_output")
         )
         require(calls == outputs, "No tool output found for function call.")
         tools = [each for each in body.get("tools", ()) if "name" in each]
@@ -69,6 +69,12 @@ class ResponsesUpstream(OpenAiUpstream):
                 heard.calls.append((item["name"], json.loads(item["arguments"])))
             case "custom_tool_call":
                 heard.calls.append((item["name"], {"input": item["input"]}))
+            case "tool_search_call":
+                heard.calls.append(("tool_search", item["arguments"]))
+            case "compaction":
+                heard.signed.append(self.thought_of(item["encrypted_content"]))
+            case "compaction_trigger":
+                heard.said.append(("user", "CHECKPOINT COMPACTION"))
             case "function_call_output" | "custom_tool_call_output":
                 heard.results.append(_text_of(item["output"], heard))
             case "message" if item["role"] in ("system", "developer"):
@@ -114,6 +120,9 @@ class ResponsesUpstream(OpenAiUpstream):
         def item(kind, prefix, **fields):
             return {"type": kind, "id": f"{prefix}_{secrets.token_hex(25)}", **fields}
 
+        if "compaction_trigger" in str(heard.body.get("input", "")[-1:]):
+            yield item("compaction", "cmp", encrypted_content=self.sign(plan.text))
+            return
         if plan.thought:
             summary = [{"type": "summary_text", "text": plan.thought}]
             is_wanted = "reasoning.encrypted_content" in heard.body.get("include", ())
@@ -125,8 +134,17 @@ class ResponsesUpstream(OpenAiUpstream):
                 part = {"type": "refusal", "refusal": plan.text}
             yield item("message", "msg", role="assistant", status="completed", content=[part])
         for name, arguments in plan.calls:
-            call = {"call_id": f"call_{secrets.token_hex(12)}", "name": name, "status": "completed"}
-            yield item("function_call", "fc", arguments=json.dumps(arguments), **call)
+            namespace, _, name = name.rpartition("__")
+            call = {"call_id": f"call_{secrets.token_hex(12)}", "status": "completed"}
+            named = call | {"name": name} | ({"namespace": namespace} if namespace else {})
+            if name == "tool_search":
+                yield item(
+                    "tool_search_call", "ts", arguments=arguments, execution="client", **call
+                )
+            elif list(arguments) == ["input"]:
+                yield item("custom_tool_call", "ctc", **arguments, **named)
+            else:
+                yield item("function_call", "fc", arguments=json.dumps(arguments), **named)
 
     def overflow(self, tokens):
         message = "Your input exceeds the context window of this model."
@@ -147,6 +165,8 @@ def _item_events(index, item):
 
     blanks = {"summary": [], "content": [], "arguments": "", "status": "in_progress"}
     begun = {k: blanks.get(k, v) for k, v in item.items() if k != "encrypted_content"}
+    if item["type"] in ("compaction", "tool_search_call"):
+        begun = item
     yield {"type": "output_item.added", "output_index": index, "item": begun}
     if item["type"] == "reasoning":
         (part,) = item["summary"]
@@ -165,7 +185,7 @@ def _item_events(index, item):
         )
         yield event(f"{part['type']}.done", **{name: part[name]}, **more)
         yield event("content_part.done", content_index=0, part=part)
-    else:
+    elif item["type"] == "function_call":
         for each in halves(item["arguments"]):
             yield event("function_call_arguments.delta", delta=each)
         yield event("function_call_arguments.done", name=item["name"], arguments=item["arguments"])

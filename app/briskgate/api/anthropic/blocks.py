@@ -21,11 +21,13 @@ from briskgate.chat.messages import (
     Text,
     ToolCall,
 )
-from briskgate.chat.reading import MAX_TOOLS, CallId, ToolName
+from briskgate.chat.reading import MAX_CALLS, CallId, ToolName
 from briskgate.errors import InvalidRequestError
 from briskgate.validation import Schema
 
 UNSIGNED = "unsigned"  # a thinking block needs a signature, and most models make none
+# Claude Code opens its system prompt with this. It changes, and only Anthropic's API reads it.
+BILLING_LINE = "x-anthropic-billing-header:"
 
 
 class Block(Schema):
@@ -40,6 +42,12 @@ class Block(Schema):
 
 class TextBlock(Block):
     text: str
+
+
+class SearchResultBlock(Block):
+    title: str
+    source: str
+    content: list[TextBlock]
 
 
 class ThinkingBlock(Block):
@@ -57,6 +65,8 @@ def _read_block(given: Any) -> list[Part | Message]:
     match given.get("type") if isinstance(given, dict) else None:
         case "text":
             text = TextBlock.model_validate(given)
+            if text.text.startswith(BILLING_LINE) and "\n" not in text.text.strip():
+                return [Opaque("billing_header", True, native=Native.of(ANTHROPIC, given))]
             return [Text(text.text, native=text.native)]
         case "thinking" | "redacted_thinking":
             return list(_read_thinking(ThinkingBlock.model_validate(given)))
@@ -64,6 +74,10 @@ def _read_block(given: Any) -> list[Part | Message]:
             use = ToolUseBlock.model_validate(given)
             arguments = json.dumps(use.input, ensure_ascii=False)
             return [ToolCall(use.id, use.name, arguments, native=use.native)]
+        case "search_result":
+            result = SearchResultBlock.model_validate(given)
+            lines = (result.title, result.source, *(each.text for each in result.content))
+            return [Text("\n".join(lines), native=Native.of(ANTHROPIC, given))]
         case "tool_result":
             return [ToolResultBlock.model_validate(given).to_message(given)]
     return [_read_other(Block.model_validate(given))]
@@ -164,8 +178,8 @@ class BlockMessage(Schema):
             is_list=isinstance(given["content"], list),
             native=Native.of(ANTHROPIC, self.model_extra or {}),
         )
-        if len(said.calls) > MAX_TOOLS:
-            raise InvalidRequestError(f"{where} has over {MAX_TOOLS} tool_use blocks.", param=where)
+        if len(said.calls) > MAX_CALLS:
+            raise InvalidRequestError(f"{where} has over {MAX_CALLS} tool_use blocks.", param=where)
         if parts or said.native or self.role == "assistant" or not self.content:
             yield said
 

@@ -6,9 +6,10 @@ from msgspec.structs import replace
 from pydantic import ConfigDict, Field, ModelWrapValidatorHandler, PrivateAttr, model_validator
 
 from briskgate.api.anthropic.blocks import BlockMessage, Content
+from briskgate.api.anthropic.tools import Toolbox, ToolChoice, ToolDefinition
 from briskgate.api.common_fields import MAX_MESSAGES, Stops, encode_in_order, require_fitting_rules
-from briskgate.chat.messages import ANTHROPIC, Chat, Json, Message, Native, Text, Tool
-from briskgate.chat.reading import MAX_TOOLS, Function, JsonSchema, ToolName, schema_text
+from briskgate.chat.messages import ANTHROPIC, Chat, Json, Message, Native, Text
+from briskgate.chat.reading import MAX_TOOLS, JsonSchema, schema_text
 from briskgate.errors import InvalidRequestError
 from briskgate.gateway.request import (
     Effort,
@@ -24,47 +25,7 @@ from briskgate.validation import Schema
 
 # These are not for an upstream, or go to it in a form that the gateway decides.
 OWN_FIELDS = ("model", "messages", "system", "stream", "max_tokens", "early_stop")
-
-
-class ToolDefinition(Schema):
-    type: str = Field(default="custom", pattern=r"^[\w.-]{1,64}$")  # any other is Anthropic's own
-    name: ToolName = "unnamed"
-    description: str = ""
-    input_schema: JsonSchema = Field(default={})
-    strict: bool = False
-
-    def to_tool(self) -> Tool:
-        if "name" not in self.model_fields_set:
-            raise InvalidRequestError("tools: each needs a name.", param="tools")
-        fields = self.model_dump(include={"name", "description", "strict"})
-        return Function(**fields, parameters=self.input_schema).to_tool()
-
-
-class ToolChoice(Schema):
-    type: Literal["auto", "any", "tool", "none"] = "auto"
-    name: str = ""
-    disable_parallel_tool_use: bool = False
-
-    def to_output(self, tools: list[Tool], hosted: list[str]) -> Output | Need:
-        """`hosted` are the names of those that only Anthropic runs."""
-        names = [tool.name for tool in tools]
-        if len(set(names)) < len(names):
-            raise InvalidRequestError("tools: two have the same name.", param="tools")
-        must_call = self.type in ("any", "tool")
-        chosen = [name for name in names if self.type != "tool" or name == self.name]
-        if must_call and not chosen:
-            wanted = self.name[:128] if self.type == "tool" else "a tool"
-            message = f"tool_choice: it requires {wanted}, which tools does not offer."
-            if self.name in hosted or (hosted and self.type == "any"):
-                message = f"tool_choice: it requires {wanted}, which only Anthropic's API runs."
-                return Need("tool_choice", problem=message)
-            raise InvalidRequestError(message, param="tool_choice")
-        is_parallel = not (self.disable_parallel_tool_use or self.type == "tool")
-        return (
-            Output(callable=chosen, must_call=must_call, is_parallel=is_parallel)
-            if chosen
-            else Output()
-        )
+HINTS = ("context_management",)  # without which a model only reads more of the chat
 
 
 class Thinking(Schema):
@@ -107,15 +68,15 @@ class CountTokensBody(Schema):
         return body
 
     def translate(self, headers: dict[str, str]) -> Request:
-        offered = self.tools if self.tool_choice.type != "none" else []
-        tools = [each.to_tool() for each in offered if each.type == "custom"]
-        hosted = [each for each in self.tools if each.type != "custom"]
-        messages = self._messages()
-        needs = [Need(name, "unknown") for name in self.model_extra or () if name not in OWN_FIELDS]
-        needs += [Need(kind, "tool") for kind in dict.fromkeys(each.type for each in hosted)]
+        toolbox = Toolbox(self.tools)
+        messages = list(map(toolbox.follow, self._messages()))
+        tools = [] if self.tool_choice.type == "none" else list(toolbox.offered.values())
+        others = (name for name in self.model_extra or () if name not in OWN_FIELDS)
+        needs = [Need(name, "hint" if name in HINTS else "unknown") for name in others]
+        needs += [Need(kind, "tool") for kind in dict.fromkeys(t.type for t in toolbox.hosted)]
         if any(message.media for message in messages):
             needs.append(Need("messages", "content"))
-        output = self.tool_choice.to_output(tools, [each.name for each in hosted])
+        output = self.tool_choice.to_output(toolbox)
         if isinstance(output, Need):
             needs.append(output)
             output = Output()
@@ -154,7 +115,7 @@ class CountTokensBody(Schema):
 
 
 class MessagesBody(CountTokensBody):
-    max_tokens: int = Field(ge=1, lt=2**63)
+    max_tokens: int = Field(ge=0, lt=2**63)  # 0 only fills the cache, by a token that is not shown
     stream: bool = False
     stop_sequences: Stops = Field(default=[])
     temperature: float | None = Field(default=None, ge=0, le=2)
@@ -168,7 +129,7 @@ class MessagesBody(CountTokensBody):
         require_fitting_rules(self.early_stop, request.output)
         return replace(
             request,
-            max_tokens=self.max_tokens,
+            max_tokens=self.max_tokens or 1,
             stop=StopRules.of(self.early_stop, [stop for stop in self.stop_sequences if stop]),
             sampling=SamplingOptions(
                 temperature=self.temperature, top_p=self.top_p, top_k=self.top_k

@@ -23,6 +23,7 @@ from briskgate.chat.messages import (
 )
 from briskgate.gateway.events import LEVELS, Delta, Piece
 from briskgate.gateway.folding import fields_at
+from briskgate.gateway.overflow import Overflow, read_overflow
 from briskgate.gateway.reply import Reply
 from briskgate.gateway.request import Request
 
@@ -53,10 +54,20 @@ DELTAS = {  # the type of each kind's, and the field that has its text
 def error_body(status: int, in_openai_form: Json) -> Json:
     kind = ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
     error = in_openai_form["error"]
-    return {
-        "type": "error",
-        "error": {"type": kind, "message": error["message"], "code": error["code"]},
-    }
+    message = error["message"]
+    if error["code"] == "context_length_exceeded":
+        message = _too_long(message)
+    return {"type": "error", "error": {"type": kind, "message": message, "code": error["code"]}}
+
+
+def _too_long(message: str) -> str:
+    """Agents compact a chat on these words, and by the two numbers."""
+    context, tokens = read_overflow(message, None, {}) or Overflow()
+    if context and tokens:
+        return f"prompt is too long: {tokens} tokens > {min(context, tokens - 1)} maximum"
+    return (
+        f"prompt is too long: the maximum is {context} tokens" if context else "prompt is too long"
+    )
 
 
 class MessageFormat(PartsFormat):
@@ -112,6 +123,9 @@ class MessageFormat(PartsFormat):
         ending = {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
         others = fields_at("reply", ANTHROPIC, self._fields)
         return [*events, others | ending, {"type": "message_stop"}]
+
+    def keep_alive(self) -> bytes:
+        return self.events([{"type": "ping"}])
 
     def failure_chunks(self, status: int, error: Json) -> list[Json]:
         return [error_body(status, error)]
@@ -198,6 +212,16 @@ class MessageFormat(PartsFormat):
         if usage.reasoning_tokens and not (usage.native and usage.native.dialect == ANTHROPIC):
             counts["output_tokens_details"] = {"thinking_tokens": usage.reasoning_tokens}
         return usage.fields_in(ANTHROPIC) | counts
+
+
+class EmptyMessageFormat(MessageFormat):
+    """For a request of no tokens."""
+
+    def whole(self, deltas: list[Delta]) -> Json:
+        return super().whole([Delta(0, stop_reason="max_tokens")])
+
+    def chunks(self, deltas: list[Delta]) -> list[Json]:
+        return super().chunks([Delta(0, stop_reason="max_tokens")])
 
 
 def _is_hidden(part: Part) -> bool:

@@ -8,13 +8,13 @@ from fastapi import APIRouter, Request, Response
 
 from briskgate.api.access import caller_of
 from briskgate.api.anthropic.bodies import CountTokensBody, MessagesBody
-from briskgate.api.anthropic.replies import MessageFormat, error_body
+from briskgate.api.anthropic.replies import EmptyMessageFormat, MessageFormat, error_body
 from briskgate.api.body import documented, read_body
 from briskgate.api.common_fields import cache_policy, passed_headers
 from briskgate.api.delivery import Delivery
 from briskgate.api.direct_route import DirectRoute
-from briskgate.api.json_response import json_response
 from briskgate.api.state import gateway_of
+from briskgate.api.token_count import token_count
 from briskgate.api.users import users_among
 from briskgate.gateway.gateway import Call
 from briskgate.gateway.offload import offload
@@ -29,20 +29,16 @@ router = APIRouter(prefix=PATH, route_class=DirectRoute)
 async def create_message(request: Request) -> Response:
     body = await read_body(request, MessagesBody)
     call = await offload(_make_call, request, body, users_among(body.metadata.user_id))
-    make_wire = partial(MessageFormat, request=call.request)
+    make_wire = partial(
+        MessageFormat if body.max_tokens else EmptyMessageFormat, request=call.request
+    )
     return Delivery(gateway_of(request), call, make_wire, stream=body.stream)
 
 
 @router.post("/count_tokens", openapi_extra=documented(CountTokensBody))
 async def count_tokens(request: Request) -> Response:
-    """Exact unless an upstream has no route for it, and then a guess from the length."""
     call = await offload(_make_call, request, await read_body(request, CountTokensBody), ())
-    gateway = gateway_of(request)
-    await gateway.limiter.count_history_call(call.tenant)
-    exact = await gateway.count_tokens(call)
-    tokens = await offload(call.request.guess_prompt_tokens) if exact is None else exact
-    headers = {"x-token-count": "estimate" if exact is None else "exact"}
-    return json_response({"input_tokens": tokens}, headers=headers)
+    return await token_count(request, call)
 
 
 def _make_call(http: Request, body: CountTokensBody, users: Sequence[str]) -> Call:

@@ -1,21 +1,25 @@
 """The tools of the Responses API. A model is offered each that the client runs, as a function."""
 
+import operator
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal
 
 from msgspec.structs import replace
 from pydantic import ConfigDict, Field, PlainValidator
 
 from briskgate.chat.items import BUILT_IN, STRING, qualified
-from briskgate.chat.messages import Json, Tool
-from briskgate.chat.reading import MAX_TOOLS, Function, ToolName, schema_text
+from briskgate.chat.messages import RESPONSES, Json, Message, Opaque, Tool, fields_in
+from briskgate.chat.reading import MAX_TOOLS, Function, JsonSchema, ToolName, schema_text
 from briskgate.validation import Schema
 
 MAX_NAMESPACE_TEXT = 2000  # characters, since each member repeats it
 
 
 class FunctionTool(Function):
+    defer_loading: bool = Field(default=False, exclude_if=operator.not_)
+
     def to_tools(self) -> list[Tool]:
-        return [self.to_tool()]
+        return [replace(self.to_tool(), is_found=self.defer_loading)]
 
 
 class CustomTool(Schema):
@@ -34,6 +38,21 @@ class CustomTool(Schema):
         return [Tool(self.name, description, parameters, is_strict=False, kind="custom_tool")]
 
 
+class ToolSearch(Schema):
+    """The client looks for more tools, and sends their definitions as its result."""
+
+    type: Literal["tool_search"]
+    execution: Literal["client"]
+    description: str = BUILT_IN["tool_search"].description
+    parameters: JsonSchema = Field(default={"properties": BUILT_IN["tool_search"].properties})
+
+    def to_tools(self) -> list[Tool]:
+        function = Function(
+            name=self.type, description=self.description, parameters=self.parameters
+        )
+        return [replace(function.to_tool(), kind=self.type)]
+
+
 class OtherTool(Schema):
     """One of BUILT_IN, or one that OpenAI itself would run."""
 
@@ -43,10 +62,11 @@ class OtherTool(Schema):
 
     def to_tools(self) -> list[Tool]:
         is_in_container = "container" in str((self.model_extra or {}).get("environment"))
+        is_hosted = is_in_container or self.type == "tool_search"
         return [
             Tool(kind, each.description, _parameters(each.properties, each.required), False, kind)
             for kind, each in BUILT_IN.items()
-            if kind == self.type and not is_in_container
+            if kind == self.type and not is_hosted
         ]
 
 
@@ -78,7 +98,7 @@ class Namespace(Schema):
         ]
 
 
-AnyTool = FunctionTool | CustomTool | Namespace | OtherTool
+AnyTool = FunctionTool | CustomTool | Namespace | ToolSearch | OtherTool
 
 
 def _read_tool(given: object) -> AnyTool:
@@ -86,12 +106,34 @@ def _read_tool(given: object) -> AnyTool:
     kind = given.get("type") if isinstance(given, dict) else None
     if kind in (None, "function", "custom"):
         return _read_member(given)
+    if kind == "tool_search" and isinstance(given, dict) and given.get("execution") == "client":
+        return ToolSearch.model_validate(given)
     return (
         Namespace.model_validate(given) if kind == "namespace" else OtherTool.model_validate(given)
     )
 
 
 ResponseTool = Annotated[AnyTool, PlainValidator(_read_tool, json_schema_input_type=AnyTool)]
+
+
+class ToolList(Schema):
+    """An item that brings tools."""
+
+    tools: list[ResponseTool] = Field(max_length=MAX_TOOLS, fail_fast=True)
+
+    def to_tools(self) -> list[Tool]:
+        return [tool for each in self.tools for tool in each.to_tools()]
+
+
+def tools_in(messages: Iterable[Message]) -> Iterator[Tool]:
+    """Those that items bring. A search's result shows its own, so only the others are listed."""
+    for message in messages:
+        first = message.parts[0] if message.parts else None
+        is_added = isinstance(first, Opaque) and first.kind == "additional_tools"
+        if first and (is_added or message.call_kind == "tool_search"):
+            fields = fields_in(RESPONSES, first.native if is_added else message.native)
+            for tool in ToolList.model_validate(fields).to_tools():
+                yield replace(tool, is_found=not is_added)
 
 
 def _parameters(properties: Json, required: list[str]) -> str:

@@ -214,7 +214,8 @@ class GenerationBody(GuidedFields, SamplingFields):
         for name, value in (self.model_extra or {}).items():
             harmless = self.only_for_upstreams.get(name, FOREIGN_CONSTRAINTS.get(name))
             if name not in OWN_FIELDS and value not in (harmless or ()):
-                needs.append(Need(name, "unknown" if harmless is None else "field"))
+                need = Need(name, "unknown" if harmless is None else "field")
+                needs.append(Need(name, "hint") if name == "verbosity" else need)
         native = Native(self.dialect, encode_in_order(self._for_upstreams(fields)))
         return Origin(native, needs, user=self.safety_identifier or self.user)
 

@@ -7,6 +7,8 @@ from msgspec.structs import replace
 from pydantic import ConfigDict, Field, PlainValidator
 
 from briskgate.api.common_fields import MAX_MESSAGES
+from briskgate.api.openai.client_tools import ToolList
+from briskgate.api.openai.compaction import read_compaction
 from briskgate.chat.envelopes import unseal
 from briskgate.chat.items import BUILT_IN, CALL_TYPES, ITEM, STRUCTURED_RESULTS, qualified
 from briskgate.chat.messages import (
@@ -33,12 +35,16 @@ from briskgate.chat.reading import (
     read_part,
     text_parts,
 )
+from briskgate.chat.writing import definitions
 from briskgate.gateway.history.records import Item
 from briskgate.gateway.history.references import upstreams_id
 from briskgate.validation import Schema
 
-RESULT_TYPES = {f"{type_}_output": kind for type_, kind in CALL_TYPES.items()}
-MODELS_ITEMS = ("_call", "mcp_list_tools", "mcp_approval_request")  # by how their types end
+RESULT_TYPES = {
+    f"{type_}_output": kind for type_, kind in CALL_TYPES.items() if kind != "tool_search"
+}
+# By how their types end.
+MODELS_ITEMS = ("_call", "mcp_list_tools", "mcp_approval_request", "tool_search_output")
 
 
 def _read_part(given: object) -> Part:
@@ -167,7 +173,7 @@ class CallItem(_Item):
 
 
 class BuiltInCallItem(_Item):
-    type: Literal["local_shell_call", "shell_call", "apply_patch_call"]
+    type: Literal["local_shell_call", "shell_call", "apply_patch_call", "tool_search_call"]
     call_id: CallId
 
     def to_message(self) -> Message:
@@ -201,6 +207,16 @@ class ResultItem(_Item):
         )
 
 
+class SearchResultItem(ToolList):
+    call_id: CallId
+
+    def to_message(self, given: Json) -> Message:
+        tools = self.to_tools()
+        text = Text(definitions(tools) if tools else "No tool was found.")
+        native = Native.of(RESPONSES, _without_our_id(given))
+        return Message("tool", [text], call_id=self.call_id, call_kind="tool_search", native=native)
+
+
 class ItemReference(Schema):
     type: Literal["item_reference"] = "item_reference"
     id: str = Field(max_length=256)
@@ -216,6 +232,16 @@ def _read_item(given: object) -> Message | ItemReference:
         return MessageItem.model_validate(given).to_message()
     if kind == "reasoning":
         return ReasoningItem.model_validate(given).to_message(fields)
+    if kind == "additional_tools":
+        ToolList.model_validate(given).to_tools()
+        native = Native.of(RESPONSES, _without_our_id(fields))
+        return Message("system", [Opaque(kind, is_optional=True, native=native)])
+    if message := read_compaction(kind, fields):
+        return message
+    if kind.startswith("tool_search") and not fields.get("call_id"):  # OpenAI ran it
+        return _read_unknown(kind, fields)
+    if kind == "tool_search_output":
+        return SearchResultItem.model_validate(given).to_message(fields)
     if kind in CALL_TYPES:
         schema = BuiltInCallItem if CALL_TYPES[kind] in BUILT_IN else CallItem
         return schema.model_validate(given).to_message()
@@ -229,15 +255,18 @@ def _read_item(given: object) -> Message | ItemReference:
 def _read_unknown(kind: str, given: Json) -> Message:
     """What one of OpenAI's own tools did is OpenAI's to read. Anything else may be an answer to the
     model, and so cannot be left out."""
-    fields = {k: v for k, v in given.items() if k != "id" and v is not None}
-    if id_ := upstreams_id(given.get("id")):
-        fields["id"] = id_
+    fields = _without_our_id(given)
     is_models = kind.endswith(MODELS_ITEMS)
     is_signed = is_models or "encrypted_content" in fields
     native = Native.of(RESPONSES, fields, UNKNOWN_ISSUER if is_signed else None)
     return Message(
         "assistant" if is_models else "tool", [Opaque(kind[:50], is_models, native=native)]
     )
+
+
+def _without_our_id(given: Json) -> Json:
+    fields = given | {"id": upstreams_id(given.get("id"))}
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _dump(value: object) -> str:

@@ -13,6 +13,7 @@ from briskgate.errors import InvalidRequestError
 from briskgate.gateway.pooling import (
     EmbedRequest,
     Input,
+    Ranking,
     RerankRequest,
     Truncation,
     Vector,
@@ -96,8 +97,8 @@ class EmbeddingsBody(PoolingBody):
 
 
 class RerankBody(PoolingBody):
-    own_fields: ClassVar = {"query", "documents", "return_documents"}
-    unsupported: ClassVar = {"rank_fields": [[], ["text"]]}
+    own_fields: ClassVar = {"query", "documents", "return_documents", "texts", "return_text"}
+    unsupported: ClassVar = {"rank_fields": [[], ["text"]], "raw_scores": [False]}
 
     query: str = Field(min_length=1)
     documents: list[
@@ -108,29 +109,48 @@ class RerankBody(PoolingBody):
                 json_schema_input_type=str | dict[str, str],
             ),
         ]
-    ] = Field(min_length=1, max_length=MAX_TEXTS, fail_fast=True)
+    ] = Field(default=[], max_length=MAX_TEXTS, fail_fast=True)
     top_n: int = Field(default=0, ge=0)  # 0 is all
     return_documents: bool = True
     max_tokens_per_doc: Count | None = None
+    # As text-embeddings-inference has them. Its clients get its form of reply too.
+    texts: list[str] = Field(default=[], max_length=MAX_TEXTS, fail_fast=True)
+    return_text: bool = False
+    truncation_direction: Literal["Left", "Right", "left", "right"] | None = None
 
     def translate(self) -> RerankRequest:
+        if bool(self.documents) == bool(self.texts):
+            message = "documents: give one or more, here or in texts but not in both."
+            raise InvalidRequestError(message, param="documents")
+        truncation = self._truncation()
+        if self.max_tokens_per_doc or not self.model_fields_set & {"truncate", "truncation"}:
+            truncation = truncation or Truncation()
+        if truncation and self.truncation_direction:
+            truncation = Truncation(truncation.tokens, self.truncation_direction.lower() == "left")
         return RerankRequest(
             query=self.query,
-            documents=self.documents,
-            truncation=self._truncation() or (Truncation() if self.max_tokens_per_doc else None),
+            documents=self.documents or self.texts,
+            truncation=truncation,
             top_n=self.top_n or None,
             document_tokens=self.max_tokens_per_doc,
             native=self._native(),
         )
 
-    def answer(self, pooled: Pooled[dict[int, float]]) -> Json:
-        ranked = sorted(pooled.result.items(), key=lambda item: (-item[1], item[0]))
+    def answer(self, pooled: Pooled[Ranking]) -> Json | list[Json]:
+        scores, _, truncated = pooled.result
+        ranked = sorted(scores.items(), key=lambda item: (-item[1], item[0]))
         results: list[Json] = []
         for index, score in ranked[: self.top_n or None]:
-            results.append({"index": index, "relevance_score": score})
-            if self.return_documents:
-                results[-1]["document"] = {"text": self.documents[index]}
-        return {
+            result: Json = {"index": index, "score" if self.texts else "relevance_score": score}
+            if self.texts and self.return_text:
+                result["text"] = self.texts[index]
+            elif self.documents and self.return_documents:
+                result["document"] = {"text": self.documents[index]}
+            results.append(result | {"truncated": True} if index in truncated else result)
+        if self.texts:
+            return results
+        warning = f"{len(truncated)} of the documents were too long, and were ranked by a part."
+        return ({"meta": {"warnings": [warning]}} if truncated else {}) | {
             "id": f"rerank-{secrets.token_hex(12)}",
             "model": pooled.model,
             "results": results,

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import Self
 
 from briskgate.api.openai.listed_items import item_json, reasoning_text, shown_content
 from briskgate.api.openai.logprobs import spell_logprobs
@@ -90,7 +91,8 @@ class ResponseFormat(PartsFormat):
         super().__init__(reply)
         self._echo = echo
         self._begun = _in_progress(echo, reply)
-        self._sequence = itertools.count()
+        self._sequence: Iterator[int] = itertools.count()
+        self._has_opened: bool = False
         self._index = -1  # of the open item
         self._item: Json = {}
         self._parts: list[Part] = []  # of that item, those that are whole
@@ -111,8 +113,16 @@ class ResponseFormat(PartsFormat):
         return describe_response(self._echo, answer) | {"output": output}
 
     def opening_chunks(self) -> list[Json]:
-        response: Json = self._begun | {"output": []}
-        return [{"type": f"response.{k}", "response": response} for k in ("created", "in_progress")]
+        kinds = () if self._has_opened else ("created", "in_progress")
+        self._has_opened = True
+        return [self._progress(kind) for kind in kinds]
+
+    def keep_alive(self) -> bytes:
+        return self.events(self.opening_chunks() or [self._progress("in_progress")])
+
+    def take_over(self, earlier: Self) -> None:
+        self._sequence = earlier._sequence
+        self._has_opened = earlier._has_opened
 
     def chunks(self, deltas: list[Delta]) -> list[Json]:
         (delta,) = deltas
@@ -131,7 +141,11 @@ class ResponseFormat(PartsFormat):
     def failure_chunks(self, status: int, error: Json) -> list[Json]:
         """The SDK raises only on an event that has an `error` key, and reads no further."""
         cause = error["error"]
-        failure = {"code": "server_error", "message": cause["message"]}
+        is_overflow = cause["code"] == "context_length_exceeded"  # on which agents compact
+        failure = {
+            "code": cause["code"] if is_overflow else "server_error",
+            "message": cause["message"],
+        }
         response = self._begun | {"status": "failed", "error": failure, "output": []}
         return [
             {"type": "response.failed", "response": response},
@@ -140,6 +154,9 @@ class ResponseFormat(PartsFormat):
 
     def events(self, chunks: list[Json]) -> bytes:
         return super().events([each | {"sequence_number": next(self._sequence)} for each in chunks])
+
+    def _progress(self, kind: str) -> Json:
+        return {"type": f"response.{kind}", "response": self._begun | {"output": []}}
 
     def _open(self, part: Part) -> Iterator[Json]:
         if not (self._parts and shares_item(self._parts[-1], part)):

@@ -1,13 +1,14 @@
 """The body of a request to /v1/responses."""
 
-from functools import cached_property, partial
+from functools import partial
 from typing import Annotated, Any, ClassVar
 
 from msgspec.structs import replace
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, PrivateAttr
 
 from briskgate.api.openai.chat_fields import ChatFields
-from briskgate.api.openai.client_tools import OtherTool, ResponseTool
+from briskgate.api.openai.client_tools import OtherTool, ResponseTool, tools_in
+from briskgate.api.openai.compaction import asks_to_compact
 from briskgate.api.openai.fields import (
     MAX_TOP_LOGPROBS,
     UNLIMITED,
@@ -20,12 +21,12 @@ from briskgate.api.openai.formats import TextFormatOption
 from briskgate.api.openai.items import InputItems
 from briskgate.api.openai.response_events import describe_response
 from briskgate.api.openai.tools import HostedToolError, to_output
-from briskgate.chat.messages import RESPONSES, Json, Message, Tool, join_items
+from briskgate.chat.messages import RESPONSES, Chat, Json, Message, Tool, join_items
 from briskgate.chat.reading import MAX_TOOLS
 from briskgate.errors import InvalidRequestError
 from briskgate.gateway.history.records import Item
 from briskgate.gateway.history.turn import Continuation
-from briskgate.gateway.request import Need, Output
+from briskgate.gateway.request import Need, Output, Request
 from briskgate.validation import Schema
 
 
@@ -53,6 +54,8 @@ class ResponseBody(ChatFields):
     }
     dialect: ClassVar[str] = RESPONSES
     limit_fields: ClassVar[tuple[str, ...]] = ("max_output_tokens", *ChatFields.limit_fields)
+
+    _tools: list[Tool] = PrivateAttr()  # those that a model is offered
 
     input: Annotated[
         InputItems,
@@ -86,17 +89,22 @@ class ResponseBody(ChatFields):
         messages = system + join_items(said)
         has_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         logprobs = self.top_logprobs if has_logprobs else None
+        self._offer(said)
         request = self._chat_request(messages, self._tools, logprobs, self._needs(said))
         if headers and request.origin:
             request = replace(request, origin=replace(request.origin, headers=headers))
-        if not (self.store or self.conversation or self.previous_response_id):
+        if is_compacting := asks_to_compact(items):
+            request = replace(request, output=Output())
+        is_stored = self.store and not is_compacting
+        if not (is_stored or self.conversation or self.previous_response_id):
             return Translated(request)
         continuation = Continuation(
             items,
             self.conversation,
             self.previous_response_id,
             self.instructions,
-            describe=partial(describe_response, self.echo()) if self.store else None,
+            describe=partial(describe_response, self.echo()) if is_stored else None,
+            with_history=None if is_compacting else self._with_tools_of,
         )
         return Translated(request, continuation)
 
@@ -119,15 +127,27 @@ class ResponseBody(ChatFields):
             "tools": [each.model_dump(serialize_as_any=True) for each in self.tools],
         }
 
-    @cached_property
-    def _tools(self) -> list[Tool]:
-        tools = [tool for each in self.tools for tool in each.to_tools()]
-        if len(tools) > MAX_TOOLS:
-            message = f"A call may have {MAX_TOOLS} tools, with those in namespaces."
+    def _offer(self, said: list[Message]) -> None:
+        """A deferred tool waits for a search, if the client can run one."""
+        listed = [tool for each in self.tools for tool in each.to_tools()]
+        can_search = any(tool.kind == "tool_search" for tool in listed)
+        self._tools = [
+            replace(t, is_found=False) for t in listed if not (can_search and t.is_found)
+        ]
+        names = {tool.name for tool in self._tools}
+        self._tools += {t.name: t for t in tools_in(said) if t.name not in names}.values()
+        if len(self._tools) > MAX_TOOLS:
+            message = f"A call may have {MAX_TOOLS:,} tools, with those in namespaces and items."
             raise InvalidRequestError(message, param="tools")
-        return tools
 
-    @cached_property
+    def _with_tools_of(self, request: Request) -> Request:
+        """Stored items may have brought more."""
+        chat = request.chat or Chat([])
+        self._offer(chat.system + chat.messages)
+        if len(self._tools) <= len(chat.tools) or self.tool_choice == "none":
+            return request
+        return replace(request, prompts=[replace(chat, tools=self._tools)], output=self._output())
+
     def _choice(self) -> Output | Need:
         hosted = self._hosted_tools()
         try:
@@ -137,15 +157,15 @@ class ResponseBody(ChatFields):
             return Need("tool_choice", problem=f"tool_choice: {error}")
 
     def _tool_output(self) -> Output:
-        return self._choice if isinstance(self._choice, Output) else Output()
+        return choice if isinstance(choice := self._choice(), Output) else Output()
 
     def _needs(self, said: list[Message]) -> list[Need]:
         needs = [Need(f"input[{at}].content", "content") for at, m in enumerate(said) if m.media]
         needs += [Need(kind, "tool") for kind in self._hosted_tools()]
-        if isinstance(self._choice, Need):
-            needs.append(self._choice)
+        if isinstance(choice := self._choice(), Need):
+            needs.append(choice)
         if self.text.verbosity != "medium":
-            needs.append(Need("verbosity"))
+            needs.append(Need("verbosity", "hint"))
         return needs
 
     def _for_upstreams(self, fields: Json) -> Json:

@@ -25,10 +25,10 @@ def to_output(
     """`hosted` are the types of the tools that have been left out."""
     if not tools and choice in ("none", "auto"):
         return Output()
-    names = [tool.name for tool in tools]
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+    names = Counter(tool.name for tool in tools)
+    if repeated := [name for name, count in names.items() if count > 1]:
         raise InvalidRequestError(f"Two tools are called {repeated[0]}.", param="tools")
-    mode, chosen = (choice, names) if isinstance(choice, str) else _read_choice(choice)
+    mode, chosen = (choice, list(names)) if isinstance(choice, str) else _read_choice(choice)
     if mode not in ("none", "auto", "required", "named"):
         raise _bad_choice("It should be none, auto, required, or name a function.")
     if mode == "named" and chosen[0] in hosted and chosen[0] not in names:
@@ -56,8 +56,8 @@ def _read_choice(choice: Any) -> tuple[object, list[Any]]:
     try:
         if choice["type"] == "allowed_tools":
             allowed = choice.get("allowed_tools", choice)
-            return allowed["mode"], list(map(name, allowed["tools"]))
-        return "named", [name(choice)]
+            return allowed["mode"], [str(name(each)) for each in allowed["tools"]]
+        return "named", [str(name(choice))]
     except (KeyError, TypeError, AttributeError):
         return None, []
 

@@ -5,6 +5,7 @@ import functools
 from msgspec.structs import replace
 
 from briskgate.chat.messages import Chat, Message, Text
+from briskgate.chat.turns import with_numbered_calls
 from briskgate.gateway.models.backend import Backend, Job
 from briskgate.gateway.request import Prompt
 from briskgate.hashing import digest
@@ -31,6 +32,8 @@ def reply_key(job: Job, backend: Backend) -> str | None:
     entry = backend.entry
     if not (backend.is_greedy(request) or request.seed is not None or entry.cache_sampled):
         return None
+    if chat := request.chat:
+        request = replace(request, prompts=[with_numbered_calls(chat)])
     if is_loose := entry.cache_matching == "loose" and not request.echo:
         request = replace(request, prompts=list(map(_fold_prompt, request.prompts)))
     fingerprint = digest(

@@ -81,6 +81,8 @@ async def recall(
     messages = await offload(join_items, window.messages + new_messages)
     chat = replace(request.chat or Chat([]), messages=messages, system=system)
     request = backend.with_system_prompt(replace(request, prompts=[chat]))
+    if continuation.with_history and (window.messages or stored_system):
+        request = await offload(continuation.with_history, request)
     birth = history.head.birth if history.head else None
     to_store = continuation._replace(items=new_items, users=continuation.users or earlier_users)
     recalled = Recalled(history, birth, path, to_store, window.turn_starts, room)

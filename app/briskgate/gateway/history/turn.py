@@ -48,6 +48,8 @@ class Continuation(NamedTuple):
     # Gives the response object to store under the answer's id, less its output.
     describe: Callable[[Answer], dict[str, Any]] | None = None
     users: Sequence[str] = ()  # whose turn it is
+    # Gives the request whatever else follows from its stored messages, once it has them.
+    with_history: Callable[[Request], Request] | None = None
 
     @property
     def is_stored(self) -> bool:

@@ -30,6 +30,7 @@ FOREIGN_IDS = (
 class EncodedText(NamedTuple):
     ids: list[int]
     types: list[int]  # empty unless it is a pair
+    is_cut: bool = False
 
 
 class _Frame(NamedTuple):
@@ -119,7 +120,8 @@ class PoolingEncoder:
                 )
             else:
                 pair = self._frame.around(query, document)
-            if len(pair.ids) > limit:
+            is_too_long = len(pair.ids) > limit
+            if is_too_long:
                 if not request.truncation:
                     where = "query" if len(query) > room else f"documents[{place}]"
                     raise self._too_long(where, len(pair.ids), "")
@@ -127,7 +129,7 @@ class PoolingEncoder:
                 kept = _cut(query, share, prefix if keeps_end else share)
                 rest = room - len(kept)
                 pair = self._frame.around(kept, _cut(document, rest, 0 if keeps_end else rest))
-            encoded.append(pair)
+            encoded.append(pair._replace(is_cut=is_too_long or len(document) < len(whole)))
         return encoded
 
     def _encode_texts(self, texts: list[str]) -> list[EncodedText]:

@@ -58,7 +58,7 @@ class Roles(NamedTuple):
         if system and not self.system_twice:
             system = [_merged(system)]
         if not self.system_later:
-            turns = [_as_user(m) if m["role"] == "system" else m for m in turns]
+            turns = _without_system(turns)
         if system and not self._takes_system_before(turns):
             first = [_as_user(_merged(system))]
             if turns and turns[0]["role"] == "user":
@@ -90,6 +90,20 @@ def _probe(role: str, content: str) -> Json:
 
 def _as_user(message: Json) -> Json:
     return message | {"role": "user"}
+
+
+def _without_system(turns: list[Json]) -> list[Json]:
+    """One that follows a result joins it. As the user's it would start a turn, and templates drop
+    the thoughts of earlier turns."""
+    kept: list[Json] = []
+    for turn in turns:
+        if turn["role"] != "system":
+            kept.append(turn)
+        elif kept and kept[-1]["role"] == "tool":
+            kept[-1] = kept[-1] | {"content": f"{kept[-1]['content']}\n\n{turn['content']}"}
+        else:
+            kept.append(_as_user(turn))
+    return kept
 
 
 def _merged(messages: list[Json]) -> Json:

@@ -18,6 +18,7 @@ from briskgate.gateway.prompt.jinja import JinjaTemplate, format_today
 from briskgate.gateway.prompt.roles import Roles
 from briskgate.gateway.prompt.structure import fallback
 from briskgate.gateway.prompt.structure.syntax import learn_syntax
+from briskgate.gateway.prompt.structure.told import ToldCalls
 from briskgate.gateway.prompt.template_input import TemplateInput
 from briskgate.gateway.prompt.thoughts import Thoughts, ThoughtStart
 from briskgate.gateway.prompt.tokenizer import Tokenizer
@@ -48,6 +49,10 @@ class ChatTemplate:
             )
         self.format = find_format(self._default, tokenizer.added_tokens)
         learnt = self.format.calls if self.format else learn_syntax(self._for_tools.render)
+        self._told = None
+        if not learnt and (told := ToldCalls.learn(self._for_tools.render, tokenizer.added_tokens)):
+            self._told = told
+            learnt = told.syntax
         self.has_tools = learnt is not None
         self.call_syntax = learnt or fallback.SYNTAX
         self.thoughts = Thoughts(self._default, self.source, tokenizer.added_tokens, self.format)
@@ -108,6 +113,8 @@ class ChatTemplate:
             messages[-1]["content"] += suffix
         template = self._default
         if tools or any(message.calls or message.call_id for message in chat.messages):
+            if self._told:
+                messages = self._told.spelled(messages, has_tools=bool(tools))
             if self.has_tools:
                 template = self._for_tools
             else:

@@ -8,9 +8,9 @@ from typing import Any
 import pydantic_core
 
 from briskgate.chat.messages import Chat, Json, Message
+from briskgate.chat.turns import with_numbered_calls
 from briskgate.chat.writing import message_json, tool_json
 from briskgate.gateway.prompt.thoughts import Thoughts
-from briskgate.hashing import digest
 
 
 class TemplateInput:
@@ -22,9 +22,11 @@ class TemplateInput:
 
     def of(self, chat: Chat) -> tuple[list[Json], list[Json]]:
         """Returns its messages and its tools."""
+        chat = with_numbered_calls(chat)
         tool_names = {call.id: call.name for message in chat.messages for call in message.calls}
-        messages = [self._write(message, tool_names) for message in chat.system + chat.messages]
-        return messages, self.escaped(list(map(tool_json, chat.tools)))
+        said = (each for each in chat.system + chat.messages if not each.is_blank_system)
+        listed = [tool_json(tool) for tool in chat.tools if not tool.is_found]
+        return [self._write(message, tool_names) for message in said], self.escaped(listed)
 
     def escaped(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -47,8 +49,6 @@ class TemplateInput:
             written["name"] = self.escape(name)
         if calls := written.get("tool_calls"):
             written["tool_calls"] = self.escaped(list(map(_for_template, calls)))
-        if message.call_id:
-            written["tool_call_id"] = _short_id(message.call_id)
         return written
 
 
@@ -60,11 +60,4 @@ def _for_template(call: Json) -> Json:
         arguments = pydantic_core.from_json(arguments.strip() or "{}", allow_inf_nan=False)
     if not isinstance(arguments, dict):  # as when its reply was cut short
         arguments = {} if arguments is None else {"arguments": arguments}
-    return call | {
-        "id": _short_id(call["id"]),
-        "function": call["function"] | {"arguments": arguments},
-    }
-
-
-def _short_id(id_: str) -> str:
-    return digest(id_)[:9]  # Mistral's templates refuse any other length
+    return call | {"function": call["function"] | {"arguments": arguments}}

@@ -14,6 +14,7 @@ from briskgate.runners.context import stated_context
 from briskgate.runners.pooling.head import ACTIVATIONS, MODES, Dense, Head, Transform, normalize
 from briskgate.runners.pooling.saved import (
     DenseConfig,
+    LogitScoreConfig,
     ModelConfig,
     Module,
     NormalizeConfig,
@@ -41,6 +42,8 @@ class Recipe(NamedTuple):
     head: Head | None  # None for a classifier, whose head is among its weights
     context: int
     text_format: TextFormat
+    # Of a language model that ranks: the token for yes, after any for no, whose logits it gives.
+    score_tokens: tuple[int, ...] = ()
 
     @property
     def is_normalized(self) -> bool:
@@ -84,6 +87,18 @@ def read_recipe(checkpoint: Checkpoint, task: Task, max_context: int | None) -> 
     if (folder / "adapter_config.json").exists():
         raise unmerged_adapter(folder)
     is_cross_encoder = settings.model_type == "CrossEncoder"
+    if task == "rerank" and [each.kind for each in modules] == ["Transformer", "LogitScore"]:
+        tokens = _read_score_tokens(folder / modules[1].path / "config.json", checkpoint)
+        return Recipe(None, context, text_format, tokens)
+    if (
+        task == "rerank"
+        and not modules
+        and "ForCausalLM" in str(checkpoint.config.get("architectures"))
+    ):
+        raise StartupError(
+            f"{folder} is a language model with no modules.json to say which tokens it ranks by. "
+            "Load it as a CrossEncoder of sentence-transformers, and serve what that saves."
+        )
     # A classifier may still have the modules of the embedding model that it was tuned from.
     has_own_head = is_cross_encoder and [each.kind for each in modules] not in ([], ["Transformer"])
     if task == "rerank" and not has_own_head:
@@ -112,6 +127,14 @@ def unmerged_adapter(adapter: Path) -> StartupError:
 
 def _is_cross_encoder(folder: Path) -> bool:
     return read_json(folder / MODEL_CONFIG, optional=True).get("model_type") == "CrossEncoder"
+
+
+def _read_score_tokens(path: Path, checkpoint: Checkpoint) -> tuple[int, ...]:
+    config = read_saved(path, LogitScoreConfig, optional=False)
+    ids = tuple(each for each in (config.false_token_id, config.true_token_id) if each is not None)
+    if max(ids) >= checkpoint.config.get("vocab_size", max(ids) + 1):
+        raise StartupError(f"{path} names the token {max(ids)}, which the model does not have.")
+    return ids
 
 
 def _gives_score(head: Head) -> bool:

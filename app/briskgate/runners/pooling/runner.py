@@ -36,5 +36,6 @@ class PoolingRunner:
             text_format=recipe.text_format,
             step_tokens=step_tokens,
         )
-        fingerprint = digest(facts.fingerprint, recipe.head.fingerprint if recipe.head else None)
+        head = recipe.head.fingerprint if recipe.head else recipe.score_tokens
+        fingerprint = digest(facts.fingerprint, head)
         self.facts = replace(facts, fingerprint=fingerprint, pooling=pooling)

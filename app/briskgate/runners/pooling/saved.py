@@ -87,11 +87,11 @@ class _Modalities(msgspec.Struct):
 class TransformerConfig(_Closed):
     max_seq_length: Count | None = None
     do_lower_case: bool = False
-    transformer_task: Literal["feature-extraction", "sequence-classification"] = (
-        "feature-extraction"
-    )
+    transformer_task: Literal[
+        "feature-extraction", "sequence-classification", "text-generation"
+    ] = "feature-extraction"
     modality_config: _Modalities = msgspec.field(default_factory=_Modalities)
-    module_output_name: Literal["token_embeddings", "scores"] = "token_embeddings"
+    module_output_name: Literal["token_embeddings", "scores", "causal_logits"] = "token_embeddings"
     processing_kwargs: _Processing | None = None
     processor_kwargs: _TokenizerOptions | None = None
     model_kwargs: _LoadOptions | None = None
@@ -131,6 +131,12 @@ class PoolingConfig(_Closed):
 class NormalizeConfig(_Closed):
     module_input_name: Literal["sentence_embedding"] = "sentence_embedding"
     module_output_name: Literal["sentence_embedding"] | None = None
+
+
+class LogitScoreConfig(_Closed):
+    true_token_id: Annotated[int, msgspec.Meta(ge=0)]
+    false_token_id: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    module_input_name: Literal["causal_logits"] = "causal_logits"
 
 
 class DenseConfig(_Closed):

@@ -1,5 +1,7 @@
 """/v1/models"""
 
+from datetime import UTC, datetime
+
 from fastapi import APIRouter, Request, Response
 
 from briskgate.api.access import caller_of
@@ -18,7 +20,11 @@ async def list_models(request: Request) -> Response:
     names = gateway_of(request).catalog.names_for(caller_of(request).tenant)
     models = [_model(request, name) for name in names]
     models.sort(key=lambda model: model["task"] not in (None, "generate"))
-    return json_response({"object": "list", "data": models})
+    page: Json = {"object": "list", "data": models}
+    if _is_anthropics(request):
+        ids = [model["id"] for model in models] or [None]
+        page |= {"has_more": False, "first_id": ids[0], "last_id": ids[-1]}
+    return json_response(page)
 
 
 @router.get("/{name:path}")
@@ -29,7 +35,7 @@ async def retrieve_model(request: Request, name: str) -> Response:
 def _model(request: Request, name: str) -> Json:
     backend = gateway_of(request).catalog.resolve(name, tenant=caller_of(request).tenant)
     entry = backend.entry
-    return {
+    model: Json = {
         "id": name,
         "object": "model",
         "created": request.app.state.started,
@@ -39,3 +45,17 @@ def _model(request: Request, name: str) -> Json:
         "max_model_len": backend.stated_context,
         "task": backend.task,
     }
+    if not _is_anthropics(request):
+        return model
+    return model | {
+        "type": "model",
+        "display_name": name,
+        "created_at": f"{datetime.fromtimestamp(model['created'], UTC):%FT%TZ}",
+        "lifecycle": "active",
+        "max_input_tokens": backend.stated_context,
+    }
+
+
+def _is_anthropics(request: Request) -> bool:
+    """Its clients list models at the same path."""
+    return "anthropic-version" in request.headers

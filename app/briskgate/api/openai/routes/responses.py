@@ -10,14 +10,24 @@ from briskgate.api.body import documented, read_body
 from briskgate.api.common_fields import passed_headers
 from briskgate.api.delivery import Delivery
 from briskgate.api.json_response import json_response
+from briskgate.api.openai.compaction import (
+    TRIGGER,
+    CompactedFormat,
+    CompactionFormat,
+    asks_to_compact,
+    trigger,
+)
 from briskgate.api.openai.listed_items import ListQuery, item_json
 from briskgate.api.openai.response_events import ResponseFormat
 from briskgate.api.openai.responses import ResponseBody
 from briskgate.api.openai.routes.generation import make_call
 from briskgate.api.openai.routes.history import count_call, page_response, read_items
 from briskgate.api.state import gateway_of
+from briskgate.api.token_count import token_count
 from briskgate.errors import InvalidRequestError
+from briskgate.gateway.gateway import Call
 from briskgate.gateway.history import responses
+from briskgate.gateway.history.records import Item
 from briskgate.gateway.history.responses import StoredResponse
 from briskgate.gateway.offload import offload
 
@@ -28,12 +38,26 @@ router = APIRouter(prefix="/v1/responses")
 
 @router.post("", openapi_extra=documented(ResponseBody))
 async def create_response(request: Request) -> Response:
-    body = await read_body(request, ResponseBody)
-    items = await read_items(request, body.input, body.conversation, body.previous_response_id)
-    translated = await offload(body.translate, items, passed_headers(request, "openai-beta"))
-    call = make_call(request, body, translated)
-    make_wire = partial(ResponseFormat, echo=await offload(body.echo))
+    body, items = await _read(request)
+    call = await _make_call(request, body, items)
+    wire_format = CompactionFormat if asks_to_compact(items) else ResponseFormat
+    make_wire = partial(wire_format, echo=await offload(body.echo))
     return Delivery(gateway_of(request), call, make_wire, stream=body.stream)
+
+
+@router.post("/compact", openapi_extra=documented(ResponseBody))
+async def compact(request: Request) -> Response:
+    body, items = await _read(request)
+    call = await _make_call(request, body, [*items, Item.of(trigger({"type": TRIGGER}))])
+    return Delivery(gateway_of(request), call, partial(CompactedFormat, given=items), stream=False)
+
+
+@router.post("/input_tokens", openapi_extra=documented(ResponseBody))
+async def count_input_tokens(request: Request) -> Response:
+    body, items = await _read(request)
+    body.store = False
+    call = await _make_call(request, body, items)
+    return await token_count(request, call, object="response.input_tokens")
 
 
 @router.get("/{response_id}", dependencies=COUNTED)
@@ -61,6 +85,16 @@ async def list_input_items(
 ) -> Response:
     stored = await _open(request, response_id)
     return await page_response(await stored.list_inputs(query.to_cursor()))
+
+
+async def _read(http: Request) -> tuple[ResponseBody, list[Item]]:
+    body = await read_body(http, ResponseBody)
+    return body, await read_items(http, body.input, body.conversation, body.previous_response_id)
+
+
+async def _make_call(http: Request, body: ResponseBody, items: list[Item]) -> Call:
+    translated = await offload(body.translate, items, passed_headers(http, "openai-beta"))
+    return make_call(http, body, translated)
 
 
 async def _open(http: Request, id_: str) -> StoredResponse:

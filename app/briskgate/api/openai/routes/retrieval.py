@@ -15,7 +15,6 @@ from briskgate.api.json_response import json_response
 from briskgate.api.openai.pooling import EmbeddingsBody, RerankBody
 from briskgate.api.rate_headers import rate_headers
 from briskgate.api.state import gateway_of
-from briskgate.chat.messages import Json
 from briskgate.gateway.offload import offload, on_thread
 from briskgate.gateway.retrieval import Pooled, PoolingCall
 from briskgate.telemetry.trace import current_trace
@@ -48,7 +47,7 @@ def _call(http: Request, model: str | None) -> PoolingCall:
 
 
 async def _respond(
-    http: Request, work: Awaitable[Pooled[Result]], answer: Callable[[Pooled[Result]], Json]
+    http: Request, work: Awaitable[Pooled[Result]], answer: Callable[[Pooled[Result]], object]
 ) -> Response:
     if not (pooled := await unless_abandoned(work, http.receive)):
         return Response(status_code=204)  # to nobody

@@ -235,7 +235,9 @@ class LocalBackend(Backend[EncodedRequest]):
             )
             dispatcher.submit(sequence, decoder)
         self._slot.hold()
-        self._running.add(job.scope, generation, self._run(pipeline, dispatcher, sequences, patience))
+        self._running.add(
+            job.scope, generation, self._run(pipeline, dispatcher, sequences, patience)
+        )
         return generation
 
     async def count_tokens(self, request: Request) -> int:
@@ -279,7 +281,11 @@ class LocalBackend(Backend[EncodedRequest]):
         return structure
 
     async def _run(
-        self, pipeline: Pipeline, dispatcher: Dispatcher, sequences: list[Generate], patience: float | None
+        self,
+        pipeline: Pipeline,
+        dispatcher: Dispatcher,
+        sequences: list[Generate],
+        patience: float | None,
     ) -> None:
         try:
             await pipeline.wait(patience)

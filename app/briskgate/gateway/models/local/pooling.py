@@ -54,7 +54,8 @@ class LocalPooling:
         texts = await self._encode(request, partial(self._encoder.encode_pairs, request), job)
         logits = await self._run(texts, job.scope)
         scores = {index: _relevance(floats(each)) for index, each in enumerate(logits)}
-        return Ranking(scores, sum(len(text.ids) for text in texts))
+        truncated = frozenset(index for index, text in enumerate(texts) if text.is_cut)
+        return Ranking(scores, sum(len(text.ids) for text in texts), truncated)
 
     async def _encode(
         self,

@@ -13,6 +13,7 @@ from briskgate.chat.messages import Tool
 from briskgate.gateway.models.backend import Job, Triaged
 from briskgate.gateway.models.local.sequences import probe_sequence
 from briskgate.gateway.prompt.encoder import Encoder
+from briskgate.gateway.prompt.structure.fallback import FEW_TOOLS_CHARACTERS
 from briskgate.gateway.prompt.structure.lark import text
 from briskgate.gateway.request import Output, Request
 from briskgate.pool.dispatch import Dispatcher
@@ -32,7 +33,8 @@ PROSE_PARAMETERS = {
 
 
 def needs_triage(encoder: Encoder, request: Request) -> bool:
-    """A model that thinks decides for itself, and so does any model that has just had a result."""
+    """A model that thinks decides for itself, and so does any model that has just had a result.
+    A long list of tools stays in the prompt, where the next request will look for it."""
     template = encoder.template
     chat = request.chat
     return bool(
@@ -42,6 +44,7 @@ def needs_triage(encoder: Encoder, request: Request) -> bool:
         and chat.opens_reply
         and chat.messages
         and chat.messages[-1].role == "user"
+        and sum(len(t.description + t.parameters) for t in chat.tools) <= FEW_TOOLS_CHARACTERS
     )
 
 

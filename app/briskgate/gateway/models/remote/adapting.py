@@ -17,16 +17,17 @@ UNKNOWN_FIELD = re.compile(
     re.IGNORECASE,
 )
 OF_VALUE = re.compile(r"\b(values?|one of)\b", re.IGNORECASE)
+OF_EFFORT = re.compile(r"reasoning.?effort|not support (thinking|reasoning)", re.IGNORECASE)
 NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
-# These label a request, speed it up, or ask for what the gateway does by itself.
+# These label a request, speed it up, advise on its style, or ask for what the gateway does itself.
 HINTS = {
     *("user", "safety_identifier", "metadata", "prediction", "stream_options"),
     *("prompt_cache_key", "prompt_cache_retention", "cache_control", "cache_prompt"),
-    *("encoding_format", "top_n"),
+    *("encoding_format", "top_n", "verbosity"),
 }
 # Between APIs these are left out too, and named. None changes what the model is asked.
 CROSSING_HINTS = HINTS | {
-    *("store", "service_tier", "verbosity", "client_metadata", "prompt_cache_options"),
+    *("store", "service_tier", "client_metadata", "prompt_cache_options"),
     *("context_management", "diagnostics", "speed"),
 }
 # With these values, they ask for what a server that does not know them does anyway.
@@ -40,7 +41,6 @@ NEUTRAL = {
     "reasoning_effort": "none",
     "service_tier": "auto",
     "store": False,
-    "verbosity": "medium",
 }
 # A server's notes on a finished reply of its own, which mean nothing to one that refuses them.
 REPLY_NOTES = {
@@ -65,7 +65,7 @@ def drop_harmless(body: Json, failure: AttemptError) -> list[str]:
     """Changes the body, and returns the names of what it took out or put in an older form."""
     named = unknown_names(failure)
     neutral = {name for name, value in NEUTRAL.items() if body.get(name) == value}
-    dropped = _remove([body], named & (HINTS | neutral))
+    dropped = _remove([body], (named & (HINTS | neutral)) | (HINTS & {failure.param or ""}))
     dropped |= _drop_within(body, named & {"cache_control"})
     # A request for embeddings may have a field of this name, which nothing has checked.
     messages = [] if body.keys() & {"input", "documents"} else objects_in(body.get("messages"))
@@ -73,6 +73,18 @@ def drop_harmless(body: Json, failure: AttemptError) -> list[str]:
     replies = [each for each in finished if each["role"] == "assistant"]
     dropped |= _remove(list(_within(replies)), named & REPLY_NOTES)
     return sorted(dropped or _use_older_forms(messages, _words(failure)))
+
+
+def fit_effort(holder: Json, name: str, failure: AttemptError) -> bool:
+    """For the effort of a client of another API, which agents send whatever their model is. One
+    above high is lowered, and any other that is refused is left to the model."""
+    if name not in holder or not OF_EFFORT.search(f"{failure.param} {failure.message}"):
+        return False
+    if holder[name] in ("xhigh", "max"):
+        holder[name] = "high"
+    else:
+        del holder[name]
+    return True
 
 
 def drop_named(body: Json, names: frozenset[str]) -> set[str]:

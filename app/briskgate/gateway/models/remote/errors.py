@@ -8,7 +8,7 @@ from typing import Any
 
 import pydantic_core
 
-from briskgate.gateway.models.remote.overflow import Overflow, read_overflow
+from briskgate.gateway.overflow import Overflow, read_overflow
 
 LONGEST_COOLDOWN_SECONDS = 600
 MAX_MESSAGE = 1000

@@ -111,7 +111,7 @@ class Exchange(ABC, Generic[Kind]):
         if upstream in self._salted and "cache_salt" in body.keys() & unknown_names(failure):
             del body["cache_salt"]
             names: list[str] | None = ["cache_salt"]
-        elif (names := upstream.provider.adapt(body, failure)) is not None:
+        elif (names := upstream.provider.adapt(outgoing, failure)) is not None:
             outgoing.dropped_fields.extend(names)
             self._refusals[upstream] = (*self._refusals[upstream], failure.bare())[-MAX_SENDS:]
         if names:
@@ -271,12 +271,12 @@ class Exchange(ABC, Generic[Kind]):
 
     def _outgoing_for(self, upstream: Upstream) -> Outgoing:
         """It is changed at once for the refusals that are known, which spares it their trips."""
-        path, body, left_out = self._request_for(upstream)
-        dropped = drop_named(body, upstream.drop).union(left_out)
+        outgoing = self._request_for(upstream)
+        dropped = drop_named(outgoing.body, upstream.drop).union(outgoing.dropped_fields)
         for refusal in self._refusals[upstream]:
-            dropped.update(upstream.provider.adapt(body, refusal) or ())
-        self._salt(upstream, body)
-        return Outgoing(path, body, sorted(dropped))
+            dropped.update(upstream.provider.adapt(outgoing, refusal) or ())
+        self._salt(upstream, outgoing.body)
+        return outgoing._replace(dropped_fields=sorted(dropped))
 
     def _salt(self, upstream: Upstream, body: Json) -> None:
         """Keeps tenants apart in the upstream's prefix cache.

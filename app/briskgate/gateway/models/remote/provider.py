@@ -39,6 +39,7 @@ class Outgoing(NamedTuple):
     path: str
     body: Json
     dropped_fields: list[str]
+    is_translated: bool = False  # its client speaks another API
 
 
 @dataclass(slots=True)
@@ -106,10 +107,10 @@ class Provider(ABC):
     def read_error(self, status: int, headers: Mapping[str, str], body: bytes) -> AttemptError:
         return read_status(status, headers, body)
 
-    def adapt(self, body: Json, error: AttemptError) -> list[str] | None:
+    def adapt(self, outgoing: Outgoing, error: AttemptError) -> list[str] | None:
         """Changes a refused body in a way that leaves its reply as it is. Returns the names of
         what it took out, or None if it has changed nothing."""
-        return drop_harmless(body, error) or None
+        return drop_harmless(outgoing.body, error) or None
 
     async def probe(self, get: Get) -> tuple[int, Listing | None]:
         """A status, and what the upstream says of the model, by a call that costs nothing."""
@@ -135,9 +136,7 @@ class Provider(ABC):
         return self.sampling(request) | request.origin.native.fields
 
     def borrowed_fields(self, request: Request) -> Json:
-        if not (
-            request.origin and self.borrowed.intersection(request.origin.params("field", "unknown"))
-        ):
+        if not request.origin or self.borrowed.isdisjoint(request.origin.other_fields):
             return {}
         return {k: v for k, v in request.origin.native.fields.items() if k in self.borrowed}
 
@@ -159,7 +158,7 @@ class Provider(ABC):
 
     def hints_left_out(self, request: Request) -> list[str]:
         """Of a client of another API."""
-        names = request.origin.params("field", "unknown") if request.origin else []
+        names = request.origin.other_fields if request.origin else []
         names += ["prediction"] if request.prediction is not None else []
         return [name for name in names if name not in self.borrowed]
 
@@ -185,7 +184,8 @@ def _options_asked(request: Request) -> Iterator[tuple[str, str]]:
 
 
 def callable_tools(request: Request) -> list[Tool]:
-    return [tool for tool in request.tools if tool.name in request.output.callable]
+    names = set(request.output.callable)
+    return [tool for tool in request.tools if tool.name in names]
 
 
 def parse_event(data: bytes) -> Json:

@@ -7,14 +7,13 @@ from collections.abc import Hashable
 import pydantic_core
 from msgspec.structs import replace
 
+from briskgate.chat.reading import MAX_CALLS, MAX_ID_CHARACTERS
 from briskgate.gateway.events import LEVELS, Counted, Piece, TokenLogprobs, Usage
 from briskgate.gateway.models.remote.errors import AttemptError
 from briskgate.gateway.models.remote.provider import Chunk, Step
 from briskgate.gateway.output.choice import Choice
 from briskgate.gateway.output.pipeline import Pipeline
 
-MAX_CALLS = 128
-MAX_ID_CHARACTERS = 8192  # some hold a signature
 MAX_REPLY_BYTES = 64 * 2**20  # a reply is held whole, for the cache and for history
 OBJECT_BYTES = 64  # counted for each piece and logprob, beside its text
 BYTES_PER_TOKEN = 4

@@ -14,6 +14,7 @@ from briskgate.gateway.models.remote.provider import Provider
 REMEMBERED_SIGNATURES = 100_000
 # Native fields that only label a part, and that nobody need be told of.
 UNREPORTED = {"id", "item", "type", "status", "content", "annotations", "logprobs", "is_error"}
+UNREPORTED |= {"additional_tools", "compaction_trigger"}  # the request says these in its own way
 
 # A client of the provider's own API sends a signature back with no word of who made it.
 _recent_issuers: LRUCache[int, str] = LRUCache(REMEMBERED_SIGNATURES)
@@ -62,7 +63,7 @@ def for_provider(
         if native.dialect == provider.dialect and (native.issuer is None or is_own(native)):
             return native
         fields = native.fields
-        dropped.update([kind] if kind else fields.keys() - provider.borrowed - UNREPORTED)
+        dropped.update(({kind} if kind else fields.keys() - provider.borrowed) - UNREPORTED)
         borrowed = {} if kind else {k: v for k, v in fields.items() if k in provider.borrowed}
         return Native.of(provider.dialect, borrowed)
 
@@ -83,9 +84,10 @@ def for_provider(
         is_list = message.is_list and keeps_form
         return replace(message, parts=parts, is_list=is_list, native=filtered(message.native))
 
-    return replace(
-        chat, system=list(map(own, chat.system)), messages=list(map(own, chat.messages))
-    ), dropped
+    def sent(messages: list[Message]) -> list[Message]:
+        return [each for each in map(own, messages) if keeps_form or not each.is_blank_system]
+
+    return replace(chat, system=sent(chat.system), messages=sent(chat.messages)), dropped
 
 
 def _signature_hash(native: Native) -> int:

@@ -13,7 +13,6 @@ from briskgate.gateway.events import PassedOver, Sent
 from briskgate.gateway.models.remote.attempt import Attempt, OnOutput, StreamAttempt
 from briskgate.gateway.models.remote.errors import MAX_MESSAGE, AttemptError
 from briskgate.gateway.models.remote.exchange import Exchange, Sender
-from briskgate.gateway.models.remote.overflow import Overflow
 from briskgate.gateway.models.remote.provider import Outgoing
 from briskgate.gateway.models.remote.relay import Relay
 from briskgate.gateway.models.remote.signatures import for_provider
@@ -21,6 +20,7 @@ from briskgate.gateway.models.remote.truncation import Fitted, make_room
 from briskgate.gateway.models.remote.upstream import Upstream
 from briskgate.gateway.models.remote.upstreams import Upstreams
 from briskgate.gateway.offload import offload
+from briskgate.gateway.overflow import Overflow
 from briskgate.gateway.request import Request, guess_tokens
 
 BAD_SIGNATURE = re.compile(
@@ -51,7 +51,7 @@ def outgoing_for(
         request = replace(request, prompts=[chat])
     outgoing = provider.build(request, upstream.listing)
     outgoing.dropped_fields.extend(dropped)
-    return outgoing
+    return outgoing._replace(is_translated=request.dialect != provider.dialect)
 
 
 def _without_options(request: Request, upstream: Upstream) -> tuple[Request, set[str]]:

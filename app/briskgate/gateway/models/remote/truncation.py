@@ -15,7 +15,7 @@ from briskgate.chat.messages import Chat, Message
 from briskgate.chat.turns import split_turns
 from briskgate.gateway.events import Usage
 from briskgate.gateway.models.backend import reply_room
-from briskgate.gateway.models.remote.overflow import Overflow
+from briskgate.gateway.overflow import Overflow
 from briskgate.gateway.prompt.fitting import Window
 from briskgate.gateway.request import Request, guess_tokens
 

@@ -22,20 +22,24 @@ INSTRUCTIONS = """You have access to the following tools:
 To use a tool, reply with only:
 <tool_call>[{{"name": "tool_name", "arguments": {{"argument": "value"}}}}]</tool_call>
 If no tool is needed, answer in plain text. Answer questions of general knowledge yourself."""
+# More, as an agent brings, stay with the system prompt, since each turn would read them again.
+FEW_TOOLS_CHARACTERS = 8000
 BEFORE_RESULTS = "Let me check."  # for a turn that held nothing but calls
 # Without this, a small model makes the same call again.
 AFTER_RESULTS = "Use that result to answer me in plain text, unless you need a different tool."
 
 
 def as_plain_messages(messages: list[Json], tools: list[Json]) -> list[Json]:
-    """The tools go just before the last question. Further back, a small model forgets them."""
-    asked = max((at for at, each in enumerate(messages) if each["role"] == "user"), default=0)
+    """A few tools go just before the last question. Further back, a small model forgets them."""
+    listing = json.dumps(tools, ensure_ascii=False)
+    places = [at for at, each in enumerate(messages) if each["role"] == "user"] or [0]
+    asked = places[0] if len(listing) > FEW_TOOLS_CHARACTERS else places[-1]
     before = _spelled(messages[:asked])
     after = _spelled(messages[asked:])
     if not tools:
         return before + after
 
-    paragraphs = [INSTRUCTIONS.format(tools=json.dumps(tools, ensure_ascii=False))]
+    paragraphs = [INSTRUCTIONS.format(tools=listing)]
     if before and before[-1]["role"] == "system":
         paragraphs.insert(0, before.pop()["content"])
     return [*before, {"role": "system", "content": "\n\n".join(paragraphs)}, *after]

@@ -51,7 +51,8 @@ def build_structure(
     `answer_heading` is for a reply that has an outline. That says where the grammar begins, so
     there is no trigger, and the grammar covers the heading of the answer or of the calls.
     """
-    callable_ = {at: tool for at, tool in enumerate(tools) if tool.name in output.callable}
+    names = set(output.callable)
+    callable_ = {at: tool for at, tool in enumerate(tools) if tool.name in names}
     if not (callable_ or output.has_format):
         return None
     spelled = "\0".join([answer_heading or "", *(syntax.literals if callable_ else ())])

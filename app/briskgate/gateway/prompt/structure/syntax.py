@@ -61,6 +61,17 @@ def learn_syntax(render: Render) -> CallSyntax | None:
     return _learn_json(probe) or _learn_keywords(probe)
 
 
+def with_probe_tool(render: Render, messages: list[Json]) -> str:
+    """Their prompt with one tool on offer. Empty if the template refuses them."""
+    field = {"probe_key": {"type": "string", "description": "A key."}}
+    schema = {"type": "object", "properties": field, "required": ["probe_key"]}
+    function = {"name": NAME, "description": "A probe.", "parameters": schema}
+    try:
+        return render(messages, [{"type": "function", "function": function}])
+    except Exception:  # a template is a program, and may refuse in any way
+        return ""
+
+
 class _Probe:
     def __init__(self, render: Render) -> None:
         self._render = render
@@ -83,17 +94,11 @@ class _Probe:
         return match.groups() if match and "probe_" not in "".join(match.groups()) else ()
 
     def _answer(self, **fields: object) -> str:
-        field = {"probe_key": {"type": "string", "description": "A key."}}
-        schema = {"type": "object", "properties": field, "required": ["probe_key"]}
-        function = {"name": NAME, "description": "A probe.", "parameters": schema}
         messages: list[Json] = [
             {"role": "user", "content": "Hello"},
             {"role": "assistant", **fields},
         ]
-        try:
-            return self._render(messages, [{"type": "function", "function": function}])
-        except Exception:  # a template is a program, and may refuse in any way
-            return ""
+        return with_probe_tool(self._render, messages)
 
 
 def _learn_json(probe: _Probe) -> CallSyntax | None:

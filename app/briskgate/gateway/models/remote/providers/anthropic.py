@@ -124,8 +124,9 @@ class Anthropic(Provider):
             error.is_final = False
         return error
 
-    def adapt(self, body: Json, error: AttemptError) -> list[str] | None:
+    def adapt(self, outgoing: Outgoing, error: AttemptError) -> list[str] | None:
         """A model that lists nothing may still take only one of the two ways to ask for thought."""
+        body = outgoing.body
         config = body.get("output_config", {})
         is_of_effort = re.search("adaptive|effort", error.message) and "support" in error.message
         if is_of_effort and body.get("thinking") == {"type": "adaptive"} and "effort" in config:
@@ -133,7 +134,7 @@ class Anthropic(Provider):
             del body["thinking"]
             body |= _within_budget(budget, body["max_tokens"])
             return []
-        return super().adapt(body, error)
+        return super().adapt(outgoing, error)
 
     async def probe(self, get: Get) -> tuple[int, Listing | None]:
         """Only its own route knows an alias, and some servers have only the list."""
@@ -190,12 +191,14 @@ def _tools(request: Request) -> Json:
             {"name": tool.name, "description": tool.description, "strict": tool.is_strict or None}
         )
         | {"input_schema": pydantic_core.from_json(tool.parameters)}
-        for tool in (request.tools if is_named else callable_tools(request))
+        for tool in (request.tools if is_named else callable_tools(request) or request.tools)
     ]
     choice: Json = {"type": "any" if output.must_call else "auto"}
     if is_named and len(tools) > 1:
         choice = {"type": "tool", "name": output.callable[0]}
-    if not output.is_parallel:
+    if not output.callable:  # they stay, or the prompt would miss the cache from its start
+        choice = {"type": "none"}
+    elif not output.is_parallel:
         choice["disable_parallel_tool_use"] = True
     return {"tools": tools, "tool_choice": choice} if tools else {}
 
@@ -214,8 +217,8 @@ def _messages(messages: list[Message], *, takes_system: bool) -> list[Json]:
         if follows_result and role in ("tool", "user"):
             written[-1]["content"] += _as_blocks(content)
             written[-1] |= own
-        elif content:
-            if "cache_control" in own:  # as a chat client puts it
+        elif content or (role == "system" and own):
+            if content and "cache_control" in own:  # as a chat client puts it
                 content = _as_blocks(content)
                 content[-1]["cache_control"] = own.pop("cache_control")
             written.append(own | {"role": "user" if role == "tool" else role, "content": content})

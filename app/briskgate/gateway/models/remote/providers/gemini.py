@@ -38,6 +38,7 @@ from briskgate.gateway.models.remote.provider import (
     Provider,
     Step,
     StreamReader,
+    callable_tools,
     count,
     parse_event,
     take,
@@ -126,8 +127,9 @@ class Gemini(Provider):
             error.cooldown_seconds = int(delay[1]) + 1
         return error
 
-    def adapt(self, body: Json, error: AttemptError) -> list[str] | None:
+    def adapt(self, outgoing: Outgoing, error: AttemptError) -> list[str] | None:
         """An alias does not show which way its model is asked to think."""
+        body = outgoing.body
         config = body.get("generationConfig", {}).get("thinkingConfig", {})
         if "thinkingLevel" in config and re.search(
             r"thinking.?level", error.message, re.IGNORECASE
@@ -136,6 +138,9 @@ class Gemini(Provider):
                 LEAST_BUDGET, BUDGETS[config.pop("thinkingLevel").lower()]
             )
             return []
+        if config and re.search("thinking", error.message, re.IGNORECASE):  # it cannot, or it must
+            del body["generationConfig"]["thinkingConfig"]
+            return ["thinking"]
         return None
 
     async def probe(self, get: Get) -> tuple[int, Listing | None]:
@@ -180,7 +185,7 @@ class Gemini(Provider):
         }
         if config.get("topK", 0) < 0:
             del config["topK"]
-        # Gemini does not say which it met. A Messages client is told, so the gateway looks for them.
+        # Gemini does not say which it met. A Messages client is told, so the gateway finds them.
         stops = [] if request.dialect == ANTHROPIC else request.stop.sequences
         config |= {
             "maxOutputTokens": request.max_tokens,
@@ -214,7 +219,7 @@ class Gemini(Provider):
 
 def _tools(request: Request) -> Json:
     output = request.output
-    tools = [tool for tool in request.tools if output.must_call or tool.name in output.callable]
+    tools = request.tools if output.must_call else callable_tools(request)
     if not tools:
         return {}
     functions = [

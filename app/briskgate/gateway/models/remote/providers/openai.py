@@ -14,7 +14,7 @@ from briskgate.chat.messages import ANTHROPIC, OPENAI, RESPONSES, Chat, Json, Me
 from briskgate.chat.reading import SIGNED_FIELDS
 from briskgate.chat.writing import strict_tool_json, whole_message_json, without_blanks
 from briskgate.gateway.events import Fragment, Level, Piece, StopReason, Usage
-from briskgate.gateway.models.remote.adapting import unknown_names
+from briskgate.gateway.models.remote.adapting import fit_effort, unknown_names
 from briskgate.gateway.models.remote.errors import AttemptError, read_error_event
 from briskgate.gateway.models.remote.listing import Listing, read_loaded_context
 from briskgate.gateway.models.remote.logprobs import read_logprobs
@@ -33,6 +33,7 @@ from briskgate.gateway.models.remote.provider import (
     without_nulls,
 )
 from briskgate.gateway.request import Need, Output, Request
+from briskgate.hashing import digest
 from briskgate.settings.sampling import SamplingFields
 from briskgate.sse import DONE
 
@@ -44,6 +45,8 @@ SHARED_WITH_RESPONSES = (
     *("user", "safety_identifier", "structured_outputs", "json_schema", "grammar"),
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
 )
+NO_USE_IN_CHAT = ("client_metadata",)
+MAX_USER_CHARACTERS = 64
 ONLY_ANTHROPIC = ("container", "mcp_servers", "tool_choice")  # its other fields are left out
 # The gateway writes these itself. `obfuscation` is padding, which is new in each chunk.
 ENVELOPE = ("id", "object", "created", "model", "obfuscation")
@@ -88,22 +91,25 @@ class OpenAi(Provider):
             body["truncation"] = "disabled"
         messages = chat.system + chat.messages
         if request.dialect != OPENAI:
-            messages = list(_with_media_after_results(messages))
+            messages = list(_with_media_after_results(_with_one_system_message(chat)))
         body["messages"] = list(map(whole_message_json, messages))
         return Outgoing("chat/completions", body, dropped)
 
     def reader(self, request: Request, issuer: str) -> StreamReader:
         return ChunkReader(issuer)
 
-    def adapt(self, body: Json, error: AttemptError) -> list[str] | None:
+    def adapt(self, outgoing: Outgoing, error: AttemptError) -> list[str] | None:
         """OpenAI's reasoning models want a newer name for the limit. Other servers ignore that one,
         so it is never tried first."""
+        body = outgoing.body
         is_named = "max_completion_tokens" in error.message or error.param == "max_tokens"
         is_refused = error.code == "unsupported_parameter" or unknown_names(error)
         if is_named and is_refused and body.keys() >= {"max_tokens", "messages"}:
             body["max_completion_tokens"] = body.pop("max_tokens")
             return []
-        return super().adapt(body, error)
+        if outgoing.is_translated and fit_effort(body, "reasoning_effort", error):
+            return ["reasoning_effort"]
+        return super().adapt(outgoing, error)
 
     async def probe(self, get: Get) -> tuple[int, Listing | None]:
         """A proxy before Ollama may not pass its own path on, which is no sign of ill health."""
@@ -133,16 +139,29 @@ class OpenAi(Provider):
         if origin and request.dialect == RESPONSES:
             fields = origin.native.fields
             fields.setdefault("verbosity", fields.get("text", {}).get("verbosity"))
-            names = (*origin.params("field", "unknown"), *SHARED_WITH_RESPONSES)
-            body |= {
-                name: fields[name]
-                for name in names
-                if name in fields and name not in ONLY_RESPONSES
-            }
+            names = {*origin.other_fields, *SHARED_WITH_RESPONSES} & fields.keys()
+            body |= {k: fields[k] for k in sorted(names.difference(ONLY_RESPONSES, NO_USE_IN_CHAT))}
+            dropped += names.intersection(NO_USE_IN_CHAT)
         elif origin:
-            body |= without_blanks({"user": origin.user})
+            if user := origin.user:
+                body["user"] = user if len(user) <= MAX_USER_CHARACTERS else digest(user)
             dropped += self.hints_left_out(request)
         return body
+
+
+def _with_one_system_message(chat: Chat) -> list[Message]:
+    """Many servers' templates refuse any other, or leave it out. A later one joins the question or
+    the result before it, so that it starts no turn."""
+    parts = [part for message in chat.system for part in message.parts]
+    messages = [Message("system", parts)] if parts else []
+    for message in chat.messages:
+        if message.role != "system":
+            messages.append(message)
+        elif messages and messages[-1].role in ("user", "tool"):
+            messages[-1] = replace(messages[-1], parts=messages[-1].parts + message.parts)
+        else:
+            messages.append(Message("user", message.parts))
+    return messages
 
 
 def _with_media_after_results(messages: list[Message]) -> Iterator[Message]:

@@ -33,7 +33,7 @@ from briskgate.chat.messages import (
 )
 from briskgate.chat.writing import tool_json, without_blanks
 from briskgate.gateway.events import Fragment, PartKind, Piece, StopReason, Usage
-from briskgate.gateway.models.remote.adapting import objects_in
+from briskgate.gateway.models.remote.adapting import fit_effort, objects_in
 from briskgate.gateway.models.remote.errors import AttemptError, read_error_event
 from briskgate.gateway.models.remote.listing import Listing
 from briskgate.gateway.models.remote.logprobs import read_logprobs
@@ -99,6 +99,9 @@ class Responses(Provider):
             system = system[1:]
         if request.max_tokens:
             body["max_output_tokens"] = request.max_tokens
+            if request.dialect not in (RESPONSES, None) and request.max_tokens < self.fewest_tokens:
+                body["max_output_tokens"] = self.fewest_tokens
+                dropped.append("max_tokens")
         body["include"] = list(dict.fromkeys([*body.get("include", ()), ENCRYPTED_REASONING]))
         is_own = request.dialect == RESPONSES
         items = (item for message in system + chat.messages for item in split_items(message))
@@ -109,11 +112,12 @@ class Responses(Provider):
     def reader(self, request: Request, issuer: str) -> StreamReader:
         return EventReader(issuer, {tool.kind for tool in request.tools})
 
-    def adapt(self, body: Json, error: AttemptError) -> list[str] | None:
+    def adapt(self, outgoing: Outgoing, error: AttemptError) -> list[str] | None:
         """A model that does not reason has nothing to encrypt, and an account that is not verified
         gets no summaries."""
+        body = outgoing.body
         if body.get("stream") is not True or not isinstance(body.get("include"), list):
-            return super().adapt(body, error)  # it is for embeddings
+            return super().adapt(outgoing, error)  # it is for embeddings
         (reasoning,) = objects_in([body.get("reasoning")]) or [{}]
         if error.param == "include" and ENCRYPTED_REASONING in body["include"]:
             body["include"].remove(ENCRYPTED_REASONING)
@@ -123,7 +127,11 @@ class Responses(Provider):
         if error.code == "unsupported_parameter" and reasoning == {"effort": "none"}:
             del body["reasoning"]
             return ["reasoning"]
-        return super().adapt(body, error)
+        if outgoing.is_translated and fit_effort(reasoning, "effort", error):
+            return ["reasoning.effort"]
+        if error.param == "text.verbosity" and body.get("text", {}).pop("verbosity", None):
+            return ["verbosity"]
+        return super().adapt(outgoing, error)
 
     def counting(self, outgoing: Outgoing) -> tuple[str, Json]:
         return "responses/input_tokens", {

@@ -1,4 +1,4 @@
-"""Reads an upstream's refusal of a request as too long for its context."""
+"""Reads a model's refusal of a request as too long for its context."""
 
 import re
 from typing import NamedTuple

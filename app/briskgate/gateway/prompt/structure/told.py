@@ -1,0 +1,85 @@
+"""Tool calls for a template that lists tools, and cannot write a call itself."""
+
+import json
+import re
+from collections.abc import Collection
+from typing import NamedTuple, Self
+
+from briskgate.chat.messages import Json
+from briskgate.gateway.prompt.structure.syntax import (
+    NAME,
+    CallSyntax,
+    KeywordSyntax,
+    Render,
+    with_probe_tool,
+)
+
+TAG = r"<[^<>\s]+>"
+# An example, as SmolLM3 is given one, and a description, as Granite 3 is.
+EXAMPLE = re.compile(
+    rf'({TAG}\s*)\{{"name": [^,\n]+, "(arguments|parameters)": [^\n]+\}}(\s*{TAG})'
+)
+LIST = re.compile(rf"({TAG}) followed by a JSON list")
+SENTENCE_OF_TOOLS = re.compile(r"[A-Z][^.\n]*\btools?\b[^.\n]*\.")
+# LFM2 is told nothing, and is known by its tokens.
+PYTHONIC = CallSyntax(
+    opening="<|tool_call_start|>[",
+    middle="(",
+    closing=")]<|tool_call_end|>",
+    separator="), ",
+    keywords=KeywordSyntax("", "=", "", ", ", '"'),
+)
+QUESTION = {"role": "user", "content": "Hello"}
+
+
+class ToldCalls(NamedTuple):
+    syntax: CallSyntax
+    instructions: str  # that the template leaves out of a chat which has a system prompt
+    shows_results: bool
+
+    @classmethod
+    def learn(cls, render: Render, added_tokens: Collection[str]) -> Self | None:
+        prompt = with_probe_tool(render, [QUESTION])
+        if NAME not in prompt or not (syntax := _syntax_in(prompt, added_tokens)):
+            return None
+        with_system = with_probe_tool(render, [{"role": "system", "content": "Hello"}, QUESTION])
+        lost = [each for each in SENTENCE_OF_TOOLS.findall(prompt) if each not in with_system]
+        answered = [QUESTION, {"role": "assistant", "content": "Hello"}]
+        answered.append({"role": "tool", "content": "probe_result"})
+        return cls(syntax, " ".join(lost), "probe_result" in with_probe_tool(render, answered))
+
+    def spelled(self, messages: list[Json], *, has_tools: bool) -> list[Json]:
+        """With each call in its message's text, as the model wrote it."""
+        written = list(map(self._spell, messages))
+        if has_tools and self.instructions and written and written[0]["role"] == "system":
+            written[0] = written[0] | {"content": f"{written[0]['content']} {self.instructions}"}
+        return written
+
+    def _spell(self, message: Json) -> Json:
+        if message["role"] == "tool" and not self.shows_results:
+            return message | {"role": "user"}
+        if not (calls := message.get("tool_calls")):
+            return message
+        syntax = self.syntax
+        functions = [call["function"] for call in calls]
+        spelled = (f["name"] + syntax.middle + self._arguments(f["arguments"]) for f in functions)
+        text = syntax.opening + (syntax.separator or "").join(spelled) + syntax.closing
+        return {k: v for k, v in message.items() if k != "tool_calls"} | {
+            "content": message["content"] + text
+        }
+
+    def _arguments(self, arguments: Json) -> str:
+        if not (keywords := self.syntax.keywords):
+            return json.dumps(arguments, ensure_ascii=False)
+        values = {key: json.dumps(each, ensure_ascii=False) for key, each in arguments.items()}
+        return keywords.joiner.join(key + keywords.assign + each for key, each in values.items())
+
+
+def _syntax_in(prompt: str, added_tokens: Collection[str]) -> CallSyntax | None:
+    if example := EXAMPLE.search(prompt):
+        opening = example[1] + '{"name": "'
+        closing = "}" + example[3]
+        return CallSyntax(opening, f'", "{example[2]}": ', closing, f"{closing}\n{opening}")
+    if listed := LIST.search(prompt):
+        return CallSyntax(listed[1] + '[{"name": "', '", "arguments": ', "}]", '}, {"name": "')
+    return PYTHONIC if PYTHONIC.marker in added_tokens else None
