@@ -11,6 +11,7 @@ from tests.support import coding_task, fake_upstream
 from tests.support.formats import published
 from tests.support.providers import UPSTREAMS
 from tests.support.tokenizers import save, write_byte_level
+from tests.support.waiting import eventually
 
 
 @pytest.fixture(autouse=True)
@@ -76,7 +77,9 @@ def test_on_a_strict_upstream(start, program, project, api):
         server, agent = start({"model": "m", "upstreams": [upstream.entry()]})
         begin(agent, project)
         last = upstream.heard[-1]
-        assert all(word in " ".join(last.results[:2]) for word in ("hello", "world"))
+        assert "hello" in last.results[0]
+        is_one_call = (program, api) == ("codex", "gemini")  # which Codex asks for with this model
+        assert ("world" in last.results[1]) != is_one_call
         assert len(last.signed) == (0 if api == "openai" else 5)
         assert upstream.heard[4].calls[-1][0].split("__")[-1] in str(upstream.heard[3].body)
         go_on(agent)
@@ -107,13 +110,14 @@ def test_on_a_local_model_a_turn_computes_only_what_is_new(start, program, proje
     server, agent = start({"model": str(folder), "step_tokens": 4096})
 
     begin(agent, project)
-    task = replies(server)
+    task = eventually(lambda: replies(server)[5:] and replies(server))
     shares = [
         after["cached_tokens"] / (before["prompt_tokens"] + before["completion_tokens"])
         for before, after in pairwise(task)
     ]
     go_on(agent)
     agent.ask("Task other!")
+    server.close()  # so that its log is whole
     new_task = replies(server)[-1]
     reused = new_task["cached_tokens"] / new_task["prompt_tokens"]
     print(f"{program}: a turn reuses at least {min(shares):.1%}, and a new task {reused:.1%}")

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from pydantic import ConfigDict, Field, PlainValidator
 
 from briskgate.api.common_fields import MAX_MESSAGES
+from briskgate.api.openai.chat_fields import ReasoningOptions
 from briskgate.api.openai.client_tools import ToolList
 from briskgate.api.openai.compaction import read_compaction
 from briskgate.chat.envelopes import unseal
@@ -38,6 +39,7 @@ from briskgate.chat.reading import (
 from briskgate.chat.writing import definitions
 from briskgate.gateway.history.records import Item
 from briskgate.gateway.history.references import upstreams_id
+from briskgate.gateway.request import Effort
 from briskgate.validation import Schema
 
 RESULT_TYPES = {
@@ -217,6 +219,20 @@ class SearchResultItem(ToolList):
         return Message("tool", [text], call_id=self.call_id, call_kind="tool_search", native=native)
 
 
+class EffortUpdate(Schema):
+    reasoning: ReasoningOptions = ReasoningOptions()
+
+
+def latest_effort(messages: list[Message]) -> Effort | None:
+    """That of the last item which changes it."""
+    for message in reversed(messages):
+        match message.parts:
+            case [Opaque("configuration_update", is_optional=True, native=Native() as native)]:
+                if effort := EffortUpdate.model_validate(native.fields).reasoning.effort:
+                    return effort
+    return None
+
+
 class ItemReference(Schema):
     type: Literal["item_reference"] = "item_reference"
     id: str = Field(max_length=256)
@@ -232,8 +248,9 @@ def _read_item(given: object) -> Message | ItemReference:
         return MessageItem.model_validate(given).to_message()
     if kind == "reasoning":
         return ReasoningItem.model_validate(given).to_message(fields)
-    if kind == "additional_tools":
-        ToolList.model_validate(given).to_tools()
+    is_of_effort = kind == "configuration_update" and fields.keys() <= {"type", "id", "reasoning"}
+    if is_of_effort or kind == "additional_tools":  # the request reads what these bring
+        (EffortUpdate if is_of_effort else ToolList).model_validate(given)
         native = Native.of(RESPONSES, _without_our_id(fields))
         return Message("system", [Opaque(kind, is_optional=True, native=native)])
     if message := read_compaction(kind, fields):

@@ -18,7 +18,7 @@ from briskgate.api.openai.fields import (
     Truncation,
 )
 from briskgate.api.openai.formats import TextFormatOption
-from briskgate.api.openai.items import InputItems
+from briskgate.api.openai.items import InputItems, latest_effort
 from briskgate.api.openai.response_events import describe_response
 from briskgate.api.openai.tools import HostedToolError, to_output
 from briskgate.chat.messages import RESPONSES, Chat, Json, Message, Tool, join_items
@@ -91,6 +91,7 @@ class ResponseBody(ChatFields):
         logprobs = self.top_logprobs if has_logprobs else None
         self._offer(said)
         request = self._chat_request(messages, self._tools, logprobs, self._needs(said))
+        request = replace(request, reasoning_effort=latest_effort(said) or self.effort)
         if headers and request.origin:
             request = replace(request, origin=replace(request.origin, headers=headers))
         if is_compacting := asks_to_compact(items):
@@ -104,7 +105,7 @@ class ResponseBody(ChatFields):
             self.previous_response_id,
             self.instructions,
             describe=partial(describe_response, self.echo()) if is_stored else None,
-            with_history=None if is_compacting else self._with_tools_of,
+            with_history=None if is_compacting else self._with_history,
         )
         return Translated(request, continuation)
 
@@ -140,10 +141,12 @@ class ResponseBody(ChatFields):
             message = f"A call may have {MAX_TOOLS:,} tools, with those in namespaces and items."
             raise InvalidRequestError(message, param="tools")
 
-    def _with_tools_of(self, request: Request) -> Request:
-        """Stored items may have brought more."""
+    def _with_history(self, request: Request) -> Request:
+        """Stored items may have brought tools, or changed the effort."""
         chat = request.chat or Chat([])
-        self._offer(chat.system + chat.messages)
+        said = chat.system + chat.messages
+        request = replace(request, reasoning_effort=latest_effort(said) or self.effort)
+        self._offer(said)
         if len(self._tools) <= len(chat.tools) or self.tool_choice == "none":
             return request
         return replace(request, prompts=[replace(chat, tools=self._tools)], output=self._output())

@@ -114,7 +114,7 @@ class ChatTemplate:
         template = self._default
         if tools or any(message.calls or message.call_id for message in chat.messages):
             if self._told:
-                messages = self._told.spelled(messages, has_tools=bool(tools))
+                messages = self._told.spelled(messages, tools)
             if self.has_tools:
                 template = self._for_tools
             else:

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Query, Request, Response
+from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 
 from briskgate.api.access import caller_of
 from briskgate.api.body import documented, read_body
@@ -43,6 +43,12 @@ async def create_response(request: Request) -> Response:
     wire_format = CompactionFormat if asks_to_compact(items) else ResponseFormat
     make_wire = partial(wire_format, echo=await offload(body.echo))
     return Delivery(gateway_of(request), call, make_wire, stream=body.stream)
+
+
+@router.get("", include_in_schema=False)
+async def refuse_websocket() -> Response:
+    """On this status Codex turns to HTTP at once. On any other it tries again for seconds."""
+    raise HTTPException(426, "Responses are served by POST, and not over a WebSocket")
 
 
 @router.post("/compact", openapi_extra=documented(ResponseBody))

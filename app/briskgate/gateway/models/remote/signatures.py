@@ -14,7 +14,8 @@ from briskgate.gateway.models.remote.provider import Provider
 REMEMBERED_SIGNATURES = 100_000
 # Native fields that only label a part, and that nobody need be told of.
 UNREPORTED = {"id", "item", "type", "status", "content", "annotations", "logprobs", "is_error"}
-UNREPORTED |= {"additional_tools", "compaction_trigger"}  # the request says these in its own way
+# The neutral request says what these do.
+UNREPORTED |= {"additional_tools", "compaction_trigger", "configuration_update"}
 
 # A client of the provider's own API sends a signature back with no word of who made it.
 _recent_issuers: LRUCache[int, str] = LRUCache(REMEMBERED_SIGNATURES)

@@ -29,6 +29,10 @@ PYTHONIC = CallSyntax(
     separator="), ",
     keywords=KeywordSyntax("", "=", "", ", ", '"'),
 )
+# Nor is Phi-4-mini, which takes its tools as a field of the system message.
+PHI = CallSyntax(
+    '<|tool_call|>[{"name": "', '", "arguments": ', "}]<|/tool_call|>", '}, {"name": "'
+)
 QUESTION = {"role": "user", "content": "Hello"}
 
 
@@ -36,9 +40,13 @@ class ToldCalls(NamedTuple):
     syntax: CallSyntax
     instructions: str  # that the template leaves out of a chat which has a system prompt
     shows_results: bool
+    lists_in_system: bool = False
 
     @classmethod
     def learn(cls, render: Render, added_tokens: Collection[str]) -> Self | None:
+        listing = {"role": "system", "content": "Hello", "tools": "probe_list"}
+        if PHI.marker in added_tokens and "probe_list" in with_probe_tool(render, [listing]):
+            return cls(PHI, "", shows_results=True, lists_in_system=True)
         prompt = with_probe_tool(render, [QUESTION])
         if NAME not in prompt or not (syntax := _syntax_in(prompt, added_tokens)):
             return None
@@ -48,10 +56,15 @@ class ToldCalls(NamedTuple):
         answered.append({"role": "tool", "content": "probe_result"})
         return cls(syntax, " ".join(lost), "probe_result" in with_probe_tool(render, answered))
 
-    def spelled(self, messages: list[Json], *, has_tools: bool) -> list[Json]:
+    def spelled(self, messages: list[Json], tools: list[Json]) -> list[Json]:
         """With each call in its message's text, as the model wrote it."""
         written = list(map(self._spell, messages))
-        if has_tools and self.instructions and written and written[0]["role"] == "system":
+        has_system = bool(written) and written[0]["role"] == "system"
+        if tools and self.lists_in_system:
+            system = written.pop(0) if has_system else {"role": "system", "content": ""}
+            listed = json.dumps([tool["function"] for tool in tools], ensure_ascii=False)
+            written.insert(0, system | {"tools": listed})
+        elif tools and self.instructions and has_system:
             written[0] = written[0] | {"content": f"{written[0]['content']} {self.instructions}"}
         return written
 
