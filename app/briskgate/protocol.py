@@ -111,8 +111,9 @@ class Load(msgspec.Struct, frozen=True, tag=True, kw_only=True):
 
 class Grammar(msgspec.Struct, frozen=True):
     lark: str  # in llguidance's dialect
-    trigger: str = ""  # the reply is free until this text, and the grammar is of what follows it
-    is_anchored: bool = False  # the trigger counts only if it opens the reply
+    # The reply is free until one of these texts, and the grammar is of what follows that.
+    triggers: tuple[str, ...] = ()
+    is_anchored: bool = False  # a trigger counts only if it opens the reply
 
 
 class Thinking(msgspec.Struct, frozen=True, kw_only=True):

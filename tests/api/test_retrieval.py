@@ -96,6 +96,8 @@ def test_scores_are_those_of_transformers(server):
     assert reply["usage"]["total_tokens"] == pairs["attention_mask"].sum()
     (best,) = rerank(server, TEXTS, top_n=1, return_documents=False).json()["results"]
     assert best == {"index": 2, "relevance_score": reply["results"][0]["relevance_score"]}
+    as_tei = rerank(server, None, texts=TEXTS, return_text=True).json()
+    assert as_tei[0] == {"index": 2, "score": best["relevance_score"], "text": TEXTS[2]}
 
 
 def test_a_long_input_is_refused_unless_truncation_is_asked_for(server):
@@ -108,7 +110,13 @@ def test_a_long_input_is_refused_unless_truncation_is_asked_for(server):
     assert (vectors(embed(server, f"first {LONG}", truncate="START")) == start).all()
     assert embed(server, LONG, truncate_prompt_tokens=10).json()["usage"]["total_tokens"] == 10
 
-    assert refusal(rerank(server, ["a", LONG]))["param"] == "documents[1]"
+
+def test_a_long_document_is_cut_and_marked_unless_that_is_refused(server):
+    reply = rerank(server, ["a", LONG]).json()
+    assert [each["index"] for each in reply["results"] if each.get("truncated")] == [1]
+    assert "1 of the documents" in reply["meta"]["warnings"][0]
+    assert "meta" not in rerank(server, ["a"]).json()
+    assert refusal(rerank(server, ["a", LONG], truncate=False))["param"] == "documents[1]"
     assert rerank(server, [LONG], LONG, truncate=True).json()["usage"]["total_tokens"] == 512
     assert rerank(server, [LONG], "a", max_tokens_per_doc=6).json()["usage"]["total_tokens"] == 10
 

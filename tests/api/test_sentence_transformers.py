@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, normalizers
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from benchmarks.local import DEFAULTS
 from briskgate.errors import StartupError
@@ -198,3 +198,21 @@ def test_a_setting_that_is_not_run_is_refused_by_name(load, tmp_path):
     listing.write_text(listing.read_text().replace("sentence_transformers.models.Tr", "own.Tr"))
     with pytest.raises(StartupError, match=r"lists own\.Transformer"):
         load()
+
+
+@pytest.mark.parametrize("false_token", [None, 9])
+def test_a_language_model_ranks_by_its_logits_for_yes_and_no(load, tmp_path, false_token):
+    model = write_encoder(
+        tmp_path, "qwen3", AutoModelForCausalLM, vocab_size=300, num_key_value_heads=3
+    )
+    write_byte_level(tmp_path, chat_template="{{ messages[0].content }}?{{ messages[1].content }}!")
+    write_modules(tmp_path, ("LogitScore", {"true_token_id": 7, "false_token_id": false_token}))
+    change(tmp_path / MODEL, model_type="CrossEncoder")
+    own = {"transformer_task": "text-generation", "module_output_name": "causal_logits"}
+    change(tmp_path / OWN, modality_config=MESSAGES, **own)
+    encoder, runner = load()
+    pairs = encoder.encode_pairs(RerankRequest(query="Why", documents=["Because", "So", "Hm"]))
+    found = runner.forward([Text(each.ids, []) for each in pairs])
+    with torch.no_grad():
+        logits = np.array([model(torch.tensor([each.ids])).logits[0, -1].numpy() for each in pairs])
+    np.testing.assert_allclose(found, logits[:, [9, 7] if false_token else [7]], atol=1e-4)

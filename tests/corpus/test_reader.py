@@ -138,14 +138,14 @@ def test_tools_weights_and_alpacas_inputs(tmp_path):
 
 def test_nothing_in_a_record_goes_unread_without_a_word(tmp_path, capsys):
     records = [
-        {"instruction": "Sum up", "context": "C", "response": "    indented\n", "history": []},
+        {"instruction": "Sum up", "context": "C", "response": "    indented\n", "notes": []},
         {"user": "someone", "query": "Q", "answer": "A"},
         {"text": "T", "label": "L"},
         {"system": "S", **CHATS[0]},
     ]
     found = pairs(read(tmp_path, "a.json", json.dumps(records)))
     assert found == [("Sum up\n\nC", "    indented\n"), ("Q", "A"), ("T", "L"), ("S", *PAIRS[0])]
-    assert "not used: 'history', 'user'" in capsys.readouterr().err
+    assert "not used: 'notes', 'user'" in capsys.readouterr().err
 
 
 def test_prose_is_cut_into_pieces_and_no_word_is_lost(tmp_path):
@@ -202,3 +202,41 @@ def test_sharegpt_with_a_system_prompt_and_tools(tmp_path):
     assert (call.calls[0].arguments, result.call_id) == ('{"zone": "UTC"}', call.calls[0].id)
     with pytest.raises(StartupError, match=r"line 1: conversations\[0\] is from 'robot'"):
         read(tmp_path, "b.jsonl", '{"conversations": [{"from": "robot", "value": "Hi"}]}')
+
+
+def read_one(tmp_path, record):
+    (tmp_path / "data.jsonl").write_text(json.dumps(record))
+    (found,) = read_records(tmp_path / "data.jsonl")
+    return found
+
+
+def test_a_prompt_and_a_completion_may_be_lists_of_messages(tmp_path):
+    first, second = (chat["messages"] for chat in CHATS)
+    record = read_one(tmp_path, {"prompt": [*first, second[0]], "completion": second[1:]})
+    assert [each.content for each in record.messages] == [*PAIRS[0], *PAIRS[1]]
+    assert record.unwanted == {0, 1, 2}
+
+
+def test_calls_and_results_with_no_ids_are_paired_in_order(tmp_path):
+    calls = [
+        {"type": "function", "function": {"name": name, "arguments": {"a": 1}}} for name in "fg"
+    ]
+    results = [{"role": "tool", "content": name} for name in "fg"]
+    step = [{"role": "assistant", "tool_calls": calls}, *results]
+    messages = read_one(tmp_path, {"messages": [CHATS[0]["messages"][0], *step, *step]}).messages
+    made = {call.id: (call.name, call.arguments) for each in messages for call in each.calls}
+    answers = {each.call_id: (each.content, '{"a": 1}') for each in messages if each.call_id}
+    assert (len(made), made) == (4, answers)
+
+
+def test_alpacas_history_gives_the_earlier_turns(tmp_path):
+    given = {"system": "S", "instruction": "Q", "output": "A", "history": PAIRS}
+    assert [each.content for each in read_one(tmp_path, given).messages] == [
+        "S",
+        *PAIRS[0],
+        *PAIRS[1],
+        "Q",
+        "A",
+    ]
+    with pytest.raises(StartupError, match="history should be a list of"):
+        read_one(tmp_path, given | {"history": ["Hi"]})

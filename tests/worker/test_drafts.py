@@ -154,7 +154,7 @@ def test_a_grammar_steers_the_draft_too(served, sibling, folder, sampling, trigg
     lark = 'start: (/[a-d]{2}/ "-" /[0-9]/ ";"){12}'
     grammars.compiled[""][lark] = grammars.compile(lark)
     opening = {"resumed": grammars.tokenizer.tokenize_str(trigger)}
-    fields = job(PROMPTS[0], SAMPLINGS[sampling], grammar=Grammar(lark, trigger), **opening)
+    fields = job(PROMPTS[0], SAMPLINGS[sampling], grammar=Grammar(lark, tuple(trigger)), **opening)
     expected = plain(served, fields, grammars)
     run = Run(served, sibling, grammars=grammars)
     wrong = {"prediction": random_tokens(60)}  # which the grammar forbids

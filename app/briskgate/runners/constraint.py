@@ -80,11 +80,11 @@ class Constraint:
         self._matcher = compiled.deep_copy()
         self._tokenizer = tokenizer
         self._end_tokens = request.end_tokens
-        self._trigger = request.grammar.trigger.encode() if request.grammar else b""
+        self._triggers = list(map(str.encode, request.grammar.triggers if request.grammar else ()))
         self._is_anchored = bool(request.grammar and request.grammar.is_anchored)
         self._recent: bytes | None = b""  # None once an anchored trigger can no longer come
         self._seconds_left = FIRST_SECONDS
-        self.is_active = not self._trigger
+        self.is_active = not self._triggers
         self.is_closed = self.is_active and self._matcher.is_stopped()
 
     @_contained()
@@ -122,7 +122,8 @@ class Constraint:
         if self._recent is None:
             return True
         text = self._recent + self._tokenizer.decode_bytes([token])
-        before, found, after = text.partition(self._trigger)
+        trigger = next((each for each in self._triggers if each in text), self._triggers[0])
+        before, found, after = text.partition(trigger)
         if found and not (self._is_anchored and before.strip()):
             beyond = self._tokenizer.tokenize_bytes(after) if after else []
             if beyond and self._matcher.validate_tokens(beyond) < len(beyond):
@@ -131,9 +132,9 @@ class Constraint:
             self.is_active = True
             self.is_closed = self._matcher.is_stopped()
         elif self._is_anchored:
-            self._recent = text.lstrip() if self._trigger.startswith(text.lstrip()) else None
+            self._recent = text.lstrip() if trigger.startswith(text.lstrip()) else None
         else:
-            self._recent = text[-len(self._trigger) :]
+            self._recent = text[-max(map(len, self._triggers)) :]
         return True
 
 

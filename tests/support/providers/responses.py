@@ -46,7 +46,7 @@ class ResponsesUpstream(OpenAiUpstream):
             self._hear_item(item, heard)
         calls, outputs = (
             sorted(each["call_id"] for each in items if each.get("type", "").endswith(ends))
-            for ends in (("function_call", "tool_call", "search_call"), "_output")
+            for ends in (("function_call", "tool_call", "tool_search_call"), "_output")
         )
         require(calls == outputs, "No tool output found for function call.")
         tools = [each for each in body.get("tools", ()) if "name" in each]

@@ -34,8 +34,11 @@ class CallParser:
     ) -> None:
         self._syntax = syntax
         self._tools = tools
-        self._marker = syntax.marker if may_follow_text else None
-        self._headings = self._headings_after(syntax.middles)
+        self._markers = syntax.markers if may_follow_text else ()
+        middles = syntax.middles
+        if syntax.marker and syntax.other_marker:
+            middles[syntax.opening.replace(syntax.marker, syntax.other_marker)] = [syntax.middle]
+        self._headings = self._headings_after(middles)
         self._held = ""  # what may be the start of a heading: all that precedes the arguments
         self._is_text = False  # the reply can no longer turn out to be a call
         self._reader: ArgumentReader | None = None  # set while arguments are being read
@@ -59,7 +62,8 @@ class CallParser:
 
     def finish(self) -> str:
         """Held text that turned out to begin no call."""
-        has_begun = self.calls or (self._syntax.marker or self._syntax.opening) in self._held
+        openings = self._syntax.markers or (self._syntax.opening,)
+        has_begun = self.calls or any(each in self._held for each in openings)
         return "" if has_begun else self._held
 
     def _headings_after(self, middles: Mapping[str, list[str]]) -> dict[str, str]:
@@ -98,8 +102,10 @@ class CallParser:
 
     def _release_text(self) -> str:
         held = self._held
-        if self._marker:
-            start = 0 if held.startswith(self._marker) else unfinished_start(held, self._marker)
+        if markers := self._markers:
+            start = (
+                0 if held.startswith(markers) else min(unfinished_start(held, m) for m in markers)
+            )
         else:
             self._is_text = not any(each.startswith(held.lstrip()) for each in self._headings)
             start = len(held) if self._is_text else 0
@@ -111,5 +117,5 @@ def new_parser(structure: Structure) -> CallParser | None:
     """None if the reply cannot hold a call."""
     if not structure.tools:
         return None
-    may_follow_text = bool(structure.grammar.trigger) and not structure.grammar.is_anchored
+    may_follow_text = bool(structure.grammar.triggers) and not structure.grammar.is_anchored
     return CallParser(structure.syntax, structure.tools, may_follow_text=may_follow_text)

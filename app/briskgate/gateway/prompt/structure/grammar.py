@@ -65,11 +65,11 @@ def build_structure(
         to_check[output.schema_field] = f"start: {body}"
         starts.append(f"{lark.literal(answer_heading or '')} {lark.rule(body)}")
 
-    trigger = ""
+    triggers: tuple[str, ...] = ()
     bare_types = {}
     if callable_:
         if not output.is_constrained and answer_heading is None:
-            trigger = syntax.marker or syntax.opening
+            triggers = syntax.markers or (syntax.opening,)
         rules = {}
         for at, tool in callable_.items():
             arguments = _arguments(lark, tool, syntax, f"tools[{at}]", must_call=output.must_call)
@@ -82,14 +82,14 @@ def build_structure(
             more = ""
             if output.is_parallel and syntax.separator is not None:
                 more = f"({lark.literal(syntax.separator)} {call}){{0,{MAX_CALLS - 1}}}"
-            first = lark.literal(opening.removeprefix(trigger))
+            first = lark.literal(opening.removeprefix(triggers[0] if triggers else ""))
             starts.append(f"{first} {call} {more} {lark.literal(syntax.closing)}")
 
     lines = [f"start: {' | '.join(starts)}", *lark.lines]
     sources = [output.schema or "", *(tool.parameters for tool in callable_.values())]
     if output.grammar or not all(_can_be_forced(source, tokenizer) for source in sources):
         lines.append('%llguidance {"no_forcing": true}')
-    grammar = Grammar("\n".join(lines), trigger, is_anchored=syntax.marker is None)
+    grammar = Grammar("\n".join(lines), triggers, is_anchored=syntax.marker is None)
     spelled_tokens = frozenset(markers.values())
     quote_token = markers.get(syntax.quote)
     return Structure(grammar, to_check, syntax, bare_types, spelled_tokens, quote_token)

@@ -35,11 +35,16 @@ class CallSyntax(NamedTuple):
     keywords: KeywordSyntax | None = None  # None if the arguments are JSON, or in braces
     quote: str = ""  # the control token around a string, if they are as in brace_rules.py
     variants: tuple[tuple[str, str], ...] = ()  # other ways to write the opening and the middle
+    other_marker: str = ""  # that some models of its family write in place of the marker
 
     @property
     def marker(self) -> str | None:
         """What announces calls. Without one, they are known only by opening the reply."""
         return match[0] if (match := MARKER.match(self.opening)) else None
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.marker, self.other_marker)))
 
     @property
     def middles(self) -> dict[str, list[str]]:
@@ -51,7 +56,14 @@ class CallSyntax(NamedTuple):
 
     @property
     def literals(self) -> list[str]:
-        own = (self.opening, self.middle, self.closing, self.separator, self.quote)
+        own = (
+            self.opening,
+            self.middle,
+            self.closing,
+            self.separator,
+            self.quote,
+            self.other_marker,
+        )
         return list(filter(None, chain(own, self.keywords or (), *self.variants)))
 
 

@@ -94,5 +94,7 @@ def _syntax_in(prompt: str, added_tokens: Collection[str]) -> CallSyntax | None:
         closing = "}" + example[3]
         return CallSyntax(opening, f'", "{example[2]}": ', closing, f"{closing}\n{opening}")
     if listed := LIST.search(prompt):
-        return CallSyntax(listed[1] + '[{"name": "', '", "arguments": ', "}]", '}, {"name": "')
+        syntax = CallSyntax(listed[1] + '[{"name": "', '", "arguments": ', "}]", '}, {"name": "')
+        # Granite 3.1 is told of a control token, and spells its name without the bars.
+        return syntax._replace(other_marker=listed[1].replace("|", ""))
     return PYTHONIC if PYTHONIC.marker in added_tokens else None
