@@ -96,6 +96,8 @@ class CompactedFormat(CompactionFormat):
         response = super().whole(deltas)
         asked = (item for item in self._given if item.message.role == "user")
         kept = [item for item in asked if not item.message.content.startswith(INTRODUCTION)]
-        output = [*map(item_json, kept), *response["output"]]
+        ids = (self.reply.item_id(Text(""), number) for number in range(1, len(kept) + 1))
+        output = [item_json(Item(item.message, id_)) for item, id_ in zip(kept, ids, strict=True)]
+        output += response["output"]
         head = {name: response[name] for name in ("id", "created_at", "usage")}
         return head | {"object": "response.compaction", "output": output}
