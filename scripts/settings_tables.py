@@ -12,7 +12,7 @@ START = "<!-- make docs writes from here -->"
 END = "<!-- to here -->"
 # Each heading links to the page that explains its settings.
 TOPICS = {
-    "Serving": "model config host port max_body_mb cors_origin grace_seconds",
+    "Serving": "model config host port processes max_body_mb cors_origin grace_seconds",
     "[Keys](#tenants) and [limits](operations.md#rate-limits)": (
         "api_key admin_key api_key_file admin_key_file tenant_models requests_per_minute "
         "tokens_per_minute tokens_per_day"

@@ -36,6 +36,10 @@ class RequestError(Exception):
         self.retry_seconds = retry_seconds
         self.forbid_retry = forbid_retry  # OpenAI's clients repeat a 409 or a 5xx unless told
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """For another process. Subclasses take other arguments than those that they keep."""
+        return Exception.__new__, (type(self), *self.args), vars(self)
+
 
 class InvalidRequestError(RequestError):
     """The request is wrong, and would be wrong again."""

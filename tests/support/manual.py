@@ -12,6 +12,7 @@ from briskgate.gateway.generation import Generation
 from briskgate.gateway.history.labels import labels_of
 from briskgate.gateway.models.backend import Backend, Status
 from briskgate.gateway.models.catalog import Catalog
+from briskgate.gateway.occupancy import Occupancy
 from briskgate.gateway.output.pipeline import Pipeline
 from briskgate.gateway.request import Request
 from briskgate.settings import ModelEntry, Settings
@@ -97,7 +98,7 @@ async def manual_gateway(folder, *backends, tokens_per_minute=None):
     by_name = {backend.name: backend for backend in backends}
     maker = SimpleNamespace(make=lambda entry: by_name[entry.served_name], close=AsyncMock())
     catalog = Catalog(maker, [backend.entry for backend in backends])
-    gateway = Gateway(settings, catalog, Stores(settings, labels_of), None, Metrics())
+    gateway = Gateway(settings, catalog, Stores(settings, labels_of), None, Metrics(), Occupancy())
     await gateway.start()
     try:
         yield gateway

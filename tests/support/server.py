@@ -90,6 +90,7 @@ class Server:
         arguments = ["serve", *map(str, own), *flags]
         clean = {k: v for k, v in os.environ.items() if not k.startswith("BRISKGATE_")}
         clean["BRISKGATE_DEVICE"] = "cpu"  # also on a machine that has a GPU
+        clean["BRISKGATE_PROCESSES"] = os.environ.get("TEST_PROCESSES", "1")
         place = {"cwd": ROOT if scripted else folder, "env": clean | (env or {})}
         with self._log.open("w") as log:
             if command:

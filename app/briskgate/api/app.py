@@ -15,6 +15,7 @@ from briskgate import __version__
 from briskgate.api.access import Access, Keys
 from briskgate.api.anthropic import routes as messages
 from briskgate.api.errors import handle_error
+from briskgate.api.fronts import Fronts
 from briskgate.api.observer import Observer, open_spans
 from briskgate.api.openai.routes import conversations, generation, models, responses, retrieval
 from briskgate.api.operator import cache, profile, status, usage, users
@@ -45,6 +46,7 @@ def create_app(gateway: Gateway, settings: Settings) -> FastAPI:
     app.state.gateway = gateway
     app.state.error_forms = messages.ERROR_FORMS
     app.state.keys = Keys(settings)
+    app.state.fronts = Fronts(settings)
     app.state.reloader = None  # only a Server has one
     app.state.started = int(time.time())
     app.state.profiled = set()  # workers, and None for the gateway

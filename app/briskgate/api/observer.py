@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from briskgate.api.access import OPEN_PATHS
 from briskgate.api.state import route_path
 from briskgate.errors import StartupError
+from briskgate.extras import how_to_add
 from briskgate.gateway.gateway import Gateway
 from briskgate.telemetry.request_log import log_request
 from briskgate.telemetry.trace import Trace, active
@@ -82,7 +83,6 @@ def open_spans(endpoint: str) -> "Spans":
     try:
         from briskgate.telemetry.spans import Spans
     except ImportError:
-        raise StartupError(
-            "--otlp-endpoint needs OpenTelemetry's SDK. In the checkout, run: pip install '.[otel]'"
-        ) from None
+        message = f"--otlp-endpoint needs OpenTelemetry's SDK. {how_to_add('otel')}"
+        raise StartupError(message) from None
     return Spans(endpoint)

@@ -50,9 +50,10 @@ class Server(uvicorn.Server):
     def __init__(self, gateway: Gateway, settings: Settings, on_ready: Callable[[], None]) -> None:
         self._app = create_app(gateway, settings)
         self._waiting = WaitingConnections()
+        self._protocol = partial(BoundedProtocol, self._waiting)
         config = uvicorn.Config(
             self._app,
-            http=cast(type[asyncio.Protocol], partial(BoundedProtocol, self._waiting)),
+            http=cast(type[asyncio.Protocol], self._protocol),
             interface="asgi3",
             lifespan="off",
             ws="none",
@@ -106,9 +107,12 @@ class Server(uvicorn.Server):
         if not self._loading.cancelled():
             await self._loading  # raises what stopped it
 
+    async def _start_gateway(self) -> None:
+        await self._gateway.start()
+
     async def _load(self) -> None:
         try:
-            await self._gateway.start()
+            await self._start_gateway()
         except Exception:
             self.should_exit = True
             raise

@@ -12,6 +12,7 @@ from briskgate.cli.arguments import (
     within,
 )
 from briskgate.errors import StartupError
+from briskgate.extras import require_torch
 from briskgate.outputs import Output
 from briskgate.progress import say
 from briskgate.settings.schema import DEFAULT_MODEL
@@ -52,6 +53,8 @@ def register(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: dict[str, Any]) -> None:
+    require_torch("briskgate compare", "tune")
+
     from briskgate.bench.load import Workload
     from briskgate.corpus.reader import SAMPLE, read_records
     from briskgate.corpus.selection import spread_over

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from briskgate.cli.arguments import add_model_flags, model_output, share, within
 from briskgate.errors import StartupError
+from briskgate.extras import require_torch
 from briskgate.progress import say
 
 if TYPE_CHECKING:
@@ -44,6 +45,8 @@ def register(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: dict[str, Any]) -> None:
+    require_torch("briskgate prune", "tune")
+
     from briskgate.bench.load import Workload
     from briskgate.bench.scripts import to_script
     from briskgate.corpus.reader import SAMPLE, read_records

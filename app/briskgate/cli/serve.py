@@ -13,15 +13,17 @@ import time
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from briskgate.cgroups import cpu_quota
 from briskgate.cli.setting_flags import add_setting_flags, configured
 from briskgate.configuration import Configuration
 from briskgate.errors import StartupError
+from briskgate.pool.cpus import allowed_cores, threads_per_worker
 from briskgate.settings import Settings
 from briskgate.settings.environment import find_lost_keys
 from briskgate.telemetry import logs
 
 if TYPE_CHECKING:
-    from briskgate.gateway.models.catalog import Catalog
+    from briskgate.gateway.gateway import Gateway
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +57,7 @@ def _serve(configuration: Configuration, flags: dict[str, Any], read_at_ns: int)
     allow_many_connections()
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the workers'
 
+    from briskgate.api.processes.parent import ParentServer
     from briskgate.api.server import Server, listen
     from briskgate.gateway.assembly import build_gateway
 
@@ -62,11 +65,22 @@ def _serve(configuration: Configuration, flags: dict[str, Any], read_at_ns: int)
         is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
         if not (is_local or has_keys):
             log.warning("Anyone who can reach %s can use this server. Set --api-key", settings.host)
-        gateway = build_gateway(configuration)
-        greet = partial(_greet, settings, gateway.catalog, listener.getsockname()[1])
-        server = Server(gateway, settings, greet)
+        greet = partial(_greet, settings, listener.getsockname()[1])
+        server: Server
+        if (count := settings.processes or _usual_processes(configuration)) > 1:
+            server = ParentServer(configuration, count, greet)
+        else:
+            gateway = build_gateway(configuration)
+            server = Server(gateway, settings, partial(greet, gateway))
         server.reload_from(configuration, flags, read_at_ns)
         server.run([listener])
+
+
+def _usual_processes(configuration: Configuration) -> int:
+    """Local models' workers need the cores more, and so does the semantic cache's encoder."""
+    if configuration.matches_by_meaning or not all(each.upstreams for each in configuration.models):
+        return 1
+    return threads_per_worker(1, allowed_cores(), cpu_quota())
 
 
 def allow_many_connections() -> None:
@@ -79,13 +93,13 @@ def allow_many_connections() -> None:
     return None
 
 
-def _greet(settings: Settings, catalog: "Catalog", port: int) -> None:
+def _greet(settings: Settings, port: int, gateway: "Gateway") -> None:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
     url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
     if settings.log_format == "json":  # whoever asks for it may be parsing stdout too
         log.info("Briskgate is ready at %s", url)
         return
-    backend = min(catalog.served, key=lambda each: not each.can("generate"))
+    backend = min(gateway.catalog.served, key=lambda each: not each.can("generate"))
     path, fields = EXAMPLES[backend.task or "generate"]
     body = json.dumps({"model": backend.name, **fields})
     curl = ["curl", f"{url}/{path}", "-H", "Content-Type: application/json", "-d", body]

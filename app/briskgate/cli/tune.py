@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from briskgate.cli.arguments import add_model_flags, model_output, share, within
+from briskgate.extras import require_torch
 from briskgate.progress import say
 
 
@@ -27,6 +28,8 @@ def register(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: dict[str, Any]) -> None:
+    require_torch("briskgate tune", "tune")
+
     from briskgate.bench.presentation import table
     from briskgate.corpus.reader import read_records
     from briskgate.corpus.selection import split

@@ -13,11 +13,15 @@ from briskgate.gateway.cache.stored import StoredValues
 from briskgate.gateway.events import StopReason
 from briskgate.gateway.gateway import Gateway
 from briskgate.gateway.history.labels import labels_of
+from briskgate.gateway.limits import ParentsBuckets
 from briskgate.gateway.models.backend import Backend
 from briskgate.gateway.models.catalog import Catalog
 from briskgate.gateway.models.local.backend import LocalBackend
 from briskgate.gateway.models.local.memory import MemoryBudget
+from briskgate.gateway.models.shared.backend import SharedBackend
+from briskgate.gateway.occupancy import Occupancy
 from briskgate.gateway.prompt.structure.checker import SchemaChecker
+from briskgate.link import Link
 from briskgate.pool import cpus
 from briskgate.protocol import ContextStore, Load
 from briskgate.settings import ModelEntry, Settings
@@ -30,28 +34,40 @@ log = logging.getLogger(__name__)
 DEFAULT_P95_TARGET_MS = 500
 
 
-def build_gateway(configuration: Configuration) -> Gateway:
+def build_gateway(
+    configuration: Configuration, *, occupancy: Occupancy | None = None, parent: Link | None = None
+) -> Gateway:
+    """The other arguments are for a server of several processes. Its fronts have a `parent`."""
+    occupancy = occupancy or Occupancy()
     settings = configuration.settings
     metrics = Metrics()
     stores = Stores(settings, labels_of, keeps_questions=configuration.matches_by_meaning)
     for role, checkup in stores.checkups.items():
         metrics.redis_up.labels(role).set_function(partial(getattr, checkup, "is_up"))
-    catalog = build_catalog(configuration, metrics, stores.for_workers)
+    maker = _BackendMaker(configuration, metrics, stores.for_workers, occupancy, parent)
+    catalog = Catalog(maker, configuration.models, _semantic_model(configuration))
     semantic = _semantic_cache(settings, catalog, stores, metrics)
-    return Gateway(settings, catalog, stores, semantic, metrics)
+    buckets = ParentsBuckets(parent) if parent else None
+    return Gateway(settings, catalog, stores, semantic, metrics, occupancy, buckets)
 
 
-def build_catalog(
-    configuration: Configuration, metrics: Metrics, context_store: ContextStore | None = None
-) -> Catalog:
-    maker = _BackendMaker(configuration, metrics, context_store)
+def build_catalog(configuration: Configuration, metrics: Metrics) -> Catalog:
+    """For commands that serve nothing."""
+    maker = _BackendMaker(configuration, metrics, None, Occupancy(), None)
     return Catalog(maker, configuration.models, _semantic_model(configuration))
 
 
 class _BackendMaker:
     def __init__(
-        self, configuration: Configuration, metrics: Metrics, context_store: ContextStore | None
+        self,
+        configuration: Configuration,
+        metrics: Metrics,
+        context_store: ContextStore | None,
+        occupancy: Occupancy,
+        parent: Link | None,
     ) -> None:
+        self._occupancy = occupancy
+        self._parent = parent
         settings = configuration.settings
         local = [entry for entry in configuration.models if not entry.upstreams]
         self._settings = settings
@@ -73,13 +89,15 @@ class _BackendMaker:
         await self._checker.close()
 
     def _make_local(self, entry: ModelEntry) -> Backend:
+        if self._parent:
+            return SharedBackend(entry, self._parent)
         load = _load(entry, self._settings, self._context_store, owns_gpu=entry is self._gpu_owner)
         return LocalBackend(entry, load, self._budget, self._checker, self._metrics)
 
     def _make_remote(self, entry: ModelEntry) -> Backend:
         from briskgate.gateway.models.remote.backend import RemoteBackend  # aiohttp slows the start
 
-        return RemoteBackend(entry, self._metrics)
+        return RemoteBackend(entry, self._metrics, self._occupancy)
 
 
 def _p95_target(backend: Backend) -> float:

@@ -106,6 +106,13 @@ class Counted(NamedTuple):
     usage: Usage
 
 
+class Prompted(NamedTuple):
+    """Another process has encoded the request."""
+
+    prompt_tokens: int
+    dropped_turns: int
+
+
 class Started(NamedTuple):
     """Its first step on a worker."""
 
@@ -132,7 +139,7 @@ class PassedOver(NamedTuple):
 
 
 Timing = Literal["hurried", "expired"]  # its deadline closed its reasoning, or has come
-Event = Usage | Counted | Started | Sent | PassedOver | Timing | RequestError
+Event = Usage | Counted | Prompted | Started | Sent | PassedOver | Timing | RequestError
 
 
 class Completion(msgspec.Struct, frozen=True):

@@ -20,9 +20,10 @@ from briskgate.gateway.history.recall import recall
 from briskgate.gateway.history.store import HistoryStore
 from briskgate.gateway.history.turn import Continuation, Turn
 from briskgate.gateway.in_flight import BytesInFlight
-from briskgate.gateway.limits import Limiter
+from briskgate.gateway.limits import Buckets, Limiter
 from briskgate.gateway.models.backend import Backend, Job, Prefill
 from briskgate.gateway.models.catalog import Catalog
+from briskgate.gateway.occupancy import Occupancy
 from briskgate.gateway.offload import offload
 from briskgate.gateway.output.stopping.deadline import starting_in_time
 from briskgate.gateway.reply import OnWait, Reply
@@ -59,16 +60,18 @@ class Gateway:
         stores: Stores,
         semantic: SemanticCache | None,
         metrics: Metrics,
+        occupancy: Occupancy,
+        buckets: Buckets | None = None,
     ) -> None:
         self.catalog = catalog
         self.stores = stores
         self.metrics = metrics
-        self.limiter = Limiter(stores.buckets)
+        self.limiter = Limiter(stores.buckets or buckets)
         self.accounts = Accounts(stores.archive.ledger, stores.spool, metrics)
-        self.in_flight = BytesInFlight()
+        self.in_flight = BytesInFlight(occupancy)
         ttl = settings.response_cache_ttl
         vectors = VectorCache(int(settings.vector_cache_mb * MEGABYTE), ttl)
-        self._erasures = erasures = Erasures(stores.notices, catalog, vectors, ttl, metrics)
+        self.erasures = erasures = Erasures(stores.notices, catalog, vectors, ttl, metrics)
         self.cache = ResponseCache(stores.responses, semantic, erasures, metrics)
         self.retrieval = Retrieval(catalog, self.limiter, self.accounts, vectors, erasures, metrics)
         self.histories = HistoryStore(stores.archive, self.cache, erasures, self.in_flight, metrics)
@@ -103,8 +106,8 @@ class Gateway:
             route = Route(held.enter_context(self._hold(call)), self.metrics)
             self.accounts.budgets.require_some_left(tenant)
             charge = await held.enter_async_context(self.limiter.charge(tenant, call.request))
-            await self._erasures.catch_up()
-            mark = self._erasures.mark  # of the last erasure before this request
+            await self.erasures.catch_up()
+            mark = self.erasures.mark  # of the last erasure before this request
 
             for backend in route:
                 with route, ExitStack() as attempt:
@@ -116,7 +119,7 @@ class Gateway:
                         worst_case = partial(most_tokens, job.request, backend.stated_context)
                         bill = await self.accounts.open_bill(tenant, backend.entry, worst_case)
                         attempt.enter_context(bill)
-                        owners = self._erasures.owners(tenant, (*call.users, *turn.people), mark)
+                        owners = self.erasures.owners(tenant, (*call.users, *turn.people), mark)
                         lookup = await self.cache.look_up(job, backend, owners)
                         source = lookup.found or await self._start(job, backend, lookup)
 
@@ -172,7 +175,7 @@ class Gateway:
             priority=call.priority,
             due=due,
             has_fallback=route.has_next,
-            epoch=self._erasures.epoch(call.tenant, mark),
+            epoch=self.erasures.epoch(call.tenant, mark),
             conversation_id=call.continuation.conversation_id if call.continuation else None,
             requested=None if backend is route.requested else route.requested,
         )
@@ -181,8 +184,8 @@ class Gateway:
         """Computes the prompt ahead of its request. Nothing is generated or stored."""
         with self._hold(call) as (backend, *_):
             self.accounts.budgets.require_some_left(call.tenant)
-            await self._erasures.catch_up()
-            mark = self._erasures.mark
+            await self.erasures.catch_up()
+            mark = self.erasures.mark
             async with backend.use():
                 turn = await self._recall(call, backend.with_defaults(call.request), backend)
                 route = Route([backend], self.metrics)
@@ -201,7 +204,7 @@ class Gateway:
     async def purge(self, tenant: str | None, model: str | None) -> tuple[int, int]:
         """Returns how many replies and KV blocks went. None is any tenant, or any model."""
         pattern = keys.pattern(tenant, model)
-        await self._erasures.post_copies(tenant, model)  # first, so that workers stop saving
+        await self.erasures.post_copies(tenant, model)  # first, so that workers stop saving
         try:
             replies = await self.cache.purge(pattern)
             blocks = await self.stores.purge_context(pattern)
@@ -215,7 +218,7 @@ class Gateway:
         """Returns once every model can answer, or raises StartupError."""
         await self.stores.start()
         await self.accounts.start()
-        await self._erasures.start()
+        await self.erasures.start()
         await self.cache.start()
         await self.catalog.start()
         self.in_flight.measure_memory()
@@ -227,6 +230,6 @@ class Gateway:
         await self.catalog.close()
         await self.limiter.close()
         await self.accounts.close()
-        await self._erasures.close()
+        await self.erasures.close()
         await self.cache.close()
         await self.stores.close()

@@ -13,6 +13,7 @@ from briskgate.gateway.events import (
     Delta,
     Event,
     PassedOver,
+    Prompted,
     Sent,
     Started,
     StopReason,
@@ -106,6 +107,8 @@ class Generation:
                         setattr(self.usage, name, getattr(self.usage, name) + count)
             case Counted(usage):
                 self.usage = usage
+            case Prompted():
+                self.prompt_tokens, self.dropped_turns = event
             case Started(at):
                 self.started_at = self.started_at or at
             case Sent():

@@ -3,10 +3,9 @@
 A request takes several times those bytes of memory, as it is parsed, hashed and encoded.
 """
 
-from collections import Counter
-
 from briskgate.cgroups import available_memory
 from briskgate.errors import OverloadedError
+from briskgate.gateway.occupancy import Occupancy
 from briskgate.gateway.offload import INLINE_BYTES
 from briskgate.telemetry.trace import Trace, current_trace
 
@@ -15,11 +14,14 @@ MEMORY_PARTS = 16
 
 
 class BytesInFlight:
-    def __init__(self) -> None:
+    def __init__(self, occupancy: Occupancy) -> None:
         self.max_body_bytes = 0
-        self.total = 0
-        self._by_tenant: Counter[str] = Counter()
+        self._occupancy = occupancy
         self.measure_memory()
+
+    @property
+    def total(self) -> int:
+        return self._occupancy.total("bytes", "")
 
     @property
     def limit(self) -> int:
@@ -39,16 +41,19 @@ class BytesInFlight:
         if not trace.id:  # no request will give them back
             return
         is_large = trace.held_bytes + size > INLINE_BYTES
-        kept_free = self._by_tenant[trace.tenant] + size if is_large else 0
-        if self.total > trace.held_bytes and self.total + size + kept_free > self.limit:
+        kept_free = self._occupancy.total("tenant's bytes", trace.tenant) + size if is_large else 0
+        total = self.total
+        if total > trace.held_bytes and total + size + kept_free > self.limit:
             raise OverloadedError(
                 "Too many large requests are under way. Try again in a moment.",
                 code="too_many_bytes",
             )
-        trace.held_bytes += size
-        self._by_tenant[trace.tenant] += size
-        self.total += size
+        self._add(trace, size)
 
     def release(self, trace: Trace) -> None:
-        self._by_tenant[trace.tenant] -= trace.held_bytes
-        self.total -= trace.held_bytes
+        self._add(trace, -trace.held_bytes)
+
+    def _add(self, trace: Trace, size: int) -> None:
+        trace.held_bytes += size
+        self._occupancy.add("tenant's bytes", trace.tenant, size)
+        self._occupancy.add("bytes", "", size)

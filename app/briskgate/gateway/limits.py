@@ -4,22 +4,49 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
-from briskgate.errors import OverloadedError
+from briskgate.errors import OverloadedError, UnavailableError
 from briskgate.gateway.offload import offload
+from briskgate.link import Link
 from briskgate.store.breaker import Breaker
 from briskgate.store.contracts import StoreError
 from briskgate.telemetry.trace import Timed
-
-if TYPE_CHECKING:
-    from briskgate.store.redis.buckets import RedisBuckets
 
 Draw = tuple[str, int, float]  # kind, the bucket's size, amount
 
 
 class Chargeable(Protocol):
     def guess_prompt_tokens(self) -> int: ...
+
+
+class Buckets(Protocol):
+    """Kept outside this process. Its calls raise StoreError."""
+
+    async def draw(
+        self, tenant: str, draws: Sequence[Draw], *, force: bool
+    ) -> tuple[bool, list[float]]: ...
+
+    async def probe(self) -> None: ...
+
+
+class ParentsBuckets:
+    """For a server of several processes that has no Redis."""
+
+    def __init__(self, parent: Link) -> None:
+        self._parent = parent
+
+    async def draw(
+        self, tenant: str, draws: Sequence[Draw], *, force: bool
+    ) -> tuple[bool, list[float]]:
+        try:
+            is_allowed, levels = await self._parent.call("draw", tenant, draws, force)
+        except UnavailableError as error:
+            raise StoreError("The parent process has gone.") from error
+        return is_allowed, levels
+
+    async def probe(self) -> None:
+        """A front ends with its parent, so there is nothing to wait for."""
 
 
 class Allowance(NamedTuple):
@@ -68,7 +95,7 @@ class Charge:
 class Limiter:
     """Counts here as well as in Redis, so that it has something to go on while Redis is down."""
 
-    def __init__(self, shared: "RedisBuckets | None") -> None:
+    def __init__(self, shared: Buckets | None) -> None:
         # By kind and then by tenant, where "" is any other.
         self.limits: Mapping[str, Mapping[str, int]] = {}
         self._shared = shared
@@ -106,7 +133,7 @@ class Limiter:
     def adjust(self, tenant: str, tokens: int) -> None:
         """Takes so many more tokens, or gives some back, in the background."""
         if draws := self._draws(tenant, tokens=tokens):
-            task: asyncio.Task[object] = asyncio.create_task(self._draw(tenant, draws, force=True))
+            task: asyncio.Task[object] = asyncio.create_task(self.draw(tenant, draws, force=True))
             self._settling.add(task)
             task.add_done_callback(self._settling.discard)
 
@@ -117,7 +144,7 @@ class Limiter:
 
     async def _admit(self, tenant: str, draws: list[Draw]) -> list[Allowance]:
         with Timed("store"):
-            is_allowed, levels = await self._draw(tenant, draws, force=False)
+            is_allowed, levels = await self.draw(tenant, draws, force=False)
         allowances = [
             Allowance(*draw[:2], level) for draw, level in zip(draws, levels, strict=True)
         ]
@@ -129,7 +156,7 @@ class Limiter:
         sizes = {kind: each.get(tenant, each.get("")) for kind, each in self.limits.items()}
         return [(kind, size, amount) for kind, amount in amounts.items() if (size := sizes[kind])]
 
-    async def _draw(
+    async def draw(
         self, tenant: str, draws: Sequence[Draw], *, force: bool
     ) -> tuple[bool, list[float]]:
         if self._shared and self._breaker:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from briskgate.errors import StartupError, first_line
+from briskgate.extras import require_torch
 from briskgate.model_files import shard_names
 from briskgate.telemetry.logs import adopt_logger
 
@@ -34,6 +35,7 @@ FILES = [
 WEIGHTS = ["model.safetensors", "model.safetensors.index.json"]
 OLDER_WEIGHTS = ["pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.bin"]
 GGUF_NAME = re.compile(r"[-_.]gguf(:|$)", re.IGNORECASE)  # as in NAME-GGUF and NAME-GGUF:Q4_K_M
+CONVERTING = "Converting a tokenizer that has no tokenizer.json"
 OLDER_TOKENIZERS = ["vocab.*", "merges.txt", "added_tokens.json", "*.model", "*.tiktoken"]
 
 
@@ -68,8 +70,11 @@ def find_model(
             folder = _download(name, revision, OLDER_TOKENIZERS)
             if needs_tokenizer and _lacks_tokenizer(folder):
                 raise _gguf(name) if _lists_gguf(name, revision) else no_tokenizer(name)
+            if needs_tokenizer and (folder / "config.json").exists():
+                require_torch(CONVERTING)
         folder = _fetch(name, revision, WEIGHTS)
         if not _has_weights(folder):
+            require_torch(f"{name} has no safetensors, so it")
             folder = _fetch(name, revision, OLDER_WEIGHTS)
     except StartupError:
         if GGUF_NAME.search(name):

@@ -6,6 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from briskgate.errors import Float16OverflowError
+from briskgate.extras import require_torch
 from briskgate.protocol import Load, Plan, Planned, Source
 from briskgate.runners import hardware
 from briskgate.runners.checkpoint import Checkpoint
@@ -28,6 +29,8 @@ def plan_model(load: Load) -> Planned:
     machine = hardware.detect(load.device)
     generates = task == "generate"
     plan = choose(load, model, machine) if generates else plan_pooling(load, task, model, machine)
+    if plan.runner == "torch":  # for what only the weights' shapes show
+        require_torch(f"{load.model} would run on torch ({plan.reason}), and so")
     on_gpus = [gpu.free_bytes for gpu in machine.gpus if gpu.name in plan.devices]
     free_bytes = min(on_gpus, default=machine.free_ram)
     if not generates:

@@ -5,15 +5,16 @@ from functools import partial
 from pathlib import Path
 
 from briskgate.errors import StartupError
+from briskgate.extras import require_torch
 from briskgate.hashing import digest
 from briskgate.model_files import read_json
 from briskgate.protocol import Load, Source
 from briskgate.runners.checkpoint import Checkpoint, file_digest
 from briskgate.runners.derived import check_seal, find_or_make, seal
-from briskgate.runners.download import OLDER_TOKENIZERS, find_model, no_tokenizer
+from briskgate.runners.download import CONVERTING, OLDER_TOKENIZERS, find_model, no_tokenizer
 from briskgate.runners.origins import Origin
 from briskgate.runners.pooling.recipe import find_task, unmerged_adapter
-from briskgate.runners.screening import screen
+from briskgate.runners.screening import screen, screen_settings
 from briskgate.runners.subprocess_task import run_task
 
 log = logging.getLogger(__name__)
@@ -22,6 +23,7 @@ VERSION = 1  # of the derived folders
 
 
 def prepare(load: Load) -> Source:
+    screen_settings(load)
     adapter = find_model(load.adapter) if load.adapter else None
     base = folder = text_folder = _find(load, load.model, load.revision, adapter)
     if _is_adapter(folder):
@@ -112,6 +114,7 @@ def _check_base(load: Load, adapter: Path, weights: Path, base: Checkpoint) -> N
 def _convert_tokenizer(load: Load, folder: Path) -> Path:
     if not (files := sorted(file for pattern in OLDER_TOKENIZERS for file in folder.glob(pattern))):
         raise no_tokenizer(folder)
+    require_torch(CONVERTING)
     settings = (
         "config.json",
         "tokenizer_config.json",

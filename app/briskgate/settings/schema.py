@@ -243,6 +243,8 @@ class Settings(BaseSettings, ModelOptions):
     """The address to listen on. Set --api-key before you expose it."""
     port: int = Field(default=8000, ge=0, le=65535)
     """The port to listen on; 0 takes a free one."""
+    processes: int | None = Field(default=None, ge=1, le=256)
+    """That serve the port. By default 1, or if all models are upstreams, one a core up to 8."""
     memory_budget_mb: float | None = Field(default=None, gt=0)
     """The most that the loaded models' weights and KV caches may add up to."""
     max_body_mb: float = Field(default=4, gt=0)

@@ -2,13 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal, get_args
 
-from prometheus_client import CollectorRegistry, Gauge, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, Gauge, Metric, ProcessCollector, generate_latest
 
 from briskgate import __version__
 from briskgate.telemetry import logs
+from briskgate.telemetry.merging import Merged, Readings, read
 from briskgate.telemetry.series import Counter, Histogram
 from briskgate.telemetry.trace import SHED_REASONS, Outcome, Stage, Trace
 
@@ -199,11 +200,17 @@ class Metrics:
             await asyncio.sleep(LAG_PERIOD_SECONDS)
             self._lag.observe(max(0.0, time.perf_counter() - due))
 
-    async def render(self, *, is_whole: bool = True) -> bytes:
-        """On a thread, since each model adds some milliseconds."""
+    async def render(self, others: Sequence[Readings] = (), *, is_whole: bool = True) -> bytes:
+        """With those of other processes. On a thread, since each model adds some milliseconds."""
+        return await asyncio.to_thread(generate_latest, Merged(self._collect(is_whole), others))
+
+    async def readings(self) -> Readings:
+        return await asyncio.to_thread(read, self._collect(is_whole=True))
+
+    def _collect(self, is_whole: bool) -> Iterator[Metric]:
         self._lost_lines.value = logs.writer.dropped
-        registries = [self._public, self._private] if is_whole else [self._public]
-        return await asyncio.to_thread(lambda: b"".join(map(generate_latest, registries)))
+        yield from self._public.collect()
+        yield from self._private.collect() if is_whole else ()
 
     def _declare_outcomes(self, model: str) -> None:
         self._requests.declare((model,), get_args(Outcome))

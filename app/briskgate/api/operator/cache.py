@@ -7,7 +7,8 @@ from pydantic import BaseModel, Field
 
 from briskgate.api.access import caller_of
 from briskgate.api.json_response import json_response
-from briskgate.api.state import gateway_of
+from briskgate.api.state import fronts_of, gateway_of
+from briskgate.gateway.cache import keys
 from briskgate.settings.types import TENANT_PATTERN
 
 router = APIRouter()
@@ -25,5 +26,6 @@ async def purge_cache(request: Request, query: Annotated[PurgeQuery, Query()]) -
     tenant = caller.tenant_to_act_on(query.tenant)
     gateway = gateway_of(request)
     model = query.model and gateway.catalog.resolve(query.model, tenant=caller.viewer).name
+    await fronts_of(request).ask("withdraw", keys.pattern(tenant, model))
     replies, blocks = await gateway.purge(tenant, model)
     return json_response({"object": "cache.purged", "responses": replies, "context_blocks": blocks})

@@ -6,7 +6,8 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from briskgate import __version__
 from briskgate.api.access import Keys, caller_of, offered_keys
 from briskgate.api.json_response import json_response
-from briskgate.api.state import gateway_of
+from briskgate.api.state import fronts_of, gateway_of
+from briskgate.chat.messages import Json
 
 router = APIRouter()
 
@@ -22,7 +23,7 @@ async def health() -> Response:
 @router.head("/ready", include_in_schema=False)
 async def ready(request: Request) -> Response:
     """Every model that is not lazy has a worker that can answer."""
-    if gateway_of(request).catalog.is_ready:
+    if gateway_of(request).catalog.is_ready and await fronts_of(request).are_ready():
         return json_response({"status": "ready"})
     return json_response({"status": "not ready"}, 503, {"Retry-After": "1"})
 
@@ -34,7 +35,9 @@ async def status(request: Request) -> Response:
     caller = caller_of(request)
     catalog = gateway.catalog
     statuses = [each.status() for each in catalog.backends if catalog.allows(caller.viewer, each)]
-    upstreams = [row for each in statuses for row in each.upstreams]
+    fronts = fronts_of(request)
+    theirs = [row for rows in await fronts.ask("upstreams") for row in rows]
+    upstreams = [_as_fronts_see(row, theirs) for each in statuses for row in each.upstreams]
     if not caller.is_admin:
         upstreams = [row | {"url": "[hidden]"} for row in upstreams]
     reloader = request.app.state.reloader
@@ -46,6 +49,7 @@ async def status(request: Request) -> Response:
             "models": [row for each in statuses for row in each.models],
             "workers": [row for each in statuses for row in each.workers],
             "upstreams": upstreams,
+            "processes": [{"pid": f.pid, "connections": f.connections} for f in fronts.members],
             "store": {"kind": histories.archive.kind, "healthy": histories.is_healthy},
             "cache": cache and {"kind": cache.kind, "healthy": cache.is_healthy},
             "bytes_in_flight": {"held": gateway.in_flight.total, "limit": gateway.in_flight.limit},
@@ -60,5 +64,17 @@ async def metrics(request: Request) -> Response:
     keys: Keys = request.app.state.keys
     headers = request.scope["headers"]
     is_admin = bool(keys.is_open or offered_keys(headers)) and keys.identify(headers).is_admin
-    text = await gateway_of(request).metrics.render(is_whole=is_admin)
+    others = await fronts_of(request).readings()
+    text = await gateway_of(request).metrics.render(others, is_whole=is_admin)
     return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+
+def _as_fronts_see(own: Json, theirs: list[Json]) -> Json:
+    """Each process has its own dealings with an upstream."""
+    names = ("model", "place")
+    rows = [row for row in theirs if all(row[name] == own[name] for name in names)] or [own]
+    return own | {
+        "healthy": all(row["healthy"] for row in rows),
+        "latency_ms": max(row["latency_ms"] for row in rows),
+        "streams": sum(row["streams"] for row in rows),
+    }

@@ -10,7 +10,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
 
 from briskgate.api.access import caller_of
-from briskgate.api.state import gateway_of
+from briskgate.api.state import fronts_of, gateway_of
 from briskgate.errors import InvalidRequestError
 from briskgate.gateway.accounts.counts import Row
 from briskgate.settings.types import TENANT_PATTERN
@@ -33,6 +33,7 @@ async def usage(request: Request, query: Annotated[UsageQuery, Query()]) -> Resp
         raise InvalidRequestError("start is after end.", param="start")
     gateway = gateway_of(request)
     await gateway.limiter.count_history_call(caller.tenant)
+    await fronts_of(request).ask("flush_usage")
     pages = gateway.accounts.report(tenant, query.start.isoformat(), query.end.isoformat())
     first: list[Row] = await anext(pages, [])  # so that a store that is down gets a 503
     return StreamingResponse(_as_json_list(first, pages), media_type="application/json")

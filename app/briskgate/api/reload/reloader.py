@@ -207,6 +207,7 @@ class Reloader:
         state.keys.replace(self._settings)
         if keys.are_meant:
             state.keys.is_open = False
+        state.fronts.set_access(self._settings, is_open=state.keys.is_open)
         if not (state.keys.is_open or any(keys.by_setting.values())):
             log.warning("No key is left, so every call is refused until one is added")
         for warning in find_idle_limits(self._settings):
@@ -220,7 +221,10 @@ class Reloader:
                 await gateway.stores.archive.count_bytes()
             self._settings = self._settings.model_copy(update={"history_quota_mb": quota})
             gateway.set_limits(self._settings)
+            state = self._app.state
+            state.fronts.set_access(self._settings, is_open=state.keys.is_open)
             await gateway.catalog.update(new.models)
+            await asyncio.shield(state.fronts.set_models(new.models))
             self._loaded = new
             self._load_error = None
         except (StartupError, StoreError, OSError) as error:

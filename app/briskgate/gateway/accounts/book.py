@@ -114,7 +114,7 @@ class Accounts:
     ) -> AsyncIterator[list[Row]]:
         """In pages, none empty, in order. A tenant of None is any."""
         try:
-            await asyncio.shield(self._flush())
+            await self.flush()
             async for page in self._ledger.pages(tenant, first_day, last_day):
                 if rows := to_rows(page):
                     yield rows
@@ -122,6 +122,10 @@ class Accounts:
             raise UnavailableError(
                 "The store of usage is out of reach.", code="store_unavailable"
             ) from None
+
+    async def flush(self) -> None:
+        """Sends what has been counted so far. Raises StoreError."""
+        await asyncio.shield(self._flush())
 
     async def start(self) -> None:
         if self._spool:

@@ -149,8 +149,12 @@ class ResponseCache:
                 await stored.untag(tag, keys)
         return replies
 
-    async def purge(self, pattern: str) -> int:
+    async def withdraw(self, pattern: str) -> None:
+        """The part of a purge that each process must do for itself."""
         await self._withdraw(lambda key: fnmatchcase(key, pattern))
+
+    async def purge(self, pattern: str) -> int:
+        await self.withdraw(pattern)
         replies = await self.stored.purge(pattern) if self.stored else 0
         if self.semantic:
             await self.semantic.stored.purge(pattern)

@@ -3,21 +3,15 @@
 Computing one takes about as long as fetching it from a store would.
 """
 
-import time
-from collections import OrderedDict
+import contextlib
+import math
 from fnmatch import fnmatchcase
+
+from cachetools import TTLCache
 
 from briskgate.gateway.pooling import Embedding
 
 OVERHEAD_BYTES = 400  # of an entry, beside its vector
-
-
-class _Shelf:
-    """One scope's entries, each with its expiry. The least recently used is first."""
-
-    def __init__(self) -> None:
-        self.entries: OrderedDict[str, tuple[Embedding, float]] = OrderedDict()
-        self.size = 0
 
 
 class VectorCache:
@@ -26,8 +20,7 @@ class VectorCache:
     def __init__(self, budget: int, ttl_seconds: float) -> None:
         self._budget = budget
         self._ttl_seconds = ttl_seconds
-        self._shelves: dict[str, _Shelf] = {}
-        self._size = 0
+        self._scopes: dict[str, TTLCache[str, Embedding]] = {}
         self.erasures = 0  # so that a request can tell that one came while it ran
 
     @property
@@ -35,39 +28,25 @@ class VectorCache:
         return self._budget > 0
 
     def get(self, scope: str, key: str) -> Embedding | None:
-        if not ((shelf := self._shelves.get(scope)) and (entry := shelf.entries.get(key))):
-            return None
-        embedding, expiry = entry
-        if time.monotonic() > expiry:
-            self._remove(shelf, key)
-            return None
-        shelf.entries.move_to_end(key)
-        return embedding
+        return self._scopes[scope].get(key) if scope in self._scopes else None
 
     def put(self, scope: str, embeddings: dict[str, Embedding]) -> None:
-        shelf = self._shelves.setdefault(scope, _Shelf())
-        expiry = time.monotonic() + self._ttl_seconds
-        for key, embedding in embeddings.items():
-            if key in shelf.entries:
-                self._remove(shelf, key)
-            shelf.entries[key] = (embedding, expiry)
-            self._count(shelf, _size_of(embedding))
-        while self._size > self._budget:
-            largest = max(self._shelves.values(), key=lambda each: each.size)
-            self._remove(largest, next(iter(largest.entries)))
+        if scope not in self._scopes:
+            self._scopes[scope] = TTLCache(math.inf, self._ttl_seconds, getsizeof=_size_of)
+        self._scopes[scope].update(embeddings)
+        sizes = {name: each.currsize for name, each in self._scopes.items()}
+        excess = sum(sizes.values()) - self._budget
+        while excess > 0:
+            largest = max(sizes, key=sizes.__getitem__)
+            with contextlib.suppress(KeyError):  # all of its entries have just expired
+                self._scopes[largest].popitem()
+            left = self._scopes[largest].currsize
+            excess -= sizes[largest] - left
+            sizes[largest] = left
 
     def forget(self, pattern: str) -> None:
         self.erasures += 1
-        for scope in [scope for scope in self._shelves if fnmatchcase(scope, pattern)]:
-            self._size -= self._shelves.pop(scope).size
-
-    def _remove(self, shelf: _Shelf, key: str) -> None:
-        embedding, _ = shelf.entries.pop(key)
-        self._count(shelf, -_size_of(embedding))
-
-    def _count(self, shelf: _Shelf, size: int) -> None:
-        shelf.size += size
-        self._size += size
+        self._scopes = {k: v for k, v in self._scopes.items() if not fnmatchcase(k, pattern)}
 
 
 def _size_of(embedding: Embedding) -> int:

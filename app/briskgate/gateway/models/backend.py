@@ -14,7 +14,7 @@ from briskgate.gateway.generation import Generation
 from briskgate.gateway.pooling import Embedding, EmbedRequest, Ranking, RerankRequest
 from briskgate.gateway.request import PROSE_RULES, CachePolicy, Request, SamplingOptions, StopRules
 from briskgate.pool.process import WorkerProcess
-from briskgate.protocol import Task
+from briskgate.protocol import Sampling, Task
 from briskgate.settings import ModelEntry
 from briskgate.telemetry.gauges import Gauges
 
@@ -215,6 +215,11 @@ class Backend(ABC, Generic[Encoded]):
     @property
     def template_date(self) -> str | None:
         """Today's date if the chat template prints it, since it then belongs in the cache key."""
+        return None
+
+    @property
+    def default_sampling(self) -> Sampling | None:
+        """None unless workers run it, and it generates."""
         return None
 
     @abstractmethod

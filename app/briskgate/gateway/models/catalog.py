@@ -41,7 +41,7 @@ class Catalog:
         self.unlisted = list(map(maker.make, unlisted))
         self._maker = maker
         self._retiring: dict[Backend, asyncio.Task[None]] = {}
-        self._has_started = False
+        self.has_started = False
         self.served: list[Backend] = []
         self._serve(list(map(maker.make, served)))
 
@@ -52,7 +52,7 @@ class Catalog:
     @property
     def is_ready(self) -> bool:
         """Whether every model can answer, by itself or through its fallback."""
-        return self._has_started and all(map(self._can_answer, self.served))
+        return self.has_started and all(map(self._can_answer, self.served))
 
     def allows(self, tenant: str | None, backend: Backend) -> bool:
         """A model is granted whole, by any of its names. A tenant of None has all."""
@@ -76,7 +76,7 @@ class Catalog:
         if backend and backend in allowed:
             raise _wrong_task(backend, able)
         served_here = f"Served here: {', '.join(self.names_for(tenant))}."
-        if not name and not self._has_started and any(each.task is None for each in allowed):
+        if not name and not self.has_started and any(each.task is None for each in allowed):
             raise UnavailableError("The models are still loading.", code="model_loading")
         if not name:
             raise InvalidRequestError(f"Name a model. {served_here}", param="model")
@@ -102,7 +102,7 @@ class Catalog:
 
     async def start(self) -> None:
         await self._start_all(self.backends)
-        self._has_started = True
+        self.has_started = True
         self._warn_of_unusable_fallbacks()
 
     async def update(self, entries: Sequence[ModelEntry]) -> None:
@@ -131,7 +131,7 @@ class Catalog:
         self._warn_of_unusable_fallbacks()
 
     async def close(self) -> None:
-        self._has_started = False
+        self.has_started = False
         await asyncio.gather(*(backend.close() for backend in self.backends))
         await cancel_all(self._retiring.values())
         await self._maker.close()

@@ -5,13 +5,14 @@ import contextlib
 from typing import Any
 
 from redis import exceptions
-from redis.asyncio import BlockingConnectionPool, Redis, RedisCluster
+from redis.asyncio import Redis, RedisCluster
 from redis.asyncio.client import Pipeline
 from redis.asyncio.cluster import ClusterNode
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
 from briskgate.hashing import digest
+from briskgate.store.redis.address import Address, close_sentinels
 
 CONNECTIONS = 16
 CLUSTER_RETRIES = 3
@@ -27,29 +28,35 @@ class Client(Redis):
 
     def __init__(self, url: str) -> None:
         # The one retry replaces a pooled connection that a restart of Redis has closed.
-        # The default pool fails a burst of calls where this one makes them take turns.
-        pool = BlockingConnectionPool.from_url(
-            url, max_connections=CONNECTIONS, retry=Retry(NoBackoff(), 1), socket_timeout=None
+        self._address = Address.parse(url)
+        retry = Retry(NoBackoff(), 1)
+        pool = self._address.make_pool(
+            max_connections=CONNECTIONS, retry=retry, socket_timeout=None
         )
-        pool.connection_class(**pool.connection_kwargs)  # checks the URL's options
         super().__init__(connection_pool=pool)
         self.may_have_shards = True  # which the next call finds out
         self.cluster_turns = asyncio.Semaphore(CONNECTIONS)  # a cluster's pools do not wait
-        self._url = url
         self._cluster: RedisCluster | None = None
 
     async def cluster_client(self) -> RedisCluster | None:
         """A cluster of one node needs no client of its own, and may be behind any address."""
         if self.may_have_shards and not self._cluster:
-            nodes = 1
-            with contextlib.suppress(exceptions.ResponseError):  # as any other Redis answers
-                info = await super().execute_command("CLUSTER INFO")  # type: ignore[no-untyped-call]
-                nodes = int(info.get("cluster_known_nodes", 1))
-            self.may_have_shards = nodes > 1
+            self.may_have_shards = self._address.kind == "cluster" or await self._count_nodes() > 1
             if self.may_have_shards and not self._cluster:
                 retry = Retry(NoBackoff(), CLUSTER_RETRIES)
-                self._cluster = RedisCluster.from_url(self._url, retry=retry, socket_timeout=None)
+                self._cluster = RedisCluster.from_url(
+                    self._address.url,
+                    startup_nodes=[ClusterNode(*each) for each in self._address.hosts],
+                    retry=retry,
+                    socket_timeout=None,
+                )
         return await self._cluster.initialize() if self._cluster else None
+
+    async def _count_nodes(self) -> int:
+        with contextlib.suppress(exceptions.ResponseError):  # as any other Redis answers
+            info = await super().execute_command("CLUSTER INFO")  # type: ignore[no-untyped-call]
+            return int(info.get("cluster_known_nodes", 1))
+        return 1
 
     async def shards(self) -> list[Shard]:
         cluster = await self.cluster_client()
@@ -96,6 +103,7 @@ class Client(Redis):
         if self._cluster:
             await self._cluster.aclose()
         await super().aclose(close_connection_pool)
+        await close_sentinels(self.connection_pool)
 
 
 class _Pipeline(Pipeline):

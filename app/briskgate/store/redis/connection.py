@@ -30,7 +30,8 @@ class Connection:
             self.client = Client(STATED_POLICY.sub("", url))
         except (ValueError, TypeError, exceptions.RedisError):  # may quote the password
             raise StartupError(
-                f"{flag} should look like redis://host:6379/0 or rediss://user:password@host, "
+                f"{flag} should look like redis://host:6379/0, rediss://user:password@host, "
+                "redis+sentinel://host1,host2/NAME or redis+cluster://host1,host2, "
                 "with special characters percent-encoded and only redis-py's options after a ?."
             ) from None
 

@@ -6,20 +6,19 @@ from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 
-from briskgate.chat.messages import Message
-from briskgate.chat.reading import text_refusal
-from briskgate.errors import InvalidRequestError, StartupError
+from briskgate.errors import StartupError
 from briskgate.gateway.events import Usage
 from briskgate.gateway.generation import Generation
-from briskgate.gateway.models.backend import Backend, Checked, Job, PoolingJob, Prefill, Status
+from briskgate.gateway.models.backend import Checked, Job, PoolingJob, Prefill, Status
 from briskgate.gateway.models.local.decoding import TokenDecoder
 from briskgate.gateway.models.local.memory import MemoryBudget, memory_needed
 from briskgate.gateway.models.local.pooling import LocalPooling
 from briskgate.gateway.models.local.sequences import prefill_sequence, reply_sequences
 from briskgate.gateway.models.local.slot import ModelSlot
 from briskgate.gateway.models.local.triage import needs_triage, triage, with_prose_tool
+from briskgate.gateway.models.on_workers import OnWorkers
 from briskgate.gateway.models.running import RunningGenerations
 from briskgate.gateway.offload import offload, on_thread
 from briskgate.gateway.output.detokenizer import Detokenizer
@@ -29,11 +28,11 @@ from briskgate.gateway.pooling import Embedding, EmbedRequest, Ranking, RerankRe
 from briskgate.gateway.prompt.encoder import EncodedPrompt
 from briskgate.gateway.prompt.structure.checker import SchemaChecker
 from briskgate.gateway.prompt.structure.grammar import Structure
-from briskgate.gateway.request import Request, effort_covering
+from briskgate.gateway.request import Request
 from briskgate.pool.dispatch import Dispatcher
 from briskgate.pool.pool import Pool
 from briskgate.pool.process import WorkerProcess
-from briskgate.protocol import Generate, Load, ModelFacts, Task
+from briskgate.protocol import Generate, Load, ModelFacts, Sampling, Task
 from briskgate.settings import ModelEntry
 from briskgate.telemetry.metrics import Metrics
 from briskgate.telemetry.trace import Timed, current_trace
@@ -47,7 +46,7 @@ class EncodedRequest(NamedTuple):
     structure: Structure | None
 
 
-class LocalBackend(Backend[EncodedRequest]):
+class LocalBackend(OnWorkers[EncodedRequest]):
     def __init__(
         self,
         entry: ModelEntry,
@@ -124,37 +123,6 @@ class LocalBackend(Backend[EncodedRequest]):
         }
         return Status(models=[model], workers=list(map(self._worker_status, self.workers)))
 
-    def refusal(self, request: Request, *, is_fallback: bool) -> InvalidRequestError | None:
-        """Fields that are not known are ignored, and a provider's own tools are left out."""
-        for need in request.origin.needs if request.origin else ():
-            if need.kind == "field":
-                return need.refusal(self.name)
-        if request.origin and (params := request.origin.params("content")):
-            messages = request.chat.system + request.chat.messages if request.chat else []
-            return text_refusal(messages, params[0])
-        return None
-
-    def with_defaults(self, request: Request) -> Request:
-        if budget := request.reasoning_budget:
-            effort = request.reasoning_effort or effort_covering(budget)
-            stop = replace(request.stop, reasoning_tokens=request.stop.reasoning_tokens or budget)
-            request = replace(request, reasoning_effort=effort, stop=stop)
-        return super().with_defaults(request)
-
-    def deciding_part(self, request: Request) -> Request:
-        """No worker reads how the client wrote it."""
-        prompts = request.prompts
-        if chat := request.chat:
-            system = list(map(Message.neutral, chat.system))
-            prompts = [
-                replace(chat, system=system, messages=list(map(Message.neutral, chat.messages)))
-            ]
-        output = replace(request.output, is_strict=None, schema_name="", schema_description=None)
-        return replace(request, prompts=prompts, output=output, origin=None)
-
-    def deciding_options(self, request: EmbedRequest) -> EmbedRequest:
-        return replace(request, native="")
-
     def use(self) -> AbstractAsyncContextManager[None]:
         return self._slot.use()
 
@@ -169,6 +137,12 @@ class LocalBackend(Backend[EncodedRequest]):
     @property
     def template_date(self) -> str | None:
         return self._slot.encoder.template.date
+
+    @property
+    def default_sampling(self) -> Sampling | None:
+        return (
+            self._slot.encoder.sampling(Request(prompts=[""])) if self.task == "generate" else None
+        )
 
     def is_greedy(self, request: Request) -> bool:
         return self._slot.encoder.sampling(request).is_greedy

@@ -5,9 +5,9 @@ import json
 import logging
 import math
 import secrets
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence, Set
 from functools import partial
-from itertools import chain
 from typing import NamedTuple, TypeVar
 
 import msgspec
@@ -36,6 +36,7 @@ from briskgate.gateway.models.remote.upstream import Upstream, choose
 from briskgate.gateway.models.remote.upstreams import Upstreams
 from briskgate.gateway.models.remote.vector_space import VectorSpace
 from briskgate.gateway.models.running import RunningGenerations
+from briskgate.gateway.occupancy import Occupancy
 from briskgate.gateway.offload import offload
 from briskgate.gateway.output.pipeline import Pipeline
 from briskgate.gateway.pooling import FLOAT_BYTES, Embedding, EmbedRequest, Ranking, RerankRequest
@@ -69,8 +70,9 @@ class RemoteBackend(Backend[Encoded]):
 
     is_local = False
 
-    def __init__(self, entry: ModelEntry, metrics: Metrics) -> None:
+    def __init__(self, entry: ModelEntry, metrics: Metrics, occupancy: Occupancy) -> None:
         super().__init__(entry)
+        self._occupancy = occupancy
         self._upstreams = Upstreams(entry, metrics, self.gauges)
         self._providers = [each.provider for each in self._upstreams.members]
         self._code = package_digest(*RELAY_CODE)
@@ -122,6 +124,7 @@ class RemoteBackend(Backend[Encoded]):
         rows = [
             {
                 "model": self.name,
+                "place": upstream.place,
                 "url": upstream.url,
                 "healthy": self._upstreams.is_in_use(upstream),
                 "latency_ms": round(upstream.latency * 1e3, 1),
@@ -195,7 +198,8 @@ class RemoteBackend(Backend[Encoded]):
         pipeline = Pipeline(request, generation)
         relaying = asyncio.create_task(self._relay(job, encoded, pipeline))
         patience = self.first_token_seconds(job)
-        self._running.add(job.scope, generation, self._run(pipeline, relaying, patience))
+        self._occupy(job.scope, 1)
+        self._running.add(job.scope, generation, self._run(job.scope, pipeline, relaying, patience))
         return generation
 
     async def count_tokens(self, request: Request) -> int | None:
@@ -262,11 +266,13 @@ class RemoteBackend(Backend[Encoded]):
             self._upstreams, eligible, sender, path, lambda: json.loads(native) | texts, read
         )
         self._pooling.append(job.scope)
+        self._occupy(job.scope, 1)
         try:
             with Timed("upstream"):
                 return await exchange.result()
         finally:
             self._pooling.remove(job.scope)
+            self._occupy(job.scope, -1)
 
     def _able_to_take(self, request: Request) -> list[Upstream]:
         """The model's own defaults rule none out, since an API that lacks one does without it."""
@@ -282,6 +288,17 @@ class RemoteBackend(Backend[Encoded]):
 
     def _count_requests(self) -> int:
         return len(self._running) + len(self._pooling)
+
+    def _occupy(self, scope: str, places: int) -> None:
+        self._occupancy.add("streams", self.name, places)
+        self._occupancy.add("scope's streams", scope, places)
+
+    def _holders(self, scope: str) -> Counter[str]:
+        """In all processes. Those whose scopes this one does not know count as one tenant's."""
+        known = {scope, *self._running.scopes(), *self._pooling}
+        held = Counter({each: self._occupancy.total("scope's streams", each) for each in known})
+        held[""] = self._occupancy.total("streams", self.name) - held.total()
+        return +held
 
     def _fit(self, job: Job) -> Encoded:
         request = job.request
@@ -299,9 +316,8 @@ class RemoteBackend(Backend[Encoded]):
         if job.has_fallback and not self._upstreams.answering:
             raise self._upstreams.refusal()
         capacity = self.entry.max_streams
-        is_full = self._count_requests() >= capacity
-        holders = chain(self._running.scopes(), self._pooling)
-        if is_full and not is_owed_a_share(holders, job.scope, 1, capacity):
+        is_full = self._occupancy.total("streams", self.name) >= capacity
+        if is_full and not is_owed_a_share(self._holders(job.scope), job.scope, 1, capacity):
             raise queue_full(self.name)
         target_ms = self.entry.latency_target_ms or math.inf
         waits = (each.latency if each.streams else 0 for each in self._upstreams.healthy)
@@ -309,11 +325,12 @@ class RemoteBackend(Backend[Encoded]):
             raise too_busy(self.name, target_ms)
 
     async def _run(
-        self, pipeline: Pipeline, relaying: asyncio.Task[None], patience: float | None
+        self, scope: str, pipeline: Pipeline, relaying: asyncio.Task[None], patience: float | None
     ) -> None:
         try:
             await pipeline.wait(patience)
         finally:
+            self._occupy(scope, -1)
             if relaying.cancel():  # which closes the upstream's stream, if it is still open
                 await asyncio.wait([relaying])
 

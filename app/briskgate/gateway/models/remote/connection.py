@@ -1,6 +1,5 @@
 """The HTTP client for one upstream: its address, its secrets, and any proxy on the way."""
 
-import ipaddress
 import os
 import ssl
 import urllib.request
@@ -111,15 +110,9 @@ def find_proxy(url: URL) -> URL | None:
 
 
 def _is_exempt(url: URL, no_proxy: str) -> bool:
-    host = (url.host or "").lower()
-    for entry in no_proxy.lower().replace(",", " ").split():
-        name = entry.rpartition("://")[2].lstrip("*.").removesuffix(f":{url.port}").strip("[]")
-        if entry == "*" or host == name or host.endswith(f".{name}"):
-            return True
-        with suppress(ValueError):
-            if ipaddress.ip_address(host) in ipaddress.ip_network(name, strict=False):
-                return True
-    return False
+    from requests.utils import should_bypass_proxies  # which, unlike urllib, knows networks
+
+    return should_bypass_proxies(str(url), no_proxy)
 
 
 def _tls() -> ssl.SSLContext:

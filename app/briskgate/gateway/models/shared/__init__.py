@@ -1,0 +1,1 @@
+"""Local models in a server of several processes. The parent has the workers, and fronts call it."""
