@@ -132,8 +132,8 @@ def serve_scripted(serve, tmp_path_factory):
 def start_redis(tmp_path):
     servers = []
 
-    def start(*options):
-        servers.append(RedisServer(tmp_path, *options))
+    def start(*options, **more):
+        servers.append(RedisServer(tmp_path, *options, **more))
         return servers[-1]
 
     yield start

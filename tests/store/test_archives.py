@@ -17,15 +17,14 @@ def unlabelled(_):
     return None
 
 
-@pytest.fixture(params=["sqlite", "redis"])
-async def open_archive(request, tmp_path):
-    url = request.getfixturevalue("redis_server").url if request.param == "redis" else None
+@pytest.fixture
+async def open_archive(store_url, tmp_path):
     archives = []
 
     def open_archive(ttl=0, labeler=unlabelled):
         archives.append(
-            RedisArchive(Connection(url), "", ttl, labeler)
-            if url
+            RedisArchive(Connection(store_url), "", ttl, labeler)
+            if store_url
             else SqliteArchive(tmp_path, ttl, labeler)
         )
         return archives[-1]

@@ -16,15 +16,14 @@ def on_redis(url, ttl=60):
     return RedisCache(Connection(url), "test:", "cache", BUDGET, ttl)
 
 
-@pytest.fixture(params=["sqlite", "redis"])
-async def open_store(request, tmp_path, monkeypatch):
+@pytest.fixture
+async def open_store(store_url, tmp_path, monkeypatch):
     """Each call opens the same store again, as a restart or a second replica would."""
     monkeypatch.setattr("briskgate.store.redis.cache.READ_SECONDS", 30)  # for a busy machine
-    url = request.getfixturevalue("redis_server").url if request.param == "redis" else None
     stores = []
 
     def open_store(ttl=60):
-        stores.append(on_redis(url, ttl) if url else SqliteCache(tmp_path, BUDGET, ttl))
+        stores.append(on_redis(store_url, ttl) if store_url else SqliteCache(tmp_path, BUDGET, ttl))
         return stores[-1]
 
     yield open_store

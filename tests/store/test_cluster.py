@@ -1,36 +1,24 @@
 """Redis Cluster, with real nodes."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
-from benchmarks.programs import free_port
 from briskgate.gateway.history.labels import labels_of
 from briskgate.store.contracts import StoreError
 from briskgate.store.redis.archive import RedisArchive
 from briskgate.store.redis.connection import Connection
+from tests.support import redis_server
 from tests.support.server import REGENERATE, text
 from tests.support.waiting import eventually
 
-SLOTS = 16384
 LONG = "long enough for its KV to be looked up and saved, "
 
 
 @pytest.fixture
 def start_cluster(start_redis):
-    def start(count):
-        buses = [free_port() for _ in range(count)]
-        options = ("--cluster-enabled", "yes", "--cluster-config-file")
-        nodes = [start_redis(*options, f"{bus}.conf", "--cluster-port", bus) for bus in buses]
-        for n, node in enumerate(nodes):
-            slots = (n * SLOTS // count, (n + 1) * SLOTS // count - 1)
-            node.call("CLUSTER", "ADDSLOTSRANGE", *slots)
-            for other, bus in zip(nodes[:n], buses, strict=False):
-                node.call("CLUSTER", "MEET", "127.0.0.1", other.port, bus)
-        eventually(lambda: all(n.call("CLUSTER INFO")["cluster_state"] == "ok" for n in nodes))
-        return nodes
-
-    return start
+    return partial(redis_server.start_cluster, start_redis)
 
 
 def test_history_caches_and_backups_span_the_shards(replica, start_cluster, briskgate):

@@ -27,11 +27,15 @@ async def on_redis(redis_server):
     await connection.close()
 
 
-@pytest.fixture(params=["sqlite", "redis"])
-async def ledger(request, tmp_path, on_redis):
-    database = Database(tmp_path / "ledger", lambda db: db.executescript(SCHEMA))
-    yield on_redis() if request.param == "redis" else SqliteLedger(database)
-    await database.close()
+@pytest.fixture
+async def ledger(store_url, tmp_path):
+    if store_url:
+        place = Connection(store_url)
+        yield RedisLedger(place, "test:")
+    else:
+        place = Database(tmp_path / "ledger", lambda db: db.executescript(SCHEMA))
+        yield SqliteLedger(place)
+    await place.close()
 
 
 async def test_pages_hold_just_the_rows_asked_for_in_order(ledger):

@@ -61,7 +61,7 @@ class Address(NamedTuple):
         own |= dict.fromkeys(("socket_timeout", "socket_connect_timeout"), SENTINEL_SECONDS)
         asking = tls | own | {"retry": Retry(NoBackoff(), 0)}
         sentinels = Sentinel(self.hosts, sentinel_kwargs=asking)  # type: ignore[no-untyped-call]
-        pool = _SentinelPool(self.service, sentinels, **options, **given)  # type: ignore[no-untyped-call]
+        pool = _SentinelPool(self.service, sentinels, **options, **given)
         pool.connection_class(**pool.connection_kwargs)
         return pool
 
