@@ -5,8 +5,7 @@ services:
     image: briskgate-gateway-cuda # or the CPU image, once built, would be reused
     pull_policy: build
     build:
-      args:
-        TORCH_INDEX: https://pypi.org/simple # whose torch brings the CUDA libraries
+      target: torch
     environment:
       BRISKGATE_DEVICE: ${BRISKGATE_DEVICE:-cuda} # so that a missing GPU stops the start
     deploy:

@@ -1,9 +1,9 @@
 """What request bodies and the records of data files have in common."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, ModelWrapValidatorHandler, model_validator
 
 from briskgate.errors import InvalidRequestError
 
@@ -23,6 +23,21 @@ class Schema(BaseModel):
             return given
         refuse_unsupported(given, cls.unsupported)
         return {name: value for name, value in given.items() if value is not None}
+
+
+class KeptAsGiven(BaseModel):
+    """Has its own JSON too. That is in a slot, as a private attribute costs 3% of a request."""
+
+    __slots__ = ("_given",)
+    if TYPE_CHECKING:
+        _given: dict[str, Any]
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_given(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        body = validate(given)
+        object.__setattr__(body, "_given", given)
+        return body
 
 
 def refuse_unsupported(given: dict[str, Any], unsupported: dict[str, list[Any]]) -> None:

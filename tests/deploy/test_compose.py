@@ -18,7 +18,8 @@ def services(tmp_path_factory):
 
 
 def test_images_are_pinned_and_every_service_has_a_health_check(services):
-    images = [each["image"] for each in services.values() if "build" not in each] + Image().bases
+    images = [each["image"] for each in services.values() if "build" not in each]
+    images += [base for base in Image().bases if base != "base"]
     assert len(images) == 6
     assert all(re.search(r":v?\d+\.\d+\.\d+", image) for image in images)
     assert [name for name, each in services.items() if "healthcheck" not in each] == ["gateway"]
@@ -45,7 +46,7 @@ def test_every_mounted_or_copied_path_exists(services):
     dockerfile = (ROOT / services["gateway"]["build"]["dockerfile"]).read_text()
     copied = " ".join(re.findall(r"^COPY (?!--from)(.*) \S+$", dockerfile, re.MULTILINE)).split()
     allowed = re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.MULTILINE)
-    assert sorted(copied) == sorted(allowed)
+    assert sorted(set(copied)) == sorted(allowed)
     assert all((ROOT / name).exists() for name in copied)
 
 
@@ -76,7 +77,6 @@ def test_settings_come_from_a_dotenv_file(tmp_path, start, end):
 
 def test_the_cuda_override_swaps_torch_and_asks_for_the_gpus(tmp_path):
     gateway = compose_config("deploy/compose.cuda.yml", folder=tmp_path)["services"]["gateway"]
-    (argument,) = gateway["build"]["args"]
-    assert f"ARG {argument}=" in (ROOT / gateway["build"]["dockerfile"]).read_text()
+    assert f" AS {gateway['build']['target']}\n" in (ROOT / "deploy/Dockerfile").read_text()
     assert gateway["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
     assert gateway["environment"]["BRISKGATE_DEVICE"] == "cuda"

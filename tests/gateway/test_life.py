@@ -1,6 +1,8 @@
 """A request's life, with no server: what each stage holds, and gives back however it ends."""
 
 import asyncio
+import gc
+import weakref
 
 import pytest
 
@@ -110,3 +112,17 @@ async def test_a_turn_is_stored_as_its_reply_is_left_and_recalled_by_the_next(ga
     await enter(gateway, turn("four"))  # the turn before it was abandoned
     asked = [[message.content for message in job.request.chat.messages] for job in main.jobs]
     assert asked == [["one"], ["one", "two", "three"], ["one", "two", "four"]]
+
+
+async def test_a_finished_request_is_freed_without_the_collector(gateway, main):
+    gc.disable()
+    try:
+        async with gateway.generate(call()) as reply:
+            main.say("hi", "end_token")
+        left = weakref.ref(reply)
+        del reply
+        main.pipelines.clear()
+        await asyncio.sleep(0.1)  # for the cache to take it
+        assert left() is None
+    finally:
+        gc.enable()

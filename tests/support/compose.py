@@ -29,20 +29,22 @@ def compose_config(*files, folder=ROOT, env=None):
 
 
 class Image:
-    """The Dockerfile's last stage."""
+    """The Dockerfile's last stage, with the one that it starts from."""
 
     def __init__(self):
         with (ROOT / "deploy/Dockerfile").open("rb") as file:
             parsed = DockerfileParser(fileobj=file)
             steps = [(step["instruction"], step["value"]) for step in parsed.structure]
-            self.env = {name: value for name, value in parsed.envs.items() if name != "PATH"}
             self.bases = parsed.parent_images
-        start = max(index for index, (name, _) in enumerate(steps) if name == "FROM")
-        last = dict(steps[start:])
+        _, base, other, last = (at for at, (name, _) in enumerate(steps) if name == "FROM")
+        steps = steps[base:other] + steps[last:]
+        pairs = (pair for name, value in steps if name == "ENV" for pair in value.split())
+        self.env = dict(pair.split("=") for pair in pairs if not pair.startswith("PATH="))
+        last = dict(steps)
         self.user = int(last["USER"])
         self.entrypoint, self.arguments = json.loads(last["ENTRYPOINT"]), json.loads(last["CMD"])
         self.health_check = json.loads(last["HEALTHCHECK"].partition(" CMD ")[2])
-        commands = "&&".join(value for name, value in steps[start:] if name == "RUN").split("&&")
+        commands = "&&".join(value for name, value in steps if name == "RUN").split("&&")
         install = next(command.split() for command in commands if "install -d" in command)
         owner = int(install[install.index("-o") + 1])
         self.owners = {word: owner for word in install if word.startswith("/")}

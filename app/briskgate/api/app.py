@@ -14,6 +14,7 @@ from starlette.types import ASGIApp
 from briskgate import __version__
 from briskgate.api.access import Access, Keys
 from briskgate.api.anthropic import routes as messages
+from briskgate.api.direct_route import DirectDispatch
 from briskgate.api.errors import handle_error
 from briskgate.api.fronts import Fronts
 from briskgate.api.observer import Observer, open_spans
@@ -50,7 +51,7 @@ def create_app(gateway: Gateway, settings: Settings) -> FastAPI:
     app.state.reloader = None  # only a Server has one
     app.state.started = int(time.time())
     app.state.profiled = set()  # workers, and None for the gateway
-    for routes in (
+    modules = (
         generation,
         responses,
         conversations,
@@ -63,8 +64,10 @@ def create_app(gateway: Gateway, settings: Settings) -> FastAPI:
         users,
         profile,
         playground,
-    ):
-        app.include_router(routes.router)
+    )
+    for module in modules:
+        app.include_router(module.router)
+    app.add_middleware(DirectDispatch, routes=[r for each in modules for r in each.router.routes])
     app.add_middleware(Access, keys=app.state.keys, settings=settings)
     if settings.cors_origin:  # outside Access, since a preflight has no key
         app.add_middleware(

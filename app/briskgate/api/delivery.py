@@ -100,10 +100,12 @@ class _EventStream:
         wire = self._wire
         self._unsent += wire.events(wire.opening_chunks())
         async for deltas in reply.stream():
-            events = (
-                wire.events(await _format(wire.chunks, deltas)) if deltas else wire.keep_alive()
-            )
-            self._unsent += events
+            if not deltas:
+                self._unsent += wire.keep_alive()
+            elif self._request.sampling.logprobs is None:
+                self._unsent += wire.events(wire.chunks(deltas))
+            else:
+                self._unsent += wire.events(await _format(wire.chunks, deltas))
             if self._unsent and not reply.outcome:  # else the end follows in the same packet
                 await self._send_more(self._unsent)
                 self._unsent = b""

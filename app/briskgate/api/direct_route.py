@@ -1,14 +1,35 @@
-"""A route whose endpoint takes only the request, and returns a response."""
+"""Routes whose endpoint takes only the request, and returns a response."""
 
-from collections.abc import Callable, Coroutine
-from typing import Any
+from collections.abc import Iterable
 
-from fastapi import Request, Response
+from fastapi import Request
 from fastapi.routing import APIRoute
+from starlette.routing import BaseRoute
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from briskgate.api.errors import error_response
+from briskgate.api.state import route_path
+from briskgate.errors import RequestError
 
 
 class DirectRoute(APIRoute):
-    """It is documented like any other, but FastAPI spends no time looking for its parameters."""
+    """It is documented like any other, but `DirectDispatch` calls it."""
 
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        return self.endpoint
+
+class DirectDispatch:
+    """Goes round FastAPI's router, whose ten frames a stream would resume for every chunk."""
+
+    def __init__(self, app: ASGIApp, routes: Iterable[BaseRoute]) -> None:
+        self._app = app
+        direct = (route for route in routes if isinstance(route, DirectRoute))
+        self._routes = {(method, each.path): each for each in direct for method in each.methods}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if not (route := self._routes.get((scope.get("method", ""), route_path(scope)))):
+            return await self._app(scope, receive, send)
+        scope["route"] = route
+        try:
+            response: ASGIApp = await route.endpoint(Request(scope, receive))
+        except RequestError as error:
+            response = error_response(error, scope)
+        return await response(scope, receive, send)

@@ -45,7 +45,7 @@ class WireFormat(ABC):
         """From the format of a reply that was only kept alive, and then given up."""
 
     def events(self, chunks: list[Json]) -> bytes:
-        return b"".join(b"data: %b\n\n" % event_data(chunk) for chunk in chunks)
+        return b"".join([b"data: %b\n\n" % event_data(chunk) for chunk in chunks])
 
 
 class PartsFormat(WireFormat):

@@ -29,7 +29,7 @@ from briskgate.gateway.output.stopping.deadline import starting_in_time
 from briskgate.gateway.reply import OnWait, Reply
 from briskgate.gateway.request import CachePolicy, Request
 from briskgate.gateway.retrieval import Retrieval
-from briskgate.gateway.watchers import Meter, bill_when_ended, keeping_alive
+from briskgate.gateway.watchers import KeepAlive, Meter, bill_when_ended
 from briskgate.settings import Settings
 from briskgate.settings.schema import MEGABYTE
 from briskgate.settings.types import by_tenant, models_by_tenant
@@ -128,7 +128,7 @@ class Gateway:
                     Meter(reply, job.request, call.arrived, self.metrics)
                     bill_when_ended(reply, bill, charge)
                     attempt.enter_context(reply)
-                    attempt.enter_context(keeping_alive(reply, backend.entry))
+                    attempt.enter_context(KeepAlive(reply, backend.entry))
                     await reply.accepted(on_wait)
                     held.push(attempt.pop_all())
                     break

@@ -168,6 +168,9 @@ class Reply:
         self._changed.set()
         for listener in self.end_listeners:
             listener(outcome)
+        # They refer to this reply, and in a cycle the whole request would wait for the collector.
+        self.token_listeners = []
+        self.end_listeners = []
 
     @cached_property
     def _nonce(self) -> str:

@@ -2,8 +2,6 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from briskgate.gateway.accounts.book import Bill
 from briskgate.gateway.generation import Outcome
@@ -34,30 +32,32 @@ def bill_when_ended(reply: Reply, bill: Bill, charge: Charge) -> None:
     reply.end_listeners.append(settle)
 
 
-@contextmanager
-def keeping_alive(reply: Reply, entry: ModelEntry) -> Iterator[None]:
-    """Wakes its reader while it is silent, to show its client a sign of life.
+class KeepAlive:
+    """Wakes a reply's reader while it is silent, to show its client a sign of life.
 
     The first sign sends the headers, and so gives up the chance of an error status. It comes early
     only if an upstream has taken the request, and no other is about to.
     """
-    generation = reply.generation
-    loop = asyncio.get_running_loop()
-    timer: asyncio.TimerHandle
 
-    def tick(count: int, deltas: int) -> None:
-        nonlocal timer
-        is_due = count >= PATIENT_TICKS or (generation.sent and not entry.first_token_timeout_ms)
+    def __init__(self, reply: Reply, entry: ModelEntry) -> None:
+        self._reply = reply
+        self._may_be_given_up = bool(entry.first_token_timeout_ms)
+
+    def __enter__(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(TICK_SECONDS, self._tick, 1, 0)
+
+    def __exit__(self, *_: object) -> None:
+        self._timer.cancel()
+
+    def _tick(self, count: int, deltas: int) -> None:
+        generation = self._reply.generation
+        is_due = count >= PATIENT_TICKS or (generation.sent and not self._may_be_given_up)
         if is_due and deltas == len(generation.deltas):
-            reply.wake()
+            self._reply.wake()
         seconds = TICK_SECONDS * (QUIET_TICKS if is_due else 1)
-        timer = loop.call_later(seconds, tick, count + 1, len(generation.deltas))
-
-    timer = loop.call_later(TICK_SECONDS, tick, 1, 0)
-    try:
-        yield
-    finally:
-        timer.cancel()
+        self._timer = asyncio.get_running_loop().call_later(
+            seconds, self._tick, count + 1, len(generation.deltas)
+        )
 
 
 class Meter:

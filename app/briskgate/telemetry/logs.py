@@ -2,6 +2,7 @@
 
 import logging
 import os
+import select
 import sys
 import threading
 import time
@@ -83,17 +84,33 @@ class BackgroundWriter(logging.Handler):
             self._has_work.clear()
             self._is_urgent.clear()
             while self._backlog:
-                self._write(self._backlog[0])
-                self._backlog.popleft()  # only now, for `flush`
+                self._write_some()
 
-    def _write(self, make_record: Callable[[], logging.LogRecord]) -> None:
-        """A line to a call, so that those of several processes do not mix."""
+    def _write_some(self) -> None:
+        """Whole lines, and no more than a pipe keeps together, so that those of several processes
+        do not mix. Each call hands the GIL back and forth, so fewer are cheaper."""
+        text = b""
+        count = 0
+        while count < len(self._backlog):
+            line = self._line(self._backlog[count])
+            if text and len(text) + len(line) > select.PIPE_BUF:
+                break
+            text += line
+            count += 1
         try:
-            line = f"{self.format(make_record())}\n".encode(errors="backslashreplace")
-            while line:
-                line = line[os.write(2, line) :]
-        except Exception:  # a closed stderr, or a library's malformed record
+            while text:
+                text = text[os.write(2, text) :]
+        except OSError:  # a closed stderr
+            self.dropped += count
+        for _ in range(count):
+            self._backlog.popleft()  # only now, for `flush`
+
+    def _line(self, make_record: Callable[[], logging.LogRecord]) -> bytes:
+        try:
+            return f"{self.format(make_record())}\n".encode(errors="backslashreplace")
+        except Exception:  # a library's malformed record
             self.dropped += 1
+            return b""
 
 
 writer = BackgroundWriter()

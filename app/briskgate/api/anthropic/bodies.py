@@ -1,14 +1,14 @@
 """The bodies of /v1/messages, and their translation to the gateway's request."""
 
-from typing import Any, Literal, Self
+from typing import Literal
 
 from msgspec.structs import replace
-from pydantic import ConfigDict, Field, ModelWrapValidatorHandler, PrivateAttr, model_validator
+from pydantic import ConfigDict, Field
 
 from briskgate.api.anthropic.blocks import BlockMessage, Content
 from briskgate.api.anthropic.tools import Toolbox, ToolChoice, ToolDefinition
 from briskgate.api.common_fields import MAX_MESSAGES, Stops, encode_in_order, require_fitting_rules
-from briskgate.chat.messages import ANTHROPIC, Chat, Json, Message, Native, Text
+from briskgate.chat.messages import ANTHROPIC, Chat, Message, Native, Text
 from briskgate.chat.reading import MAX_TOOLS, JsonSchema, schema_text
 from briskgate.errors import InvalidRequestError
 from briskgate.gateway.request import (
@@ -21,7 +21,7 @@ from briskgate.gateway.request import (
     StopRules,
 )
 from briskgate.settings.early_stop import EarlyStop
-from briskgate.validation import Schema
+from briskgate.validation import KeptAsGiven, Schema
 
 # These are not for an upstream, or go to it in a form that the gateway decides.
 OWN_FIELDS = ("model", "messages", "system", "stream", "max_tokens", "early_stop")
@@ -47,9 +47,8 @@ class UserMetadata(Schema):
     user_id: str | None = None
 
 
-class CountTokensBody(Schema):
+class CountTokensBody(Schema, KeptAsGiven):
     model_config = ConfigDict(extra="allow")
-    _given: Json = PrivateAttr()
 
     model: str | None = None
     messages: list[BlockMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
@@ -59,13 +58,6 @@ class CountTokensBody(Schema):
     thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()
     output_format: JsonFormat | None = None  # the older place of output_config.format
-
-    @model_validator(mode="wrap")
-    @classmethod
-    def _keep_given(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
-        body = validate(given)
-        body._given = given
-        return body
 
     def translate(self, headers: dict[str, str]) -> Request:
         toolbox = Toolbox(self.tools)

@@ -2,16 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import (
     AfterValidator,
     BeforeValidator,
     ConfigDict,
     Field,
-    ModelWrapValidatorHandler,
-    PrivateAttr,
-    model_validator,
 )
 
 from briskgate.api.common_fields import Stops, encode_in_order, require_fitting_rules
@@ -32,7 +29,7 @@ from briskgate.gateway.request import (
 )
 from briskgate.settings.early_stop import EarlyStop
 from briskgate.settings.sampling import SamplingFields
-from briskgate.validation import Schema
+from briskgate.validation import KeptAsGiven, Schema
 
 MAX_CHOICES = 128
 MAX_LOGIT_BIASES = 4096
@@ -98,7 +95,7 @@ class StreamOptions(Schema):
     include_drafts: bool = False  # apart from usage, since it differs between equal replies
 
 
-class GenerationBody(GuidedFields, SamplingFields):
+class GenerationBody(GuidedFields, SamplingFields, KeptAsGiven):
     """A field here with the name of one in SamplingOptions goes to the model by itself."""
 
     model_config = ConfigDict(extra="allow", strict=True, allow_inf_nan=False)
@@ -106,7 +103,6 @@ class GenerationBody(GuidedFields, SamplingFields):
     dialect: ClassVar[str] = OPENAI
     may_ask_for_no_tokens: ClassVar[bool] = False
     only_for_upstreams: ClassVar[dict[str, list[Any]]] = {}  # in the form of `unsupported`
-    _given: dict[str, Any] = PrivateAttr()
 
     model: str | None = None
     user: str | None = None
@@ -125,13 +121,6 @@ class GenerationBody(GuidedFields, SamplingFields):
     logit_bias: dict[TokenId, Bias] = Field(
         default_factory=dict, max_length=MAX_LOGIT_BIASES, fail_fast=True
     )
-
-    @model_validator(mode="wrap")
-    @classmethod
-    def _keep_given(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
-        body = validate(given)
-        body._given = given
-        return body
 
     @property
     def users(self) -> list[str]:

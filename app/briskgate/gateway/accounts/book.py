@@ -106,8 +106,9 @@ class Accounts:
 
     def measure(self, account: Account, counts: dict[str, int]) -> None:
         for name, amount in counts.items():
-            series = self._metrics.by_tenant[name].labels(account.tenant, account.model)
-            series.inc(amount / BILLIONTHS if name in MONEY else amount)
+            if amount:
+                series = self._metrics.by_tenant[name].labels(account.tenant, account.model)
+                series.inc(amount / BILLIONTHS if name in MONEY else amount)
 
     async def report(
         self, tenant: str | None, first_day: str, last_day: str

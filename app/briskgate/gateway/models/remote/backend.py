@@ -1,6 +1,7 @@
 """A model that upstreams run."""
 
 import asyncio
+import functools
 import json
 import logging
 import math
@@ -21,6 +22,7 @@ from briskgate.gateway.models.backend import Backend, Checked, Job, PoolingJob, 
 from briskgate.gateway.models.remote.attempt import JsonAttempt
 from briskgate.gateway.models.remote.errors import AttemptError
 from briskgate.gateway.models.remote.exchange import Sender
+from briskgate.gateway.models.remote.listing import Listing
 from briskgate.gateway.models.remote.pooling import PoolingExchange, read_embeddings, read_ranking
 from briskgate.gateway.models.remote.provider import Provider, count
 from briskgate.gateway.models.remote.relay import Relay
@@ -75,6 +77,7 @@ class RemoteBackend(Backend[Encoded]):
         self._occupancy = occupancy
         self._upstreams = Upstreams(entry, metrics, self.gauges)
         self._providers = [each.provider for each in self._upstreams.members]
+        self._fingerprint_with = functools.lru_cache(1)(self._find_fingerprint)
         self._code = package_digest(*RELAY_CODE)
         self._recent_chats = RecentChats()
         self._vector_space = VectorSpace(self._upstreams.members)
@@ -166,6 +169,9 @@ class RemoteBackend(Backend[Encoded]):
 
     @property
     def fingerprint(self) -> str:
+        return self._fingerprint_with(*(each.listing for each in self._upstreams.members))
+
+    def _find_fingerprint(self, *_listings: Listing) -> str:
         upstreams = sorted(each.fingerprint for each in self._upstreams.members)
         return digest(upstreams, self.entry.max_context, self._code)
 

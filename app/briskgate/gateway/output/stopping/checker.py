@@ -32,6 +32,8 @@ class StopChecker:
         self._sent = 0
 
     def feed(self, piece: str, *, may_stop: bool = True) -> tuple[str, StopReason | None]:
+        if not self._rules:
+            return piece, None
         self._unsent += piece
         if cuts := [cut for rule in self._rules if (cut := rule.feed(piece, may_stop=may_stop))]:
             first = min(cuts)

@@ -2,9 +2,10 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Hashable, Iterator
 from itertools import groupby
-from typing import Any, ClassVar, get_args
+from typing import Any, ClassVar, NamedTuple, get_args
 
 import aiohttp
 import msgspec
@@ -37,6 +38,8 @@ from briskgate.hashing import digest
 from briskgate.settings.sampling import SamplingFields
 from briskgate.sse import DONE
 
+CONTENT = re.compile(rb'"content": ?("(?:[^"\\]++|\\.)*+")')
+STRING = msgspec.json.Decoder(str)
 ANY_OBJECT = {"type": "object"}
 OWN_FORMAT_FIELDS = ("response_format", "text.format", "output_config.format")
 # Responses is a sibling of this API, so its other fields are passed on, but for these.
@@ -214,6 +217,43 @@ def _tools(request: Request) -> Json:
     return fields if output.is_parallel else fields | {"parallel_tool_calls": False}
 
 
+class _Mould(NamedTuple):
+    """Most chunks are the same bytes as the last but for their text, so only that is parsed."""
+
+    before: bytes
+    after: bytes
+    choice: int
+    fields: list[tuple[Hashable, Piece]]  # of the reply
+
+    @classmethod
+    def of(cls, data: bytes, chunk: Chunk) -> "_Mould | None":
+        match chunk:
+            case Chunk(
+                steps=[Step(pieces=[*fields, ("text", Piece(native=None) as last)]) as step],
+                usage=None,
+            ) if not (step.reason or step.logprobs) and all(p.kind == "reply" for _, p in fields):
+                found = CONTENT.search(data) if data.count(b'"content"') == 1 else None
+                if found and _json_string(found[1]) == last.text:
+                    return cls(data[: found.start(1)], data[found.end(1) :], step.choice, fields)
+        return None
+
+    def fill(self, data: bytes) -> Chunk | None:
+        before, after, choice, fields = self
+        if not (data.startswith(before) and data.endswith(after)):
+            return None
+        text = _json_string(data[len(before) : -len(after)])
+        step = Step(pieces=[*fields, ("text", Piece("text", text))], choice=choice)
+        return Chunk([step]) if text else None
+
+
+def _json_string(data: bytes) -> str:
+    """Empty if it is anything else."""
+    try:
+        return STRING.decode(data)
+    except ValueError:
+        return ""
+
+
 class ChunkReader(StreamReader):
     """Each level's known fields are taken out of its object, and what is left over is passed on."""
 
@@ -221,8 +261,16 @@ class ChunkReader(StreamReader):
         self._issuer = issuer
         self._unfinished: set[int] = set()  # choices
         self._call_keys: dict[tuple[int, object], Hashable] = {}  # by choice, and index or id
+        self._mould: _Mould | None = None
 
     def read(self, data: bytes) -> Chunk:
+        if self._mould and (chunk := self._mould.fill(data)):
+            return chunk
+        chunk = self._read_whole(data)
+        self._mould = _Mould.of(data, chunk)
+        return chunk
+
+    def _read_whole(self, data: bytes) -> Chunk:
         if data == DONE:  # some servers give no finish reason before it
             self.is_done = True
             return Chunk([Step(choice=each, reason="end_token") for each in self._unfinished])

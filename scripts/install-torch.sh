@@ -1,14 +1,7 @@
 #!/bin/sh
-# Creates .venv. PyPI's torch for Linux brings gigabytes of CUDA, so a machine without an NVIDIA
-# GPU gets the CPU build first: from the configured index if it has one, else from PyTorch's.
+# Installs torch in .venv. PyPI's for Linux brings gigabytes of CUDA, so a machine without an
+# NVIDIA GPU gets the CPU build: from the configured index if it has one, else from PyTorch's.
 set -eu
-python=$1
-
-"$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' || {
-  echo "Briskgate needs Python 3.11 or later. Name one with: make PYTHON=python3.12 ..." >&2
-  exit 1
-}
-[ -x .venv/bin/pip ] || "$python" -m venv .venv
 
 if [ "$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then
   torch="$(grep '^torch==' constraints.txt)+cpu"
@@ -18,3 +11,4 @@ if [ "$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then
       --index-url https://download.pytorch.org/whl/cpu ||
     echo "The CPU build is out of reach, so PyPI's much larger build will be installed." >&2
 fi
+.venv/bin/pip install -c constraints.txt -e '.[tune]'
