@@ -13,7 +13,7 @@ END = "<!-- to here -->"
 # Each heading links to the page that explains its settings.
 TOPICS = {
     "Serving": "model config host port processes max_body_mb cors_origin grace_seconds",
-    "[Keys](#tenants) and [limits](operations.md#rate-limits)": (
+    "[Keys](tenants.md#keys) and [limits](tenants.md#rate-limits)": (
         "api_key admin_key api_key_file admin_key_file tenant_models requests_per_minute "
         "tokens_per_minute tokens_per_day"
     ),
@@ -37,7 +37,7 @@ TOPICS = {
         "redis_url cache_redis_url redis_prefix conversation_ttl history_quota_mb data_dir "
         "cache_dir"
     ),
-    "[Logs](diagnosis.md#logs) and [metrics](metrics.md)": (
+    "[Logs](metrics.md#logs) and [metrics](metrics.md)": (
         "log_format log_level log_text otlp_endpoint p95_target_ms"
     ),
 }

@@ -96,7 +96,7 @@ def test_the_default_image_serves_beside_redis_and_prometheus(tmp_path):
         assert "Paris" in text(http.post(CHAT, json=QUESTION | {"conversation": "c"}))
         assert stack.gateway().uids().effective == 10001
         assert http.get("/status").json()["store"] == {"kind": "redis", "healthy": True}
-        assert http.get("/main.js").status_code == http.get("/").status_code == 200
+        assert http.get("/playground/main.js").status_code == http.get("/").status_code == 200
         assert http.get("/debug/profile?seconds=0.1&worker=0").text.startswith("<svg")
         query = f"{stack.url('prometheus')}/api/v1/query?query=briskgate_tenant_requests_total>0"
         eventually(lambda: httpx.get(query, **CLIENT).json()["data"]["result"], 60)
