@@ -15,6 +15,14 @@ from briskgate.settings.secrets import read_keys, read_secret
 from briskgate.settings.types import by_tenant, models_by_tenant, split_key
 
 Schema = TypeVar("Schema", bound=pydantic.BaseModel)
+FOR_LOCAL_MODELS = (
+    "adapter",
+    "adapters",
+    "model_kwargs",
+    "revision",
+    "draft_model",
+    "chat_template",
+)
 
 
 class Configuration(NamedTuple):
@@ -77,15 +85,16 @@ def configure(flags: dict[str, Any], *, ignored: Collection[str] = ()) -> Config
         shared = (ModelOptions.model_fields.keys() & settings.model_fields_set) - own
         return entry.model_copy(update={name: getattr(settings, name) for name in shared})
 
+    given = {each.served_name: each for each in entries}
+    entries = [each for entry in entries for each in with_shared_options(entry).with_adapters()]
     names = Counter(name for each in entries for name in {each.served_name, *each.aliases})
     if repeated := [name for name, count in names.items() if count > 1]:
         raise StartupError(f"Two models are called {repeated[0]}. Give each its own name.")
     for each in entries:
-        if each.upstreams and any(
-            [each.adapter, each.model_kwargs, each.revision, each.draft_model, each.chat_template]
-        ):
+        own = given[each.lora.base if each.lora else each.served_name]
+        if each.upstreams and any(getattr(own, name) for name in FOR_LOCAL_MODELS):
             raise StartupError(
-                f"{each.served_name} runs on upstreams, so it takes no adapter, revision, "
+                f"{each.served_name} runs on upstreams, so it takes no adapter, adapters, revision, "
                 "draft_model, chat_template or model_kwargs."
             )
         if each.hedge_after_ms and len(each.upstreams) < 2:
@@ -98,7 +107,7 @@ def configure(flags: dict[str, Any], *, ignored: Collection[str] = ()) -> Config
                     f"The fallback of {each.served_name}, {name}, is not another served model."
                 )
     _check_tenants(settings, names)
-    models = [_with_upstream_keys(with_shared_options(each)) for each in entries]
+    models = list(map(_with_upstream_keys, entries))
     for each in models:
         if each.cache_matching == "semantic" and not settings.response_cache_mb:
             raise StartupError("--cache-matching semantic needs a --response-cache-mb above 0.")

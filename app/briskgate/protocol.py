@@ -41,6 +41,15 @@ class Source(msgspec.Struct, frozen=True):
     draft: "Source | None" = None
 
 
+class Adapter(msgspec.Struct, frozen=True):
+    """One that is applied beside its base, packed for a runner."""
+
+    folder: str
+    runner: str
+    size: int
+    text_folder: str | None  # where its own tokenizer is, if it has one
+
+
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
     """How all the workers of a model will run it."""
 
@@ -102,6 +111,7 @@ class Load(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     source: Source | None = None  # once it is known, nothing is downloaded
     plan: Plan | None = None
     slot: int = 0  # which of the workers this is
+    lora: str | None = None  # with this, it only prepares that adapter, and answers with a plan
 
     @property
     def wants_mtp(self) -> bool:
@@ -172,6 +182,7 @@ class Generate(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     scope: str = ""  # with whom it may share KV: a tenant and a model. "" is everyone
     epoch: int = 0  # and only within this, which changes when one of the tenant's users is erased
     public_tokens: int = 0  # its first so many tokens are shared with everyone
+    adapter: Adapter | None = None
     is_spare: bool = False  # to be computed only while there is nothing else to do
     resumed: list[int] = []  # the reply so far, from a worker that died
     priority: int = 0  # lower goes first
@@ -276,6 +287,7 @@ class Planned(msgspec.Struct, frozen=True, tag=True):
     plan: Plan
     free_bytes: int | None = None  # on the fullest of the plan's devices, before it is loaded
     context: int | None = None  # as the model's config states it
+    adapter: Adapter | None = None  # the load's `lora`
 
 
 class Loaded(msgspec.Struct, frozen=True, tag=True):

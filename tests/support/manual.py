@@ -96,7 +96,7 @@ class ManualBackend(Backend):
 async def manual_gateway(folder, *backends, tokens_per_minute=None):
     settings = Settings(data_dir=folder, tokens_per_minute=tokens_per_minute or [])
     by_name = {backend.name: backend for backend in backends}
-    maker = SimpleNamespace(make=lambda entry: by_name[entry.served_name], close=AsyncMock())
+    maker = SimpleNamespace(make=lambda entry, _: by_name[entry.served_name], close=AsyncMock())
     catalog = Catalog(maker, [backend.entry for backend in backends])
     gateway = Gateway(settings, catalog, Stores(settings, labels_of), None, Metrics(), Occupancy())
     await gateway.start()

@@ -1,7 +1,7 @@
 """What the scheduler asks a runner to compute in one step."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +16,7 @@ class Span:
     # in place, but for the tokens up to each count in `later_states`, which write there instead.
     state: list[int] = field(default_factory=list)
     later_states: dict[int, list[int]] = field(default_factory=dict)
+    adapter: Any = None  # as the runner's `load_adapter` gave it
 
 
 class Fork(NamedTuple):

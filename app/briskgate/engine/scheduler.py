@@ -202,7 +202,9 @@ class Scheduler:
         states = self._states[sequence]
         later = states.plan(start, start + count, start + len(tokens), len(self.running))
         state = states.after(start)
-        batch.spans.append(Span(tokens, start, sequence.blocks, outputs, state, later))
+        batch.spans.append(
+            Span(tokens, start, sequence.blocks, outputs, state, later, sequence.adapter)
+        )
 
         # An alternative has the position of a token of the chain, and so needs a block of its own.
         for depth, token in draft.alternatives.items():
@@ -215,7 +217,9 @@ class Scheduler:
                 position = length + depth
                 state = states.after(position)
                 later = {position + 1: states.plan_alternative(position + 1)}
-                batch.spans.append(Span([token], position, table, 1, state, later))
+                batch.spans.append(
+                    Span([token], position, table, 1, state, later, sequence.adapter)
+                )
         sequence.draft = Draft(
             chain, {depth: draft.alternatives[depth] for depth in sequence.forks}
         )

@@ -28,6 +28,7 @@ class Sequence:
     priority: int = 0  # among its scope's that wait, lower goes first
     epoch: int = 0  # it shares KV within its scope only with those of the same
     may_store: bool = False  # its KV may go to the context cache
+    adapter: object = None  # as the runner has loaded it. Its scope is that adapter's alone
     computed: int = 0  # how many tokens have their KV in `blocks`
     blocks: list[int] = field(default_factory=list)
     cached_tokens: int | None = None  # of the prompt, found when it was first admitted

@@ -16,6 +16,7 @@ from briskgate.gateway.history.labels import labels_of
 from briskgate.gateway.limits import ParentsBuckets
 from briskgate.gateway.models.backend import Backend
 from briskgate.gateway.models.catalog import Catalog
+from briskgate.gateway.models.local.adapter import AdapterBackend
 from briskgate.gateway.models.local.backend import LocalBackend
 from briskgate.gateway.models.local.memory import MemoryBudget
 from briskgate.gateway.models.shared.backend import SharedBackend
@@ -69,7 +70,7 @@ class _BackendMaker:
         self._occupancy = occupancy
         self._parent = parent
         settings = configuration.settings
-        local = [entry for entry in configuration.models if not entry.upstreams]
+        local = [entry for entry in configuration.models if not (entry.upstreams or entry.lora)]
         self._settings = settings
         self._metrics = metrics
         self._context_store = context_store
@@ -79,18 +80,20 @@ class _BackendMaker:
         self._checker = SchemaChecker()
         self._gpu_owner = local[0] if len(local) == 1 and not settings.memory_budget_mb else None
 
-    def make(self, entry: ModelEntry) -> Backend:
+    def make(self, entry: ModelEntry, base: Backend | None) -> Backend:
         self._metrics.add_model(entry.served_name, get_args(StopReason))
-        backend = self._make_remote(entry) if entry.upstreams else self._make_local(entry)
+        backend = self._make_remote(entry) if entry.upstreams else self._make_local(entry, base)
         backend.gauges.add(self._metrics.target, partial(_p95_target, backend), backend.name)
         return backend
 
     async def close(self) -> None:
         await self._checker.close()
 
-    def _make_local(self, entry: ModelEntry) -> Backend:
+    def _make_local(self, entry: ModelEntry, base: Backend | None) -> Backend:
         if self._parent:
             return SharedBackend(entry, self._parent)
+        if isinstance(base, LocalBackend):
+            return AdapterBackend(entry, base)
         load = _load(entry, self._settings, self._context_store, owns_gpu=entry is self._gpu_owner)
         return LocalBackend(entry, load, self._budget, self._checker, self._metrics)
 

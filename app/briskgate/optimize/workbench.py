@@ -38,8 +38,8 @@ class Workbench:
     def __init__(self, source: Source, load: Load, copies: float) -> None:
         self.source, self._load = source, load
         model = survey(Checkpoint(Path(source.folder)), load)
-        if model.quantized_as:
-            raise StartupError(f"{load.model} is quantized. Name its unquantized release.")
+        if model.quantized_as or model.is_gguf:
+            raise StartupError(f"{load.model} is quantized, or GGUF. Name its unquantized release.")
         found = hardware.detect(load.device)
         gpus = allowed_gpus(load.device, found)
         self.device, free = (gpus[0].name, gpus[0].free_bytes) if gpus else ("cpu", found.free_ram)

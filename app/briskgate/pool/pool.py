@@ -45,6 +45,9 @@ class Pool:
         self._dispatcher: Dispatcher | None = None
         self._warming: Generate | None = None
         self._spare: list[str] = []  # the scope of each prefill that waits
+        self._packer: WorkerProcess | None = None  # of adapters, while any wait for it
+        self._packing = asyncio.Lock()
+        self._unpacked = 0
         self._context_blocks = metrics.context_blocks
         self._restarts = metrics.worker_restarts.labels(self.name)
         self._moved = metrics.sequences_moved.labels(self.name)
@@ -82,6 +85,26 @@ class Pool:
         planned = await self.workers[0].make_plan(self._load)
         self._load = replace(self._load, source=planned.source)
         return planned
+
+    async def prepare_adapter(self, name: str) -> Planned:
+        """In a process apart, so that no stream waits. It need not have started."""
+        self._unpacked += 1
+        try:
+            async with self._packing:
+                packer = self._packer or WorkerProcess()
+                self._packer = None
+                try:
+                    planned = await packer.make_plan(replace(self._load, lora=name))
+                except BaseException:
+                    await packer.stop()
+                    raise
+                self._packer = packer
+                return planned
+        finally:
+            self._unpacked -= 1
+            if not self._unpacked and (idle := self._packer):
+                self._packer = None
+                await idle.stop()
 
     async def start(self, plan: Plan) -> ModelFacts:
         """The first worker packs and compiles. The others start from what it left."""

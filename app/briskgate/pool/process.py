@@ -78,7 +78,7 @@ class WorkerProcess:
 
     async def _ask(self, load: Load, expected: type[Answer]) -> Answer:
         if not self._process:
-            await self._spawn(may_download=load.source is None)
+            await self._spawn(may_download=load.source is None or bool(load.lora))
         self._writer.write(protocol.encode(load))
         answer = await anext(self._messages, None)
         if isinstance(answer, expected):

@@ -1,15 +1,14 @@
-"""A model folder's config and safetensors, read without torch."""
+"""A model folder's config and tensors, read without torch."""
 
 import hashlib
 import json
 import logging
 import math
-import os
-import weakref
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -18,74 +17,31 @@ from briskgate.errors import StartupError, UnsupportedModelError
 from briskgate.hashing import digest
 from briskgate.model_files import read_json, shard_names
 from briskgate.runners.derived import DamagedFileError, find_or_make
+from briskgate.runners.gguf import INDEX
 from briskgate.runners.origins import Origin
+from briskgate.runners.stored import FLOAT_TYPES, FP8_TYPES, Stored
 
 log = logging.getLogger(__name__)
 
 Tensor = Callable[[], np.ndarray]  # read on demand: a start that finds packed weights reads none
 ROWS_AT_ONCE = 4096
-FLOAT_TYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-BYTE_TYPES = {"U8": "uint8"}
-FP8_TYPES = {"F8_E4M3": "float8_e4m3fn"}
-
-
-class Stored(NamedTuple):
-    """One tensor in its file. It is read and not mapped, so only what is in use takes memory."""
-
-    file: Path
-    offset: int
-    stored_as: str
-    shape: tuple[int, ...]
-
-    @property
-    def dtype(self) -> np.dtype:
-        if self.stored_as in ("BF16", *FP8_TYPES):  # this teaches NumPy them, but is slow to import
-            import ml_dtypes  # noqa: F401
-        return np.dtype((FLOAT_TYPES | BYTE_TYPES | FP8_TYPES)[self.stored_as])
-
-    @property
-    def row_bytes(self) -> int:
-        return math.prod(self.shape[1:]) * self.dtype.itemsize
-
-    def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
-        """Those rows of its first axis."""
-        shape = (len(range(self.shape[0])[start:stop]), *self.shape[1:])
-        offset = self.offset + start * self.row_bytes
-        return np.fromfile(self.file, self.dtype, math.prod(shape), offset=offset).reshape(shape)
-
-
-class Table:
-    """A tensor whose rows are read while the model runs. Its file may be removed or replaced."""
-
-    def __init__(self, stored: Stored) -> None:
-        self._stored = stored
-        self._written_at = stored.file.stat().st_mtime_ns
-
-    def take(self, rows: Iterable[int]) -> np.ndarray:
-        stored = self._stored
-        file = self._file.fileno()
-        if os.fstat(file).st_mtime_ns != self._written_at:
-            raise RuntimeError(f"{stored.file} was changed while it was being served.")
-        size = stored.row_bytes
-        data = b"".join(os.pread(file, size, stored.offset + row * size) for row in rows)
-        return np.frombuffer(data, stored.dtype).reshape(-1, *stored.shape[1:])
-
-    @cached_property
-    def _file(self) -> IO[bytes]:
-        file = self._stored.file.open("rb", buffering=0)
-        weakref.finalize(self, file.close)
-        return file
 
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.config: dict[str, Any] = read_json(folder / "config.json")
+        self.is_gguf = (folder / INDEX).exists()
+        if self.is_gguf:
+            from briskgate.runners.gguf.index import read_index  # other models do without gguf
+
+            self.files, self._tensors = read_index(folder)
+            return
         self.files = _weight_files(folder)
-        self._tensors: dict[str, Stored] = {}
+        self._tensors = {}
         for file in self.files:
             if file.suffix == ".safetensors":
-                self._tensors |= _read_header(file)
+                self._tensors |= read_header(file)
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -114,8 +70,17 @@ class Checkpoint:
         config = self.config.get("quantization_config")
         return str(config.get("quant_method", "unknown")) if config else None
 
+    @property
+    def gguf_type(self) -> str | None:
+        """Such as Q4_K_M, for a GGUF file that is quantized."""
+        is_ours = self.is_gguf and self.quantization_method
+        return str(self.config["quantization_config"]["file_type"]) if is_ours else None
+
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
+
+    def __getitem__(self, name: str) -> Stored:
+        return self._tensors[name]
 
     def stored(self, name: str, *shape: int, types: Iterable[str] = FLOAT_TYPES) -> Stored:
         stored = self._tensors.get(name)
@@ -125,7 +90,7 @@ class Checkpoint:
             raise UnsupportedModelError(f"an FP8 checkpoint with this layout of {name}")
         if not stored:
             raise StartupError(f"The weights in {self.folder} lack the tensor {name}.")
-        if stored.stored_as not in types:
+        if stored.stored_as not in types and not stored.is_quantized:
             raise StartupError(
                 f"{name} is stored as {stored.stored_as}. Use the model's unquantized release."
             )
@@ -158,7 +123,8 @@ class Checkpoint:
         height, width = block or (rows, columns)
         grid = (math.ceil(rows / height), math.ceil(columns / width))
         is_scalar = grid == (1, 1) and self.shapes[f"{name}_scale_inv"] == ()
-        scales = self.stored(f"{name}_scale_inv", *(() if is_scalar else grid))._replace(shape=grid)
+        stored = self.stored(f"{name}_scale_inv", *(() if is_scalar else grid))
+        scales = replace(stored, shape=grid)
 
         def read() -> np.ndarray:
             matrix = values.read().astype(np.float32)
@@ -178,7 +144,7 @@ class Checkpoint:
         return all(first.read(*part).tobytes() == second.read(*part).tobytes() for part in parts)
 
 
-def _read_header(file: Path) -> dict[str, Stored]:
+def read_header(file: Path) -> dict[str, Stored]:
     """The library checks the header against the file, but does not give the tensors' offsets."""
     try:
         with safe_open(file, "np"), file.open("rb") as stream:
@@ -187,8 +153,9 @@ def _read_header(file: Path) -> dict[str, Stored]:
     except (OSError, SafetensorError) as error:
         raise StartupError(f"Cannot read {file}: {error}. Download it again.") from None
     header.pop("__metadata__", None)
+    start = 8 + length
     return {
-        name: Stored(file, 8 + length + each["data_offsets"][0], each["dtype"], (*each["shape"],))
+        name: Stored(name, file, start + each["data_offsets"][0], each["dtype"], (*each["shape"],))
         for name, each in header.items()
     }
 

@@ -34,7 +34,9 @@ FILES = [
 ]
 WEIGHTS = ["model.safetensors", "model.safetensors.index.json"]
 OLDER_WEIGHTS = ["pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.bin"]
-GGUF_NAME = re.compile(r"[-_.]gguf(:|$)", re.IGNORECASE)  # as in NAME-GGUF and NAME-GGUF:Q4_K_M
+GGUF_PART = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
+GGUF_TYPE = re.compile(r"[-_./]((UD-)?(I?Q\d|TQ\d|MXFP4|BF16|F16|F32)\w*)$", re.IGNORECASE)
+NOT_A_MODEL = re.compile(r"mmproj|imatrix|(^|/)mtp-", re.IGNORECASE)
 CONVERTING = "Converting a tokenizer that has no tokenizer.json"
 OLDER_TOKENIZERS = ["vocab.*", "merges.txt", "added_tokens.json", "*.model", "*.tiktoken"]
 
@@ -47,41 +49,44 @@ def find_model(
     needs_tokenizer: bool = False,
     screen: Callable[[Path], None] = lambda _: None,
 ) -> Path:
-    """`screen` sees the folder before any weights are downloaded, and may raise StartupError."""
+    """A folder, or a GGUF file. `screen` sees a folder before any weights are downloaded, and may
+    raise StartupError."""
     path = Path(name).expanduser()
+    if path.exists() and revision:
+        raise StartupError(f"{name} is on this disk, where it has no revisions. Remove revision.")
     if path.is_dir():
-        if revision:
-            raise StartupError(f"{name} is a folder, which has no revisions. Remove revision.")
-        if not _has_weights(path) and any(path.glob("*.gguf")):
-            raise _gguf(name)
+        if not _has_weights(path) and (files := [each.name for each in path.glob("*.gguf")]):
+            return path / _choose_gguf(name, files, None)[0]
         screen(path)
         return path.resolve()
-    if name.lower().endswith(".gguf"):
-        raise _gguf(name)
     if path.exists():
-        raise StartupError(f"{name} is a file. Name the folder that holds config.json.")
+        with path.open("rb") as file:
+            if file.read(4) == b"GGUF" or path.suffix.lower() == ".gguf":  # Ollama's have no suffix
+                return path
+        raise StartupError(f"{name} is a file, and not GGUF. Name the folder that has config.json.")
+    if path.suffix.lower() == ".gguf":
+        raise StartupError(f"The file {name} does not exist. One on the Hub is named REPO:Q4_K_M.")
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise StartupError(f"The folder {name} does not exist.")
     log.info("Fetching %s from the Hugging Face Hub", name)
-    try:
-        folder = _download(name, revision, [*FILES, "*.py"] if with_code else FILES)
-        screen(folder)
-        if not (folder / "tokenizer.json").exists():
-            folder = _download(name, revision, OLDER_TOKENIZERS)
-            if needs_tokenizer and _lacks_tokenizer(folder):
-                raise _gguf(name) if _lists_gguf(name, revision) else no_tokenizer(name)
-            if needs_tokenizer and (folder / "config.json").exists():
-                require_torch(CONVERTING)
-        folder = _fetch(name, revision, WEIGHTS)
-        if not _has_weights(folder):
-            require_torch(f"{name} has no safetensors, so it")
-            folder = _fetch(name, revision, OLDER_WEIGHTS)
-    except StartupError:
-        if GGUF_NAME.search(name):
-            raise _gguf(name) from None
-        raise
-    if not _has_weights(folder) and (GGUF_NAME.search(name) or _lists_gguf(name, revision)):
-        raise _gguf(name)
+    if ":" in name:
+        return _fetch_gguf(*name.split(":", 1), revision)
+    folder = _download(name, revision, [*FILES, "*.py"] if with_code else FILES)
+    screen(folder)
+    if not (folder / "tokenizer.json").exists():
+        folder = _download(name, revision, OLDER_TOKENIZERS)
+        if needs_tokenizer and _lacks_tokenizer(folder):
+            if _list_gguf(name, revision):
+                return _fetch_gguf(name, None, revision)
+            raise no_tokenizer(name)
+        if needs_tokenizer and (folder / "config.json").exists():
+            require_torch(CONVERTING)
+    folder = _fetch(name, revision, WEIGHTS)
+    if not _has_weights(folder):
+        if _list_gguf(name, revision):
+            return _fetch_gguf(name, None, revision)
+        require_torch(f"{name} has no safetensors, so it")
+        folder = _fetch(name, revision, OLDER_WEIGHTS)
     return folder
 
 
@@ -110,21 +115,43 @@ def _fetch(name: str, revision: str | None, patterns: list[str]) -> Path:
     return _download(name, revision, list(map(glob.escape, shards))) if shards else folder
 
 
-def _lists_gguf(name: str, revision: str | None) -> bool:
+def _fetch_gguf(name: str, wanted: str | None, revision: str | None) -> Path:
+    if not (files := _list_gguf(name, revision)):
+        folder = _download(name, revision, ["config.json"])  # the cache's, or the reason for none
+        files = [str(each.relative_to(folder)) for each in folder.rglob("*.gguf")]
+    parts = _choose_gguf(name, files, wanted)
+    return _download(name, revision, list(map(glob.escape, parts))) / parts[0]
+
+
+def _choose_gguf(name: str, files: list[str], wanted: str | None) -> list[str]:
+    """The parts of the one model that is of the wanted type, or of the only one that there is."""
+    models: dict[str, list[str]] = {}
+    for file in sorted(files):
+        if not NOT_A_MODEL.search(file):
+            models.setdefault(GGUF_PART.sub("", file), []).append(file)
+    types = {stem: match[1] if (match := GGUF_TYPE.search(stem)) else stem for stem in models}
+    chosen = [
+        stem
+        for stem in models
+        if not wanted or wanted.lower() in (types[stem].lower(), stem.lower())
+    ]
+    if len(chosen) == 1:
+        return models[chosen[0]]
+    if not models:
+        raise StartupError(f"{name} has no GGUF model.")
+    if Path(name).expanduser().is_dir():
+        raise StartupError(f"{name} holds several GGUF models. Name one of their files.")
+    listed = ", ".join(chosen if wanted and chosen else sorted(set(types.values())))
+    raise StartupError(f"Name one of the GGUF models of {name} as {name}:TYPE. It has {listed}.")
+
+
+def _list_gguf(name: str, revision: str | None) -> list[str]:
     from huggingface_hub import list_repo_files
 
     try:
-        return any(file.endswith(".gguf") for file in list_repo_files(name, revision=revision))
-    except Exception:  # the error for missing weights follows in any case
-        return False
-
-
-def _gguf(name: str) -> StartupError:
-    return StartupError(
-        f"{name} is in llama.cpp's GGUF format, which Briskgate does not read. Name the model's "
-        "original repository, which has safetensors, with --quantization 8bit or 4bit. Or serve "
-        "the file with llama.cpp or Ollama, and list that server under `upstreams`."
-    )
+        return [each for each in list_repo_files(name, revision=revision) if GGUF_PART.search(each)]
+    except Exception:  # a download follows, which says what is wrong
+        return []
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:

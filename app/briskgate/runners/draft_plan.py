@@ -33,7 +33,7 @@ def plan_draft(name: str, served: Load, source: Source, plan: Plan) -> Load:
         model=model,
         cache_dir=served.cache_dir,
         device="cpu",
-        quantization=precision or DEFAULT_PRECISION,
+        quantization=precision or "auto",
         workers=served.workers,
         threads=served.threads,
         max_context=None,
@@ -53,6 +53,8 @@ def _with_plan(load: Load, served: Source, max_context: int | None) -> Load:
     source = load.source or prepare(load)
     checkpoint = Checkpoint(Path(source.folder))
     model = survey(checkpoint, load)
+    if load.quantization == "auto" and not checkpoint.gguf_type:
+        load = replace(load, quantization=DEFAULT_PRECISION)
     if lack := model.kernels_lack:
         raise StartupError(f"A draft runs on the CPU kernels, which do not support {lack}.")
     _require_same_tokens(_ordinary_tokens(source), _ordinary_tokens(served))

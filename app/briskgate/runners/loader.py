@@ -22,6 +22,14 @@ log = logging.getLogger(__name__)
 
 
 def plan_model(load: Load) -> Planned:
+    if load.lora:
+        from briskgate.runners.adapters.preparation import prepare_adapter
+
+        base = replace(load, lora=None)
+        planned = Planned(load.source, load.plan) if load.source and load.plan else plan_model(base)
+        return replace(
+            planned, adapter=prepare_adapter(load.lora, base, planned.source, planned.plan)
+        )
     source = load.source or prepare(load)
     checkpoint = Checkpoint(Path(source.folder))
     task = load.task or find_task(checkpoint.folder, checkpoint.config)

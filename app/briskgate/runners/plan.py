@@ -49,6 +49,7 @@ class Survey(msgspec.Struct, frozen=True, kw_only=True):
     kernels_lack: str | None = None  # why the CPU kernels cannot run it
     kernel_bytes: dict[str, int] = {}  # of its packed weights, by quantization
     quantized_as: str | None = None  # for a checkpoint that is quantized already
+    is_gguf: bool = False
     file_bytes: int = 0
 
 
@@ -61,7 +62,7 @@ class Form(NamedTuple):
 
 
 def choose(load: Load, model: Survey, hardware: Hardware) -> Plan:
-    plan = _choose(load, model, hardware)
+    plan = _for_gguf(load, model) if model.is_gguf else _choose(load, model, hardware)
     if load.activations != "auto" and plan.runner != "cpu":
         raise StartupError(
             f"--activations is for the CPU kernels, and this model runs on torch: {plan.reason}."
@@ -69,6 +70,32 @@ def choose(load: Load, model: Survey, hardware: Hardware) -> Plan:
     if (load.activations, plan.quantization) == ("int16", "4bit"):
         raise StartupError("4bit always has int8 activations. Remove --activations int16.")
     return plan
+
+
+def _for_gguf(load: Load, model: Survey) -> Plan:
+    form = model.quantized_as or ("8bit" if load.quantization == "auto" else load.quantization)
+    refused = {
+        str(model.kernels_lack): model.kernels_lack,
+        f"--device {load.device}": load.device not in ("auto", "cpu"),
+        f"--dtype {load.dtype}": load.dtype not in ("auto", "float32"),
+        f"--quantization {load.quantization}": load.quantization not in ("auto", form)
+        or form == "none",
+        "--activations int16": model.quantized_as and load.activations == "int16",
+    }
+    for setting in (name for name, is_given in refused.items() if is_given):
+        raise StartupError(
+            f"A GGUF file runs on the CPU kernels as it is, which rules out {setting}. For that, "
+            "name the model's original repository."
+        )
+    return Plan(
+        runner="cpu",
+        devices=["cpu"] * load.workers,
+        dtype="float32",
+        quantization=form,
+        kv_bytes=load.kv_bytes,
+        weight_bytes=model.kernel_bytes[form],
+        reason=f"GGUF runs only on the CPU kernels, here as {form}",
+    )
 
 
 def _choose(load: Load, model: Survey, hardware: Hardware) -> Plan:

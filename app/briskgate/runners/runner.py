@@ -6,7 +6,7 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 
 from briskgate.engine.batch import Batch
-from briskgate.protocol import ModelFacts
+from briskgate.protocol import Adapter, ModelFacts
 from briskgate.runners.sampling import Drawn, Sampler
 
 
@@ -18,6 +18,9 @@ class Runner(Protocol):
 
         Raises MemoryError, with advice, if the batch does not fit.
         """
+
+    def load_adapter(self, adapter: Adapter) -> object:
+        """For the spans that are to have it. Raises StartupError."""
 
     def read_blocks(self, blocks: list[int]) -> list[bytes]:
         """The KV in each. Only where `facts.batching` is true."""

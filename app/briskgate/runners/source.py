@@ -32,6 +32,9 @@ def prepare(load: Load) -> Source:
         adapter, base = folder, _find_base(folder, load)
         text_folder = base
     checkpoint = Checkpoint(base)
+    if checkpoint.is_gguf and (adapter or load.task not in (None, "generate")):
+        what = "merge an adapter. List it under `adapters`" if adapter else load.task
+        raise StartupError(f"{load.model} is GGUF, with which Briskgate cannot {what}.")
     if adapter:
         task = load.task or find_task(base, checkpoint.config)
         if task != "generate" or (adapter / "modules.json").exists():
@@ -45,13 +48,19 @@ def prepare(load: Load) -> Source:
 
 
 def _find(load: Load, name: str, revision: str | None, adapter: Path | None) -> Path:
-    return find_model(
+    found = find_model(
         name,
         revision,
         with_code=load.trust_remote_code,
         needs_tokenizer=not (adapter and (adapter / "tokenizer.json").exists()),
         screen=partial(screen, load),
     )
+    if found.is_dir():
+        return found
+
+    from briskgate.runners.gguf.folder import describe_gguf  # other models do without gguf
+
+    return describe_gguf(found, Path(load.cache_dir))
 
 
 def _is_adapter(folder: Path) -> bool:
@@ -75,14 +84,16 @@ def _merge(load: Load, base: Checkpoint, adapter: Path) -> Path:
         raise StartupError(f"{adapter} has no adapter_model.safetensors.")
     generation = read_json(base.folder / "generation_config.json", optional=True)
     inputs = [base.digest(cache_dir), generation, config, file_digest(weights[-1], cache_dir)]
-    _check_base(load, adapter, weights[-1], base)
+    check_base(load, adapter, weights[-1], base, is_chosen=bool(load.adapter))
     files = [*base.files, weights[-1]]
     return _derive(
         load, "merge_adapter", inputs, files, base=str(base.folder), adapter=str(adapter)
     )
 
 
-def _check_base(load: Load, adapter: Path, weights: Path, base: Checkpoint) -> None:
+def check_base(
+    load: Load, adapter: Path, weights: Path, base: Checkpoint, *, is_chosen: bool
+) -> None:
     """`briskgate tune` records the base. For any other adapter, the first that it met stands.
 
     Another base is refused if it is known to be the wrong one, and nobody chose it.
@@ -97,7 +108,7 @@ def _check_base(load: Load, adapter: Path, weights: Path, base: Checkpoint) -> N
         lambda note: note.write_text(found),
     )
     recorded = read_json(adapter / "briskgate.json", optional=True).get("base_digest")
-    if recorded and found != recorded and not load.adapter:
+    if recorded and found != recorded and not is_chosen:
         raise StartupError(
             f"The weights in {base.folder} are not those that {load.model} was tuned on. Tune it "
             "again, or name a base as `model` in a config file, with its `revision` if need be, "

@@ -41,7 +41,8 @@ def survey(checkpoint: Checkpoint, load: Load, task: Task = "generate") -> Surve
         overflows_float16=str(config.get("model_type")).startswith(OVERFLOW_FLOAT16),
         kernels_lack=kernels_lack,
         kernel_bytes=kernel_bytes,
-        quantized_as=_quantized_as(config.get("quantization_config")),
+        quantized_as=checkpoint.gguf_type or _quantized_as(config.get("quantization_config")),
+        is_gguf=checkpoint.is_gguf,
         file_bytes=file_bytes,
     )
 
@@ -68,7 +69,8 @@ def _kernel_bytes(checkpoint: Checkpoint, load: Load, task: Task) -> dict[str, i
         shortlist = 0 if load.is_draft else shortlist_bytes(model, widths)
         return packed_bytes(model, widths) + mtp + shortlist
 
-    return {each: with_extras(each) for each in QUANTIZATIONS}
+    forms = [checkpoint.gguf_type] if checkpoint.gguf_type else QUANTIZATIONS
+    return {each: with_extras(each) for each in forms}
 
 
 def _kv_values_per_token(config: dict[str, Any]) -> int:

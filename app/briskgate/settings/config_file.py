@@ -90,6 +90,10 @@ def read_config(path: Path, ignored: Collection[str] = ()) -> tuple[Section, lis
                 entry[key] = str(path.parent.absolute() / name)
                 if key == "model":
                     entry.setdefault("name", name)
+        for name, given in _items_of(entry.get("adapters")):
+            own = given if isinstance(given, dict) else {"adapter": given}
+            if isinstance(folder := own.get("adapter"), str) and _is_beside(path, folder):
+                entry["adapters"][name] = own | {"adapter": str(path.parent.absolute() / folder)}
         models.append(entry)
     for section in (top, *models):
         draft = section.get("draft_model")
@@ -105,6 +109,11 @@ def read_config(path: Path, ignored: Collection[str] = ()) -> tuple[Section, lis
     for key in top.keys() & {"data_dir", "cache_dir"}:
         top[key] = beside(path, top[key])
     return top, models
+
+
+def _items_of(given: object) -> list[tuple[Any, Any]]:
+    """None of what is not a mapping, which validation then refuses."""
+    return list(given.items()) if isinstance(given, dict) else []
 
 
 def _upstreams(config: Path, given: object, where: str) -> object:
@@ -123,8 +132,8 @@ def beside(config: Path, given: object) -> Path:
 
 
 def _is_beside(config: Path, name: str) -> bool:
-    """A relative folder is relative to the file, wherever Briskgate is started."""
-    return name.startswith(".") or (bool(name.strip()) and (config.parent / name).is_dir())
+    """A relative folder or file is relative to the file, wherever Briskgate is started."""
+    return name.startswith(".") or (bool(name.strip()) and (config.parent / name).exists())
 
 
 def parse_config(path: Path, text: str) -> Section:

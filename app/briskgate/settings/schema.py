@@ -1,7 +1,7 @@
 """Every setting. Flags win over BRISKGATE_* variables, which win over the config file."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import platformdirs
 from pydantic import (
@@ -186,6 +186,33 @@ class Price(BaseModel):
     cache_write: float | None = Field(default=None, ge=0, le=MAX_PRICE)  # likewise
 
 
+class AdapterEntry(BaseModel):
+    """A value of a model's `adapters`, or just its folder or Hub name. What it leaves unset is as
+    its base has it, but for aliases."""
+
+    model_config = ModelOptions.model_config
+
+    adapter: Name
+    aliases: list[Name] = []
+    price: Price = Price()
+    fallback: Name | list[Name] | None = None
+    system_prompt: str | None = None
+    sampling: SamplingSetting = DefaultSampling()
+    early_stop: DefaultRules = None
+    max_prompt_tokens: int | None = Field(default=None, ge=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, given: object) -> object:
+        return {"adapter": given} if isinstance(given, str) else given
+
+
+class Lora(NamedTuple):
+    base: str  # its served name
+    source: str
+    stamps: list[tuple[str, int, int]]  # of a folder's files, so that a reload sees new weights
+
+
 class ModelEntry(ModelOptions):
     """An item of the config file's `models`."""
 
@@ -201,7 +228,27 @@ class ModelEntry(ModelOptions):
     hedge_after_ms: Annotated[float, Field(gt=0, strict=True)] | Literal["auto"] | None = None
     max_streams: int = Field(default=2048, ge=1)
     adapter: Name | None = None
+    adapters: dict[Name, AdapterEntry] = {}
     model_kwargs: dict[str, JsonValue] = {}
+    _lora: Lora | None = PrivateAttr(None)
+
+    @property
+    def lora(self) -> Lora | None:
+        """Set if this entry stands for one of another's `adapters`."""
+        return self._lora
+
+    def with_adapters(self) -> list["ModelEntry"]:
+        """Itself, and then an entry for each."""
+        entries = [self]
+        for name, given in self.adapters.items():
+            own = {key: getattr(given, key) for key in given.model_fields_set - {"adapter"}}
+            entry = self.model_copy(update={"name": name, "aliases": [], "adapters": {}} | own)
+            files = sorted(Path(given.adapter).expanduser().glob("*.*"))
+            stats = ((file.name, file.stat()) for file in files if file.is_file())
+            stamps = [(file, stat.st_size, stat.st_mtime_ns) for file, stat in stats]
+            entry._lora = Lora(self.served_name, given.adapter, stamps)
+            entries.append(entry)
+        return entries
 
     @property
     def served_name(self) -> str:
@@ -236,7 +283,7 @@ class Settings(BaseSettings, ModelOptions):
     model_config = SettingsConfigDict(env_prefix="BRISKGATE_", env_ignore_empty=True)
 
     model: Annotated[list[Name], NoDecode] = Field(default=[DEFAULT_MODEL], min_length=1)
-    """A Hugging Face model name or a folder. Repeat it to serve several."""
+    """A Hugging Face model name, a folder, a GGUF file or REPO:Q4_K_M. Repeat it to serve several."""
     config: Path | None = None
     """A YAML file of these settings, and of settings for each model."""
     host: str = "127.0.0.1"

@@ -92,7 +92,7 @@ def _load(channel: Channel, planner: Planner, loader: Loader) -> Worker | Poolin
         if not isinstance(load, Load):
             raise TypeError(f"{load} came before a model was loaded")
         try:
-            if load.source and load.plan:
+            if load.source and load.plan and not load.lora:
                 worker, loaded = _make_worker(load, load.source, load.plan, channel, loader)
                 logs.writer.flush()
                 channel.send(loaded)

@@ -1,5 +1,6 @@
 """Joins the scheduler, a runner and the samplers into one step."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
@@ -7,6 +8,7 @@ from functools import partial
 from typing import NamedTuple, cast
 
 import numpy as np
+from cachetools import TTLCache
 from msgspec.structs import replace
 
 from briskgate.engine.batch import Batch
@@ -14,7 +16,9 @@ from briskgate.engine.blocks import BlockPool
 from briskgate.engine.scheduler import Scheduler
 from briskgate.engine.sequence import Sequence
 from briskgate.engine.states import return_points
+from briskgate.errors import StartupError
 from briskgate.protocol import (
+    Adapter,
     ContextStore,
     Counters,
     Failure,
@@ -41,6 +45,7 @@ from briskgate.worker.lateness import seconds_to_first_token
 from briskgate.worker.pace import Pace
 
 Outputs = np.ndarray | list[Drawn]
+ADAPTER_SECONDS = 600  # for which one that is unused stays loaded
 
 
 class ActiveRequest(NamedTuple):
@@ -87,6 +92,7 @@ class Worker:
         self._pace = Pace()
         self._context: ContextCache | None = None
         self._active: dict[int, ActiveRequest] = {}
+        self._adapters = TTLCache[Adapter, object](math.inf, ADAPTER_SECONDS)
         self._last_started: ActiveRequest | None = None
         self._started: set[int] = set()  # the sequences that have had a step
         self._failures: list[Failure] = []
@@ -186,6 +192,14 @@ class Worker:
 
     def _activate(self, active: ActiveRequest) -> None:
         request = active.request
+        if adapter := request.adapter:
+            try:
+                loaded = self._adapters.get(adapter) or self._runner.load_adapter(adapter)
+            except (StartupError, MemoryError) as error:
+                self._failures.append(Failure(request.id, str(error), "fault"))
+                return
+            active.sequence.adapter = self._adapters[adapter] = loaded
+        self._adapters.expire()
         self._active[request.id] = active
         if self._drafter and request.max_tokens > 1:
             self._drafter.add(*active)

@@ -23,7 +23,7 @@ FIRST_TOKEN_SECONDS = 50  # by default, after which a fallback takes a request t
 
 # These are read afresh for each request, so they can change while a model runs.
 LIVE_FIELDS = {
-    *("aliases", "fallback", "price", "system_prompt", "sampling", "early_stop"),
+    *("adapters", "aliases", "fallback", "price", "system_prompt", "sampling", "early_stop"),
     *("cache_sampled", "cache_matching", "semantic_threshold", "max_prompt_tokens"),
     *("latency_target_ms", "p95_target_ms", "max_streams", "first_token_timeout_ms"),
 }
@@ -92,6 +92,7 @@ class Backend(ABC, Generic[Encoded]):
     """One for each model, loaded or not, until a reload removes it or changes how it runs."""
 
     is_local: ClassVar[bool] = True  # it answers with no trip over a network
+    base: "Backend | None" = None  # the model whose workers run it, if it is an adapter
 
     def __init__(self, entry: ModelEntry) -> None:
         self.name = entry.served_name
@@ -102,7 +103,7 @@ class Backend(ABC, Generic[Encoded]):
     def can_take(self, entry: ModelEntry) -> bool:
         """Whether it can go on under this entry. If not, a new backend must take its place."""
         fixed = ModelEntry.model_fields.keys() - LIVE_FIELDS
-        return all(getattr(entry, name) == getattr(self.entry, name) for name in fixed)
+        return all(getattr(entry, name) == getattr(self.entry, name) for name in (*fixed, "lora"))
 
     def take(self, entry: ModelEntry) -> None:
         self.entry = entry

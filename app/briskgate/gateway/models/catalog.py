@@ -26,7 +26,8 @@ USES: dict[Task | None, str] = {
 
 
 class BackendMaker(Protocol):
-    def make(self, entry: ModelEntry) -> Backend: ...
+    def make(self, entry: ModelEntry, base: Backend | None) -> Backend:
+        """`base` is that of an adapter."""
 
     async def close(self) -> None:
         """Ends what its backends share."""
@@ -38,12 +39,12 @@ class Catalog:
     ) -> None:
         """The `unlisted` are for the gateway's own use. It can answer without them."""
         self.granted: Mapping[str, set[str]] = {}  # names by tenant. One that is absent has all
-        self.unlisted = list(map(maker.make, unlisted))
+        self.unlisted = [maker.make(entry, None) for entry in unlisted]
         self._maker = maker
         self._retiring: dict[Backend, asyncio.Task[None]] = {}
         self.has_started = False
         self.served: list[Backend] = []
-        self._serve(list(map(maker.make, served)))
+        self._serve(self._backends_for(served))
 
     @property
     def backends(self) -> list[Backend]:
@@ -111,13 +112,8 @@ class Catalog:
         If one cannot start, it raises StartupError and nothing has changed. A model that is no
         longer served finishes its requests first.
         """
-        running = {each.name: each for each in self.served}
-        kept = {}
-        for entry in entries:
-            if (backend := running.get(entry.served_name)) and backend.can_take(entry):
-                kept[backend.name] = backend
-        backends = [kept.get(entry.served_name) or self._maker.make(entry) for entry in entries]
-        new = [each for each in backends if each.name not in kept]
+        backends = self._backends_for(entries)
+        new = [each for each in backends if each not in self.served]
         try:
             await self._start_all(new)
         except BaseException:
@@ -135,6 +131,17 @@ class Catalog:
         await asyncio.gather(*(backend.close() for backend in self.backends))
         await cancel_all(self._retiring.values())
         await self._maker.close()
+
+    def _backends_for(self, entries: Sequence[ModelEntry]) -> list[Backend]:
+        """Those that are running, where they can go on. A base comes before its adapters."""
+        running = {each.name: each for each in self.served}
+        found: dict[str, Backend] = {}
+        for entry in entries:
+            base = found[entry.lora.base] if entry.lora else None
+            old = running.get(entry.served_name)
+            kept = old if old and old.base in (base, None) and old.can_take(entry) else None
+            found[entry.served_name] = kept or self._maker.make(entry, base)
+        return list(found.values())
 
     def _serve(self, backends: list[Backend]) -> None:
         for backend in self.served:
@@ -159,7 +166,7 @@ class Catalog:
             async with asyncio.TaskGroup() as starts:
                 for backend in sorted(backends, key=_start_order):
                     start = starts.create_task(self._start(backend))
-                    if not backend.entry.upstreams:
+                    if not (backend.entry.upstreams or backend.base):
                         await asyncio.wait([start], timeout=HEAD_START_SECONDS)
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None

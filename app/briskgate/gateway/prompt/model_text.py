@@ -25,6 +25,11 @@ def read_text_files(source: Source, template: str | None = None) -> tuple[Tokeni
     return tokenizer, ChatTemplate(sources, tokenizer, "--chat-template" if template else folder)
 
 
+def has_own_template(source: Source, base: Source) -> bool:
+    own = find_sources(Path(source.tokenizer_folder))
+    return bool(own) and own != find_sources(Path(base.tokenizer_folder))
+
+
 def read_end_tokens(folder: Path, tokenizer: Tokenizer, template: ChatTemplate) -> list[int]:
     ends = [tokenizer.token_id("eos_token")]
     for name in ("generation_config.json", "config.json"):

@@ -1,5 +1,6 @@
 """Collects a forward pass: the ops that layers add, and the buffers between them."""
 
+import copy
 from collections.abc import Callable
 from itertools import count, takewhile
 from typing import NamedTuple
@@ -7,9 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from briskgate.runners.cpu.cache_layout import Cache
-from briskgate.runners.cpu.kernels.activations import GROUP, Activations, buffer_bytes
+from briskgate.runners.cpu.kernels.activations import GROUP, UNROTATED, Activations, buffer_bytes
+from briskgate.runners.cpu.kernels.blocks import BLOCK_LAYOUTS
 from briskgate.runners.cpu.kernels.execute import Op
 from briskgate.runners.cpu.kernels.experts import Routing
+from briskgate.runners.cpu.kernels.lora import MAX_RANK, Adapt
 from briskgate.runners.cpu.kernels.matmul import Matmul
 from briskgate.runners.cpu.kernels.memory import aligned_zeros, rows_of
 from briskgate.runners.cpu.kernels.normalize import Normalize
@@ -37,6 +40,11 @@ class Phase:
         self.ops: list[Op] = []
         self.lookups: dict[Lookup, np.ndarray] = {}  # each fills its buffer before the pass
 
+    def without_adapters(self) -> "Phase":
+        plain = copy.copy(self)
+        plain.ops = [op for op in self.ops if not isinstance(op, Adapt)]
+        return plain
+
 
 class Builder:
     """Layers share their buffers, unless `keeps_inputs` asks that the matmuls' outlast the pass."""
@@ -51,7 +59,9 @@ class Builder:
         *,
         keeps_inputs: bool = False,
         is_post_norm: bool = False,
+        routine_for: Callable[[str], int] | None = None,
     ) -> None:
+        """`routine_for` gives the address of a GGUF type's kernel."""
         self.weights = weights
         self.hidden_size = hidden_size
         self.width = round_up(hidden_size, GROUP)
@@ -64,6 +74,8 @@ class Builder:
         self.routings: dict[str, Routing] = {}  # of the inputs whose rows are experts' slots
         self.groups: list[int] = []  # the sizes of GQA group, each of which needs a tiling
         self.rotations: dict[tuple[Rope, bool], np.ndarray] = {}
+        self.sites: dict[str, int] = {}  # the matrices that an adapter can add to, numbered
+        self._routine_for = routine_for
         self._keeps_inputs = keeps_inputs
         self._is_post_norm = is_post_norm
         self._buffers: dict[tuple[str, tuple[int, ...]], np.ndarray] = {}
@@ -96,17 +108,22 @@ class Builder:
 
     def lookup(self, lookup: Lookup, width: int) -> np.ndarray:
         """A buffer that holds the row of each token when the pass starts."""
-        buffer = self.buffer(f"lookup {len(self.phases)}", width)
-        return self.phases[-1].lookups.setdefault(lookup, buffer)
+        lookups = self.phases[-1].lookups
+        if lookup not in lookups:
+            lookups[lookup] = self.buffer(f"lookup {len(self.phases)} {len(lookups)}", width)
+        return lookups[lookup]
 
     def input(self, name: str, width: int, rows: int = 0, records: str = "input") -> Activations:
         """For the matrix of this name, in the form that it was packed for. It lasts until the next
-        input that has the same `records`."""
+        input of that form that has the same `records`."""
         factors = self.weights.get(f"{name}.factors")
         self.scratch_length = max(self.scratch_length, width)
+        bits = 16 if factors is None else 8
+        if name in self.weights and self.weights[name].dtype in BLOCK_LAYOUTS:
+            bits = UNROTATED
         self.inputs[name] = Activations(
-            records=self.records(name if self._keeps_inputs else records, width, rows),
-            bits=16 if factors is None else 8,
+            records=self.records(name if self._keeps_inputs else f"{records} {bits}", width, rows),
+            bits=bits,
             width=width,
             factors=self.zeros() if factors is None else factors,
         )
@@ -135,10 +152,12 @@ class Builder:
     def project(self, name: str, x: Activations, y: np.ndarray) -> None:
         """A projection whose parts differ in bits was packed as NAME, NAME.1 and so on."""
         later = takewhile(self.weights.__contains__, (f"{name}.{part}" for part in count(1)))
+        rest = y
         for part in (name, *later):
-            matmul = self.matmul(part, x, y)
+            matmul = self.matmul(part, x, rest)
             self.add(matmul)
-            y = y[:, matmul.panels * LANES :]
+            rest = rest[:, matmul.panels * LANES :]
+        self.adapt(name, x, y)
 
     def project_onto(self, name: str, x: Activations, target: np.ndarray, post_norm: str) -> None:
         """Adds the projection to the target, through the norm if the layer has one."""
@@ -148,6 +167,14 @@ class Builder:
             self.add(self.addition(y, target, post_norm))
         else:
             self.add(self.matmul(name, x, target)._replace(accumulate=True))
+            self.adapt(name, x, target)
+
+    def adapt(self, name: str, x: Activations | None, y: np.ndarray) -> None:
+        """After a product with the matrix of this name. An embedding has no x."""
+        given = x or Activations(self.zeros(), 16, 0, self.zeros())
+        self.scratch_length = max(self.scratch_length, given.width + MAX_RANK)
+        site = self.sites.setdefault(name, len(self.sites))
+        self.add(Adapt(site, x is None, given, rows_of(y)))
 
     def matmul(
         self, name: str, x: Activations, y: np.ndarray, panels: slice = slice(None)
@@ -157,15 +184,19 @@ class Builder:
         bias = self.weights.get(f"{name}.bias")
         if bias is None:
             bias = self.zeros(matrix.size // matrix.shape[-1] * LANES)
+        kind = BLOCK_LAYOUTS.get(matrix.dtype)
         first = panels.indices(len(matrix))[0] * LANES
         return Matmul(
             weights=matrix[panels],
             bits=bits_of(matrix),
             bias=bias[first:],
             panels=matrix[panels].shape[-2],
+            panel_bytes=matrix.strides[-2],
             x=x,
             y=rows_of(y[:, first:]),
             accumulate=False,
+            factor=float(self.weights.get(f"{name}.factor", [1.0])[0]),
+            routine=self._routine_for(kind) if kind and self._routine_for else 0,
         )
 
     def addition(self, y: np.ndarray, target: np.ndarray, norm: str) -> Add:

@@ -1,5 +1,6 @@
 """Compiles the kernels once per machine, and loads them after that."""
 
+import functools
 import logging
 import pickle
 import sys
@@ -14,6 +15,7 @@ from numba.core.registry import cpu_target
 
 from briskgate.hashing import digest, source_digest
 from briskgate.runners.cpu.kernels import jit
+from briskgate.runners.cpu.kernels.blocks import BLOCK_TYPES, block_matmul
 from briskgate.runners.cpu.kernels.execute import execute
 from briskgate.runners.derived import check_seal, find_or_make, seal
 from briskgate.runners.origins import Origin
@@ -22,6 +24,7 @@ log = logging.getLogger(__name__)
 
 Execute = Callable[[int, int, int, int, bool], None]
 SIGNATURE = "void(int64, int64, int64, int64, boolean)"
+BLOCK_SIGNATURE = "void(int64, int64, int64, int64)"
 CODE_FILE = "execute.pickle"
 
 
@@ -30,23 +33,44 @@ def kernel_version() -> str:
 
 
 def load_kernels(cache_dir: Path) -> Execute:
-    name = f"kernels/{digest(kernel_version(), jit.target(), sys.version, SIGNATURE)}"
+    what = f"{jit.instruction_set()} kernels"
+    return cast(Execute, _find(cache_dir, what, lambda: execute, SIGNATURE).entry_point)
+
+
+@functools.cache  # which also keeps the code at that address
+def _block_kernel(cache_dir: Path, name: str) -> CompileResult:
+    def make() -> Callable[..., None]:
+        return block_matmul(BLOCK_TYPES[name])
+
+    return _find(cache_dir, f"the {name} kernel", make, BLOCK_SIGNATURE)
+
+
+def block_routine(cache_dir: Path, name: str) -> int:
+    """The address of the C function that multiplies by weights of this GGUF type."""
+    compiled = _block_kernel(cache_dir, name)
+    return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_cfunc_wrapper_name))
+
+
+def _find(
+    cache_dir: Path, what: str, make: Callable[[], Callable[..., None]], signature: str
+) -> CompileResult:
+    def write(folder: Path) -> None:
+        log.info("Compiling %s for this processor, once only", what)
+        options = jit.OPTIONS | {"no_cfunc_wrapper": signature != BLOCK_SIGNATURE}
+        (compiled,) = numba.njit(signature, **options)(make()).overloads.values()
+        if compiled.library.has_dynamic_globals:
+            raise RuntimeError("A kernel holds an address of this process, so it cannot be stored.")
+        folder.mkdir()
+        (folder / CODE_FILE).write_bytes(serialize.dumps(compiled._reduce()))
+        seal(folder)
+
+    name = f"kernels/{digest(kernel_version(), jit.target(), sys.version, what, signature)}"
     origin = Origin([Path(numba.__file__)], [Path(jit.__file__).parent])
-    return find_or_make(cache_dir, name, origin, _load, _compile)
+    return find_or_make(cache_dir, name, origin, _load, write)
 
 
-def _compile(folder: Path) -> None:
-    log.info("Compiling %s kernels for this processor, once only", jit.instruction_set())
-    (compiled,) = numba.njit(SIGNATURE, **jit.OPTIONS)(execute).overloads.values()
-    if compiled.library.has_dynamic_globals:
-        raise RuntimeError("A kernel holds an address of this process, and so cannot be stored.")
-    folder.mkdir()
-    (folder / CODE_FILE).write_bytes(serialize.dumps(compiled._reduce()))
-    seal(folder)
-
-
-def _load(folder: Path) -> Execute:
+def _load(folder: Path) -> CompileResult:
     """Numba's own cache stores the same form. But it needs a folder that it can write to, compiles
     again for each copy of the source, and readies the whole compiler before it loads anything."""
     parts = pickle.loads((check_seal(folder) / CODE_FILE).read_bytes())
-    return cast(Execute, CompileResult._rebuild(cpu_target.target_context, *parts).entry_point)
+    return CompileResult._rebuild(cpu_target.target_context, *parts)

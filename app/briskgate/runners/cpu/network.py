@@ -1,6 +1,7 @@
 """Packed weights, a KV cache and the kernels, joined into something that runs batches."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from briskgate.runners.cpu.team import Team
 class Machine(NamedTuple):
     execute: Execute
     threads: int
+    routine_for: Callable[[str], int] | None = None  # the address of a GGUF type's kernel
 
 
 class Capacity(NamedTuple):
@@ -45,12 +47,18 @@ class Network:
         self.cache = cache.blocks
         self.state_blocks = cache.layout.state_blocks
         self.ops = Builder(
-            weights, model.hidden_size, model.eps, cache, limits, keeps_inputs=keeps_inputs
+            weights,
+            model.hidden_size,
+            model.eps,
+            cache,
+            limits,
+            keeps_inputs=keeps_inputs,
+            routine_for=machine.routine_for,
         )
         self._model = model
         self._execute = machine.execute
         self._team = Team(machine.threads)
-        self._programs: dict[tuple[Phase, ...], Program] = {}
+        self._programs: dict[tuple[tuple[Phase, ...], bool], Program] = {}
         self._heads: dict[tuple[int, str], Phase] = {}
         model.add_ops(self.ops)
         self._body = tuple(self.ops.phases)
@@ -79,12 +87,14 @@ class Network:
         output_rows = all_rows
         if any(span.outputs < len(span.tokens) for span in batch.spans):
             output_rows = make_step(batch.spans, groups, segment, only_outputs=True)
-        shortlist = self._shortlist
+        adapters = [span.adapter for span in batch.spans if span.adapter]
+        program = partial(self._program, *self._body, has_adapters=bool(adapters))
+        shortlist = None if any(each.changes_head for each in adapters) else self._shortlist
         if shortlist and shortlist.takes(batch.top_logits, output_rows.rows):
-            self._program(*self._body, shortlist.phase).run(all_rows, output_rows)
+            program(shortlist.phase).run(all_rows, output_rows)
             shortlist.learn(output_rows.rows)
         else:
-            self._program(*self._body, self._head(batch.vocab_size)).run(all_rows, output_rows)
+            program(self._head(batch.vocab_size)).run(all_rows, output_rows)
         return self._read_logits(batch, output_rows)
 
     def draft(self, batch: Batch, hidden: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -104,11 +114,16 @@ class Network:
             self._model.head.add_ops(self.ops, *key)
         return self._heads[key]
 
-    def _program(self, *phases: Phase) -> Program:
-        if phases not in self._programs:
-            scratch_length = self.ops.scratch_length
-            self._programs[phases] = Program(self._execute, phases, self._team, scratch_length)
-        return self._programs[phases]
+    def _program(self, *phases: Phase, has_adapters: bool = False) -> Program:
+        if (key := (phases, has_adapters)) not in self._programs:
+            self._programs[key] = Program(
+                self._execute,
+                phases,
+                self._team,
+                self.ops.scratch_length,
+                has_adapters=has_adapters,
+            )
+        return self._programs[key]
 
     def _read_logits(self, batch: Batch, step: Step) -> np.ndarray:
         return self._model.head.read_logits(self._logits[: step.rows])[:, : batch.vocab_size]
@@ -125,6 +140,7 @@ def make_step(
     """`groups` are the sizes of GQA group to make tilings for."""
     tokens: list[int] = []
     positions: list[int] = []
+    adapters: list[int] = []
     source_rows: list[int] = []
     table_starts: list[int] = []
     tables: list[int] = []
@@ -141,6 +157,7 @@ def make_step(
         stop = span.start + len(span.tokens)
         tokens += span.tokens[-count:]
         positions += range(stop - count, stop)
+        adapters += [span.adapter.address if span.adapter else 0] * count
         source_rows += range(rows_so_far - count, rows_so_far)
         table_starts += [len(tables)] * count
         tables += span.blocks
@@ -160,6 +177,7 @@ def make_step(
         positions=places,
         horizons=places,
         types=np.zeros(len(tokens), np.int64),
+        adapters=np.array(adapters, np.int64),
         source_rows=np.array(source_rows, np.int64),
         table_starts=np.array(table_starts, np.int64),
         tables=np.array(tables, np.int64),

@@ -13,6 +13,7 @@ import numpy as np
 from tqdm import tqdm
 
 from briskgate.runners.cpu.bit_widths import BitWidths
+from briskgate.runners.cpu.blocks import SPARE_TYPE, factor_of, kept_type, pack_blocks
 from briskgate.runners.cpu.kernels.activations import GROUP
 from briskgate.runners.cpu.kernels.vector import LANES
 from briskgate.runners.cpu.layers.mtp import Mtp
@@ -60,6 +61,9 @@ class Packer:
     def _projection(self, projection: Projection) -> NamedArrays:
         """Neighbours of the same bits become one matrix."""
         name = projection.name
+        if self.widths.keeps_codes and any(kept_type(linear) for linear, _ in projection.parts):
+            yield from _in_blocks(projection)
+            return
         runs = [
             (bits, join([linear for linear, _ in parts]))
             for bits, parts in groupby(projection.parts, lambda part: self.widths.of(*part))
@@ -85,18 +89,21 @@ class Packer:
         bits = self.widths.experts
         energies = self.energies.get(name)
         is_mxfp4 = experts[0].is_mxfp4
-        has_factors = not is_mxfp4 and (bits == 4 or self.widths.activations == 8)
+        kept = kept_type(experts[0]) if self.widths.keeps_codes else None
+        has_factors = not (is_mxfp4 or kept) and (bits == 4 or self.widths.activations == 8)
         factors = []
         if has_factors and projection.shares_input:
             factors = [choose_factors((expert.weight() for expert in experts), energies)]
         for index, expert in enumerate(experts):
-            matrix = expert.weight()
-            if has_factors and not projection.shares_input:
-                own = None if energies is None else energies[index]
-                factors.append(choose_factors([matrix], own))
-            if is_mxfp4:
-                packed = pack_mxfp4(matrix)
+            if kept:
+                packed = pack_blocks(expert, kept)
+            elif is_mxfp4:
+                packed = pack_mxfp4(expert.weight())
             else:
+                matrix = expert.weight()
+                if has_factors and not projection.shares_input:
+                    own = None if energies is None else energies[index]
+                    factors.append(choose_factors([matrix], own))
                 packed = pack_matrix(matrix, bits, factors[-1] if factors else None)
             if not index:
                 stack = np.empty((len(experts), *packed.shape), packed.dtype)
@@ -106,3 +113,15 @@ class Packer:
             yield f"{name}.factors", np.stack(factors)
         if biases := [expert.bias() for expert in experts if expert.bias]:
             yield f"{name}.bias", np.stack(biases).astype(np.float32)
+
+
+def _in_blocks(projection: Projection) -> NamedArrays:
+    linears = (linear for linear, _ in projection.parts)
+    runs = groupby(linears, lambda linear: (kept_type(linear), factor_of(linear)))
+    for index, ((kept, factor), run) in enumerate(runs):
+        linear = join(list(run))
+        part = f"{projection.name}.{index}" if index else projection.name
+        yield part, pack_blocks(linear, kept or SPARE_TYPE)
+        yield f"{part}.factor", np.array([factor], np.float32)
+        if linear.bias:
+            yield f"{part}.bias", pad(linear.bias().astype(np.float32), LANES)

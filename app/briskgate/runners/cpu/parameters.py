@@ -2,17 +2,31 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from functools import cache
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from briskgate.runners.checkpoint import Tensor
+from briskgate.runners.checkpoint import Checkpoint, Tensor
 from briskgate.runners.cpu.kernels.activations import GROUP
 from briskgate.runners.cpu.padding import pad
+from briskgate.runners.stored import Stored
 
 Arrange = Callable[[np.ndarray], np.ndarray]  # reorders or pads along axis 0
 # What a matrix is for, which decides its bits. One that is precise has 8, and int16 activations.
 Role = Literal["tables", "values", "down", "experts", "others", "precise"]
+
+
+class Provenance(NamedTuple):
+    """Where a Linear's weights are in the checkpoint, for what cannot go by their values: keeping
+    a GGUF file's codes, and placing an adapter. Places count from 1, and 0 is padding."""
+
+    matrices: tuple[Stored, ...]  # one above another
+    heights: tuple[int, ...]
+    inputs: int
+    rows: np.ndarray  # [the Linear's outputs]
+    columns: np.ndarray  # [its inputs]
+    factor: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -22,19 +36,22 @@ class Linear:
     weight: Tensor  # [outputs, inputs]
     bias: Tensor | None = None
     is_mxfp4: bool = False  # its weights are values of that format, and are kept exactly
+    provenance: Provenance | None = None
+
+    @classmethod
+    def of(cls, stored: Stored, outputs: int, inputs: int, weight: Tensor) -> "Linear":
+        places = (_places(outputs), _places(inputs))
+        provenance = Provenance((stored,), (outputs,), inputs, *places)
+        return cls(outputs, inputs, weight, provenance=provenance)
 
     def map_outputs(self, arrange: Arrange) -> "Linear":
-        bias = self.bias
-        return replace(
-            self,
-            outputs=len(arrange(np.zeros(self.outputs))),
-            weight=lambda: arrange(self.weight()),
-            bias=(lambda: arrange(bias())) if bias else None,
-        )
+        rows = arrange(self.provenance.rows if self.provenance else _places(self.outputs))
+        return replace(self._with_values(arrange), outputs=len(rows))._from(rows=rows)
 
     def map_inputs(self, arrange: Arrange) -> "Linear":
-        inputs = len(arrange(np.zeros(self.inputs)))
-        return replace(self, inputs=inputs, weight=lambda: arrange(self.weight().T).T)
+        columns = arrange(self.provenance.columns if self.provenance else _places(self.inputs))
+        arranged = replace(self, inputs=len(columns), weight=lambda: arrange(self.weight().T).T)
+        return arranged._from(columns=columns)
 
     def rows(self, part: slice) -> "Linear":
         return self.map_outputs(lambda array: array[part])
@@ -44,7 +61,8 @@ class Linear:
         return [self.rows(slice(end - size, end)) for size, end in zip(sizes, ends, strict=True)]
 
     def scaled(self, factor: float) -> "Linear":
-        return self.map_outputs(lambda array: array.astype(np.float32) * factor)
+        scaled = self._with_values(lambda array: array.astype(np.float32) * factor)
+        return scaled._from(factor=self.provenance.factor * factor) if self.provenance else scaled
 
     def padded(self, parts: int = 1) -> "Linear":
         """Each of so many equal parts of its outputs to whole groups, as an input must be."""
@@ -53,6 +71,22 @@ class Linear:
             return np.concatenate([pad(part, GROUP) for part in np.split(array, parts)])
 
         return self.map_outputs(arrange) if self.outputs % (parts * GROUP) else self
+
+    def _with_values(self, change: Arrange) -> "Linear":
+        bias = self.bias
+        return replace(
+            self,
+            weight=lambda: change(self.weight()),
+            bias=(lambda: change(bias())) if bias else None,
+        )
+
+    def _from(self, **changes: Any) -> "Linear":
+        return replace(self, provenance=self.provenance and self.provenance._replace(**changes))
+
+
+@cache
+def _places(count: int) -> np.ndarray:
+    return np.arange(1, count + 1, dtype=np.int32)
 
 
 def join(linears: Sequence[Linear]) -> Linear:
@@ -65,7 +99,26 @@ def join(linears: Sequence[Linear]) -> Linear:
         outputs=sum(linear.outputs for linear in linears),
         weight=lambda: np.concatenate([linear.weight() for linear in linears]),
         bias=(lambda: np.concatenate([bias() for bias in biases])) if biases else None,
+        is_mxfp4=all(linear.is_mxfp4 for linear in linears),
+        provenance=_joined([linear.provenance for linear in linears]),
     )
+
+
+def _joined(parts: list[Provenance | None]) -> Provenance | None:
+    whole, *others = parts
+    for part in others:
+        if not (whole and part and part.factor == whole.factor):
+            return None
+        if part.matrices == whole.matrices:
+            whole = whole._replace(rows=np.concatenate([whole.rows, part.rows]))
+        else:
+            below = np.where(part.rows, part.rows + sum(whole.heights), 0)
+            whole = whole._replace(
+                matrices=whole.matrices + part.matrices,
+                heights=whole.heights + part.heights,
+                rows=np.concatenate([whole.rows, below]),
+            )
+    return whole
 
 
 @dataclass(frozen=True)
@@ -113,3 +166,8 @@ def norm_vectors(name: str, norm: Norm | None) -> Iterator[Vector]:
         yield Vector(name, norm.gain)
         if norm.bias:
             yield Vector(f"{name}.bias", norm.bias)
+
+
+def read_linear(checkpoint: Checkpoint, name: str, outputs: int, inputs: int) -> Linear:
+    weight = checkpoint.tensor(name, outputs, inputs)
+    return Linear.of(checkpoint[name], outputs, inputs, weight)

@@ -27,8 +27,10 @@ CALIBRATION_LENGTHS = {"8bit": 16, "4bit": 96}  # of each text, in whole blocks
 PACKING_SOURCES = [
     Path(__file__).parent / name
     for name in (
+        "blocks.py",
         "calibration.py",
         "families",
+        "kernels/blocks.py",
         "kernels/groups.py",
         "layers",
         "model.py",
@@ -51,8 +53,9 @@ def prepare_weights(
     quantization: str,
     activations: str,
 ) -> WeightFile:
-    is_int8 = activations == "int8" or (activations == "auto" and jit.has_byte_dot())
     widths = choose_bit_widths(model, quantization)
+    is_int8 = activations == "int8" or (activations == "auto" and jit.has_byte_dot())
+    is_int8 &= not widths.keeps_codes  # which have activations of their own
     widths = widths._replace(activations=8 if is_int8 else 16)
     needs_trial = is_int8 and activations == "auto" and quantization == "8bit"
     recipe = (source_digest(*PACKING_SOURCES), widths, needs_trial)

@@ -24,8 +24,15 @@ ROWS_PER_SPLIT = 8
 
 class Program:
     def __init__(
-        self, execute: Execute, phases: Sequence[Phase], team: Team, scratch_length: int
+        self,
+        execute: Execute,
+        phases: Sequence[Phase],
+        team: Team,
+        scratch_length: int,
+        *,
+        has_adapters: bool = False,
     ) -> None:
+        phases = phases if has_adapters else [phase.without_adapters() for phase in phases]
         self._execute = execute
         self._threads = team.size
         self._team = team

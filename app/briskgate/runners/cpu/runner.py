@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +11,16 @@ from msgspec.structs import replace
 
 from briskgate.engine.batch import Batch, Span
 from briskgate.hashing import digest, source_digest
-from briskgate.protocol import ExpertFacts, Load, ModelFacts, Plan
+from briskgate.protocol import Adapter, ExpertFacts, Load, ModelFacts, Plan
+from briskgate.runners.adapters.preparation import read_arrays
 from briskgate.runners.checkpoint import Checkpoint
 from briskgate.runners.context import fit_context
 from briskgate.runners.cpu import families
+from briskgate.runners.cpu.adapters import LoadedAdapter
 from briskgate.runners.cpu.builder import Phase
-from briskgate.runners.cpu.compiler import kernel_version, load_kernels
+from briskgate.runners.cpu.compiler import block_routine, kernel_version, load_kernels
 from briskgate.runners.cpu.kernels import jit
+from briskgate.runners.cpu.kernels.blocks import BLOCK_LAYOUTS
 from briskgate.runners.cpu.kernels.groups import FP4, NIBBLES, PAIRS, QUADS
 from briskgate.runners.cpu.kernels.kv_cache import BLOCK_TOKENS
 from briskgate.runners.cpu.kernels.matmul import Matmul
@@ -26,7 +30,7 @@ from briskgate.runners.cpu.weight_file import WeightFile
 
 log = logging.getLogger(__name__)
 
-WEIGHT_TYPES = {PAIRS: "int8", QUADS: "int8", NIBBLES: "int4", FP4: "mxfp4"}
+WEIGHT_TYPES = {PAIRS: "int8", QUADS: "int8", NIBBLES: "int4", FP4: "mxfp4"} | BLOCK_LAYOUTS
 
 
 class CpuRunner:
@@ -43,10 +47,11 @@ class CpuRunner:
         )
         capacity = Capacity(plan.kv_bytes // size, context, load.step_tokens)
 
-        machine = Machine(load_kernels(cache_dir), load.threads)
+        machine = Machine(load_kernels(cache_dir), load.threads, partial(block_routine, cache_dir))
         packed = prepare_weights(
             checkpoint, model, machine, cache_dir, plan.quantization, load.activations
         )
+        _log_unpacked(checkpoint, packed)
         self.weights = packed.arrays
         weights = dict(packed.arrays)
         facts = describe_packed(checkpoint, packed, load, model.vocab_size, context)
@@ -76,6 +81,9 @@ class CpuRunner:
     def forward(self, batch: Batch) -> np.ndarray:
         return self._network.forward(batch)
 
+    def load_adapter(self, adapter: Adapter) -> LoadedAdapter:
+        return LoadedAdapter(read_arrays(adapter, "cpu"), self._network.ops.sites)
+
     def draft(self, batch: Batch, hidden: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self._network.draft(batch, hidden)
 
@@ -87,6 +95,17 @@ class CpuRunner:
 
     def write_block(self, block: int, contents: memoryview) -> None:
         self._cache[block] = np.frombuffer(contents, np.int16)
+
+
+def _log_unpacked(checkpoint: Checkpoint, packed: WeightFile) -> None:
+    stored = (checkpoint[name] for name in checkpoint.shapes)
+    types = {each.stored_as for each in stored if each.is_quantized}
+    if others := types - {*BLOCK_LAYOUTS.values(), "MXFP4"}:
+        size = sum(array.nbytes for array in packed.arrays.values())
+        log.warning(
+            "The kernels lack %s, which is unpacked to 8bit. So a file of %d MB takes %d MB",
+            *(", ".join(sorted(others)), checkpoint.file_bytes >> 20, size >> 20),
+        )
 
 
 def _describe_experts(phases: Sequence[Phase]) -> ExpertFacts | None:
@@ -111,7 +130,9 @@ def describe_packed(
     weight_types: Counter[str] = Counter()
     for array in weights.values():
         weight_types[WEIGHT_TYPES.get(array.dtype, array.dtype.name)] += array.nbytes
-    has_int8_inputs = any(array.dtype in (QUADS, NIBBLES) for array in weights.values())
+    has_int8_inputs = any(
+        array.dtype in (QUADS, NIBBLES, *BLOCK_LAYOUTS) for array in weights.values()
+    )
     return ModelFacts(
         fingerprint=digest(
             checkpoint.digest(Path(load.cache_dir)),
@@ -125,7 +146,7 @@ def describe_packed(
         kernels=jit.instruction_set(),
         threads=load.threads,
         dtype=weights["head.norm"].dtype.name,
-        quantization="4bit" if "int4" in weight_types else "8bit",
+        quantization=checkpoint.gguf_type or ("4bit" if "int4" in weight_types else "8bit"),
         activations="int8" if has_int8_inputs else "int16",
         weight_bytes=weight_types.total(),
         weight_types=dict(weight_types),

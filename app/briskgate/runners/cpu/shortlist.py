@@ -46,7 +46,7 @@ def shortlist_bytes(model: Model, widths: BitWidths) -> int:
     groups = math.ceil(model.vocab_size / LANES) * math.ceil(model.hidden_size / GROUP)
     is_plain = widths.tables == 8 and not (head.is_standardized or head.linear.bias)
     is_large = groups * PAIRS.itemsize >= LEAST_SHARE * packed_bytes(model, widths)
-    pays = is_plain and is_large and model.vocab_size >= LEAST_VOCAB
+    pays = is_plain and is_large and model.vocab_size >= LEAST_VOCAB and not widths.keeps_codes
     return groups * NIBBLES.itemsize if pays else 0
 
 

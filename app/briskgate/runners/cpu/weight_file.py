@@ -18,6 +18,7 @@ import msgspec
 import numpy as np
 import xxhash
 
+from briskgate.runners.cpu.kernels.blocks import BLOCK_LAYOUTS
 from briskgate.runners.cpu.kernels.groups import FP4, NIBBLES, PAIRS, QUADS
 from briskgate.runners.cpu.kernels.memory import CACHE_LINE
 from briskgate.runners.cpu.packing import NamedArrays
@@ -33,7 +34,7 @@ LAYOUTS = {
     "nibbles": NIBBLES,
     "fp4": FP4,
     "float32": np.dtype(np.float32),
-}
+} | {name: layout for layout, name in BLOCK_LAYOUTS.items()}
 LENGTH_BYTES = 8
 CHECKSUM_BYTES = 16
 

@@ -14,11 +14,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from briskgate.engine.batch import Batch
 from briskgate.errors import first_line
-from briskgate.protocol import Load, Plan
+from briskgate.protocol import Adapter, Load, Plan
+from briskgate.runners.adapters.preparation import read_arrays
 from briskgate.runners.checkpoint import Checkpoint
 from briskgate.runners.context import CONTEXT_KEYS, fit_context, stated_context
 from briskgate.runners.hardware import release_gpu_memory
 from briskgate.runners.sampling import Drawn, Sampler
+from briskgate.runners.torch.adapters import LoadedAdapter, forward_by_adapter
 from briskgate.runners.torch.cpu_linear import speed_up_projections
 from briskgate.runners.torch.layout import BLOCK_TOKENS
 from briskgate.runners.torch.loading import describe_loaded, load_as_planned, starting
@@ -56,6 +58,9 @@ class TorchRunner:
     def sample(self, batch: Batch, samplers: list[Sampler]) -> list[Drawn]:
         return self._run(batch, lambda logits: draw_batch(logits, samplers))
 
+    def load_adapter(self, adapter: Adapter) -> LoadedAdapter:
+        return LoadedAdapter(read_arrays(adapter, "torch"), self.model)
+
     def report_progress(self, report: Callable[[], None]) -> None:
         if not self.facts.batching:  # else --step-tokens bounds each step
             report_between_layers(self.model, report)
@@ -65,7 +70,7 @@ class TorchRunner:
         """Nothing waits for the device before `read` does."""
         try:
             with sdpa_kernel(ATTENTION_BACKENDS):
-                logits = self._engine.forward(batch)
+                logits = forward_by_adapter(self._engine.forward, batch)
             return read(logits[:, : self.facts.vocab_size].float())
         except Exception as error:
             if not is_out_of_memory(error):

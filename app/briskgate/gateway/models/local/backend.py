@@ -25,7 +25,7 @@ from briskgate.gateway.output.detokenizer import Detokenizer
 from briskgate.gateway.output.pipeline import Pipeline
 from briskgate.gateway.output.sections import SectionReader
 from briskgate.gateway.pooling import Embedding, EmbedRequest, Ranking, RerankRequest
-from briskgate.gateway.prompt.encoder import EncodedPrompt
+from briskgate.gateway.prompt.encoder import EncodedPrompt, Encoder
 from briskgate.gateway.prompt.structure.checker import SchemaChecker
 from briskgate.gateway.prompt.structure.grammar import Structure
 from briskgate.gateway.request import Request
@@ -60,14 +60,26 @@ class LocalBackend(OnWorkers[EncodedRequest]):
         self._pool = Pool(entry, load, metrics, self.gauges)
         self._checker = checker
         self._slot = ModelSlot(entry, self._pool, budget, metrics)
+        self._metrics = metrics
+        self._context_store = load.context_store
         self._running = RunningGenerations(self.name, metrics, "worker", load.context_store)
+        self.has_started = asyncio.Event()
         self.gauges.add(metrics.model_memory, lambda: self._slot.memory_bytes, self.name)
+
+    def _share(self, entry: ModelEntry, base: "LocalBackend") -> None:
+        """In place of `__init__`, for a model that runs in another's workers."""
+        super().__init__(entry)
+        self._pool = base._pool
+        self._checker = base._checker
+        self._slot = base._slot
+        self._running = RunningGenerations(self.name, base._metrics, "worker", base._context_store)
+        self.has_started = asyncio.Event()
 
     def can_take(self, entry: ModelEntry) -> bool:
         if super().can_take(entry):
             return True
         plan = self._pool.plan
-        if plan and set(plan.devices) != {"cpu"} and not entry.upstreams:
+        if plan and set(plan.devices) != {"cpu"} and not (entry.upstreams or self.base):
             # A second copy would be planned on what the first leaves, and so could be a worse one.
             raise StartupError(f"{self.name} is on a GPU, so changing how it runs needs a restart.")
         return False
@@ -90,6 +102,7 @@ class LocalBackend(OnWorkers[EncodedRequest]):
 
     async def start(self) -> None:
         await self._slot.start()
+        self.has_started.set()
 
     async def close(self) -> None:
         await self._slot.close()
@@ -136,27 +149,27 @@ class LocalBackend(OnWorkers[EncodedRequest]):
 
     @property
     def template_date(self) -> str | None:
-        return self._slot.encoder.template.date
+        return self._encoder.template.date
 
     @property
     def default_sampling(self) -> Sampling | None:
-        return (
-            self._slot.encoder.sampling(Request(prompts=[""])) if self.task == "generate" else None
-        )
+        return self._encoder.sampling(Request(prompts=[""])) if self.task == "generate" else None
 
     def is_greedy(self, request: Request) -> bool:
-        return self._slot.encoder.sampling(request).is_greedy
+        return self._encoder.sampling(request).is_greedy
 
     async def triage(self, job: Job) -> Job:
-        encoder = self._slot.encoder
+        encoder = self._encoder
         if not (self.entry.tool_triage and needs_triage(encoder, job.request)):
             return job
         self._check_room(job)
         await self._checked_structure(job.request)  # a bad schema is refused before any work
-        return await triage(encoder, self._pool.dispatcher, job, self.prompt_budget(job.request))
+        return await triage(
+            encoder, self._pool.dispatcher, job, self.prompt_budget(job.request), self._for_workers
+        )
 
     async def encode(self, job: Job) -> EncodedRequest:
-        encoder = self._slot.encoder
+        encoder = self._encoder
         request = job.request
         self._check_room(job)  # before the work of tokenizing is done, and again after it
         budget = self.prompt_budget(request)
@@ -166,10 +179,10 @@ class LocalBackend(OnWorkers[EncodedRequest]):
             prediction = await encoder.encode_prediction(request)
         grammar = structure.grammar if structure else None
         sequences = await offload(reply_sequences, encoder, job, prompts, grammar, prediction)
-        return EncodedRequest(prompts, sequences, structure)
+        return EncodedRequest(prompts, list(map(self._for_workers, sequences)), structure)
 
     def submit(self, job: Job, encoded: EncodedRequest) -> Generation:
-        encoder = self._slot.encoder
+        encoder = self._encoder
         dispatcher = self._pool.dispatcher
         prompts, sequences, structure = encoded
         request = job.request
@@ -215,18 +228,18 @@ class LocalBackend(OnWorkers[EncodedRequest]):
         return generation
 
     async def count_tokens(self, request: Request) -> int:
-        return await offload(self._slot.encoder.count, request)
+        return await offload(self._encoder.count, request)
 
     async def prefill(self, job: Job) -> Prefill:
         """The worker computes the prompt while it has nothing else to do."""
-        encoder = self._slot.encoder
+        encoder = self._encoder
         request = job.request
         if self.entry.tool_triage and needs_triage(encoder, request):
             request = with_prose_tool(request)
         (prompt,) = await encoder.encode(request, self.prompt_budget(request))
         token = None
         if encoder.facts.batching:
-            sequence = prefill_sequence(encoder, prompt.ids, job)
+            sequence = self._for_workers(prefill_sequence(encoder, prompt.ids, job))
             with contextlib.suppress(TimeoutError):
                 token = await asyncio.wait_for(self._pool.prefill(sequence), PREFILL_SECONDS)
         cached = token.cached_tokens if token else 0
@@ -240,6 +253,13 @@ class LocalBackend(OnWorkers[EncodedRequest]):
     async def rerank(self, request: RerankRequest, job: PoolingJob) -> Ranking:
         return await self._pooling().rerank(request, job)
 
+    @property
+    def _encoder(self) -> Encoder:
+        return self._slot.encoder
+
+    def _for_workers(self, sequence: Generate) -> Generate:
+        return sequence
+
     def _check_room(self, job: Job) -> None:
         choices = job.request.choices
         self._pool.dispatcher.check_room(job.scope, choices, may_wait=not job.has_fallback)
@@ -250,7 +270,7 @@ class LocalBackend(OnWorkers[EncodedRequest]):
     async def _checked_structure(self, request: Request) -> Structure | None:
         with Timed("tokenize"):
             run = on_thread if request.output.grammar else offload  # GBNF is slow to convert
-            if structure := await run(self._slot.encoder.structure, request):
+            if structure := await run(self._encoder.structure, request):
                 await self._checker.check(current_trace().tenant, structure.to_check)
         return structure
 

@@ -6,6 +6,7 @@ prose. The request then runs as one that must call, or as one with no tools.
 """
 
 import json
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -18,7 +19,7 @@ from briskgate.gateway.prompt.structure.lark import text
 from briskgate.gateway.request import Output, Request
 from briskgate.pool.dispatch import Dispatcher
 from briskgate.pool.in_flight import TokenQueue
-from briskgate.protocol import Grammar
+from briskgate.protocol import Generate, Grammar
 
 PROSE_NAME = "chat"
 PROSE_DESCRIPTION = (
@@ -59,7 +60,13 @@ def with_prose_tool(request: Request) -> Request:
     return replace(request, prompts=[replace(chat, tools=[prose, *chat.tools])])
 
 
-async def triage(encoder: Encoder, dispatcher: Dispatcher, job: Job, budget: int) -> Job:
+async def triage(
+    encoder: Encoder,
+    dispatcher: Dispatcher,
+    job: Job,
+    budget: int,
+    for_workers: Callable[[Generate], Generate],
+) -> Job:
     offered = with_prose_tool(job.request)
     (prompt,) = await encoder.encode(offered, budget)
     opening = encoder.template.call_syntax.opening
@@ -70,7 +77,7 @@ async def triage(encoder: Encoder, dispatcher: Dispatcher, job: Job, budget: int
 
     names = [prose, *(f'{name}"' for name in offered.output.callable)]
     grammar = Grammar(f"start: {' | '.join(map(text, names))}")
-    sequence = probe_sequence(encoder, job, tokens, grammar, max_tokens=len(prose))
+    sequence = for_workers(probe_sequence(encoder, job, tokens, grammar, max_tokens=len(prose)))
     listener = TokenQueue()
     dispatcher.check_room(job.scope, 1, may_wait=not job.has_fallback)
     dispatcher.submit(sequence, listener)

@@ -139,6 +139,7 @@ def _describe(checkpoint: Checkpoint, family: Family) -> Bert:
     places = [f"{names.layers}.{index}" for index in range(config["num_hidden_layers"])]
     norms = [norm("embeddings.LayerNorm"), *(norm(f"{at}.{names.mlp_norm}") for at in places)]
     positions = table("position", config["max_position_embeddings"])
+    words = table("word", config["vocab_size"])
     skipped = first_position(config)
     types = None if names is DISTILBERT else table("token_type", config.get("type_vocab_size", 2))
     return Bert(
@@ -146,8 +147,8 @@ def _describe(checkpoint: Checkpoint, family: Family) -> Bert:
         context=positions.outputs - skipped,
         eps=config.get("layer_norm_eps", 1e-12),
         embedding=Embedding(
-            table=None, positions=positions.rows(slice(skipped, None)), types=types
+            table=words, is_tied=True, positions=positions.rows(slice(skipped, None)), types=types
         ),
         blocks=list(map(block, places, norms)),
-        head=Head(norm=norms[-1], linear=table("word", config["vocab_size"])),
+        head=Head(norm=norms[-1], linear=words),
     )

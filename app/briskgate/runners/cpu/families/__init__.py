@@ -77,7 +77,7 @@ def describe(checkpoint: Checkpoint, *, with_mtp: bool = False) -> Model:
     if family not in FAMILIES:
         raise UnsupportedModelError(f"the {family} architecture")
     method = checkpoint.quantization_method
-    if method not in (None, "fp8") and (family, method) != ("gpt_oss", "mxfp4"):
+    if method not in (None, "fp8", "gguf") and (family, method) != ("gpt_oss", "mxfp4"):
         raise UnsupportedModelError("a checkpoint that is already quantized")
     if not checkpoint.shapes:
         raise UnsupportedModelError("weights that are not safetensors")

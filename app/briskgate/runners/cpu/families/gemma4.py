@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from briskgate.errors import UnsupportedModelError
-from briskgate.runners.checkpoint import Checkpoint, Table
+from briskgate.runners.checkpoint import Checkpoint
 from briskgate.runners.cpu.families.llama import Llama
 from briskgate.runners.cpu.families.stored_experts import read_experts
 from briskgate.runners.cpu.kernels.activate import Function
@@ -20,6 +20,7 @@ from briskgate.runners.cpu.layers.per_layer_embedding import PerLayerEmbedding, 
 from briskgate.runners.cpu.model import Block, Ffn
 from briskgate.runners.cpu.parameters import Linear, Norm
 from briskgate.runners.cpu.rope import Rope, read_rope, rope_parameters
+from briskgate.runners.stored import Table
 
 LOCAL = "sliding_attention"
 GLOBAL = "full_attention"

@@ -1,5 +1,7 @@
 """GPT-2: LayerNorm, learned positions, and Conv1D projections, which are stored transposed."""
 
+from dataclasses import replace
+
 from briskgate.runners.checkpoint import Checkpoint
 from briskgate.runners.cpu.layers.attention import Attention
 from briskgate.runners.cpu.layers.embedding import Embedding, Head
@@ -24,7 +26,10 @@ def describe(checkpoint: Checkpoint) -> Model:
     def conv(name: str, outputs: int, inputs: int) -> Linear:
         weight = checkpoint.tensor(f"{name}.weight", inputs, outputs)
         bias = checkpoint.tensor(f"{name}.bias", outputs)
-        return Linear(outputs, inputs, lambda: weight().T, bias)
+        linear = Linear.of(checkpoint[f"{name}.weight"], outputs, inputs, lambda: weight().T)
+        return replace(
+            linear, bias=bias, provenance=None if checkpoint.is_gguf else linear.provenance
+        )
 
     def table(name: str, entries: int) -> Linear:
         return Linear(entries, hidden, checkpoint.tensor(name, entries, hidden))
@@ -60,7 +65,8 @@ def describe(checkpoint: Checkpoint) -> Model:
         context=context,
         eps=config.get("layer_norm_epsilon", 1e-5),
         embedding=Embedding(
-            table=None if is_tied else table(embedding, config["vocab_size"]),
+            table=table(embedding, config["vocab_size"]),
+            is_tied=is_tied,
             positions=table(f"{root}wpe.weight", context),
         ),
         blocks=[block(index) for index in range(config["n_layer"])],

@@ -7,7 +7,12 @@ from typing import ClassVar
 import numpy as np
 
 from briskgate.runners.cpu.families.llama import Llama
-from briskgate.runners.cpu.families.stored_experts import entry, stacked, stacked_mxfp4
+from briskgate.runners.cpu.families.stored_experts import (
+    entry,
+    read_experts,
+    stacked,
+    stacked_mxfp4,
+)
 from briskgate.runners.cpu.kernels.activate import CLAMPED_SWIGLU, Function
 from briskgate.runners.cpu.layers.attention import Attention
 from briskgate.runners.cpu.layers.experts import Expert, Experts, Router
@@ -36,15 +41,15 @@ class GptOss(Llama):
         return self.config["sliding_window"] if slides else None
 
     def has_bias(self, projection: str) -> bool:
-        return projection == "router" or super().has_bias(projection)
+        return projection in ("router", "gate_proj", "up_proj", "down_proj") or super().has_bias(
+            projection
+        )
 
     def ffn(self, index: int, at: str) -> Experts:
         config = self.config
         count = config["num_local_experts"]
         size = config["intermediate_size"]
         norm = self.norm(f"{at}.post_attention_layernorm")
-        ups = self._linears(f"{at}.mlp.experts.gate_up_proj", count, 2 * size, self.hidden)
-        downs = self._linears(f"{at}.mlp.experts.down_proj", count, self.hidden, size)
         return Experts(
             router=Router(
                 norm=norm,
@@ -52,11 +57,18 @@ class GptOss(Llama):
                 top_k=config["num_experts_per_tok"],
             ),
             norm=norm,
-            experts=list(map(Expert, (up.map_outputs(_gates_first) for up in ups), downs)),
+            experts=self._experts(f"{at}.mlp.experts", count, size),
             activation=Function(
                 CLAMPED_SWIGLU, float(config["swiglu_limit"]), float(config["swiglu_alpha"])
             ),
         )
+
+    def _experts(self, at: str, count: int, size: int) -> list[Expert]:
+        if self.checkpoint.is_gguf:
+            return read_experts(self, at, count, size)
+        ups = self._linears(f"{at}.gate_up_proj", count, 2 * size, self.hidden)
+        downs = self._linears(f"{at}.down_proj", count, self.hidden, size)
+        return list(map(Expert, (up.map_outputs(_gates_first) for up in ups), downs))
 
     def _linears(self, name: str, count: int, outputs: int, inputs: int) -> list[Linear]:
         if self.has(f"{name}_blocks"):

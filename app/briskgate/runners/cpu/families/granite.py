@@ -72,6 +72,8 @@ class GraniteMoe(Granite):
         )
 
     def mlp(self, at: str, norm: Norm, size: int) -> Mlp:
+        if self.has(f"{at}.gate_proj.weight"):  # from GGUF
+            return super().mlp(at, norm, size)
         gate, up = self.linear(f"{at}.input_linear", 2 * size, self.hidden).split(size, size)
         down = self.linear(f"{at}.output_linear", self.hidden, size)
         down = down.scaled(self.config["residual_multiplier"])

@@ -3,6 +3,7 @@
 Most families are Llama but for a few things, so each part is a method that they can override.
 """
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -14,7 +15,7 @@ from briskgate.runners.cpu.layers.attention import Attention
 from briskgate.runners.cpu.layers.embedding import Embedding, Head
 from briskgate.runners.cpu.layers.mlp import Mlp, activation
 from briskgate.runners.cpu.model import Block, Ffn, Mixer, Model
-from briskgate.runners.cpu.parameters import Linear, Norm
+from briskgate.runners.cpu.parameters import Linear, Norm, read_linear
 from briskgate.runners.cpu.rope import Rope, read_rope, rope_parameters
 
 ROOTS = ("model.", "language_model.model.", "model.language_model.")
@@ -57,13 +58,14 @@ class Llama:
 
     @cached_property
     def embedding(self) -> Embedding:
-        return Embedding(table=self._tables[0], scale=self.embedding_scale())
+        table, head = self._tables
+        return Embedding(table=table, is_tied=not head, scale=self.embedding_scale())
 
     def embedding_scale(self) -> float:
         return 1.0
 
     def head(self) -> Head:
-        return Head(norm=self.norm("norm"), linear=self._tables[1])
+        return Head(norm=self.norm("norm"), linear=self._tables[1] or self._tables[0])
 
     def block(self, index: int) -> Block:
         return Block(self.mixer(index, f"layers.{index}"), self.ffn(index, f"layers.{index}"))
@@ -145,7 +147,10 @@ class Llama:
     def linear(self, name: str, outputs: int, inputs: int) -> Linear:
         has_bias = self.has_bias(name.rpartition(".")[2])
         bias = self.tensor(f"{name}.bias", outputs) if has_bias else None
-        return Linear(outputs, inputs, self.tensor(f"{name}.weight", outputs, inputs), bias)
+        weight = f"{self.root}{self._renamed(name)}.weight"
+        linear = read_linear(self.checkpoint, weight, outputs, inputs)
+        is_mxfp4 = ".experts." in name and self.checkpoint[weight].stored_as == "MXFP4"
+        return replace(linear, bias=bias, is_mxfp4=is_mxfp4)
 
     def filters(self, name: str, channels: int, taps: int) -> Linear:
         """Of a convolution of each channel alone."""
@@ -158,8 +163,8 @@ class Llama:
         return ".".join(self.RENAMED.get(part, part) for part in name.split("."))
 
     @cached_property
-    def _tables(self) -> tuple[Linear | None, Linear]:
-        """The embedding, unless it is tied, and the head."""
+    def _tables(self) -> tuple[Linear, Linear | None]:
+        """The embedding, and the head unless it is tied."""
         checkpoint = self.checkpoint
         shape = (self.config["vocab_size"], self.hidden)
         is_tied = self.config.get("tie_word_embeddings", False)
@@ -168,7 +173,7 @@ class Llama:
         embedding = f"{self.root}embed_tokens.weight"
         if is_tied and embedding not in checkpoint:  # either of a tied pair may be the one stored
             embedding = head
-        table = Linear(*shape, checkpoint.tensor(embedding, *shape))
+        table = read_linear(checkpoint, embedding, *shape)
         if checkpoint.ties(head, embedding, is_tied=is_tied):
-            return None, table
-        return table, Linear(*shape, checkpoint.tensor(head, *shape))
+            return table, None
+        return table, read_linear(checkpoint, head, *shape)

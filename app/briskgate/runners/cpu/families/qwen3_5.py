@@ -94,6 +94,7 @@ class Qwen35(Qwen3):
             norm=self.norm(f"{layer}.input_layernorm"),
             heads=heads,
             key_heads=key_heads,
+            key_heads_cycle=config.get("linear_key_heads_cycle", False),
             qkv=Qkv(*qkv.split(keys, keys, values)),
             filters=Qkv(*filters.split(keys, keys, values)),
             activation=self.activation().kind,

@@ -4,11 +4,11 @@ from functools import partial
 
 import numpy as np
 
-from briskgate.runners.checkpoint import BYTE_TYPES, Stored
 from briskgate.runners.cpu.families.llama import Llama
 from briskgate.runners.cpu.kernels.dots import FP4_LEVELS
 from briskgate.runners.cpu.layers.experts import Expert
 from briskgate.runners.cpu.parameters import Linear, join
+from briskgate.runners.stored import BYTE_TYPES, Stored
 
 MXFP4_RUN = 32  # weights that share a scale
 _MAGNITUDES = np.array(FP4_LEVELS, np.float32) / 2

@@ -4,6 +4,8 @@ As int16, a row has one scale. As int8, each group of 64 has its own, and is fir
 the matrix's factors and by a Hadamard matrix. That spreads an outlier over the whole group, where
 it would otherwise leave the others a few levels each. The weights were packed to undo both.
 
+A GGUF file's weights cannot undo anything, so for them each 32 values have a scale, and no more.
+
 Each row has a record for each group: its integers, then a trailer. Records are laid out as
 [tile, group, row of the tile], which is the order in which a matmul reads them.
 """
@@ -38,6 +40,10 @@ TILE_ROWS = 8 if has_wide_registers() else 6
 # needs: for each half of a group of int4 weights, and for a whole group of int8 ones.
 SCALE, NIBBLE_CORRECTIONS, QUAD_CORRECTION = 0, 1, 3
 TRAILER_BYTES = 16
+# The `bits` of int8 for GGUF's weights. Its trailer is twice as long, which is two more bits for
+# each input: the scale of each half, and the sums of each half's and each quarter's values.
+UNROTATED = 10
+HALF_SUMS, QUARTER_SUMS = 2, 4
 NIBBLE_OFFSET = 8
 QUAD_OFFSET = quad_offset()
 
@@ -107,6 +113,44 @@ def round_group(x: Floats, record: Bytes) -> None:
     pointer(trailer, float32)[SCALE] = scale
 
 
+@inlined
+def round_unrotated(x: Floats, record: Bytes) -> None:
+    trailer = pointer(record + GROUP, float32)
+    zero_bits = to_bits(zeros(1, float32) + ROUNDER)
+    for half in range(2):
+        first = load(x + 2 * half * LANES)
+        second = load(x + (2 * half + 1) * LANES)
+        peak = lane_max(maximum(absolute(first), absolute(second)))
+        nan_if_any = lane_sum((first + second) * 0.0)
+        scale = (peak + nan_if_any + float32(1e-20)) / float32(127)
+        factor = float32(1) / scale
+        for quarter in range(2 * half, 2 * half + 2):
+            levels = to_bits(multiply_add(load(x + quarter * LANES), factor, ROUNDER)) - zero_bits
+            store(record + quarter * LANES, levels)
+            trailer[QUARTER_SUMS + quarter] = float32(lane_sum(levels)) * scale
+        quarters = trailer + QUARTER_SUMS + 2 * half
+        trailer[HALF_SUMS + half] = quarters[0] + quarters[1]
+        trailer[half] = scale
+
+
+@kernel
+def read_row(x: Activations, row: int, out: Floats) -> None:
+    """The floats that a row stands for."""
+    record = first_record(x, row)
+    for start in range(0, x.width, GROUP):
+        scales = pointer(record + (2 * GROUP if x.bits == 16 else GROUP), float32)
+        for i in range(0, GROUP, LANES):
+            levels = load(pointer(record, int16) + i) if x.bits == 16 else load(record + i)
+            store(
+                out + start + i, levels * scales[2 * i // GROUP if x.bits == UNROTATED else SCALE]
+            )
+        if x.bits == 8:
+            rotate(out + start)
+            for i in range(start, start + GROUP, LANES):
+                store(out + i, load(out + i) / (load(x.factors + i) * GROUP))
+        record += TILE_ROWS * record_bytes(x.bits)
+
+
 @kernel
 def round_row(x: Floats, out: Activations, row: int) -> None:
     """This overwrites x."""
@@ -119,6 +163,9 @@ def round_row(x: Floats, out: Activations, row: int) -> None:
             rotate(x + i)
         for i in range(0, out.width, GROUP):
             round_group(x + i, record + i // GROUP * stride)
+    elif out.bits == UNROTATED:
+        for i in range(0, out.width, GROUP):
+            round_unrotated(x + i, record + i // GROUP * stride)
     else:
         scale = int16_scale(x, out.width)
         for i in range(0, out.width, GROUP):

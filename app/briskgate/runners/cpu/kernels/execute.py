@@ -34,12 +34,14 @@ from briskgate.runners.cpu.kernels.experts import (
 )
 from briskgate.runners.cpu.kernels.jit import kernel, pasted
 from briskgate.runners.cpu.kernels.kv_cache import StoreKv, store_kv
+from briskgate.runners.cpu.kernels.lora import Adapt, adapt
 from briskgate.runners.cpu.kernels.matmul import STREAM_AHEAD, Matmul, first_weights, matmul
 from briskgate.runners.cpu.kernels.memory import (
     CACHE_LINE,
     Bytes,
     Floats,
     Longs,
+    call_routine,
     from_slots,
     increment,
     observe,
@@ -79,6 +81,7 @@ RowOp = (
     | Scale
     | Gather
     | Rescore
+    | Adapt
     | SoftCap
 )
 Op = Matmul | Attend | Convolve | Recur | Route | RowOp
@@ -104,6 +107,7 @@ KINDS = get_args(Op)
     SCALE,
     GATHER,
     RESCORE,
+    ADAPT,
     SOFT_CAP,
 ) = range(len(KINDS))
 
@@ -152,6 +156,8 @@ def run_on_row(kind: int, op: Longs, step: Step, row: int, scratch: Floats) -> N
         embed(from_slots(Embed, op), step, row, scratch)
     elif kind == GATHER:
         gather(from_slots(Gather, op), step, row)
+    elif kind == ADAPT:
+        adapt(from_slots(Adapt, op), step, row, scratch)
     elif kind == RESCORE:
         rescore(from_slots(Rescore, op), row, scratch)
     else:
@@ -161,7 +167,11 @@ def run_on_row(kind: int, op: Longs, step: Step, row: int, scratch: Floats) -> N
 @pasted
 def run_job(stage: Longs, step: Step, job: int, jobs: int, scratch: Floats) -> None:
     if stage[KIND] == MATMUL:
-        matmul(from_slots(Matmul, stage + FIELDS), step.rows, job, jobs)
+        product = from_slots(Matmul, stage + FIELDS)
+        if product.routine:
+            call_routine(product.routine, stage + FIELDS, step.rows, job, jobs)
+        else:
+            matmul(product, step.rows, job, jobs)
     elif stage[KIND] == ATTEND:
         attend(from_slots(Attend, stage + FIELDS), step, job, scratch)
     elif stage[KIND] == CONVOLVE:

@@ -1,5 +1,6 @@
 """8-bit or 4-bit weights by int16 or int8 activations."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from numba import float32, int32
@@ -25,6 +26,7 @@ from briskgate.runners.cpu.kernels.memory import CACHE_LINE, Bytes, Floats, Long
 from briskgate.runners.cpu.kernels.stacks import STACK_PANELS, by_panel, for_all_panels, of_panel
 from briskgate.runners.cpu.kernels.vector import (
     LANES,
+    Tile,
     load,
     load_rows,
     store_rows,
@@ -43,11 +45,17 @@ class Matmul(NamedTuple):
     bits: int
     bias: Floats  # [experts, panels * LANES]
     panels: int
+    panel_bytes: int
     x: Activations
     y: Rows  # [rows, panels * LANES]
     accumulate: bool
     top_k: int = 0  # the experts of each token, if it has experts
     batches: Longs = 0  # their count, and then for each: its expert, first row and number of rows
+    factor: float = 1.0  # of the weights
+    routine: int = 0  # the address of the kernel for a GGUF type
+
+
+MultiplyTile = Callable[[Matmul, int, int, int, int, Bytes, int], None]
 
 
 @inlined
@@ -62,11 +70,6 @@ def batch_of(op: Matmul, index: int, rows: int) -> tuple[int, int, int]:
         return 0, 0, rows
     batch = op.batches + 1 + index * BATCH_FIELDS
     return batch[0], batch[1], batch[2]
-
-
-@inlined
-def panel_bytes(op: Matmul) -> int:
-    return op.x.width // GROUP * group_bytes(op.bits)
 
 
 @inlined
@@ -89,16 +92,9 @@ def advance(at: Cursor, op: Matmul) -> Cursor:
     return Cursor(at.group + size, at.apart, x, at.ahead + size // CACHE_LINE * at.pace, at.pace)
 
 
-@kernel
-def multiply_tile(
-    op: Matmul, expert: int, panel: int, row: int, rows: int, ahead: Bytes, pace: int
-) -> None:
-    """`rows` tokens by one stack of panels."""
-    other = second_panel(op, panel)
-    size = panel_bytes(op)
-    x = pointer(first_record(op.x, row), int32)
-    weights = op.weights + (expert * op.panels + panel) * size
-    at = Cursor(weights, (other - panel) * size, x, ahead, pace)
+@inlined
+def own_product(op: Matmul, rows: int, at: Cursor) -> Tile:
+    x_scale = pointer(at.x + GROUP // 2, float32)  # of int16
     groups = op.x.width // GROUP
     total = for_all_panels(zeros(rows, float32))
     if op.x.bits == 16:
@@ -110,7 +106,7 @@ def multiply_tile(
             for _ in range(groups):
                 total = add_fp4(total, rows, at)
                 at = advance(at, op)
-        total *= spread_x(pointer(x + GROUP // 2, float32), 16, rows)
+        total *= spread_x(x_scale, 16, rows)
     elif op.bits == 8:
         for _ in range(groups):
             total = add_quads(total, rows, at)
@@ -119,54 +115,80 @@ def multiply_tile(
         for _ in range(groups):
             total = add_nibbles(total, rows, at)
             at = advance(at, op)
-    bias = op.bias + expert * op.panels * LANES
-    total += by_panel(load(bias + panel * LANES), load(bias + other * LANES), rows)
-
-    stride = op.y.stride
-    y = op.y.start + row * stride + panel * LANES
-    other_y = y + (other - panel) * LANES
-    if op.accumulate:
-        total += by_panel(load_rows(y, stride, rows), load_rows(other_y, stride, rows), rows)
-    store_rows(y, stride, of_panel(total, 0))
-    if other != panel:
-        store_rows(other_y, stride, of_panel(total, 1))
+    return total
 
 
-@pasted
-def matmul(op: Matmul, step_rows: int, job: int, jobs: int) -> None:
-    """A job is a run of the stacks of all the batches."""
-    size = panel_bytes(op)
-    stacks = stack_count(op)
-    total = batch_count(op) * stacks
-    for stack in range(total * job // jobs, total * (job + 1) // jobs):
-        expert, first, rows = batch_of(op, stack // stacks, step_rows)
-        panel = stack % stacks
-        # The passes over one panel share the fetching of the next, so memory is never idle. Each
-        # fetches in proportion to its rows, or a short last pass would have to wait for its share.
+def tile_multiplier(product: Callable[[Matmul, int, Cursor], Tile]) -> MultiplyTile:
+    """For the form of weights that `product` reads, from a cursor to the end of its panel."""
+
+    @kernel
+    def multiply_tile(
+        op: Matmul, expert: int, panel: int, row: int, rows: int, ahead: Bytes, pace: int
+    ) -> None:
+        """`rows` tokens by one stack of panels."""
+        other = second_panel(op, panel)
+        size = op.panel_bytes
+        x = pointer(first_record(op.x, row), int32)
         weights = op.weights + (expert * op.panels + panel) * size
-        following = weights + (size if rows > TILE_ROWS else STREAM_AHEAD)
-        for done in range(0, rows, TILE_ROWS):
-            count = min(rows - done, TILE_ROWS)
-            row = first + done
-            ahead = following + size * done // rows
-            pace = -(-CACHE_LINE * count // rows)
-            # A tile's height must be a constant, so that it can live in registers.
-            if count == TILE_ROWS:
-                multiply_tile(op, expert, panel, row, TILE_ROWS, ahead, pace)
-            elif count == 1:
-                multiply_tile(op, expert, panel, row, 1, ahead, pace)
-            elif count == 2:
-                multiply_tile(op, expert, panel, row, 2, ahead, pace)
-            elif count == 3:
-                multiply_tile(op, expert, panel, row, 3, ahead, pace)
-            elif count == 4:
-                multiply_tile(op, expert, panel, row, 4, ahead, pace)
-            elif count == 5:
-                multiply_tile(op, expert, panel, row, 5, ahead, pace)
-            elif count == 6:
-                multiply_tile(op, expert, panel, row, 6, ahead, pace)
-            else:
-                multiply_tile(op, expert, panel, row, ONE_SHORT, ahead, pace)
+        at = Cursor(weights, (other - panel) * size, x, ahead, pace)
+        total = product(op, rows, at) * op.factor
+        bias = op.bias + expert * op.panels * LANES
+        total += by_panel(load(bias + panel * LANES), load(bias + other * LANES), rows)
+
+        stride = op.y.stride
+        y = op.y.start + row * stride + panel * LANES
+        other_y = y + (other - panel) * LANES
+        if op.accumulate:
+            total += by_panel(load_rows(y, stride, rows), load_rows(other_y, stride, rows), rows)
+        store_rows(y, stride, of_panel(total, 0))
+        if other != panel:
+            store_rows(other_y, stride, of_panel(total, 1))
+
+    return multiply_tile
+
+
+def matmul_of(multiply_tile: MultiplyTile) -> Callable[[Matmul, int, int, int], None]:
+    @pasted
+    def matmul(op: Matmul, step_rows: int, job: int, jobs: int) -> None:
+        """A job is a run of the stacks of all the batches."""
+        size = op.panel_bytes
+        stacks = stack_count(op)
+        total = batch_count(op) * stacks
+        for stack in range(total * job // jobs, total * (job + 1) // jobs):
+            expert, first, rows = batch_of(op, stack // stacks, step_rows)
+            panel = stack % stacks
+            # The passes over one panel share the fetching of the next, so memory is never idle.
+            # Each fetches in proportion to its rows, or a short last pass would wait for its share.
+            weights = op.weights + (expert * op.panels + panel) * size
+            following = weights + (size if rows > TILE_ROWS else STREAM_AHEAD)
+            for done in range(0, rows, TILE_ROWS):
+                count = min(rows - done, TILE_ROWS)
+                row = first + done
+                ahead = following + size * done // rows
+                pace = -(-CACHE_LINE * count // rows)
+                # A tile's height must be a constant, so that it can live in registers.
+                if count == TILE_ROWS:
+                    multiply_tile(op, expert, panel, row, TILE_ROWS, ahead, pace)
+                elif count == 1:
+                    multiply_tile(op, expert, panel, row, 1, ahead, pace)
+                elif count == 2:
+                    multiply_tile(op, expert, panel, row, 2, ahead, pace)
+                elif count == 3:
+                    multiply_tile(op, expert, panel, row, 3, ahead, pace)
+                elif count == 4:
+                    multiply_tile(op, expert, panel, row, 4, ahead, pace)
+                elif count == 5:
+                    multiply_tile(op, expert, panel, row, 5, ahead, pace)
+                elif count == 6:
+                    multiply_tile(op, expert, panel, row, 6, ahead, pace)
+                else:
+                    multiply_tile(op, expert, panel, row, ONE_SHORT, ahead, pace)
+
+    return matmul
+
+
+multiply_tile = tile_multiplier(own_product)
+matmul = matmul_of(multiply_tile)
 
 
 @inlined
@@ -179,6 +201,6 @@ def first_weights(op: Matmul, job: int, jobs: int) -> tuple[Bytes, int]:
     stack = batch_count(op) * stacks * job // jobs
     expert, _, _ = batch_of(op, stack // stacks, 0)
     panel = stack % stacks
-    size = panel_bytes(op)
+    size = op.panel_bytes
     start = op.weights + (expert * op.panels + panel) * size
     return start, (second_panel(op, panel) - panel) * size

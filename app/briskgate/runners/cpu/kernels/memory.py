@@ -140,6 +140,20 @@ def prefetch(_: Any, at: Any) -> Any:
 
 
 @primitive
+def call_routine(_: Any, address: Any, slots: Any, rows: Any, job: Any, jobs: Any) -> Any:
+    """Call a C function of four int64s, of which the first is the address of the slots."""
+
+    def emit(_: Any, builder: Any, __: Any, arguments: Any) -> None:
+        target, slots, *numbers = arguments
+        kind = ir.FunctionType(ir.VoidType(), [target.type] * 4).as_pointer()
+        builder.call(
+            builder.inttoptr(target, kind), [builder.ptrtoint(slots, target.type), *numbers]
+        )
+
+    return types.void(types.int64, slots, types.int64, types.int64, types.int64), emit
+
+
+@primitive
 def increment(_: Any, counter: Any) -> Any:
     """Atomically add one and return the old value, publishing this thread's earlier writes."""
 

@@ -61,6 +61,7 @@ class Recur(NamedTuple):
     skip: Floats  # [heads]
     y: Rows  # [rows, heads, value_width]
     tiles: StateTiles  # each [key_width, LANES] of a head's S
+    key_heads_cycle: bool = False
 
 
 class GatedNorm(NamedTuple):
@@ -116,7 +117,7 @@ def recur(op: Recur, step: Step, job: int, jobs: int, scratch: Floats) -> None:
     count = op.tiles.total
     for tile in range(count * job // jobs, count * (job + 1) // jobs):
         head = tile * LANES // value_width
-        key_head = head // (heads // key_heads)
+        key_head = head % key_heads if op.key_heads_cycle else head // (heads // key_heads)
         for row in range(step.rows):
             start = qkv.start + row * qkv.stride
             query = start + key_head * width

@@ -14,7 +14,7 @@ from briskgate.runners.cpu.kernels.activations import (
     record_bytes,
 )
 from briskgate.runners.cpu.kernels.jit import inlined, kernel
-from briskgate.runners.cpu.kernels.matmul import STREAM_AHEAD, Matmul, multiply_tile, panel_bytes
+from briskgate.runners.cpu.kernels.matmul import STREAM_AHEAD, Matmul, multiply_tile
 from briskgate.runners.cpu.kernels.memory import CACHE_LINE, Floats, Longs, Rows, pointer
 from briskgate.runners.cpu.kernels.vector import (
     LANES,
@@ -90,10 +90,10 @@ def offer(best: Floats, count: int, value: float) -> None:
 @kernel
 def score_panel(op: Matmul, row: int, panel: int) -> None:
     """As a matrix of its own, so that no second panel is stacked on it."""
-    weights = op.weights + panel * panel_bytes(op)
+    weights = op.weights + panel * op.panel_bytes
     y = Rows(op.y.start + panel * LANES, op.y.stride)
     bias = op.bias + panel * LANES
-    alone = Matmul(weights, op.bits, bias, 1, op.x, y, op.accumulate, op.top_k, op.batches)
+    alone = Matmul(weights, op.bits, bias, 1, op.panel_bytes, op.x, y, *op[7:])
     multiply_tile(alone, 0, 0, row, 1, weights + STREAM_AHEAD, CACHE_LINE)
 
 

@@ -16,6 +16,7 @@ class Step(NamedTuple):
     positions: Longs  # [rows]
     horizons: Longs  # [rows] the last position that each attends to. In a decoder, its own
     types: Longs  # [rows] for BERT: which text of a pair each belongs to
+    adapters: Longs  # [rows] the address of each one's table of Loras, or 0
     source_rows: Longs  # [rows] where each is among all the rows
     table_starts: Longs  # [rows] where the block table of the row's sequence starts in `tables`
     tables: Longs  # the block tables, end to end

@@ -86,6 +86,10 @@ _define_operator((operator.add, operator.iadd), "fadd", "add")
 _define_operator((operator.sub, operator.isub), "fsub", "sub")
 _define_operator((operator.mul, operator.imul), "fmul", "mul")
 _define_operator((operator.truediv, operator.itruediv), "fdiv", "sdiv")
+_define_operator((operator.and_, operator.iand), "", "and_")
+_define_operator((operator.or_, operator.ior), "", "or_")
+_define_operator((operator.lshift, operator.ilshift), "", "shl")
+_define_operator((operator.rshift, operator.irshift), "", "lshr")
 
 
 @primitive
@@ -196,7 +200,7 @@ def read_lanes(builder: Any, start: Any, lanes: int = LANES) -> Any:
 
 @primitive
 def load(_: Any, start: Any) -> Any:
-    """One row of floats, from float32 or int16 memory."""
+    """One row of floats, from float32, int16 or int8 memory."""
 
     def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
         row = read_lanes(builder, values[0])
@@ -213,6 +217,19 @@ def load_bfloats(_: Any, start: Any) -> Any:
     def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
         bits = builder.shl(builder.zext(read_lanes(builder, values[0]), INTS), INTS([16] * LANES))
         return cgutils.pack_array(builder, [builder.bitcast(bits, FLOATS)])
+
+    return TileType(types.float32, 1)(start), emit
+
+
+@primitive
+def load_halves(_: Any, start: Any) -> Any:
+    """One row of floats from finite float16, which not every processor can convert. Its fields
+    move to those of a float32, and a product makes up for the exponent's bias."""
+
+    def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        moved = builder.shl(builder.sext(read_lanes(builder, values[0]), INTS), INTS([13] * LANES))
+        small = builder.bitcast(builder.and_(moved, INTS([~0x70000000] * LANES)), FLOATS)
+        return cgutils.pack_array(builder, [builder.fmul(small, FLOATS([2.0**112] * LANES))])
 
     return TileType(types.float32, 1)(start), emit
 

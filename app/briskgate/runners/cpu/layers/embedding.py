@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 
-from briskgate.runners.cpu.builder import Builder
+from briskgate.runners.cpu.builder import Builder, Lookup
 from briskgate.runners.cpu.kernels.activate import SoftCap
+from briskgate.runners.cpu.kernels.activations import GROUP
 from briskgate.runners.cpu.kernels.embed import BY_POSITION, BY_TOKEN, BY_TYPE, Embed
 from briskgate.runners.cpu.kernels.vector import LANES
+from briskgate.runners.cpu.padding import pad
 from briskgate.runners.cpu.parameters import (
     Linear,
     Norm,
@@ -19,19 +21,22 @@ from briskgate.runners.cpu.parameters import (
     norm_vectors,
 )
 from briskgate.runners.cpu.rounding import bits_of
+from briskgate.runners.stored import Table
 
 
 @dataclass(frozen=True, kw_only=True)
 class Embedding:
-    """Each table is packed as a matrix with an output for each entry."""
+    """Each table is packed as a matrix with an output for each entry. But one that a GGUF file
+    has quantized is read from there by row."""
 
-    table: Linear | None  # None when it is tied to the head
+    table: Linear
+    is_tied: bool = False  # then it is read from the head's weights
     scale: float = 1.0
     positions: Linear | None = None  # learned ones
     types: Linear | None = None  # BERT's, for each text of a pair
 
     def parameters(self) -> Iterator[Parameter]:
-        if self.table:
+        if not (self.is_tied or self._stored_rows):
             yield Projection("embedding", [(self.table, "tables")])
         if self.positions:
             yield Projection("positions", [(self.positions, "precise")])
@@ -47,11 +52,24 @@ class Embedding:
             table = forward.weights[name]
             forward.add(Embed(table, bits_of(table), forward.width, means, spreads, lookup, target))
 
-        embed("embedding" if self.table else "head", BY_TOKEN, self.scale)
+        if self._stored_rows:
+            rows = forward.lookup(self._stored_rows, forward.width)
+            forward.add(forward.addition(rows, target, "")._replace(accumulate=False))
+        else:
+            embed("head" if self.is_tied else "embedding", BY_TOKEN, self.scale)
+        forward.adapt("embedding", None, target)
         if self.positions:
             embed("positions", BY_POSITION)
         if self.types:
             embed("types", BY_TYPE)
+
+    @cached_property
+    def _stored_rows(self) -> Lookup | None:
+        provenance = self.table.provenance
+        if not (provenance and provenance.matrices[0].is_quantized):
+            return None
+        table = Table(provenance.matrices[0])
+        return lambda tokens: pad(table.take(tokens) * self.scale, GROUP, axis=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +106,9 @@ class Head:
         """For at least the first so many tokens."""
         logits = self.logits(forward)
         panels = slice(None if self.is_standardized else -(-vocab_size // LANES))
-        forward.add(forward.matmul("head", forward.normalize(norm, "head"), logits, panels))
+        normed = forward.normalize(norm, "head")
+        forward.add(forward.matmul("head", normed, logits, panels))
+        forward.adapt("head", normed, logits)
         self.add_cap(forward, logits)
 
     def add_cap(self, forward: Builder, logits: np.ndarray) -> None:

@@ -41,6 +41,7 @@ class LinearAttention:
     norm: Norm
     heads: int
     key_heads: int
+    key_heads_cycle: bool = False  # as in GGUF. Else neighbouring heads share one
     qkv: Qkv
     filters: Qkv  # each [channels, taps]
     activation: int  # after the convolution
@@ -103,7 +104,7 @@ class LinearAttention:
         bias = weights[f"{name}.time_step_bias"]
         forward.add(Discretize(inputs, bias, weights[f"{name}.decay_rates"], lengths))
         skip = weights.get(f"{name}.skip", forward.zeros(gate_width))
-        forward.add(Recur(inputs, skip, rows_of(y), matrix))
+        forward.add(Recur(inputs, skip, rows_of(y), matrix, self.key_heads_cycle))
         mixed = forward.input(f"{name}.output", width)
         forward.add(
             GatedNorm(

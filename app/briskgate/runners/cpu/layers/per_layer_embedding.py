@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from briskgate.runners.checkpoint import Table
 from briskgate.runners.cpu.builder import Builder
 from briskgate.runners.cpu.kernels.activate import IDENTITY, Activate, Function
 from briskgate.runners.cpu.kernels.activations import GROUP
@@ -17,6 +16,7 @@ from briskgate.runners.cpu.kernels.memory import rows_of
 from briskgate.runners.cpu.layers.embedding import Embedding
 from briskgate.runners.cpu.padding import pad, round_up
 from briskgate.runners.cpu.parameters import Linear, Norm, Parameter, Projection, norm_vectors
+from briskgate.runners.stored import Table
 
 
 @dataclass(frozen=True, eq=False)
