@@ -21,3 +21,12 @@ def load_local(model: str, cache_dir: Path, **settings: Any) -> Runner:
     load = Load(model=model, cache_dir=str(cache_dir), **DEFAULTS | settings)
     planned = plan_model(load)
     return load_runner(load, planned.source, planned.plan)[0]
+
+
+def load_adapter(
+    runner: Runner, model: Path, name: Path, cache_dir: Path, **settings: Any
+) -> object:
+    load = Load(model=str(model), lora=str(name), cache_dir=str(cache_dir), **DEFAULTS | settings)
+    adapter = plan_model(load).adapter
+    assert adapter
+    return runner.load_adapter(adapter)

@@ -262,16 +262,6 @@ def test_shards_are_fetched_by_the_names_in_the_index(hub):
     assert not (hub.parent / "local/consolidated.safetensors").exists()
 
 
-def test_gguf_gets_a_message_that_names_what_to_use(tmp_path, monkeypatch):
-    (tmp_path / "model-Q4_K_M.gguf").touch()
-    (empty := tmp_path / "snapshot").mkdir()
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: empty)
-    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda *_, **__: ["a.gguf"])
-    for name in (tmp_path, tmp_path / "model-Q4_K_M.gguf", "a/b-GGUF:Q4_K_M", "a/b", "a/b/c.gguf"):
-        with pytest.raises(StartupError, match=r"GGUF .* original repository"):
-            find_model(str(name))
-
-
 def test_a_tokenizer_with_only_a_sentencepiece_file(tmp_path, cache_dir):
     folder = write_model(tmp_path)
     (folder / "tokenizer.json").unlink()

@@ -28,7 +28,7 @@ class Sequence:
     priority: int = 0  # among its scope's that wait, lower goes first
     epoch: int = 0  # it shares KV within its scope only with those of the same
     may_store: bool = False  # its KV may go to the context cache
-    adapter: object = None  # as the runner has loaded it. Its scope is that adapter's alone
+    adapter: object = None  # as the runner has loaded it.
     computed: int = 0  # how many tokens have their KV in `blocks`
     blocks: list[int] = field(default_factory=list)
     cached_tokens: int | None = None  # of the prompt, found when it was first admitted
@@ -38,7 +38,11 @@ class Sequence:
     draft: Draft = field(default_factory=Draft)  # of the latest step
     forks: dict[int, int] = field(default_factory=dict)  # the block of each of its alternatives
     snapshot_points: set[int] = field(default_factory=set)  # in blocks, for a recurrent state
-    _names: list[bytes] = field(default_factory=lambda: [ROOT])
+    root: bytes = ROOT  # of its chain of names. Each adapter has its own
+    _names: list[bytes] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._names = [self.root]
 
     @property
     def cache_salt(self) -> str:

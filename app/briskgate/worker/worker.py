@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -12,7 +13,7 @@ from cachetools import TTLCache
 from msgspec.structs import replace
 
 from briskgate.engine.batch import Batch
-from briskgate.engine.blocks import BlockPool
+from briskgate.engine.blocks import ROOT, BlockPool, salted
 from briskgate.engine.scheduler import Scheduler
 from briskgate.engine.sequence import Sequence
 from briskgate.engine.states import return_points
@@ -182,6 +183,7 @@ class Worker:
             request.priority,
             request.epoch,
             may_store=request.may_store,
+            root=salted(ROOT, Path(request.adapter.folder).name) if request.adapter else ROOT,
             limit=len(request.prompt) + request.max_tokens,
             unscored=range(len(request.prompt) - 1 if request.scores_prompt else 0),
         )

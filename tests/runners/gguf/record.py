@@ -17,18 +17,13 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from tests.support import mtp, tiny_models
 from tests.support.families import (
-    DELTA_NET,
-    EXPERTS,
-    GATED_SHARED,
     MODELS,
     STRETCH,
     rope,
-    write_multimodal,
 )
-from tests.support.tokenizers import CONTROLS
 
 FILES = Path(__file__).parent / "recorded"
-TOKENS = tiny_models.random_tokens(40)
+TOKENS = [token % 260 for token in tiny_models.random_tokens(40)]  # Gemma's table is cut there
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4}
 SMALL_EXPERTS = {"moe_intermediate_size": 32}
@@ -56,7 +51,7 @@ FAMILIES = {
     "granitemoe shared": {"shared_intermediate_size": 32, "as_published": True},
     "granite4": {"mamba_n_heads": 2, "shared_intermediate_size": 32},
     "glm4_moe": SMALL_EXPERTS | {"n_routed_experts": 4},
-    "gpt_oss mxfp4": {"hidden_size": 64, "intermediate_size": 96},
+    "gpt_oss mxfp4": {"hidden_size": 64, "intermediate_size": 96, "swiglu_limit": 7.0},
     "lfm2": {"block_multiple_of": 32},
     "lfm2_moe": SMALL_EXPERTS | {"num_experts": 4},
     "gpt2": {"n_embd": 64, "n_head": 4, "n_ctx": 256},
@@ -70,6 +65,7 @@ write = base.TextModel.prepare_metadata
 def with_plain_vocabulary(self, *arguments, **options):
     self.set_vocab = self._set_vocab_gpt2
     write(self, *arguments, **options)
+    self.gguf_writer.add_token_merges(["a b"])  # it has none, and a file must list some
 base.TextModel.prepare_metadata = with_plain_vocabulary
 for folder, kind in zip(sys.argv[1::2], sys.argv[2::2]):
     sys.argv = ["", folder, "--outtype", kind, "--outfile", f"{folder}.gguf"]
@@ -91,7 +87,7 @@ def write_family(folder, name):
     tiny_models.write_model(folder, family, **config)
     logits = tiny_models.reference_logits(folder, TOKENS)
     if name == "qwen3_5":
-        mtp.add_head(folder)
+        mtp.add_mtp(folder)
     if name == "granite4":  # as it is published
         kinds = ["mamba", "attention", "mamba"]
         tiny_models.edit_config(folder, layer_types=kinds)
@@ -144,7 +140,10 @@ def record_tokens(programs, scratch):
     byte_level.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
-        vocab_size=900, initial_alphabet=alphabet, special_tokens=["<s>", "</s>"], max_token_length=8
+        vocab_size=900,
+        initial_alphabet=alphabet,
+        special_tokens=["<s>", "</s>"],
+        max_token_length=8,
     )
     byte_level.train_from_iterator(lines, trainer)
     trained = json.loads(byte_level.to_str())["model"]

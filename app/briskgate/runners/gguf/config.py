@@ -146,6 +146,7 @@ def _gemma4(header: Header, config: Config) -> Config:
         "rope_theta": header["rope.freq_base"],
         "partial_rotary_factor": (divisors.count(1) + 0.25) / len(divisors),  # it is rounded down
     }
+    table = header.tensors.get("per_layer_token_embd.weight")
     sizes = {LOCAL: header["attention.key_length_swa"], GLOBAL: config["head_dim"]}
     return {
         "layer_types": kinds,
@@ -159,7 +160,7 @@ def _gemma4(header: Header, config: Config) -> Config:
         "attention_k_eq_v": f"blk.{kinds.index(GLOBAL)}.attn_v.weight" not in header.tensors,
         "use_double_wide_mlp": len(set(header.by_block("feed_forward_length"))) > 1,
         "hidden_size_per_layer_input": header.get("embedding_length_per_layer_input", 0),
-        "vocab_size_per_layer_input": config["vocab_size"],
+        "vocab_size_per_layer_input": table.shape[0] if table else 0,
         "final_logit_softcapping": header.get("final_logit_softcapping"),
         "enable_moe_block": bool(config["num_experts"]),
         "top_k_experts": config["num_experts_per_tok"],

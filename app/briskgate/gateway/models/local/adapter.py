@@ -88,5 +88,5 @@ class AdapterBackend(LocalBackend):
         return self._own_encoder or self._slot.encoder
 
     def _for_workers(self, sequence: Generate) -> Generate:
-        """With no public tokens, all its blocks have the salt of its scope, and so of its weights."""
+        """The system prompt that every worker has computed is the base's."""
         return replace(sequence, adapter=self._adapter, public_tokens=0)
