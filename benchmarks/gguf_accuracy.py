@@ -52,7 +52,9 @@ def _in_floats(checkpoint: Checkpoint) -> torch.nn.Module:
             transformers.AutoConfig.for_model(**config)
         )
     weights = {name: torch.tensor(checkpoint[name].read()).float() for name in checkpoint.shapes}
-    loaded: torch.nn.Module = type(model).from_pretrained(None, config=model.config, state_dict=weights)
+    loaded: torch.nn.Module = type(model).from_pretrained(
+        None, config=model.config, state_dict=weights
+    )
     return loaded
 
 

@@ -17,8 +17,12 @@ DEFAULTS: dict[str, Any] = {
 }
 
 
+def describe_load(model: str | Path, cache_dir: Path, **settings: Any) -> Load:
+    return Load(model=str(model), cache_dir=str(cache_dir), **DEFAULTS | settings)
+
+
 def load_local(model: str, cache_dir: Path, **settings: Any) -> Runner:
-    load = Load(model=model, cache_dir=str(cache_dir), **DEFAULTS | settings)
+    load = describe_load(model, cache_dir, **settings)
     planned = plan_model(load)
     return load_runner(load, planned.source, planned.plan)[0]
 
@@ -26,7 +30,7 @@ def load_local(model: str, cache_dir: Path, **settings: Any) -> Runner:
 def load_adapter(
     runner: Runner, model: Path, name: Path, cache_dir: Path, **settings: Any
 ) -> object:
-    load = Load(model=str(model), lora=str(name), cache_dir=str(cache_dir), **DEFAULTS | settings)
+    load = describe_load(model, cache_dir, lora=str(name), **settings)
     adapter = plan_model(load).adapter
     assert adapter
     return runner.load_adapter(adapter)

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from benchmarks.local import load_local
+from benchmarks.local import describe_load, load_local
 from briskgate.engine.batch import Batch, Span
-from briskgate.runners.download import find_model
+from briskgate.runners.source import prepare
 from briskgate.settings import Settings
 from briskgate.settings.schema import DEFAULT_MODEL
 
@@ -19,7 +19,8 @@ ROUNDS = 9
 
 def main(model: str, quantization: str, sizes: list[int]) -> None:
     runner = load_local(model, Settings().cache_dir, quantization=quantization)
-    tokenizer = Tokenizer.from_file(str(find_model(model) / "tokenizer.json"))
+    folder = prepare(describe_load(model, Settings().cache_dir)).tokenizer_folder
+    tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
     # Real text, since it decides which experts a step reads.
     tokens = tokenizer.encode(Path(__file__).with_name("prose.txt").read_text()).ids
     blocks = list(range(len(tokens) // runner.facts.block_tokens + 1))
@@ -39,6 +40,6 @@ def main(model: str, quantization: str, sizes: list[int]) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=DEFAULT_MODEL)
-    parser.add_argument("--quantization", default="8bit")
+    parser.add_argument("--quantization", default="auto")
     parser.add_argument("--sizes", type=int, nargs="+", default=[1, 4, 6, 7, 8, 9, 12, 16, 128])
     main(**vars(parser.parse_args()))

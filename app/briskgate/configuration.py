@@ -94,8 +94,8 @@ def configure(flags: dict[str, Any], *, ignored: Collection[str] = ()) -> Config
         own = given[each.lora.base if each.lora else each.served_name]
         if each.upstreams and any(getattr(own, name) for name in FOR_LOCAL_MODELS):
             raise StartupError(
-                f"{each.served_name} runs on upstreams, so it takes no adapter, adapters, revision, "
-                "draft_model, chat_template or model_kwargs."
+                f"{each.served_name} runs on upstreams, so it takes no adapter, adapters, "
+                "revision, draft_model, chat_template or model_kwargs."
             )
         if each.hedge_after_ms and len(each.upstreams) < 2:
             raise StartupError(f"{each.served_name} has hedge_after_ms, which needs two upstreams.")

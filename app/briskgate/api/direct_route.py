@@ -22,7 +22,7 @@ class DirectDispatch:
     def __init__(self, app: ASGIApp, routes: Iterable[BaseRoute]) -> None:
         self._app = app
         direct = (route for route in routes if isinstance(route, DirectRoute))
-        self._routes = {(method, each.path): each for each in direct for method in each.methods}
+        self._routes = {(verb, each.path): each for each in direct for verb in each.methods or ()}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if not (route := self._routes.get((scope.get("method", ""), route_path(scope)))):

@@ -70,7 +70,8 @@ def find_model(
         raise StartupError(f"The folder {name} does not exist.")
     log.info("Fetching %s from the Hugging Face Hub", name)
     if ":" in name:
-        return _fetch_gguf(*name.split(":", 1), revision)
+        repository, _, wanted = name.partition(":")
+        return _fetch_gguf(repository, wanted, revision)
     folder = _download(name, revision, [*FILES, "*.py"] if with_code else FILES)
     screen(folder)
     if not (folder / "tokenizer.json").exists():

@@ -283,7 +283,7 @@ class Settings(BaseSettings, ModelOptions):
     model_config = SettingsConfigDict(env_prefix="BRISKGATE_", env_ignore_empty=True)
 
     model: Annotated[list[Name], NoDecode] = Field(default=[DEFAULT_MODEL], min_length=1)
-    """A Hugging Face model name, a folder, a GGUF file or REPO:Q4_K_M. Repeat it to serve several."""
+    """A Hugging Face model name, a folder, a GGUF file or REPO:Q4_K_M. Repeat it for more."""
     config: Path | None = None
     """A YAML file of these settings, and of settings for each model."""
     host: str = "127.0.0.1"

@@ -76,7 +76,7 @@ class Vocabulary:
 
     def named_tokens(self) -> dict[str, str]:
         names = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
-        ids = {ours: self._keys.get(f"{theirs}_token_id") for ours, theirs in names.items()}
+        ids = {ours: self._keys.get(f"{theirs}_token_id", -1) for ours, theirs in names.items()}
         known = range(len(self._texts))
         return {f"{name}_token": self._texts[id_] for name, id_ in ids.items() if id_ in known}
 

@@ -46,7 +46,7 @@ def forward_by_adapter(forward: Callable[[Batch], Tensor], batch: Batch) -> Tens
     adapters = dict.fromkeys(span.adapter for span in batch.spans)
     if not any(adapters):
         return forward(batch)
-    logits = {}
+    logits: dict[int, Tensor] = {}
     copies = batch.copies
     for adapter in adapters:
         places = [place for place, span in enumerate(batch.spans) if span.adapter is adapter]

@@ -60,8 +60,8 @@ class Address(NamedTuple):
         own = {name: given.pop(f"sentinel_{name}", None) for name in ("username", "password")}
         own |= dict.fromkeys(("socket_timeout", "socket_connect_timeout"), SENTINEL_SECONDS)
         asking = tls | own | {"retry": Retry(NoBackoff(), 0)}
-        sentinels = Sentinel(self.hosts, sentinel_kwargs=asking)  # type: ignore[no-untyped-call]
-        pool = _SentinelPool(self.service, sentinels, **options, **given)
+        sentinels = Sentinel(self.hosts, sentinel_kwargs=asking)
+        pool = _SentinelPool(self.service, sentinels, **options, **given)  # type: ignore[no-untyped-call]
         pool.connection_class(**pool.connection_kwargs)
         return pool
 
