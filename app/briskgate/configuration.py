@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,9 +11,10 @@ import pydantic
 from briskgate.errors import StartupError
 from briskgate.settings import ModelEntry, Settings, UpstreamEntry
 from briskgate.settings.config_file import KEY_SETTINGS, Section, read_config
-from briskgate.settings.schema import SECRETS, ModelOptions
+from briskgate.settings.keys import parse_key
+from briskgate.settings.schema import OIDC, SECRETS, ModelOptions
 from briskgate.settings.secrets import read_keys, read_secret
-from briskgate.settings.types import by_tenant, models_by_tenant, split_key
+from briskgate.settings.types import by_tenant, models_by_tenant
 
 Schema = TypeVar("Schema", bound=pydantic.BaseModel)
 FOR_LOCAL_MODELS = (
@@ -62,7 +64,7 @@ def configure(flags: dict[str, Any], *, ignored: Collection[str] = ()) -> Config
     top, items = read_config(config.expanduser(), ignored) if config else ({}, list[Section]())
     settings = _validate(Settings, top | overrides, lambda key: f"{config}: {key}")
     settings = _with_keys_from_files(settings)
-    for name in top.keys() & KEY_SETTINGS if not settings.api_key + settings.admin_key else ():
+    for name in top.keys() & KEY_SETTINGS if not settings.is_guarded else ():
         raise StartupError(f"{config}: {name} is empty, which would leave the server open to all.")
 
     def entry(index: int, item: Section) -> ModelEntry:
@@ -107,6 +109,7 @@ def configure(flags: dict[str, Any], *, ignored: Collection[str] = ()) -> Config
                     f"The fallback of {each.served_name}, {name}, is not another served model."
                 )
     _check_tenants(settings, names)
+    _require_prices(settings, entries)
     models = list(map(_with_upstream_keys, entries))
     for each in models:
         if each.cache_matching == "semantic" and not settings.response_cache_mb:
@@ -120,14 +123,10 @@ def configure(flags: dict[str, Any], *, ignored: Collection[str] = ()) -> Config
 
 def find_idle_limits(settings: Settings) -> list[str]:
     """Warnings, and not errors, since they must never stand in the way of removing a key."""
-    rates = settings.requests_per_minute + settings.tokens_per_minute + settings.tokens_per_day
-    named = {
-        *by_tenant(rates + settings.history_quota_mb),
-        *models_by_tenant(settings.tenant_models),
-    }
+    named = settings.limited_tenants
     return [
         f"A limit names the tenant {tenant}, which has no key."
-        for tenant in sorted(named - settings.tenants - {""})
+        for tenant in sorted(named - settings.tenants)
     ]
 
 
@@ -154,12 +153,32 @@ def _with_upstream_keys(entry: ModelEntry) -> ModelEntry:
 
 
 def _check_tenants(settings: Settings, model_names: Collection[str]) -> None:
-    owners = set(map(split_key, settings.api_key + settings.admin_key))
+    if any(getattr(settings, name) for name in OIDC):
+        for name in OIDC[:2]:
+            if not getattr(settings, name):
+                raise StartupError(f"Tokens cannot be checked without {flag(name)}.")
+    owners = {parse_key(line)[:2] for line in settings.api_key + settings.admin_key}
     if len({key for _, key in owners}) < len(owners):
         raise StartupError("Two tenants have the same key. Give each its own.")
     granted = models_by_tenant(settings.tenant_models)
     for name in set().union(*granted.values()).difference(model_names):
         raise StartupError(f"--tenant-models names {name}, which is not a served model.")
+
+
+def _require_prices(settings: Settings, models: list[ModelEntry]) -> None:
+    """A budget that did not count an upstream's bill would only seem to be one."""
+    granted = models_by_tenant(settings.tenant_models)
+    for tenant, model in product(
+        by_tenant(settings.spend_per_day + settings.spend_per_month), models
+    ):
+        is_barred = tenant in granted and granted[tenant].isdisjoint(
+            [model.served_name, *model.aliases]
+        )
+        if model.upstreams and "price" not in model.model_fields_set and not is_barred:
+            raise StartupError(
+                f"{tenant or 'Every tenant'} has a budget of money, and {model.served_name} has no "
+                "price. Give it one, which is price: {input: 0, output: 0} if it is free."
+            )
 
 
 def _validate(schema: type[Schema], values: Section, locate: Callable[[str], str]) -> Schema:

@@ -107,6 +107,7 @@ class Load(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     draft_model: str | None = None  # NAME or NAME:PRECISION
     is_draft: bool = False  # this is the load of one
     reply_index_bytes: int = 0  # for each scope
+    all_index_bytes: int = 0
     context_store: ContextStore | None = None
     source: Source | None = None  # once it is known, nothing is downloaded
     plan: Plan | None = None

@@ -130,3 +130,17 @@ tests:
             exp_annotations:
               summary: The gateway a does not answer.
               action: Read the end of its log. A failed start gives the cause and the fix on the last line.
+
+  - name: a budget warns from 80%
+    interval: 1m
+    input_series:
+      - {series: 'briskgate_budget_used_ratio{tenant="shop",budget="spend_per_day"}', values: 0.79 0.8}
+    alert_rule_test:
+      - {eval_time: 0m, alertname: BriskgateBudgetLow, exp_alerts: []}
+      - eval_time: 1m
+        alertname: BriskgateBudgetLow
+        exp_alerts:
+          - exp_labels: {tenant: shop, budget: spend_per_day, severity: warning}
+            exp_annotations:
+              summary: The tenant shop has used 80% of its spend_per_day.
+              action: See who with `briskgate usage --group-by key`. A higher budget takes effect on a reload.

@@ -18,10 +18,10 @@ groups:
         expr: >-
           sum by (job) (rate(briskgate_requests_total{outcome="failed"}[5m]))
           / sum by (job) (rate(briskgate_requests_total[5m]))
-      # A tenant over its own rate limit says nothing about capacity.
+      # A tenant over its own rate limit or budget says nothing about capacity.
       - record: job_model:briskgate_requests_shed:ratio_5m
         expr: >-
-          sum by (job, model) (rate(briskgate_requests_shed_total{reason!="rate_limit_exceeded"}[5m]))
+          sum by (job, model) (rate(briskgate_requests_shed_total{reason!~"rate_limit_exceeded|.*_budget_.*"}[5m]))
           / sum by (job, model) (rate(briskgate_requests_total[5m]))
       - record: job_model:briskgate_num_requests_waiting:avg_2m
         expr: sum by (job, model) (avg_over_time(briskgate_num_requests_waiting[2m]))
@@ -80,6 +80,12 @@ groups:
         annotations:
           summary: The upstream {{ $labels.upstream }} is out of use.
           action: The log has the cause. Check that server, and its key.
+      - alert: BriskgateBudgetLow
+        expr: max by (job, tenant, budget) (briskgate_budget_used_ratio) >= 0.8
+        labels: {severity: warning}
+        annotations:
+          summary: The tenant {{ $labels.tenant }} has used {{ $value | humanizePercentage }} of its {{ $labels.budget }}.
+          action: See who with `briskgate usage --group-by key`. A higher budget takes effect on a reload.
       - alert: BriskgateReloadFailed
         expr: briskgate_config_last_reload_successful == 0
         for: 2m

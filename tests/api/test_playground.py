@@ -1,6 +1,8 @@
 """The page, in headless Chromium."""
 
+import json
 import re
+import threading
 from contextlib import closing
 
 import pytest
@@ -8,7 +10,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from benchmarks.programs import nginx
 from tests.api.test_thinking import TEMPLATE
-from tests.support.fake_upstream import FakeUpstream, after
+from tests.support.fake_upstream import FakeUpstream, after, chunk, event
 from tests.support.programs import require_program
 from tests.support.scripted import write_model
 from tests.support.server import bearer
@@ -258,3 +260,128 @@ def test_the_playground_works_behind_a_default_nginx(browser, scripted_server):
         page.goto(f"http://chat.example:{port}/")
         assert ask(page, "Through a proxy")[0] == "Through a proxy"
     page.close()
+
+
+def copied(page, button):
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    button.click(delay=200)
+    expect(button).to_have_text("Copied")
+    return page.evaluate("navigator.clipboard.readText()")
+
+
+def test_code_and_arithmetic_are_shown_as_they_were_meant(visit, scripted_server):
+    page = visit(scripted_server)
+    page.get_by_label("When it repeats").uncheck()
+    reply = page.locator("article .text")
+
+    def show(text):
+        page.get_by_role("button", name="New chat").click()
+        return ask(page, text)[0]
+
+    plain = (
+        "2**3 + 4**2, (1+2)*(3+4) or (5)*(6), count(*) > count(*), __init__, a*b*c, /* x */ *.py"
+    )
+    assert show(plain) == plain
+    show("**Bold:** (*it*), 中**文**字, main.py and https://a.example/x_y_z.")
+    assert reply.locator("strong, em").all_text_contents() == ["Bold:", "it", "文"]
+    assert reply.locator("a").all_text_contents() == ["https://a.example/x_y_z"]
+    show("1. One\n\nText\n\n2. Two\n5. Five")
+    assert reply.locator("li").evaluate_all("items => items.map(li => li.value)") == [1, 2, 5]
+
+    code = "if a:\n\tb()\n\n  *c*"
+    for before, indent, fence in [
+        ("Try:\n", "    ", "```"),
+        ("1. Run:\n", "   ", "```"),
+        ("- a\n  - b\n\n", " " * 9, "~~~"),
+    ]:
+        lines = [f"{fence}py", *code.split("\n"), fence]
+        show(before + "\n".join(indent + line for line in lines) + "\n\nEnd")
+        assert copied(page, reply.get_by_role("button")) == code
+    for text, wanted in {
+        "1. Run:\n   ```\nls\n   ```\n2. Go": "ls",
+        "````md\n```py\nx\n```\n````": "```py\nx\n```",
+    }.items():
+        show(text)
+        assert copied(page, reply.get_by_role("button")) == wanted
+
+    script = "#!/bin/sh\n# Clean up\n  rm *.o \\*"
+    show(script)
+    page.get_by_role("button", name="As written").click()
+    assert copied(page, page.locator(".written button")) == script
+
+
+def test_the_prompt_of_an_earlier_turn_and_targets_for_a_finger(visit, scripted_server):
+    page = visit(scripted_server)
+    page.get_by_label("System prompt").fill("First rules")
+    ask(page, "One")
+    _, figures = ask(page, "```\nTwo\n```")
+    page.get_by_label("System prompt").fill("Other rules")
+    ask(page, "Three")
+    page.get_by_role("button", name="Prompt").nth(1).click()
+    expect(page.locator(".prompt code")).to_have_text(
+        re.compile("First rules.*One.*One.*Two", re.S)
+    )
+    expect(page.locator(".prompt code")).not_to_contain_text("Three")
+    tokens = figures["reused"].split()[-1]
+    expect(page.locator(".prompt figcaption")).to_contain_text(f"{tokens} tokens")
+    targets = page.locator("button, select, textarea, .check, input:not([type=checkbox])")
+    boxes = [box for each in targets.all() if (box := each.bounding_box())]
+    assert min(min(box["width"], box["height"]) for box in boxes) >= 44
+
+
+def test_a_stop_a_copy_and_a_reload_in_the_middle_of_a_reply(visit, front, fake):
+    upstream = fake()
+    may_end = threading.Event()
+
+    def code():
+        yield event(chunk("```\n"))
+        for number in range(3000):
+            yield event(chunk(f"{number} "))
+            if may_end.wait(0.02):
+                return
+
+    page = visit(front(upstream.url))
+    page.get_by_label("When it repeats").uncheck()
+    upstream.cues = [(200, {}, after(20)), (200, {}, code())]
+    send(page, "Never mind")
+    eventually(lambda: upstream.requests)
+    page.get_by_role("button", name="Stop").click()
+    expect(page.locator("article dl")).to_contain_text("by you")
+    send(page, "Count")
+    expect(page.locator("article code")).to_contain_text("0 1 2")
+    assert upstream.bodies[-1]["messages"] == [{"role": "user", "content": "Count"}]
+    assert copied(page, page.locator("figure button")).startswith("0 1 2")
+    page.reload()
+    may_end.set()
+    expect(page.locator(".failure").last).to_contain_text("interrupted")
+
+
+def test_a_notice_stays_and_a_model_that_has_gone_is_not_replaced(visit, serve, fake, tmp_path):
+    upstream = fake()
+    config = tmp_path / "models.yaml"
+
+    def offer(*names):
+        models = [{"model": name, "upstreams": [upstream.url]} for name in names]
+        config.write_text(json.dumps({"models": models}) + "\n")
+
+    def regain_focus():
+        with page.expect_response("**/v1/models"):
+            page.evaluate("dispatchEvent(new Event('focus'))")
+
+    offer("first", "second")
+    server = serve("--config", config)
+    page = visit(server)
+    page.get_by_label("Regex").fill("(")
+    send(page, "Hello")
+    expect(page.get_by_role("alert")).to_contain_text("missing )")
+    page.get_by_label("Regex").fill("")
+    offer("second")
+    eventually(lambda: "first" not in server.http.get("/v1/models").text)
+    regain_focus()
+    expect(page.get_by_role("alert")).to_contain_text(re.compile(r"missing \).*first is no longer"))
+    send(page, "Hello")
+    expect(page.locator(".failure").last).to_contain_text("first")
+    assert not upstream.requests
+    page.get_by_role("combobox", name="Model").select_option("second")
+    assert ask(page, "Hello")[1]["model"] == "second"
+    expect(page.get_by_role("alert")).to_be_empty()

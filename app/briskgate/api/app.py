@@ -12,13 +12,21 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from briskgate import __version__
-from briskgate.api.access import Access, Keys
+from briskgate.api.access.guard import Guard
+from briskgate.api.access.keys import Keys
 from briskgate.api.anthropic import routes as messages
 from briskgate.api.direct_route import DirectDispatch
 from briskgate.api.errors import handle_error
 from briskgate.api.fronts import Fronts
 from briskgate.api.observer import Observer, open_spans
-from briskgate.api.openai.routes import conversations, generation, models, responses, retrieval
+from briskgate.api.openai.routes import (
+    conversations,
+    generation,
+    models,
+    responses,
+    retrieval,
+    template,
+)
 from briskgate.api.operator import cache, profile, status, usage, users
 from briskgate.api.playground import routes as playground
 from briskgate.errors import RequestError
@@ -53,6 +61,7 @@ def create_app(gateway: Gateway, settings: Settings) -> FastAPI:
     app.state.profiled = set()  # workers, and None for the gateway
     modules = (
         generation,
+        template,
         responses,
         conversations,
         retrieval,
@@ -68,8 +77,8 @@ def create_app(gateway: Gateway, settings: Settings) -> FastAPI:
     for module in modules:
         app.include_router(module.router)
     app.add_middleware(DirectDispatch, routes=[r for each in modules for r in each.router.routes])
-    app.add_middleware(Access, keys=app.state.keys, settings=settings)
-    if settings.cors_origin:  # outside Access, since a preflight has no key
+    app.add_middleware(Guard, keys=app.state.keys, settings=settings)
+    if settings.cors_origin:  # outside the Guard, since a preflight has no key
         app.add_middleware(
             CORSMiddleware,
             allow_origins=settings.cors_origin,

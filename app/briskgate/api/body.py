@@ -25,7 +25,10 @@ STRUCTURE = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|([{}[:])', re.DOTALL)  # a strin
 
 async def read_body(request: Request, schema: type[Body]) -> Body:
     raw = await _read(request, request.app.state.gateway.in_flight)
-    current_trace().input_bytes += len(raw)
+    trace = current_trace()
+    trace.input_bytes += len(raw)
+    if trace.texts is not None:
+        trace.texts["request"] = raw.decode(errors="replace")
     return await offload(parse_body, raw, schema)
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from briskgate.api.access import OPEN_PATHS
+from briskgate.api.access.guard import OPEN_PATHS
 from briskgate.api.state import route_path
 from briskgate.errors import StartupError
 from briskgate.extras import how_to_add

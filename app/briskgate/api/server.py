@@ -60,7 +60,7 @@ class Server(uvicorn.Server):
             log_config=None,
             access_log=False,
             server_header=False,
-            proxy_headers=False,  # nothing reads the client's address
+            proxy_headers=False,  # an audit line has the peer's address, which is not forged
             timeout_keep_alive=75,  # longer than clients and proxies keep an idle connection
         )
         super().__init__(config)
@@ -77,6 +77,8 @@ class Server(uvicorn.Server):
         await super().startup(sockets)
         self._loading = asyncio.create_task(self._load())
         self._watching = [asyncio.create_task(self._gateway.metrics.watch_event_loop())]
+        if issuer := self._app.state.keys.issuer:
+            self._watching.append(asyncio.create_task(issuer.follow()))
         if reloader := self._app.state.reloader:  # a key can be taken away while models load
             self._watching.append(asyncio.create_task(reloader.watch(self._loading)))
 

@@ -12,6 +12,7 @@ from briskgate.cli import (
     check,
     clean,
     compare,
+    key,
     profile,
     prune,
     pull,
@@ -39,6 +40,7 @@ def main() -> None:
     check.register(commands.add_parser("check", help="try the settings, stores and models"))
     pull.register(commands.add_parser("pull", help="download, pack and compile ahead of time"))
     clean.register(commands.add_parser("clean", help="list the disk in use, and free some"))
+    key.register(commands.add_parser("key", help="make an API key"))
     usage.register(commands.add_parser("usage", help="print what each tenant has used"))
     backup.register(commands.add_parser("backup", help="copy history and usage to a file"))
     restore.register(commands.add_parser("restore", help="read a backup into a store"))

@@ -46,6 +46,8 @@ async def _check_settings(configuration: Configuration) -> AsyncIterator[Finding
     access = (
         f"{keys} keys for {len(settings.tenants)} tenants" if keys else "no key, so open to all"
     )
+    if settings.oidc_issuer:
+        access = f"{keys} keys, and the tokens of {settings.oidc_issuer}"
     yield True, f"settings: {access}"
     for mistake in find_mistakes(settings.config):
         yield False, f"settings: {mistake}"

@@ -51,7 +51,7 @@ def run(flags: dict[str, Any]) -> None:
 
 def _serve(configuration: Configuration, flags: dict[str, Any], read_at_ns: int) -> None:
     settings = configuration.settings
-    has_keys = settings.api_key or settings.admin_key
+    has_keys = settings.is_guarded
     if not has_keys and (lost := find_lost_keys(settings.config)):
         raise StartupError(f"The server would be open to all, since it has no key. {lost[0]}")
     allow_many_connections()
@@ -103,7 +103,7 @@ def _greet(settings: Settings, port: int, gateway: "Gateway") -> None:
     path, fields = EXAMPLES[backend.task or "generate"]
     body = json.dumps({"model": backend.name, **fields})
     curl = ["curl", f"{url}/{path}", "-H", "Content-Type: application/json", "-d", body]
-    key = ' -H "Authorization: Bearer $KEY"' if settings.api_key or settings.admin_key else ""
+    key = ' -H "Authorization: Bearer $KEY"' if settings.is_guarded else ""
     logs.writer.flush()
     print(
         f"\nBriskgate is ready at {url}\n\n  Playground: {url.removesuffix('v1')}\n"

@@ -168,5 +168,6 @@ def _load(
         speculation=entry.speculation,
         draft_model=entry.draft_model,
         reply_index_bytes=int(entry.draft_index_mb * MEGABYTE / len(settings.tenants)),
+        all_index_bytes=int(entry.draft_index_mb * MEGABYTE),
         context_store=context_store,
     )

@@ -7,8 +7,9 @@ from itertools import product
 from typing import NamedTuple
 
 from briskgate.errors import UnavailableError
+from briskgate.gateway.accounts.bill import Bill, Payer
 from briskgate.gateway.accounts.book import Accounts
-from briskgate.gateway.accounts.budgets import most_tokens
+from briskgate.gateway.accounts.counts import most_usage
 from briskgate.gateway.cache import keys
 from briskgate.gateway.cache.erasures import Erasures
 from briskgate.gateway.cache.responses import Lookup, ResponseCache, Source
@@ -21,7 +22,7 @@ from briskgate.gateway.history.store import HistoryStore
 from briskgate.gateway.history.turn import Continuation, Turn
 from briskgate.gateway.in_flight import BytesInFlight
 from briskgate.gateway.limits import Buckets, Limiter
-from briskgate.gateway.models.backend import Backend, Job, Prefill
+from briskgate.gateway.models.backend import Backend, Job, Prefill, Preview
 from briskgate.gateway.models.catalog import Catalog
 from briskgate.gateway.occupancy import Occupancy
 from briskgate.gateway.offload import offload
@@ -50,6 +51,8 @@ class Call(NamedTuple):
     priority: int = 0
     users: Sequence[str] = ()  # the person who asked, by each name that the client gave
     continuation: Continuation | None = None  # if set, its items stand for the chat's messages
+    key: str = ""  # as usage names it
+    person: str | None = None  # one who signed in, and so reaches only their own history
 
 
 class Gateway:
@@ -67,22 +70,22 @@ class Gateway:
         self.stores = stores
         self.metrics = metrics
         self.limiter = Limiter(stores.buckets or buckets)
-        self.accounts = Accounts(stores.archive.ledger, stores.spool, metrics)
         self.in_flight = BytesInFlight(occupancy)
         ttl = settings.response_cache_ttl
         vectors = VectorCache(int(settings.vector_cache_mb * MEGABYTE), ttl)
         self.erasures = erasures = Erasures(stores.notices, catalog, vectors, ttl, metrics)
+        self.accounts = Accounts(stores.archive.ledger, stores.spool, erasures, metrics)
         self.cache = ResponseCache(stores.responses, semantic, erasures, metrics)
         self.retrieval = Retrieval(catalog, self.limiter, self.accounts, vectors, erasures, metrics)
         self.histories = HistoryStore(stores.archive, self.cache, erasures, self.in_flight, metrics)
-        self.eraser = Eraser(self.histories, self.cache, erasures, stores)
+        self.eraser = Eraser(self.histories, self.cache, self.accounts, erasures, stores)
         self.set_limits(settings)
 
     def set_limits(self, settings: Settings) -> None:
         """It may be called again while the gateway runs."""
         rates = {"requests": settings.requests_per_minute, "tokens": settings.tokens_per_minute}
         self.limiter.limits = {kind: by_tenant(each) for kind, each in rates.items()}
-        self.accounts.budgets.limits = by_tenant(settings.tokens_per_day)
+        self.accounts.set_budgets(settings)
         self.in_flight.max_body_bytes = int(settings.max_body_mb * MEGABYTE)
         self.histories.quota.megabytes = by_tenant(settings.history_quota_mb)
         self.catalog.granted = models_by_tenant(settings.tenant_models)
@@ -104,7 +107,7 @@ class Gateway:
         tenant = call.tenant
         async with AsyncExitStack() as held:
             route = Route(held.enter_context(self._hold(call)), self.metrics)
-            self.accounts.budgets.require_some_left(tenant)
+            self.accounts.require_tokens_left(tenant)
             charge = await held.enter_async_context(self.limiter.charge(tenant, call.request))
             await self.erasures.catch_up()
             mark = self.erasures.mark  # of the last erasure before this request
@@ -116,12 +119,11 @@ class Gateway:
                     async with deadline as due, backend.use():
                         turn = await self._recall(call, request, backend)
                         job = self._job(call, turn, backend, mark, route, due)
-                        worst_case = partial(most_tokens, job.request, backend.stated_context)
-                        bill = await self.accounts.open_bill(tenant, backend.entry, worst_case)
-                        attempt.enter_context(bill)
+                        bill = attempt.enter_context(self._bill(call, turn, backend, mark))
+                        await bill.reserve("tokens")
                         owners = self.erasures.owners(tenant, (*call.users, *turn.people), mark)
                         lookup = await self.cache.look_up(job, backend, owners)
-                        source = lookup.found or await self._start(job, backend, lookup)
+                        source = await self._find_or_start(lookup, bill)
 
                     route.follow(source.generation)
                     reply = Reply(backend.name, source, turn, charge.allowances, route.passed_over)
@@ -138,10 +140,19 @@ class Gateway:
                 guard = self.eraser.unless_erased(tenant, turn.users, mark)
                 await turn.store(reply.answer(), guard)
 
-    async def _start(self, job: Job, backend: Backend, lookup: Lookup) -> Source:
-        """An identical request may have started while this one was being encoded. Nothing is
-        awaited between that last look and the start."""
-        job = await backend.triage(job)
+    async def _find_or_start(self, lookup: Lookup, bill: Bill) -> Source:
+        """A cached reply needs no money. One that is still running does, as its payer may leave.
+
+        An identical request may have started while this one was being encoded. Nothing is awaited
+        between that last look and the start.
+        """
+        found = lookup.found
+        is_free = found and found.generation.outcome
+        has_waited = not is_free and await bill.reserve("spend")
+        if found and not has_waited:
+            return found
+        backend = lookup.backend
+        job = await backend.triage(lookup.job)
         encoded = await backend.encode(job)
         return self.cache.join(lookup) or self.cache.keep(lookup, backend.submit(job, encoded))
 
@@ -157,7 +168,14 @@ class Gateway:
             yield [backend] if able and request.has_token_ids else [backend, *able]
 
     async def _recall(self, call: Call, request: Request, backend: Backend) -> Turn:
-        return await recall(self.histories, call.tenant, call.continuation, request, backend)
+        return await recall(
+            self.histories.of(call.tenant, call.person), call.continuation, request, backend
+        )
+
+    def _bill(self, call: Call, turn: Turn, backend: Backend, mark: int) -> Bill:
+        payer = Payer(call.tenant, call.key, next(iter(call.users or turn.users), ""), mark)
+        worst_case = partial(most_usage, turn.request, backend.stated_context)
+        return self.accounts.bill(payer, backend.entry, worst_case)
 
     def _job(
         self,
@@ -182,24 +200,33 @@ class Gateway:
 
     async def prefill(self, call: Call) -> Prefill:
         """Computes the prompt ahead of its request. Nothing is generated or stored."""
+        self.accounts.require_tokens_left(call.tenant)
+        async with self._rehearse(call) as (backend, turn, job):
+            done = await backend.prefill(job)
+        return done._replace(dropped_turns=turn.skipped_turns + done.dropped_turns)
+
+    async def preview(self, call: Call) -> Preview:
+        async with self._rehearse(call) as (backend, turn, job):
+            preview = await backend.preview(job)
+        return preview._replace(dropped_turns=turn.skipped_turns + preview.dropped_turns)
+
+    async def count_tokens(self, call: Call) -> tuple[int, bool]:
+        """And whether that is exact. If the model cannot say, it is a guess from the length."""
+        async with self._rehearse(call) as (backend, turn, _):
+            if (exact := await backend.count_tokens(turn.request)) is not None:
+                return exact, True
+        return await offload(turn.request.guess_prompt_tokens), False
+
+    @asynccontextmanager
+    async def _rehearse(self, call: Call) -> AsyncIterator[tuple[Backend, Turn, Job]]:
+        """A request's life up to its job, on the model that it names."""
         with self._hold(call) as (backend, *_):
-            self.accounts.budgets.require_some_left(call.tenant)
             await self.erasures.catch_up()
             mark = self.erasures.mark
             async with backend.use():
                 turn = await self._recall(call, backend.with_defaults(call.request), backend)
                 route = Route([backend], self.metrics)
-                done = await backend.prefill(self._job(call, turn, backend, mark, route))
-        return done._replace(dropped_turns=turn.skipped_turns + done.dropped_turns)
-
-    async def count_tokens(self, call: Call) -> tuple[int, bool]:
-        """And whether that is exact. If the model cannot say, it is a guess from the length."""
-        with self._hold(call) as (backend, *_):
-            async with backend.use():
-                turn = await self._recall(call, backend.with_defaults(call.request), backend)
-                if (exact := await backend.count_tokens(turn.request)) is not None:
-                    return exact, True
-        return await offload(turn.request.guess_prompt_tokens), False
+                yield backend, turn, self._job(call, turn, backend, mark, route)
 
     async def purge(self, tenant: str | None, model: str | None) -> tuple[int, int]:
         """Returns how many replies and KV blocks went. None is any tenant, or any model."""

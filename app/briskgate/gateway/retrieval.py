@@ -8,6 +8,7 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
+from briskgate.gateway.accounts.bill import Payer
 from briskgate.gateway.accounts.book import Accounts
 from briskgate.gateway.cache import keys
 from briskgate.gateway.cache.erasures import Erasures
@@ -33,6 +34,8 @@ class PoolingCall(NamedTuple):
     model: str | None  # as the client named it
     arrived: float  # by perf_counter
     policy: CachePolicy
+    key: str = ""  # as usage names it
+    user: str = ""
 
 
 class Work(NamedTuple):
@@ -43,7 +46,8 @@ class Work(NamedTuple):
     cache: Literal["hit", "miss", "bypass"] = "bypass"  # a hit if no text was computed
 
 
-Run = Callable[[Backend, PoolingJob], Awaitable[tuple[Result, Work]]]
+Begin = Callable[[], Awaitable[None]]  # called before any work that the cache does not spare
+Run = Callable[[Backend, PoolingJob, Begin], Awaitable[tuple[Result, Work]]]
 
 
 class Pooled(NamedTuple, Generic[Result]):
@@ -76,7 +80,8 @@ class Retrieval:
         return await self._serve(call, "embed", request, run, may_fall_back=not has_ids)
 
     async def rerank(self, call: PoolingCall, request: RerankRequest) -> Pooled[Ranking]:
-        async def run(backend: Backend, job: PoolingJob) -> tuple[Ranking, Work]:
+        async def run(backend: Backend, job: PoolingJob, begin: Begin) -> tuple[Ranking, Work]:
+            await begin()
             ranking = await backend.rerank(request, job)
             return ranking, Work(len(request.documents), ranking.tokens)
 
@@ -93,7 +98,7 @@ class Retrieval:
     ) -> Pooled[Result]:
         with self._catalog.hold(call.tenant, call.model, task) as backends:
             current_trace().model = backends[0].name
-            self._accounts.budgets.require_some_left(call.tenant)
+            self._accounts.require_tokens_left(call.tenant)
             guess = await offload(request.guess_prompt_tokens)
             await self._erasures.catch_up()
             async with self._limiter.charge(call.tenant, request) as charge:
@@ -112,19 +117,24 @@ class Retrieval:
     async def _billed(
         self, call: PoolingCall, backend: Backend, guess: int, run: Run[Result], job: PoolingJob
     ) -> tuple[Result, Work]:
-        bill = await self._accounts.open_bill(call.tenant, backend.entry, lambda: 4 * guess)
-        bill.read = lambda: (Usage(guess), Usage())
-        with bill:
+        payer = Payer(call.tenant, call.key, call.user, self._erasures.mark)
+        with self._accounts.bill(payer, backend.entry, lambda: Usage(4 * guess)) as bill:
+
+            async def begin() -> None:
+                await bill.reserve("spend")
+                bill.read = lambda: (Usage(guess), Usage())
+
+            await bill.reserve("tokens")
             try:
-                result, work = await run(backend, job)
-            except asyncio.CancelledError:  # its client has left, and the work had begun
-                bill.settle(bill.read())
+                result, work = await run(backend, job, begin)
+            except asyncio.CancelledError:  # its client has left, and owes if the work had begun
+                bill.settle(bill.read() if bill.read else None)
                 raise
             bill.settle((Usage(work.tokens), Usage(work.cached_tokens)))
         return result, work
 
     async def _embed(
-        self, request: EmbedRequest, backend: Backend, job: PoolingJob
+        self, request: EmbedRequest, backend: Backend, job: PoolingJob, begin: Begin
     ) -> tuple[list[Vector], Work]:
         """A text that comes twice is computed once."""
         names = await offload(_names, backend.deciding_options(request))
@@ -136,10 +146,11 @@ class Retrieval:
         computed: dict[str, Embedding] = {}
         if places := sorted(missing.values()):
             erasures = self._vectors.erasures
+            await begin()
             embeddings = await backend.embed(request, places, job)
             if any(len(each.vector) != len(embeddings[0].vector) for each in found.values()):
                 self._vectors.forget(job.scope)  # its upstream now serves another model
-                return await self._embed(request, backend, job)
+                return await self._embed(request, backend, job, begin)
             computed = dict(zip([names[at] for at in places], embeddings, strict=True))
             if job.policy.write and self._vectors.is_on and self._vectors.erasures == erasures:
                 self._vectors.put(job.scope, computed)

@@ -3,14 +3,16 @@
 import asyncio
 import time
 
-from briskgate.gateway.accounts.book import Bill
+from briskgate.chat.writing import message_json
+from briskgate.gateway.accounts.bill import Bill
+from briskgate.gateway.folding import merge, to_message
 from briskgate.gateway.generation import Outcome
 from briskgate.gateway.limits import Charge
 from briskgate.gateway.reply import Reply
 from briskgate.gateway.request import Request
 from briskgate.settings import ModelEntry
 from briskgate.telemetry.metrics import Metrics
-from briskgate.telemetry.trace import MAX_TEXT, current_trace
+from briskgate.telemetry.trace import current_trace
 
 TICK_SECONDS = 1
 QUIET_TICKS = 5  # between signs of life
@@ -83,7 +85,7 @@ class Meter:
         if self._trace.texts is not None:
             chat = request.chat
             last = (chat.system + chat.messages)[-1].text if chat else request.prompts[0]
-            self._trace.texts["prompt"] = str(last)[:MAX_TEXT]
+            self._trace.texts["prompt"] = str(last)
         reply.token_listeners.append(self.on_token)
         reply.end_listeners.append(self.end)
 
@@ -121,8 +123,9 @@ class Meter:
         if generation.sent and not self._is_replayed:
             trace.facts["upstream"] = generation.sent.url
         if trace.texts is not None:
-            reply = "".join(delta.text for delta in generation.deltas if delta.index == 0)
-            trace.texts["reply"] = reply[:MAX_TEXT]
+            choices = [to_message(choice.pieces) for choice in merge(generation.deltas)]
+            trace.texts["reply"] = choices[0].content if choices else ""
+            trace.texts["choices"] = list(map(message_json, choices))
 
     def _note_stages(self, now: float) -> None:
         joined = self._joined_at

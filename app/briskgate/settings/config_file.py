@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from briskgate.errors import StartupError, first_line
-from briskgate.settings.schema import ModelEntry, Settings
+from briskgate.settings.schema import LIMITS, OIDC, ModelEntry, Settings
 from briskgate.settings.secrets import expand, read_text
 from briskgate.settings.types import is_template_text, split_draft
 
@@ -19,11 +19,8 @@ Section = dict[str, Any]
 KEY_FILES = ("api_key_file", "admin_key_file")
 KEY_SETTINGS = ("api_key", "admin_key", *KEY_FILES)
 # Only a server needs these, so other commands run without the secrets that they name.
-FOR_SERVING = (
-    *(*KEY_SETTINGS, "tenant_models", "otlp_endpoint", "cors_origin"),
-    *("requests_per_minute", "tokens_per_minute", "tokens_per_day", "history_quota_mb"),
-)
-EXPANDED = (*KEY_SETTINGS, "redis_url", "cache_redis_url", "otlp_endpoint", "cors_origin")
+FOR_SERVING = (*KEY_SETTINGS, *OIDC, *LIMITS, "tenant_models", "otlp_endpoint", "cors_origin")
+EXPANDED = (*KEY_SETTINGS, *OIDC, "redis_url", "cache_redis_url", "otlp_endpoint", "cors_origin")
 
 
 class _Loader(yaml.SafeLoader):
@@ -42,8 +39,12 @@ class _Loader(yaml.SafeLoader):
         is_misread = re.match(r"0\d|.*:", node.value)
         return str(node.value) if is_misread else int(self.construct_yaml_int(node))
 
+    def construct_fraction(self, node: yaml.ScalarNode) -> float | str:
+        return str(node.value) if ":" in node.value else self.construct_yaml_float(node)
+
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_whole_number)
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_fraction)
 
 
 def read_config(path: Path, ignored: Collection[str] = ()) -> tuple[Section, list[Section]]:

@@ -19,9 +19,11 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from briskgate.protocol import Task
 from briskgate.settings.early_stop import EarlyStop
+from briskgate.settings.keys import Key, parse_key
 from briskgate.settings.sampling import DefaultSampling
 from briskgate.settings.types import (
     DEFAULT_TENANT,
+    Amount,
     BaseUrl,
     DefaultRules,
     Device,
@@ -30,7 +32,6 @@ from briskgate.settings.types import (
     Grant,
     HeaderName,
     HttpUrl,
-    Key,
     Name,
     Origin,
     Rate,
@@ -38,14 +39,21 @@ from briskgate.settings.types import (
     Seconds,
     SecretText,
     TemplateText,
+    TrustedUrl,
     VariablesSetting,
-    split_key,
+    by_tenant,
+    models_by_tenant,
 )
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_SEMANTIC_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 DEFAULT_SEMANTIC_THRESHOLD = 0.85
 SECRETS = ("api_key", "admin_key", "redis_url", "cache_redis_url", "upstreams", "otlp_endpoint")
+LIMITS = (  # each a list of [TENANT:]NUMBER
+    *("requests_per_minute", "tokens_per_minute", "tokens_per_day"),
+    *("spend_per_day", "spend_per_month", "history_quota_mb"),
+)
+OIDC = ("oidc_issuer", "oidc_audience", "oidc_tenant_claim")
 MEGABYTE = 2**20
 MAX_PRICE = 10**6
 # With these, a client could make OpenRouter, LiteLLM or SGLang use another model, address or key.
@@ -297,13 +305,19 @@ class Settings(BaseSettings, ModelOptions):
     max_body_mb: float = Field(default=4, gt=0)
     """The largest request body. A larger one gets 413."""
     api_key: Annotated[list[Key], NoDecode] = []
-    """[TENANT:]KEY. Repeat it for more. Without any, every caller is the tenant `default`."""
+    """[TENANT:]KEY, or its digest. Repeat it for more. With none, all are the tenant `default`."""
     admin_key: Annotated[list[Key], NoDecode] = []
     """The same, for keys that may also profile, see all usage, and purge any tenant's caches."""
     api_key_file: Annotated[list[File], NoDecode] = []
     """A file with one [TENANT:]KEY to a line. Repeat it for more."""
     admin_key_file: Annotated[list[File], NoDecode] = []
     """The same, for admin keys."""
+    oidc_issuer: TrustedUrl | None = None
+    """Take this OpenID Connect issuer's JWTs as keys. A token's subject is its user."""
+    oidc_audience: Name | None = None
+    """What a token's `aud` must have."""
+    oidc_tenant_claim: Name | None = None
+    """The claim that names a token's tenant. Without it, all are the tenant `default`."""
     tenant_models: Annotated[list[Grant], NoDecode] = []
     """TENANT:NAME. Repeat it for more. A tenant that is named has only its models; others, all."""
     requests_per_minute: Annotated[list[Rate], NoDecode] = []
@@ -312,6 +326,10 @@ class Settings(BaseSettings, ModelOptions):
     """The same, for the tokens of prompts and replies."""
     tokens_per_day: Annotated[list[Rate], NoDecode] = []
     """The same, as a budget for each day in UTC."""
+    spend_per_day: Annotated[list[Amount], NoDecode] = []
+    """[TENANT:]AMOUNT: a budget for each day in UTC, in the currency of the models' prices."""
+    spend_per_month: Annotated[list[Amount], NoDecode] = []
+    """The same, for each calendar month."""
     grace_seconds: float = Field(default=25, ge=0)
     """How long replies under way may take to finish at shutdown."""
     cors_origin: Annotated[list[Origin], NoDecode] = []
@@ -345,7 +363,7 @@ class Settings(BaseSettings, ModelOptions):
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """debug, which adds probes; info; or warning or error, at which only failures get a line."""
     log_text: bool = False
-    """Put the last message of each prompt, and the reply, in the log."""
+    """Put each whole request and reply in the log."""
     otlp_endpoint: HttpUrl | None = None
     """Send OpenTelemetry spans to this OTLP/HTTP collector, such as http://localhost:4318."""
     data_dir: Folder = platformdirs.user_data_path("briskgate")
@@ -354,8 +372,21 @@ class Settings(BaseSettings, ModelOptions):
     """Where packed weights and compiled kernels live."""
 
     @property
+    def is_guarded(self) -> bool:
+        return bool(self.api_key or self.admin_key or self.oidc_issuer)
+
+    @property
+    def limited_tenants(self) -> set[str]:
+        limits = [each for name in LIMITS for each in getattr(self, name)]
+        return {*by_tenant(limits), *models_by_tenant(self.tenant_models)} - {""}
+
+    @property
     def tenants(self) -> set[str]:
-        return {split_key(key)[0] for key in self.api_key + self.admin_key} or {DEFAULT_TENANT}
+        """Those that are known. Tokens may bring more."""
+        known = {parse_key(key).tenant for key in self.api_key + self.admin_key}
+        if self.oidc_issuer:
+            known |= self.limited_tenants if self.oidc_tenant_claim else {DEFAULT_TENANT}
+        return known or {DEFAULT_TENANT}
 
     @model_validator(mode="before")
     @classmethod
@@ -372,14 +403,13 @@ class Settings(BaseSettings, ModelOptions):
         "admin_key_file",
         "tenant_models",
         "cors_origin",
-        "tokens_per_day",
-        "requests_per_minute",
-        "tokens_per_minute",
-        "history_quota_mb",
+        *LIMITS,
         mode="before",
     )
     @classmethod
     def _split_commas(cls, value: object) -> object:
         if isinstance(value, bool):
             raise ValueError("YAML reads this as true or false. If it is text, put it in quotes")
+        if isinstance(value, float):
+            return [value]
         return str(value).split(",") if isinstance(value, str | int) else value

@@ -9,18 +9,16 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-import pydantic
 from pydantic import SecretStr
 
 from briskgate.errors import StartupError
-from briskgate.settings.types import Key, split_key
+from briskgate.settings.keys import parse_key
 
 log = logging.getLogger(__name__)
 
 MAX_FILE_BYTES = 4 * 2**20
 SHORT_KEY = 16  # characters. What is left of a key that is cut below this could be guessed
 REFERENCE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_][A-Za-z0-9_]*)\})?")
-_keys = pydantic.TypeAdapter(Key)
 
 
 class UnreadableFileError(StartupError):
@@ -71,10 +69,9 @@ def read_secret(path: Path) -> str:
 def check_key(line: str, where: str) -> None:
     """An error never quotes the line."""
     try:
-        _keys.validate_python(line)
-    except pydantic.ValidationError as error:
-        problem = error.errors()[0]["msg"].removeprefix("Value error, ")
-        raise StartupError(f"{where}: {problem}.") from None
+        parse_key(line)
+    except ValueError as error:
+        raise StartupError(f"{where}: {error}.") from None
 
 
 def check_key_file(path: Path, text: str, earlier: Collection[str] = ()) -> None:
@@ -89,7 +86,7 @@ def check_key_file(path: Path, text: str, earlier: Collection[str] = ()) -> None
         return
     is_unended = text.endswith(last)
     could_be_a_name = ":" not in last and any(":" in line for line in lines.values())
-    is_easy = len(split_key(SecretStr(last))[1]) < SHORT_KEY or could_be_a_name
+    is_easy = parse_key(last).length < SHORT_KEY or could_be_a_name
     if is_unended and is_easy:
         raise StartupError(
             f"{path}, line {max(lines)} may have been cut short. If it is whole, end it with a "

@@ -2,6 +2,7 @@
 
 import json
 import re
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +12,7 @@ from briskgate.settings.early_stop import EarlyStop
 from briskgate.settings.sampling import DefaultSampling
 
 DEFAULT_TENANT = "default"
+BILLIONTHS = 10**9  # money is counted in these, so that sums are exact
 TENANT_PATTERN = r"[A-Za-z0-9._-]{1,64}"  # safe in a store's keys and key patterns
 
 
@@ -63,21 +65,6 @@ def _origin(origin: str) -> str:
     return origin
 
 
-def split_key(given: SecretStr) -> tuple[str, str]:
-    """[TENANT:]KEY as (tenant, key)."""
-    tenant, colon, key = given.get_secret_value().strip().partition(":")
-    return (tenant, key) if colon else (DEFAULT_TENANT, tenant)
-
-
-def _key(given: SecretStr) -> SecretStr:
-    tenant, key = split_key(given)
-    if not re.fullmatch(TENANT_PATTERN, tenant):
-        raise ValueError("a tenant's name is 1 to 64 letters, digits, dots, dashes or underscores")
-    if not re.fullmatch(r"[!-~]+", key):
-        raise ValueError("a key is printable ASCII, not empty and without spaces")
-    return given
-
-
 def split_draft(given: str) -> tuple[str, str | None]:
     """NAME[:PRECISION] as (name, precision)."""
     name, _, precision = given.rpartition(":")
@@ -89,6 +76,15 @@ def _http_url(url: str) -> str:
     if not re.fullmatch(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?(/[^\s?#]*)?", url):
         raise ValueError("a URL looks like https://host/v1, with no password or query")
     return url.rstrip("/")
+
+
+def trusted_url(url: str) -> str:
+    """Keys are fetched from it, so nobody on the way may be able to change them."""
+    if not re.fullmatch(
+        r"(https://[^/@\s]+|http://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?)(/\S*)?", url
+    ):
+        raise ValueError("an issuer's URLs start with https://, or with http:// on localhost")
+    return url
 
 
 def _base_url(url: str) -> str:
@@ -121,6 +117,14 @@ def _rate(given: str) -> str:
     return given.strip()
 
 
+def _amount(given: object) -> str:
+    text = f"{Decimal(repr(given)):f}" if isinstance(given, float) else str(given).strip()
+    match = re.fullmatch(rf"(?:{TENANT_PATTERN}:)?([0-9]{{0,9}}(\.[0-9]{{1,9}})?)", text)
+    if not (match and match[1].strip("0.")):
+        raise ValueError("an amount is a number above 0 such as 12.50, or TENANT:number")
+    return text
+
+
 def _grant(given: str) -> str:
     if not re.fullmatch(rf"{TENANT_PATTERN}:\S.*", given.strip()):
         raise ValueError("it should be TENANT:NAME, where NAME is a model's")
@@ -134,16 +138,17 @@ def models_by_tenant(grants: list[str]) -> dict[str, set[str]]:
     return models
 
 
-def by_tenant(rates: list[str]) -> dict[str, int]:
+def by_tenant(limits: list[str], scale: int = 1) -> dict[str, int]:
     """Any tenant that is not named is under ""."""
-    return {rate.rpartition(":")[0]: int(rate.rpartition(":")[2]) for rate in rates}
+    parts = (limit.rpartition(":") for limit in limits)
+    return {tenant: int(Decimal(number) * scale) for tenant, _, number in parts}
 
 
 Rate = Annotated[str, AfterValidator(_rate)]
+Amount = Annotated[str, BeforeValidator(_amount)]
 Grant = Annotated[str, AfterValidator(_grant)]
 HeaderName = Annotated[str, AfterValidator(_header_name)]
 SecretText = Annotated[SecretStr, BeforeValidator(_printable)]
-Key = Annotated[SecretStr, AfterValidator(_key)]
 Seconds = Annotated[float, Field(le=100 * 365 * 86400)]
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 File = Folder  # not resolved, since Kubernetes changes a secret by moving a link
@@ -151,6 +156,7 @@ Name = Annotated[str, AfterValidator(_name)]
 Device = Annotated[str, AfterValidator(_device)]
 Origin = Annotated[str, AfterValidator(_origin)]
 HttpUrl = Annotated[str, AfterValidator(_http_url)]
+TrustedUrl = Annotated[Name, AfterValidator(trusted_url)]
 BaseUrl = Annotated[HttpUrl, AfterValidator(_base_url)]
 DefaultRules = Annotated[EarlyStop | None, BeforeValidator(_from_json)]
 SamplingSetting = Annotated[DefaultSampling, BeforeValidator(_from_json)]

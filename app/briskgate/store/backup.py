@@ -4,14 +4,14 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import aclosing, closing
-from typing import IO, Literal, NamedTuple
+from typing import IO, Literal, NamedTuple, get_args
 
 from briskgate import __version__
 from briskgate.errors import StartupError
 from briskgate.progress import progress
 from briskgate.store.backup_file import VERSION, BackupWriter, Header, History, Usage, read_backup
 from briskgate.store.contracts import Archive, Document
-from briskgate.store.ledger import Account, Counts
+from briskgate.store.ledger import Account, Counts, Split
 
 BATCH_RECORDS = 500
 BATCH_BYTES = 4 * 2**20
@@ -31,9 +31,12 @@ async def back_up(archive: Archive, file: IO[bytes]) -> Counter[str]:
         closing(BackupWriter(file, header)) as writer,
         progress("Backing up", None, " records") as bar,
     ):
-        for account, counts in (await archive.ledger.read()).items():
-            writer.add(Usage(*account, dict(counts)))
-            tally["usage"] += 1
+        totals = await archive.ledger.read()
+        tally["usage"] = len(totals)
+        _add_usage(writer, totals)
+        for day, tenant in dict.fromkeys(account[:2] for account in totals):
+            for by in get_args(Split):
+                _add_usage(writer, await archive.ledger.shares(day, tenant, by))
         async with aclosing(archive.export()) as documents:
             async for document in documents:
                 writer.add(History(*document))
@@ -41,6 +44,11 @@ async def back_up(archive: Archive, file: IO[bytes]) -> Counter[str]:
                 bar.update()
         writer.finish()
     return tally
+
+
+def _add_usage(writer: BackupWriter, usage: Counts) -> None:
+    for (day, tenant, model, by, who), counts in usage.items():
+        writer.add(Usage(day, tenant, model, dict(counts), by, who))
 
 
 async def require_successor(archive: Archive, older: IO[bytes], histories: int) -> None:
@@ -57,10 +65,11 @@ async def require_successor(archive: Archive, older: IO[bytes], histories: int) 
     shared = 0
     try:
         for batch in _batches(older, "Comparing", Counter()):
-            rows += len(batch.counts)
+            totals = {account: each for account, each in batch.counts.items() if account.is_total}
+            rows += len(totals)
             lost_rows += sum(
                 counts.get(account, Counter())["requests"] < each["requests"]
-                for account, each in batch.counts.items()
+                for account, each in totals.items()
             )
             unexpired += len(batch.documents)
             shared += len(await archive.existing([each.key for each in batch.documents]))
@@ -97,10 +106,10 @@ async def restore(archive: Archive, file: IO[bytes], if_present: IfPresent) -> C
             present = set(await archive.existing([each.key for each in documents]))
             tally["kept"] += len(present) + len(counts.keys() & accounts)
             documents = [each for each in documents if each.key not in present]
-            counts = {account: each for account, each in counts.items() if account not in accounts}
+            counts = {key: each for key, each in counts.items() if key.total not in accounts}
         await archive.replace(documents)
         await archive.ledger.replace(counts)
-        tally.update(histories=len(documents), usage=len(counts))
+        tally.update(histories=len(documents), usage=sum(each.is_total for each in counts))
     return tally
 
 
@@ -113,9 +122,8 @@ def _batches(file: IO[bytes], description: str, tally: Counter[str]) -> Iterator
     with progress(description, total, "B") as bar:
         for record in read_backup(file):
             if isinstance(record, Usage):
-                batch.counts[Account(record.day, record.tenant, record.model)] = Counter(
-                    record.counts
-                )
+                account = Account(record.day, record.tenant, record.model, record.by, record.who)
+                batch.counts[account] = Counter(record.counts)
             elif record.expires and record.expires <= time.time():
                 tally["expired"] += 1
             else:

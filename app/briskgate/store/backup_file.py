@@ -13,7 +13,7 @@ import msgspec
 
 from briskgate.errors import StartupError
 
-VERSION = 1
+VERSION = 2  # 1 had no shares of usage
 MAGIC = b"briskgate backup\n"
 READ_AT_ONCE = 2**24
 _LENGTH = struct.Struct("<Q")
@@ -36,6 +36,8 @@ class Usage(msgspec.Struct, tag="usage"):
     tenant: str
     model: str
     counts: dict[str, int]
+    by: str = ""
+    who: str = ""
 
 
 class End(msgspec.Struct, tag="end"):

@@ -1,8 +1,9 @@
 """Log lines on stderr, alike from the gateway and its workers."""
 
+import contextlib
+import fcntl
 import logging
 import os
-import select
 import sys
 import threading
 import time
@@ -15,6 +16,8 @@ import msgspec
 from briskgate.telemetry.trace import current_trace
 
 MAX_BACKLOG = 10_000  # lines
+MAX_BACKLOG_BYTES = 64 * 2**20  # of users' text, beyond one line's
+WRITE_BYTES = 2**16
 PAUSE_SECONDS = 0.1  # between bouts of writing: a wake costs several times what a line does
 FLUSH_SECONDS = 1.0
 
@@ -49,7 +52,9 @@ class BackgroundWriter(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.dropped = 0
-        self._backlog: deque[Callable[[], logging.LogRecord]] = deque()
+        self._backlog: deque[tuple[Callable[[], logging.LogRecord], int]] = deque()
+        self._bytes_taken = 0
+        self._bytes_written = 0  # each of the two is changed by one thread
         self._has_work = threading.Event()
         self._is_urgent = threading.Event()
         self._thread = threading.Thread(target=self._write_for_ever, name="logs", daemon=True)
@@ -59,12 +64,15 @@ class BackgroundWriter(logging.Handler):
         self.defer(lambda: record)
         self._is_urgent.set()
 
-    def defer(self, make_record: Callable[[], logging.LogRecord]) -> None:
+    def defer(self, make_record: Callable[[], logging.LogRecord], size: int = 0) -> None:
         """For a frequent line. Even its record is made on the thread, after a short wait."""
-        if len(self._backlog) >= MAX_BACKLOG:
+        has_too_much = size and self._bytes_taken - self._bytes_written > MAX_BACKLOG_BYTES
+        if has_too_much or len(self._backlog) >= MAX_BACKLOG:
             self.dropped += 1
             return
-        self._backlog.append(make_record)
+        if size:
+            self._bytes_taken += size
+        self._backlog.append((make_record, size))
         if not self._has_work.is_set():
             self._has_work.set()
 
@@ -87,23 +95,21 @@ class BackgroundWriter(logging.Handler):
                 self._write_some()
 
     def _write_some(self) -> None:
-        """Whole lines, and no more than a pipe keeps together, so that those of several processes
-        do not mix. Each call hands the GIL back and forth, so fewer are cheaper."""
-        text = b""
+        """Each call hands the GIL back and forth, so fewer are cheaper."""
+        text = bytearray()
         count = 0
-        while count < len(self._backlog):
-            line = self._line(self._backlog[count])
-            if text and len(text) + len(line) > select.PIPE_BUF:
-                break
-            text += line
+        while count < len(self._backlog) and len(text) < WRITE_BYTES:
+            text += self._line(self._backlog[count][0])
             count += 1
+        _lock_stderr(fcntl.LOCK_EX)
         try:
             while text:
-                text = text[os.write(2, text) :]
+                del text[: os.write(2, text)]
         except OSError:  # a closed stderr
             self.dropped += count
+        _lock_stderr(fcntl.LOCK_UN)
         for _ in range(count):
-            self._backlog.popleft()  # only now, for `flush`
+            self._bytes_written += self._backlog.popleft()[1]  # only now, for `flush`
 
     def _line(self, make_record: Callable[[], logging.LogRecord]) -> bytes:
         try:
@@ -114,6 +120,12 @@ class BackgroundWriter(logging.Handler):
 
 
 writer = BackgroundWriter()
+
+
+def _lock_stderr(operation: int) -> None:
+    """A pipe keeps only 4 KB together, so longer lines of several processes would mix."""
+    with contextlib.suppress(OSError):  # not every kind of file takes a lock
+        fcntl.lockf(2, operation)
 
 
 def _fields(record: logging.LogRecord) -> dict[str, object]:

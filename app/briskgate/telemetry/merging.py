@@ -14,6 +14,7 @@ GAUGES: dict[str, Callable[[float, float], float]] = {
     "briskgate_process_resident_memory_bytes": operator.add,
     "briskgate_process_virtual_memory_bytes": operator.add,
     "briskgate_process_open_fds": max,
+    "briskgate_budget_used_ratio": max,
     "briskgate_upstream_up": min,
     "briskgate_redis_up": min,
 }

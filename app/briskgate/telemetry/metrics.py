@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry, Gauge, Metric, ProcessCollector
 from briskgate import __version__
 from briskgate.telemetry import logs
 from briskgate.telemetry.merging import Merged, Readings, read
-from briskgate.telemetry.series import Counter, Histogram
+from briskgate.telemetry.series import Counter, Histogram, Readout
 from briskgate.telemetry.trace import SHED_REASONS, Outcome, Stage, Trace
 
 
@@ -143,6 +143,10 @@ class Metrics:
             name: counter(f"tenant_{name}", text, "tenant", "model")
             for name, text in TENANT_COUNTS.items()
         }
+        self.budget_used = Readout(
+            "briskgate_budget_used_ratio", "Share of a budget that is spent.", ("tenant", "budget")
+        )
+        self._private.register(self.budget_used)
         self.reloads = counter("config_reloads", "Reloads of the settings.", "outcome")
         self.is_reloaded = gauge("config_last_reload_successful", "0 if the last reload failed.")
         self.needing_restart = gauge("config_needs_restart", "Changed settings that wait for one.")

@@ -14,7 +14,8 @@ def log_request(trace: Trace, method: str, path: str, *, is_routine: bool) -> No
     """Probes and scrapes are routine."""
     level = logging.DEBUG if is_routine else logging.INFO
     if log.isEnabledFor(level := logging.WARNING if trace.outcome == "failed" else level):
-        writer.defer(partial(_record, trace, method, path[:200], level, time.time()))
+        size = trace.input_bytes + len(str(trace.texts.get("reply"))) if trace.texts else 0
+        writer.defer(partial(_record, trace, method, path[:200], level, time.time()), size)
 
 
 def _record(trace: Trace, method: str, path: str, level: int, ended: float) -> logging.LogRecord:

@@ -4,10 +4,11 @@ check their labels at each call, which was two thirds of telemetry's cost per to
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import accumulate, product
 from typing import Generic, TypeVar
 
-from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 Series = TypeVar("Series")
@@ -64,6 +65,20 @@ class Counter(_Family[Count]):
         counted = self._series.copy()  # a scrape runs on another thread
         for values, count in (dict.fromkeys(self.list_zeros(), Count()) | counted).items():
             family.add_metric(values, count.value)
+        yield family
+
+
+class Readout(Collector):
+    """A gauge whose series are whichever a function gives at the scrape."""
+
+    def __init__(self, name: str, text: str, labels: Sequence[str]) -> None:
+        self.read: Callable[[], Iterable[tuple[tuple[str, ...], float]]] = list
+        self._new_family = partial(GaugeMetricFamily, name, text, labels=labels)
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        family = self._new_family()
+        for values, reading in self.read():
+            family.add_metric(values, reading)
         yield family
 
 

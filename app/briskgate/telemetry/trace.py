@@ -7,11 +7,12 @@ from typing import Literal, NamedTuple
 
 Stage = Literal["load", "store", "match", "tokenize", "queue", "prefill", "decode", "upstream"]
 Outcome = Literal["completed", "cancelled", "invalid", "shed", "failed"]
-MAX_TEXT = 2000  # characters of a prompt, a reply or an error
+MAX_TEXT = 2000  # characters of an error
 SHED_REASONS = (
     *("queue_full", "latency_target", "deadline_unreachable"),
     *("rate_limit_exceeded", "daily_budget_exceeded", "upstream_busy"),
-    *("daily_budget_reserved", "too_many_bytes"),
+    *("daily_budget_reserved", "monthly_budget_exceeded", "monthly_budget_reserved"),
+    "too_many_bytes",
 )
 
 
@@ -35,7 +36,7 @@ class Trace:
     held_bytes: int = 0  # of those, what counts against the limit on bytes in flight
     intervals: list[tuple[Stage, float, float]] = field(default_factory=list)  # by perf_counter
     facts: dict[str, str | int | float] = field(default_factory=dict)  # none is users' text
-    texts: dict[str, str] | None = None  # users' text, gathered only if it is to be logged
+    texts: dict[str, object] | None = None  # users' text, gathered only if it is to be logged
     onward_headers: dict[str, str] = field(default_factory=dict)  # for upstreams
 
     @property

@@ -1,12 +1,11 @@
 """/v1/messages"""
 
 import time
-from collections.abc import Sequence
 from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
-from briskgate.api.access import caller_of
+from briskgate.api.access.caller import caller_of
 from briskgate.api.anthropic.bodies import CountTokensBody, MessagesBody
 from briskgate.api.anthropic.replies import EmptyMessageFormat, MessageFormat, error_body
 from briskgate.api.body import documented, read_body
@@ -37,16 +36,19 @@ async def create_message(request: Request) -> Response:
 
 @router.post("/count_tokens", openapi_extra=documented(CountTokensBody))
 async def count_tokens(request: Request) -> Response:
-    call = await offload(_make_call, request, await read_body(request, CountTokensBody), ())
+    call = await offload(_make_call, request, await read_body(request, CountTokensBody), [])
     return await token_count(request, call)
 
 
-def _make_call(http: Request, body: CountTokensBody, users: Sequence[str]) -> Call:
+def _make_call(http: Request, body: CountTokensBody, users: list[str]) -> Call:
+    caller = caller_of(http)
     return Call(
-        tenant=caller_of(http).tenant,
+        tenant=caller.tenant,
         model=body.model,
         request=body.translate(passed_headers(http, "anthropic-beta", "anthropic-version")),
         arrived=time.perf_counter(),
         policy=cache_policy(http),
-        users=users,
+        users=caller.users(users),
+        key=caller.key,
+        person=caller.person,
     )

@@ -38,6 +38,7 @@ class PoolingBody(Schema):
     own_fields: ClassVar[set[str]] = set()  # beside the model. They are not for upstreams as given
 
     model: str | None = None
+    user: str | None = None
     truncate: Literal[True, False, "NONE", "START", "END"] = False
     truncation: Literal[True, False, "auto", "disabled"] = False
     truncate_prompt_tokens: int = Field(

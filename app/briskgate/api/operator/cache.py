@@ -5,7 +5,8 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
 
-from briskgate.api.access import caller_of
+from briskgate.api.access.audit import audited
+from briskgate.api.access.caller import caller_of
 from briskgate.api.json_response import json_response
 from briskgate.api.state import fronts_of, gateway_of
 from briskgate.gateway.cache import keys
@@ -23,9 +24,12 @@ class PurgeQuery(BaseModel, extra="forbid"):  # or a misspelt filter would purge
 async def purge_cache(request: Request, query: Annotated[PurgeQuery, Query()]) -> Response:
     """Drop cached replies and stored KV: the caller's own, or with an admin key anyone's."""
     caller = caller_of(request)
-    tenant = caller.tenant_to_act_on(query.tenant)
     gateway = gateway_of(request)
-    model = query.model and gateway.catalog.resolve(query.model, tenant=caller.viewer).name
-    await fronts_of(request).ask("withdraw", keys.pattern(tenant, model))
-    replies, blocks = await gateway.purge(tenant, model)
-    return json_response({"object": "cache.purged", "responses": replies, "context_blocks": blocks})
+    with audited("purge", request.scope, of_tenant=query.tenant or caller.viewer or "*") as what:
+        tenant = caller.tenant_to_act_on(query.tenant)
+        model = query.model and gateway.catalog.resolve(query.model, tenant=caller.viewer).name
+        what["model"] = model or "*"
+        await fronts_of(request).ask("withdraw", keys.pattern(tenant, model))
+        replies, blocks = await gateway.purge(tenant, model)
+        what |= (counts := {"responses": replies, "context_blocks": blocks})
+    return json_response({"object": "cache.purged", **counts})

@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
 
-from briskgate.api.access import caller_of
+from briskgate.api.access.audit import audited
+from briskgate.api.access.caller import caller_of
 from briskgate.api.disconnect import unless_abandoned
 from briskgate.api.state import gateway_of
 from briskgate.errors import ConflictError, ForbiddenError, NotFoundError
@@ -29,8 +30,13 @@ class ProfileQuery(BaseModel, extra="forbid", allow_inf_nan=False):
 @router.get("/debug/profile", response_class=Response)
 async def profile(request: Request, query: Annotated[ProfileQuery, Query()]) -> Response:
     """Sample the gateway or a worker, and return a flame graph."""
-    if not caller_of(request).is_admin:
-        raise ForbiddenError("Profiling needs a key that was given with --admin-key.")
+    with audited("profile", request.scope, worker=query.worker, seconds=query.seconds):
+        if not caller_of(request).is_admin:
+            raise ForbiddenError("Profiling needs a key that was given with --admin-key.")
+        return await _profile(request, query)
+
+
+async def _profile(request: Request, query: ProfileQuery) -> Response:
     worker = None if query.worker is None else _find_worker(gateway_of(request), query.worker)
     profiled = request.app.state.profiled
     if worker in profiled:

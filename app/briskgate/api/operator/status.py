@@ -4,7 +4,8 @@ from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from briskgate import __version__
-from briskgate.api.access import Keys, caller_of, offered_keys
+from briskgate.api.access.caller import caller_of
+from briskgate.api.access.keys import Keys, offered_keys
 from briskgate.api.json_response import json_response
 from briskgate.api.state import fronts_of, gateway_of
 from briskgate.chat.messages import Json
@@ -62,8 +63,8 @@ async def status(request: Request) -> Response:
 async def metrics(request: Request) -> Response:
     """Only an admin key gets the series that name tenants or upstreams."""
     keys: Keys = request.app.state.keys
-    headers = request.scope["headers"]
-    is_admin = bool(keys.is_open or offered_keys(headers)) and keys.identify(headers).is_admin
+    scope = request.scope
+    is_admin = bool(keys.is_open or offered_keys(scope)) and (await keys.identify(scope)).is_admin
     others = await fronts_of(request).readings()
     text = await gateway_of(request).metrics.render(others, is_whole=is_admin)
     return Response(text, media_type=CONTENT_TYPE_LATEST)

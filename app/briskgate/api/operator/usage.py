@@ -9,11 +9,12 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
 
-from briskgate.api.access import caller_of
+from briskgate.api.access.caller import caller_of
 from briskgate.api.state import fronts_of, gateway_of
 from briskgate.errors import InvalidRequestError
-from briskgate.gateway.accounts.counts import Row
+from briskgate.gateway.accounts.report import Row
 from briskgate.settings.types import TENANT_PATTERN
+from briskgate.store.ledger import Split
 
 router = APIRouter()
 
@@ -22,6 +23,7 @@ class UsageQuery(BaseModel, extra="forbid"):  # or a misspelt filter would give 
     tenant: str | None = Field(default=None, pattern=f"^{TENANT_PATTERN}$")
     start: datetime.date = datetime.date.min
     end: datetime.date = datetime.date.max
+    group_by: Split | None = None
 
 
 @router.get("/v1/usage")
@@ -34,7 +36,7 @@ async def usage(request: Request, query: Annotated[UsageQuery, Query()]) -> Resp
     gateway = gateway_of(request)
     await gateway.limiter.count_history_call(caller.tenant)
     await fronts_of(request).ask("flush_usage")
-    pages = gateway.accounts.report(tenant, query.start.isoformat(), query.end.isoformat())
+    pages = gateway.accounts.report(tenant, str(query.start), str(query.end), query.group_by)
     first: list[Row] = await anext(pages, [])  # so that a store that is down gets a 503
     return StreamingResponse(_as_json_list(first, pages), media_type="application/json")
 

@@ -19,7 +19,7 @@ export async function call(path, key, { body, signal } = {}) {
   const headers = { "Content-Type": "application/json" };
   if (key) headers.Authorization = `Bearer ${key}`;
   const options = { method: body ? "POST" : "GET", headers, signal, body: JSON.stringify(body) };
-  const response = await fetch(`v1/${path}`, options).catch(unlessAborted(UNREACHABLE));
+  const response = await fetch(path, options).catch(unlessAborted(UNREACHABLE));
   if (response.ok) return response;
   const { error } = await response.json().catch(() => ({}));
   if (error?.message) throw failure(error.message, response.status);

@@ -6,8 +6,9 @@ import * as transcript from "./transcript.js";
 
 const PREFILL_PAUSE_MS = 150;
 const STORAGE_KEY = "briskgate-playground-1";
+const INTERRUPTED = "The reply was interrupted, since the page was left or reloaded.";
 const NEEDS_EDITING = [400, 413];
-const [composer, notice, send, stop, reset] = ["composer", "notice", "send", "stop", "reset"].map((id) =>
+const [composer, notice, send, stop, reset] = ["composer", "of-chat", "send", "stop", "reset"].map((id) =>
   document.getElementById(id),
 );
 const draft = composer.elements.draft;
@@ -16,14 +17,21 @@ let turns = [];
 let replying = null; // the AbortController of the reply under way
 let prefilling = null;
 let prefillTimer;
+let isLeaving = false; // a browser fails the page's calls before it says that the page is hidden
 
-function requestFor(question) {
-  const answered = turns.filter((turn) => turn.isDone && !turn.error);
+// A turn that got no answer is left out, since some models refuse an empty message.
+function requestFor(question, options = settings.request(), earlier = turns) {
+  const answered = earlier.filter((turn) => turn.isDone && !turn.error && turn.answer.trim());
   const history = answered.flatMap(({ question, answer }) => [
     { role: "user", content: question },
     { role: "assistant", content: answer },
   ]);
-  return settings.request([...history, { role: "user", content: question }]);
+  return { ...options, messages: [...options.messages, ...history, { role: "user", content: question }] };
+}
+
+async function promptOf(turn) {
+  const body = requestFor(turn.question, turn.options, turns.slice(0, turns.indexOf(turn)));
+  return (await call("apply-template", settings.key(), { body })).json();
 }
 
 function cancelPrefill() {
@@ -38,7 +46,7 @@ function schedulePrefill() {
     cancelPrefill();
     prefilling = new AbortController();
     const options = { body: requestFor(draft.value.trim()), signal: prefilling.signal };
-    call("prefill", settings.key(), options).catch(() => {}); // sending will say what is wrong
+    call("v1/prefill", settings.key(), options).catch(() => {}); // sending will say what is wrong
   }, PREFILL_PAUSE_MS);
 }
 
@@ -46,8 +54,10 @@ async function receive(turn, signal) {
   await Promise.race([settings.modelsKnown(), new Promise((resolve) => (signal.onabort = resolve))]);
   const sent = performance.now();
   const streamed = { stream: true, stream_options: { include_usage: true, include_drafts: true } };
-  const body = { ...requestFor(turn.question), ...streamed };
-  const response = await call("chat/completions", settings.key(), { body, signal });
+  settings.keepModel();
+  turn.options = settings.request();
+  const body = { ...requestFor(turn.question, turn.options), ...streamed };
+  const response = await call("v1/chat/completions", settings.key(), { body, signal });
   const { figures } = turn;
   const isHit = response.headers.get("X-Cache") === "HIT";
   figures.similarity = response.headers.get("X-Cache-Similarity");
@@ -86,10 +96,11 @@ function setReplying(controller) {
 async function ask(question) {
   const turn = { question, thought: "", answer: "", figures: {}, error: null, isDone: false };
   let failure = null;
+  isLeaving = false;
   cancelPrefill();
   notice.textContent = "";
   turns.push(turn);
-  transcript.add(turn, retry);
+  transcript.add(turn, { retry, promptOf });
   setReplying(new AbortController());
   try {
     await receive(turn, replying.signal);
@@ -97,7 +108,7 @@ async function ask(question) {
     if (error.name === "AbortError") turn.figures.stop = "by you";
     else failure = error;
   }
-  turn.error = failure?.message ?? null;
+  turn.error = failure && (isLeaving ? INTERRUPTED : failure.message);
   turn.isDone = true;
   transcript.update(turn);
   setReplying(null);
@@ -123,7 +134,7 @@ function retry(turn) {
 }
 
 function save() {
-  const cut = { isDone: true, error: "The page was left before the reply ended." };
+  const cut = { isDone: true, error: INTERRUPTED };
   const kept = turns.map((turn) => (turn.isDone ? turn : { ...turn, ...cut }));
   try {
     sessionStorage[STORAGE_KEY] = JSON.stringify({ turns: kept, draft: draft.value, fields: settings.values() });
@@ -141,7 +152,7 @@ function restore() {
   } catch {
     return; // there is none
   }
-  for (const turn of turns) transcript.add(turn, retry);
+  for (const turn of turns) transcript.add(turn, { retry, promptOf });
 }
 
 composer.addEventListener("submit", (event) => {
@@ -168,6 +179,7 @@ reset.addEventListener("click", () => {
   draft.focus();
   save();
 });
+addEventListener("beforeunload", () => (isLeaving = true));
 addEventListener("pagehide", save);
 restore();
 settings.refresh();

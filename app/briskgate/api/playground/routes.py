@@ -4,7 +4,10 @@ from importlib import resources
 
 from fastapi import APIRouter, Response
 
-SCRIPTS = ("main", "client", "elements", "markdown", "settings", "transcript")
+SCRIPTS = (
+    *("main", "client", "elements", "fences", "markdown", "settings", "transcript"),
+    "vendor/markdown-it",
+)
 FILES = {
     "/": ("index.html", "text/html"),
     "/playground/style.css": ("style.css", "text/css"),

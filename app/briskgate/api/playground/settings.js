@@ -1,6 +1,7 @@
 // The settings panel: the key, the models that it may use, and the fields of a request.
 
 import { call } from "./client.js";
+import { element, patch } from "./elements.js";
 
 const TYPING_PAUSE_MS = 400;
 const RECONNECT_MS = 1500;
@@ -8,10 +9,11 @@ const RECONNECT_MS = 1500;
 const form = document.getElementById("settings");
 const toggle = document.getElementById("toggle");
 const access = document.getElementById("access");
-const notice = document.getElementById("notice");
+const notice = document.getElementById("of-server");
 const fields = form.elements;
 
 let chosenModel = ""; // it outlasts a list that lacks it, as that of a half-typed key does
+let defaultFor = null; // the key whose first model that is, until one is chosen or used
 let listing = null; // the latest call for the models: { key, done }
 let timer;
 
@@ -24,12 +26,17 @@ export function isValid() {
   return form.reportValidity();
 }
 
-export function request(messages) {
+export function keepModel() {
+  defaultFor = null;
+}
+
+// With only the system prompt for its messages.
+export function request() {
   const number = (field) => (field.value === "" ? null : field.valueAsNumber);
   const system = fields.system.value ? [{ role: "system", content: fields.system.value }] : [];
   return {
     model: fields.model.value,
-    messages: [...system, ...messages],
+    messages: system,
     temperature: number(fields.temperature),
     max_tokens: number(fields.limit),
     early_stop: {
@@ -50,7 +57,7 @@ export function refresh() {
   clearTimeout(timer);
   const own = { key: key() };
   listing = own;
-  own.done = call("models", own.key)
+  own.done = call("v1/models", own.key)
     .then((response) => response.json())
     .then(({ data }) => listing === own && showModels(data))
     .catch((error) => listing === own && showFailure(error));
@@ -82,12 +89,18 @@ function showAccess(text, isRefused) {
 
 function showModels(models) {
   const ids = models.filter(({ task }) => (task ?? "generate") === "generate").map(({ id }) => id);
-  if (ids.join("\n") !== [...fields.model.options].map(({ value }) => value).join("\n")) {
-    fields.model.replaceChildren(...ids.map((id) => new Option(id, id)));
+  if (!chosenModel || (defaultFor ?? key()) !== key()) {
+    chosenModel = ids[0] ?? "";
+    defaultFor = key();
   }
-  fields.model.value = ids.includes(chosenModel) ? chosenModel : ids[0];
+  const isGone = chosenModel && !ids.includes(chosenModel);
+  const names = isGone ? [chosenModel, ...ids] : ids;
+  const option = (id) => element("option", { value: id, disabled: !ids.includes(id) }, id);
+  patch(fields.model, element("select", {}, ...names.map(option)));
+  fields.model.value = chosenModel;
   showAccess(key() ? "Key accepted" : "", false);
-  notice.textContent = ids.length ? "" : "No model that is served here can chat.";
+  if (!ids.length) notice.textContent = "No model that is served here can chat.";
+  else notice.textContent = isGone ? `${chosenModel} is no longer served. Choose another model in the settings.` : "";
 }
 
 function showFailure(error) {
@@ -101,7 +114,11 @@ function showFailure(error) {
   show(true);
 }
 
-fields.model.addEventListener("change", () => (chosenModel = fields.model.value));
+fields.model.addEventListener("change", () => {
+  chosenModel = fields.model.value;
+  keepModel();
+  refresh();
+});
 fields.key.addEventListener("input", () => {
   showAccess("", false);
   clearTimeout(timer);

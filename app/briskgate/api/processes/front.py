@@ -33,6 +33,7 @@ PASSED_ON = (
     "query_string",
     "headers",
     "server",
+    "client",
     "http_version",
 )
 

@@ -15,8 +15,8 @@ from pydantic import SecretStr
 from briskgate.errors import StartupError
 from briskgate.settings import Settings
 from briskgate.settings.config_file import KEY_SETTINGS, beside, parse_config
+from briskgate.settings.keys import parse_key
 from briskgate.settings.secrets import check_key, check_key_file, expand, key_lines, read_text
-from briskgate.settings.types import split_key
 
 COMMENT = re.compile(r"(^|\s)#.*")
 WORD = re.compile(r"""[^\s"'\[\]{},]+""")
@@ -27,8 +27,8 @@ class Listed(NamedTuple):
     line: str  # [TENANT:]KEY
 
     @property
-    def tenant_and_key(self) -> tuple[str, str]:
-        return split_key(SecretStr(self.line))
+    def tenant_and_key(self) -> tuple[str, bytes]:
+        return parse_key(self.line)[:2]
 
 
 class _Source(NamedTuple):

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 from fastapi import FastAPI
 
+from briskgate.api.access.audit import audit
+from briskgate.api.reload.changes import list_changes
 from briskgate.api.reload.files import Cut, Stamp, find_cut, stamp, stamp_as_of
 from briskgate.api.reload.keys import KeyReader, ReadKeys
 from briskgate.configuration import Configuration, configure, find_idle_limits, flag, read_overrides
@@ -17,7 +19,7 @@ from briskgate.errors import StartupError
 from briskgate.gateway.gateway import Gateway
 from briskgate.settings import Settings
 from briskgate.settings.config_file import KEY_SETTINGS
-from briskgate.settings.schema import DEFAULT_MODEL, ModelOptions
+from briskgate.settings.schema import DEFAULT_MODEL, LIMITS, ModelOptions
 from briskgate.settings.secrets import UnreadableFileError, read_text
 from briskgate.store.contracts import StoreError
 from briskgate.tasks import cancel_all
@@ -27,8 +29,7 @@ log = logging.getLogger(__name__)
 POLL_SECONDS = 0.5
 LIVE_SETTINGS = {
     *ModelOptions.model_fields,  # which reach each model through its entry
-    *("model", *KEY_SETTINGS, "tenant_models", "max_body_mb"),
-    *("requests_per_minute", "tokens_per_minute", "tokens_per_day", "history_quota_mb"),
+    *("model", *KEY_SETTINGS, *LIMITS, "tenant_models", "max_body_mb"),
 }
 INTERNAL_ERROR = "Internal error. The server's log has the cause."
 Stamps = dict[Path, Stamp | None]
@@ -113,7 +114,14 @@ class Reloader:
             for file in read.files
         }
         self._problems = read.problems
+        keys_before = self._app.state.keys.names
         self._apply_access(read.keys)
+        audit(
+            "reload",
+            cause="SIGHUP" if is_asked else "a file changed",
+            outcome="failed" if read.problems else "done",
+            **list_changes(keys_before, self._app.state.keys.names, earlier, self._accepted),
+        )
         if not read.rest:
             return self._report()
         if self._loading and not self._loading.done():
@@ -208,7 +216,7 @@ class Reloader:
         if keys.are_meant:
             state.keys.is_open = False
         state.fronts.set_access(self._settings, is_open=state.keys.is_open)
-        if not (state.keys.is_open or any(keys.by_setting.values())):
+        if not (state.keys.is_open or state.keys.issuer or any(keys.by_setting.values())):
             log.warning("No key is left, so every call is refused until one is added")
         for warning in find_idle_limits(self._settings):
             log.warning("%s", warning)

@@ -38,6 +38,11 @@ class ReplyIndex:
         self._rates: dict[tuple[int, int, int, bool], HitRate] = {}
 
     @property
+    def size(self) -> int:
+        """The bytes that it has grown to."""
+        return self._slots * SLOT.size
+
+    @property
     def is_erased(self) -> bool:
         return self._table.closed
 

@@ -4,18 +4,21 @@ import asyncio
 import logging
 import secrets
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import TYPE_CHECKING
 
 from briskgate.errors import UnavailableError
-from briskgate.gateway.accounts.budgets import Balance, Budgets
-from briskgate.gateway.accounts.counts import BILLIONTHS, MONEY, Row, count_request, to_rows, today
-from briskgate.gateway.generation import Owed
-from briskgate.gateway.offload import offload
-from briskgate.settings import ModelEntry
-from briskgate.settings.schema import Price
+from briskgate.gateway.accounts.bill import Bill, Payer
+from briskgate.gateway.accounts.budgets import Budget
+from briskgate.gateway.accounts.counts import MONEY, today
+from briskgate.gateway.accounts.report import Row, read_rows
+from briskgate.gateway.accounts.terms import BUDGETS
+from briskgate.gateway.cache.erasures import Erasures
+from briskgate.gateway.events import Usage
+from briskgate.settings import ModelEntry, Settings
+from briskgate.settings.types import BILLIONTHS, by_tenant
 from briskgate.store.contracts import StoreError
-from briskgate.store.ledger import Account, Batch, Counts, Ledger, charged_tokens
+from briskgate.store.ledger import Account, Batch, Counts, Ledger, Split
 from briskgate.telemetry.metrics import Metrics
 
 if TYPE_CHECKING:
@@ -27,60 +30,17 @@ FLUSH_SECONDS = 1
 BILLS_AT_ONCE = 200  # some milliseconds of work
 
 
-class Bill:
-    """What one request owes. While it is open, each flush enters what it owes so far, so that a
-    crash loses little of a long reply."""
-
-    def __init__(
-        self, accounts: "Accounts", account: Account, price: Price, balance: Balance, reserved: int
-    ) -> None:
-        self.read: Callable[[], Owed] | None = None  # set once its work has begun
-        self._accounts = accounts
-        self._account = account
-        self._price = price
-        self._balance = balance
-        self._reserved = reserved
-        self._entered: Counter[str] = Counter()
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *_: object) -> None:
-        """Unless it has been settled, its request was refused or got no token, and owes nothing."""
-        self.settle(None)
-
-    def accrue(self) -> None:
-        if self.read:
-            self._enter(count_request(self._price, *self.read()), self._reserved)
-
-    def settle(self, owed: Owed | None) -> None:
-        """A second call is ignored."""
-        if self in self._accounts.open_bills:
-            self._accounts.open_bills.remove(self)
-            self.read = None
-            counts = count_request(self._price, *owed) if owed else dict.fromkeys(self._entered, 0)
-            self._enter(counts, reserved=0)
-            self._balance.has_room.set()
-            self._accounts.measure(self._account, counts)
-
-    def _enter(self, counts: dict[str, int], reserved: int) -> None:
-        """The change may be negative, as when an upstream's count replaces a guess."""
-        before = charged_tokens(self._entered)
-        now = charged_tokens(counts)
-        self._balance.unsent += now - before
-        self._balance.reserved += max(0, reserved - now) - max(0, self._reserved - before)
-        change = {name: amount - self._entered[name] for name, amount in counts.items()}
-        if any(change.values()):
-            self._accounts.new.setdefault(self._account, Counter()).update(change)
-            self._entered = Counter(counts)
-
-
 class Accounts:
-    def __init__(self, ledger: Ledger, spool: "Spool | None", metrics: Metrics) -> None:
+    def __init__(
+        self, ledger: Ledger, spool: "Spool | None", erasures: Erasures, metrics: Metrics
+    ) -> None:
         self.open_bills: set[Bill] = set()
-        self.new: Counts = {}  # entered since the last batch was made
+        self._new: Counts = {}  # entered since the last batch was made
+        self._named: dict[tuple[str, str], Payer] = {}  # the users in it, by tenant and name
+        self._named_in_sent: list[Payer] = []  # until it is known that none was erased meanwhile
         self._ledger = ledger
         self._spool = spool
+        self._erasures = erasures
         self._metrics = metrics
         self._writer = secrets.token_hex(8)
         self._serial = 0
@@ -88,21 +48,36 @@ class Accounts:
         self._ledger_turn = asyncio.Lock()
         self._flushing: asyncio.Task[None] | None = None
         self._has_warned = False
-        self.budgets = Budgets(ledger, self._writer, self._ledger_turn)
+        self.budgets = [Budget(terms, ledger, self._writer, self._ledger_turn) for terms in BUDGETS]
+        metrics.budget_used.read = self._shares_used
 
-    async def open_bill(
-        self, tenant: str, model: ModelEntry, most_tokens: Callable[[], int]
-    ) -> Bill:
-        """Reserves so many of the tenant's budget, or raises RequestError. Enter it at once."""
-        day = today()
-        reserved = 0
-        if self.budgets.limit_of(tenant):
-            reserved = await offload(most_tokens)
-            await self.budgets.reserve(day, tenant, reserved)
-        account = Account(day, tenant, model.served_name)
-        bill = Bill(self, account, model.price, self.budgets.balance(day, tenant), reserved)
-        self.open_bills.add(bill)
-        return bill
+    def set_budgets(self, settings: Settings) -> None:
+        for budget in self.budgets:
+            scale = BILLIONTHS if budget.terms.unit == "spend" else 1
+            budget.limits = by_tenant(getattr(settings, budget.terms.setting), scale)
+
+    def require_tokens_left(self, tenant: str) -> None:
+        """Money is not looked at so early, since the request may cost none."""
+        self.budgets[0].require_some_left(tenant)
+
+    def bill(self, payer: Payer, model: ModelEntry, most: Callable[[], Usage]) -> Bill:
+        account = Account(today(), payer.tenant, model.served_name)
+        return Bill(self, account, payer, model.price, most)
+
+    def enter(self, account: Account, payer: Payer, change: dict[str, int]) -> None:
+        accounts = [account]
+        if payer.key:
+            accounts.append(account._replace(by="key", who=payer.key))
+        if payer.user and not self._is_erased(payer):
+            accounts.append(account._replace(by="user", who=payer.user))
+            self._named.setdefault((payer.tenant, payer.user), payer)
+        for each in accounts:
+            self._new.setdefault(each, Counter()).update(change)
+
+    async def forget_user(self, tenant: str, user: str) -> None:
+        """Once the notice of the erasure is posted. Raises StoreError."""
+        await self.flush()
+        await self._ledger.forget_user(tenant, user)
 
     def measure(self, account: Account, counts: dict[str, int]) -> None:
         for name, amount in counts.items():
@@ -111,14 +86,12 @@ class Accounts:
                 series.inc(amount / BILLIONTHS if name in MONEY else amount)
 
     async def report(
-        self, tenant: str | None, first_day: str, last_day: str
+        self, tenant: str | None, first_day: str, last_day: str, by: Split | None
     ) -> AsyncIterator[list[Row]]:
-        """In pages, none empty, in order. A tenant of None is any."""
         try:
             await self.flush()
-            async for page in self._ledger.pages(tenant, first_day, last_day):
-                if rows := to_rows(page):
-                    yield rows
+            async for rows in read_rows(self._ledger, tenant, first_day, last_day, by):
+                yield rows
         except StoreError:
             raise UnavailableError(
                 "The store of usage is out of reach.", code="store_unavailable"
@@ -140,8 +113,8 @@ class Accounts:
                 self._flushing.cancel()
             await asyncio.wait([self._flushing])
         if not await self._flush_or_spool(is_last=True):
-            counts = [each for batch in self._unsent() for each in batch.counts.values()]
-            if lost := sum(each["requests"] for each in counts):
+            rows = [row for batch in self._unsent() for row in batch.counts.items()]
+            if lost := sum(counts["requests"] for account, counts in rows if account.is_total):
                 log.error("The usage of %d requests is lost, since its store is out of reach", lost)
         if self._spool:
             self._spool.close()
@@ -172,27 +145,53 @@ class Accounts:
     async def _flush(self, *, is_last: bool = False) -> None:
         """Raises StoreError. What it could not send is sent by the next call."""
         async with self._ledger_turn:
+            is_cut_off = False
             try:
                 await self._send()
-                if self.new:
+                if self._new:
                     self._serial += 1
-                    self._sending = [Batch(self._writer, self._serial, self.new)]
-                    self.new = {}
+                    self._sending = [Batch(self._writer, self._serial, self._new)]
+                    self._named_in_sent += self._named.values()
+                    self._new = {}
+                    self._named = {}
                     await self._send()
-                await self.budgets.renew(is_last=is_last)
+                await self._forget_the_erased()
+                for budget in self.budgets:
+                    await budget.renew(is_last=is_last)
             except StoreError:
-                self.budgets.is_cut_off = True
+                is_cut_off = True
                 raise
-            self.budgets.is_cut_off = False
+            finally:
+                for budget in self.budgets:
+                    budget.is_cut_off = is_cut_off
 
     async def _send(self) -> None:
         while self._sending:
             await self._ledger.add(self._sending[0])
             batch = self._sending.pop(0)
             if batch.writer == self._writer:
-                self.budgets.note_sent(batch.counts)
+                for budget in self.budgets:
+                    budget.note_sent(batch.counts)
+
+    async def _forget_the_erased(self) -> None:
+        """An erasure posts its notice and then looks for the name, and a name is written and then
+        looks for a notice, so one of the two always sees the other."""
+        if self._named_in_sent:
+            await self._erasures.catch_up()
+            for payer in list(filter(self._is_erased, self._named_in_sent)):
+                await self._ledger.forget_user(payer.tenant, payer.user)
+            self._named_in_sent = []
+
+    def _is_erased(self, payer: Payer) -> bool:
+        erasures = self._erasures
+        return erasures.is_erased(erasures.owners(payer.tenant, [payer.user], payer.mark))
+
+    def _shares_used(self) -> Iterator[tuple[tuple[str, ...], float]]:
+        for budget in self.budgets:
+            for tenant, share in budget.shares_used():
+                yield (tenant, budget.terms.setting), share
 
     def _unsent(self) -> list[Batch]:
         """The new counts have the serial that they will be sent with, so they too count once."""
-        new = [Batch(self._writer, self._serial + 1, self.new)] if self.new else []
+        new = [Batch(self._writer, self._serial + 1, self._new)] if self._new else []
         return self._sending + new

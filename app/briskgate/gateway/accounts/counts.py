@@ -1,18 +1,21 @@
-"""Turns a reply's usage into the counts of the ledger, and those into the rows of a report."""
+"""Turns a reply's usage into the counts of the ledger, and says the most that those could be."""
 
+import math
 import time
 
 from briskgate.gateway.events import Usage
+from briskgate.gateway.request import Request
 from briskgate.settings.schema import Price
-from briskgate.store.ledger import Counts
+from briskgate.settings.types import BILLIONTHS
 
-BILLIONTHS = 10**9  # money is counted in these, so that sums are exact
 MOST_TOKENS = 10**8  # of one request. An upstream can claim anything
 TOKENS = ("prompt_tokens", "cached_tokens", "completion_tokens", "saved_tokens")
 COUNTS = ("requests", "cache_hits", *TOKENS)
 MONEY = ("cost", "saved_cost")
 DETAILS = ("cache_write_tokens", "reasoning_tokens")  # of the prompt's, and of the completion's
-Row = dict[str, str | int | float]
+LONG_REPLY = 32_768  # tokens, for a request that sets no limit
+TEMPLATE_TOKENS = 64
+MOST_COST = 2**48  # that a request reserves. Sums of these stay exact in Lua's floats
 
 
 def count_request(price: Price, usage: Usage, saved: Usage) -> dict[str, int]:
@@ -44,16 +47,19 @@ def count_request(price: Price, usage: Usage, saved: Usage) -> dict[str, int]:
     }
 
 
-def to_rows(counts: Counts) -> list[Row]:
-    """In order of day, tenant and model. An account whose only request was refunded has none."""
-    return [
-        account._asdict()
-        | {name: counts[account][name] for name in COUNTS}
-        | {name: counts[account][name] / BILLIONTHS for name in MONEY}
-        | {name: counts[account][name] for name in DETAILS}
-        for account in sorted(counts)
-        if any(counts[account].values())
-    ]
+def most_usage(request: Request, context: int | None) -> Usage:
+    """No token is shorter than a byte, and the guess is of four bytes each."""
+    prompts = len(request.prompts)
+    prompt = 4 * request.guess_prompt_tokens() + TEMPLATE_TOKENS * prompts
+    reply = LONG_REPLY if request.max_tokens is None else request.max_tokens
+    room = context or MOST_TOKENS
+    return Usage(min(prompt, room * prompts), completion_tokens=min(reply, room) * request.choices)
+
+
+def most_cost(price: Price, most: Usage) -> int:
+    dearest = max(price.input, price.cached_input or 0, price.cache_write or 0)
+    total = most.prompt_tokens * dearest + most.completion_tokens * price.output
+    return min(math.ceil(total * BILLIONTHS / 10**6), MOST_COST)
 
 
 def today() -> str:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from briskgate.errors import NotFoundError
 from briskgate.gateway.history.listing import Cursor, Page, list_items
 from briskgate.gateway.history.records import Conversation, Item
-from briskgate.gateway.history.store import History, HistoryStore, damaged
+from briskgate.gateway.history.store import Histories, History, damaged
 from briskgate.gateway.history.transaction import Transaction
 from briskgate.gateway.offload import offload
 from briskgate.hashing import digest
@@ -22,8 +22,8 @@ class StoredConversation:
         self.history = history
 
     @classmethod
-    async def open(cls, histories: HistoryStore, tenant: str, id_: str) -> Self:
-        return cls(id_, await histories.open(tenant, digest(id_)))  # an id is any text
+    async def open(cls, histories: Histories, id_: str) -> Self:
+        return cls(id_, await histories.open(digest(id_)))  # an id is any text
 
     @property
     def record(self) -> Conversation:

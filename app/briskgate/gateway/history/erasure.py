@@ -1,4 +1,4 @@
-"""Erases one person: their history, their cached replies, and all that replicas hold of theirs."""
+"""Erases one person: their history, cached replies and name in usage, and replicas' copies."""
 
 import contextlib
 from collections.abc import AsyncIterator, Sequence
@@ -7,6 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from briskgate.errors import ConflictError, DamagedError, NotFoundError, UnavailableError
+from briskgate.gateway.accounts.book import Accounts
 from briskgate.gateway.cache import keys
 from briskgate.gateway.cache.erasures import Erasures
 from briskgate.gateway.cache.responses import ResponseCache
@@ -14,7 +15,7 @@ from briskgate.gateway.history import labels
 from briskgate.gateway.history.directory import walk
 from briskgate.gateway.history.records import response_field
 from briskgate.gateway.history.responses import delete_response
-from briskgate.gateway.history.store import History, HistoryStore
+from briskgate.gateway.history.store import Histories, History, HistoryStore
 from briskgate.gateway.history.transaction import Transaction
 from briskgate.store.contracts import StoreError
 from briskgate.store.stores import Stores
@@ -28,10 +29,16 @@ class Erased(NamedTuple):
 
 class Eraser:
     def __init__(
-        self, histories: HistoryStore, cache: ResponseCache, erasures: Erasures, stores: Stores
+        self,
+        histories: HistoryStore,
+        cache: ResponseCache,
+        accounts: Accounts,
+        erasures: Erasures,
+        stores: Stores,
     ) -> None:
         self._histories = histories
         self._cache = cache
+        self._accounts = accounts
         self._erasures = erasures
         self._stores = stores
 
@@ -44,7 +51,8 @@ class Eraser:
         replies = 0
         with contextlib.suppress(StoreError):  # the second time will tell
             replies = await self._erase_copies(tenant, user)
-        conversations, responses = await _erase_history_of(self._histories, tenant, user)
+        conversations, responses = await _erase_history_of(self._histories.of(tenant), user)
+        await self._histories.checked(self._accounts.forget_user(tenant, user))
         try:
             replies += await self._erase_copies(tenant, user)
             await self._stores.purge_context(keys.pattern(tenant, None))
@@ -67,7 +75,7 @@ class Eraser:
         yield
         if erased := await self._erased_since(tenant, users, mark):
             for user in erased:
-                await _erase_history_of(self._histories, tenant, user)
+                await _erase_history_of(self._histories.of(tenant), user)
             raise _erased_meanwhile()
 
     async def _erase_copies(self, tenant: str, user: str) -> int:
@@ -88,7 +96,7 @@ def _erased_meanwhile() -> ConflictError:
     return ConflictError(message, code="deleted", forbid_retry=True)
 
 
-async def _erase_history_of(histories: HistoryStore, tenant: str, user: str) -> tuple[int, int]:
+async def _erase_history_of(histories: Histories, user: str) -> tuple[int, int]:
     """Returns how many conversations and responses went.
 
     A conversation goes whole, since its other turns may repeat what the person said. Of a tree of
@@ -96,7 +104,7 @@ async def _erase_history_of(histories: HistoryStore, tenant: str, user: str) -> 
     """
     conversations = 0
     responses = 0
-    async for _, history in walk(histories, tenant, labels.of_user(user)):
+    async for _, history in walk(histories, labels.of_user(user)):
         if history.is_head_damaged:
             await history.erase()
         elif not ((head := history.head) and user in head.users):
@@ -106,18 +114,16 @@ async def _erase_history_of(histories: HistoryStore, tenant: str, user: str) -> 
             conversations += 1
             responses += head.responses
         else:
-            responses += await _erase_responses(histories, tenant, history, user, head.users[user])
+            responses += await _erase_responses(histories, history, user, head.users[user])
     return conversations, responses
 
 
-async def _erase_responses(
-    histories: HistoryStore, tenant: str, history: History, user: str, count: int
-) -> int:
+async def _erase_responses(histories: Histories, history: History, user: str, count: int) -> int:
     fields = [response_field(user, number) for number in range(count)]
     erased = 0
     for field in fields:
         with contextlib.suppress(NotFoundError, DamagedError):  # it was deleted before
-            await delete_response(histories, tenant, await history.get(field, str) or "")
+            await delete_response(histories, await history.get(field, str) or "")
             erased += 1
 
     async def forget_the_name(transaction: Transaction) -> None:

@@ -15,7 +15,7 @@ from briskgate.errors import InvalidRequestError, NotFoundError
 from briskgate.gateway.history.conversations import StoredConversation
 from briskgate.gateway.history.records import Item, Path
 from briskgate.gateway.history.responses import StoredResponse
-from briskgate.gateway.history.store import History, HistoryStore
+from briskgate.gateway.history.store import Histories, History
 from briskgate.gateway.history.turn import Continuation, Recalled, Turn
 from briskgate.gateway.models.backend import Backend
 from briskgate.gateway.offload import offload
@@ -46,8 +46,7 @@ class _Read(NamedTuple):
 
 
 async def recall(
-    histories: HistoryStore,
-    tenant: str,
+    histories: Histories,
     continuation: Continuation | None,
     request: Request,
     backend: Backend,
@@ -55,7 +54,7 @@ async def recall(
     """The turn's request is whole: it has its history, and a system prompt if one applies."""
     if not continuation:
         return Turn(backend.with_system_prompt(request))
-    history, path, earlier_users = await _open(histories, tenant, continuation)
+    history, path, earlier_users = await _open(histories, continuation)
     if continuation.is_stored:  # so that a tenant with no room is refused before the work is done
         await history.require_room(await offload(_size, continuation.items))
     stored_system = await _read_system_prompt(history, path)
@@ -95,27 +94,24 @@ def _mark(backend: Backend, room: int) -> int:
 
 
 async def _open(
-    histories: HistoryStore, tenant: str, continuation: Continuation
+    histories: Histories, continuation: Continuation
 ) -> tuple[History, Path, list[str]]:
     """The last is the users of the response that it follows, who stand if it names none."""
     if continuation.conversation_id:
-        conversation = await StoredConversation.open(
-            histories, tenant, continuation.conversation_id
-        )
-        is_new = continuation.is_chat and not conversation.history.head
-        return conversation.history, Path() if is_new else conversation.record.path, []
+        conversation = await StoredConversation.open(histories, continuation.conversation_id)
+        history = conversation.history
+        is_new = continuation.is_chat and not (history.head or history.is_anothers)
+        return history, Path() if is_new else conversation.record.path, []
     if continuation.previous_response_id:
         try:
-            previous = await StoredResponse.open(
-                histories, tenant, continuation.previous_response_id
-            )
+            previous = await StoredResponse.open(histories, continuation.previous_response_id)
         except NotFoundError as error:
             raise InvalidRequestError(
                 str(error), param="previous_response_id", code="previous_response_not_found"
             ) from None
         return previous.history, previous.record.path, previous.record.users
     # Nothing is there yet. It is read anyway, so that a store that is down refuses at once.
-    return await histories.open(tenant, secrets.token_hex(16)), Path(), []
+    return await histories.open(secrets.token_hex(16)), Path(), []
 
 
 async def _read_system_prompt(history: History, path: Path) -> list[Item]:

@@ -118,3 +118,8 @@ class Head(msgspec.Struct, frozen=True, kw_only=True):
     responses: int = 0
     conversation: Conversation | None = None
     users: dict[str, int] = {}  # who has taken a turn, and how many `by:` fields each has
+
+    def belongs_to(self, person: str) -> bool:
+        """A conversation is shared by all who have spoken in it. Branches of a tree of responses
+        are not, so a tree is a person's only if it is theirs alone."""
+        return person in self.users and (bool(self.conversation) or len(self.users) == 1)

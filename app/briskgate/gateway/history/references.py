@@ -9,7 +9,7 @@ from briskgate.errors import InvalidRequestError, NotFoundError
 from briskgate.gateway.history.recall import MAX_BYTES
 from briskgate.gateway.history.records import Item, id_prefix
 from briskgate.gateway.history.responses import history_id_of
-from briskgate.gateway.history.store import History, HistoryStore
+from briskgate.gateway.history.store import Histories, History
 from briskgate.hashing import digest
 
 OUTPUT_ID = re.compile(r"(?:(?P<given>.+)__|[a-z]+_)(?P<history>[0-9a-f]{32})?[0-9a-f]{24,28}")
@@ -33,8 +33,7 @@ def upstreams_id(id_: object) -> str | None:
 
 
 async def find_items(
-    histories: HistoryStore,
-    tenant: str,
+    histories: Histories,
     ids: list[str],
     conversation_id: str | None,
     previous_response_id: str | None,
@@ -47,7 +46,7 @@ async def find_items(
     for id_ in ids:
         history_id = (match["history"] if (match := OUTPUT_ID.fullmatch(id_)) else None) or own
         if history_id and history_id not in opened:
-            opened[history_id] = await histories.open(tenant, history_id)
+            opened[history_id] = await histories.open(history_id)
         if not (history_id and (item := await _find(opened[history_id], id_))):
             raise NotFoundError(
                 f"There is no stored item {id_[:100]!r}. Send the item itself in its place.",

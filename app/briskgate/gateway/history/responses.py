@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from briskgate.errors import DamagedError, NotFoundError
 from briskgate.gateway.history.listing import Cursor, Page, list_items
 from briskgate.gateway.history.records import Item, Response
-from briskgate.gateway.history.store import History, HistoryStore
+from briskgate.gateway.history.store import Histories, History
 from briskgate.gateway.history.transaction import Transaction
 from briskgate.hashing import digest
 
@@ -31,8 +31,8 @@ class StoredResponse:
         self.record = record
 
     @classmethod
-    async def open(cls, histories: HistoryStore, tenant: str, id_: str) -> Self:
-        history = await _open_history(histories, tenant, id_)
+    async def open(cls, histories: Histories, id_: str) -> Self:
+        history = await _open_history(histories, id_)
         if history.head and (record := await history.get(id_, Response)):
             return cls(id_, history, record)
         raise _not_found(id_)
@@ -47,9 +47,9 @@ class StoredResponse:
         return await list_items(self.history, self.record.path, cursor, end)
 
 
-async def delete_response(histories: HistoryStore, tenant: str, id_: str) -> None:
+async def delete_response(histories: Histories, id_: str) -> None:
     """Responses that follow it go on without its turn. It need not be readable."""
-    history = await _open_history(histories, tenant, id_)
+    history = await _open_history(histories, id_)
 
     async def change(transaction: Transaction) -> None:
         if not await history.has(id_):
@@ -70,10 +70,10 @@ async def delete_response(histories: HistoryStore, tenant: str, id_: str) -> Non
     await history.update(change)
 
 
-async def _open_history(histories: HistoryStore, tenant: str, response_id: str) -> History:
+async def _open_history(histories: Histories, response_id: str) -> History:
     if not (history_id := history_id_of(response_id)):
         raise _not_found(response_id)
-    return await histories.open(tenant, history_id)
+    return await histories.open(history_id)
 
 
 def _not_found(id_: str) -> NotFoundError:

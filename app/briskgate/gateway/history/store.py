@@ -7,12 +7,12 @@ import random
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from itertools import islice
-from typing import TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
 import msgspec
 from msgspec.structs import replace
 
-from briskgate.errors import ConflictError, DamagedError, UnavailableError
+from briskgate.errors import ConflictError, DamagedError, NotFoundError, UnavailableError
 from briskgate.fairness import FairSemaphore
 from briskgate.gateway.cache import keys
 from briskgate.gateway.cache.erasures import Erasures
@@ -56,11 +56,8 @@ class HistoryStore:
         self._erasures = erasures
         self._errors = metrics.store_errors
 
-    async def open(self, tenant: str, id_: str) -> "History":
-        """Its head is None if it does not exist."""
-        history = History(self, tenant, id_)
-        await history.load()
-        return history
+    def of(self, tenant: str, person: str | None = None) -> "Histories":
+        return Histories(self, tenant, person)
 
     async def write(self, tenant: str, key: str, head: bytes | None, fields: Fields) -> bool:
         """A store makes one write at a time, so tenants take turns at the large ones."""
@@ -98,12 +95,28 @@ class HistoryStore:
         return result
 
 
+class Histories(NamedTuple):
+    """A tenant's. With a person, only those that are theirs: any other seems not to exist."""
+
+    store: HistoryStore
+    tenant: str
+    person: str | None
+
+    async def open(self, id_: str) -> "History":
+        """Its head is None if it does not exist."""
+        history = History(self, id_)
+        await history.load()
+        return history
+
+
 class History:
     """One document of the archive. records.py describes its fields."""
 
-    def __init__(self, store: HistoryStore, tenant: str, id_: str) -> None:
+    def __init__(self, histories: Histories, id_: str) -> None:
+        store, tenant, self._person = histories
         self.id = id_
         self.is_head_damaged = False  # then it can only be erased
+        self.is_anothers = False  # then it has no fields, and cannot be written
         self._key = f"{tenant}:{id_}"
         self._store = store
         self._tenant = tenant
@@ -117,6 +130,7 @@ class History:
         return self._head
 
     async def load(self) -> None:
+        self.is_anothers = False
         (stored,) = await self._read([HEAD])
         versioned = _decode(stored, _Versioned) if stored else None
         if versioned and versioned.format > FORMAT:
@@ -126,7 +140,10 @@ class History:
             )
         self._stored_head = stored
         self._head = _decode(stored, Head) if stored and versioned else None
-        self.is_head_damaged = stored is not None and not self._head
+        if stored and self._person and not (self._head and self._head.belongs_to(self._person)):
+            self.is_anothers = True
+            self._head = None
+        self.is_head_damaged = stored is not None and not (self._head or self.is_anothers)
 
     async def has(self, field: str) -> bool:
         return await self._read([field]) != [None]
@@ -207,6 +224,8 @@ class History:
         await self._store.forget_copies(self._tenant, cache_keys)
 
     async def _commit(self, transaction: Transaction, *, may_overdraw: bool) -> bool:
+        if self.is_anothers:
+            raise NotFoundError("There is no such conversation.", code="conversation_not_found")
         if self.is_head_damaged and transaction.head:
             raise damaged("This history")
         head = transaction.head and replace(transaction.head, revision=secrets.token_hex(8))
@@ -221,6 +240,8 @@ class History:
         return True
 
     async def _read(self, fields: list[str]) -> list[bytes | None]:
+        if self.is_anothers:
+            return [None] * len(fields)
         values = await self._store.checked(self._store.archive.read(self._key, fields))
         current_trace().input_bytes += sum(map(len, filter(None, values)))
         return values

@@ -75,6 +75,18 @@ class Prefill(NamedTuple):
     dropped_turns: int = 0
 
 
+class Preview(NamedTuple):
+    """What a model would be given: a prompt on our workers, and a body on an upstream."""
+
+    model: str
+    prompt_tokens: int
+    dropped_turns: int
+    prompt: str | None = None
+    path: str | None = None
+    body: dict[str, Any] | None = None
+    dropped_fields: list[str] | None = None
+
+
 class Checked(NamedTuple):
     summary: str  # of what it would run on
     memory_bytes: int = 0
@@ -246,6 +258,9 @@ class Backend(ABC, Generic[Encoded]):
 
         It does not await, so no identical request can start between the cache's last look and this.
         """
+
+    @abstractmethod
+    async def preview(self, job: Job) -> Preview: ...
 
     async def count_tokens(self, request: Request) -> int | None:
         """Of its chat's prompt, or None if the model cannot say."""

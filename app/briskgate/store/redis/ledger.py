@@ -1,10 +1,12 @@
 """The ledger of usage on Redis, in format 2. All its keys are in one slot:
 
-days                 a sorted set of the days
-tenants:DAY          a sorted set of that day's tenants
-counts:DAY:TENANT    a hash, from NAME:MODEL to an amount
-holds:DAY:TENANT     a hash, from a writer to its tokens and their expiry
-writer:WRITER        the serial of its last batch
+days                         a sorted set of the days
+tenants:DAY                  a sorted set of that day's tenants
+counts:DAY:TENANT            a hash, from NAME:MODEL to an amount
+names:DAY:TENANT:SPLIT       a sorted set of the keys, or the users, that have shares of those
+share:DAY:TENANT:SPLIT:WHO   a hash like that of the counts
+holds:PERIOD:TENANT          a hash, from a writer to its amount and that one's expiry
+writer:WRITER                the serial of its last batch
 """
 
 from collections import Counter
@@ -14,8 +16,8 @@ from typing import Any, cast
 import msgspec
 
 from briskgate.store.ledger import (
-    CHARGED,
     HOLD_SECONDS,
+    MAX_NAMES,
     SPARE_PARTS,
     Account,
     Batch,
@@ -23,12 +25,14 @@ from briskgate.store.ledger import (
     Counts,
     Hold,
     Ledger,
+    Period,
+    Split,
 )
 from briskgate.store.redis.connection import Connection
 
 CALL_SECONDS = 2.0
 WRITER_SECONDS = 90 * 86400  # a batch can wait in a spool for this long, and still count once
-PAGE = 100  # pairs of a day and a tenant
+PAGE = 100  # hashes
 
 # ARGV is the keys' prefix, and the call's arguments as JSON, which is far quicker to send than many
 # words. Amounts are text in it, since Lua would write a large number with an exponent.
@@ -50,46 +54,65 @@ if writer ~= '' then
   redis.call('SET', prefix .. 'writer:' .. writer, serial, 'EX', {WRITER_SECONDS})
 end
 for _, account in ipairs(accounts) do
-  local day, tenant, model, counts = unpack(account)
+  local day, tenant, model, by, who, counts = unpack(account)
   local key = list(day, tenant)
+  if by ~= '' then
+    local split = day .. ':' .. tenant .. ':' .. by
+    local names = prefix .. 'names:' .. split
+    if redis.call('ZCARD', names) < {MAX_NAMES} then redis.call('ZADD', names, 0, who) end
+    if not redis.call('ZSCORE', names, who) then counts = {{}} end
+    key = prefix .. 'share:' .. split .. ':' .. who
+  end
   for name, amount in pairs(counts) do redis.call(command, key, name .. ':' .. model, amount) end
 end
 """
 # The rule is that of `ledger.grant`.
 HOLD = f"""
-local writer, day, claims = unpack(arguments)
+local writer, claims, period, days, names = unpack(arguments)
+local is_counted = {{}}
+for _, name in ipairs(names) do is_counted[name] = true end
 local now, holds = tonumber(redis.call('TIME')[1]), {{}}
 for _, claim in ipairs(claims) do
   local tenant, budget, used, needed = unpack(claim)
-  local key, spent, others = prefix .. 'holds:' .. day .. ':' .. tenant, 0, 0
-  local counts = redis.call('HGETALL', prefix .. 'counts:' .. day .. ':' .. tenant)
-  for i = 1, #counts, 2 do
-    local name = string.match(counts[i], '^[^:]*')
-    if name == '{CHARGED[0]}' or name == '{CHARGED[1]}' then spent = spent + counts[i + 1] end
+  local key, spent, others = prefix .. 'holds:' .. period .. ':' .. tenant, 0, 0
+  for _, day in ipairs(days) do
+    local counts = redis.call('HGETALL', prefix .. 'counts:' .. day .. ':' .. tenant)
+    for i = 1, #counts, 2 do
+      if is_counted[string.match(counts[i], '^[^:]*')] then spent = spent + counts[i + 1] end
+    end
   end
   redis.call('HDEL', key, writer)
   local held = redis.call('HGETALL', key)
   for i = 1, #held, 2 do
-    local tokens, expiry = string.match(held[i + 1], '(%S+) (%S+)')
+    local amount, expiry = string.match(held[i + 1], '(%S+) (%S+)')
     if tonumber(expiry) < now then redis.call('HDEL', key, held[i])
-    else others = others + tokens end
+    else others = others + amount end
   end
-  local room, tokens = budget - spent - others, used
-  if room > used then tokens = needed + math.floor(math.max(0, room - needed) / {SPARE_PARTS}) end
-  redis.call('HSET', key, writer, string.format('%.0f %d', tokens, now + {HOLD_SECONDS}))
+  local room, amount = budget - spent - others, used
+  if room > used then amount = needed + math.floor(math.max(0, room - needed) / {SPARE_PARTS}) end
+  redis.call('HSET', key, writer, string.format('%.0f %d', amount, now + {HOLD_SECONDS}))
   redis.call('EXPIRE', key, {HOLD_SECONDS} + 1)
-  table.insert(holds, {{spent, tokens}})
+  table.insert(holds, {{spent, amount}})
 end
 return holds
 """
 READ = """
 local found = {}
-for i, pair in ipairs(arguments) do
-  local fields = redis.call('HGETALL', prefix .. 'counts:' .. pair[1] .. ':' .. pair[2])
+for i, key in ipairs(arguments) do
+  local fields = redis.call('HGETALL', prefix .. key)
   found[i] = {}
   for j = 1, #fields, 2 do found[i][fields[j]] = fields[j + 1] end
 end
 return cjson.encode(found)
+"""
+FORGET = """
+local tenant, who = unpack(arguments)
+for _, day in ipairs(redis.call('ZRANGE', prefix .. 'days', 0, -1)) do
+  local split = day .. ':' .. tenant .. ':user'
+  if redis.call('ZREM', prefix .. 'names:' .. split, who) == 1 then
+    redis.call('DEL', prefix .. 'share:' .. split .. ':' .. who)
+  end
+end
 """
 # Format 1 had one hash for each day, so one tenant's counts could not be read alone. This moves
 # some of its newest day's, and returns that day, or nothing once format 1 is gone.
@@ -121,7 +144,7 @@ class RedisLedger(Ledger):
         self._is_migrated = False
         self._scripts = {
             body: connection.client.register_script(COMMON + body)
-            for body in (WRITE, HOLD, READ, MIGRATE)
+            for body in (WRITE, HOLD, READ, FORGET, MIGRATE)
         }
 
     async def add(self, batch: Batch) -> None:
@@ -132,38 +155,57 @@ class RedisLedger(Ledger):
             await self._migrate(min(counts).day)
             await self._write("HSET", Batch("", 0, counts))
 
-    async def hold(self, writer: str, day: str, claims: Mapping[str, Claim]) -> dict[str, Hold]:
-        await self._migrate(day)
-        holds = await self._run(HOLD, writer, day, [(name, *each) for name, each in claims.items()])
+    async def hold(
+        self, writer: str, period: Period, claims: Mapping[str, Claim]
+    ) -> dict[str, Hold]:
+        await self._migrate(period.days[0])
+        listed = [(tenant, *claim) for tenant, claim in claims.items()]
+        holds = await self._run(HOLD, writer, listed, *period)
         return {tenant: Hold(*hold) for tenant, hold in zip(claims, holds, strict=True)}
 
     async def pages(
         self, tenant: str | None, first_day: str, last_day: str
     ) -> AsyncIterator[Counts]:
         await self._migrate(first_day)
-        pairs: list[tuple[str, str]] = []
+        hashes: dict[str, Account] = {}
         for day in await self._members("days", f"[{first_day}", f"[{last_day}"):
             tenants = [tenant] if tenant else await self._members(f"tenants:{day}", "-", "+")
             for each in tenants:
-                pairs.append((day, each))
-                if len(pairs) == PAGE:
-                    yield await self._read(pairs)
-                    pairs = []
-        if pairs:
-            yield await self._read(pairs)
+                hashes[f"counts:{day}:{each}"] = Account(day, each, "")
+                if len(hashes) == PAGE:
+                    yield await self._read(hashes)
+                    hashes = {}
+        if hashes:
+            yield await self._read(hashes)
+
+    async def shares(self, day: str, tenant: str, by: Split) -> Counts:
+        split = f"{day}:{tenant}:{by}"
+        names = await self._members(f"names:{split}", "-", "+")
+        counts: Counts = {}
+        for start in range(0, len(names), PAGE):
+            some = names[start : start + PAGE]
+            hashes = {f"share:{split}:{who}": Account(day, tenant, "", by, who) for who in some}
+            counts |= await self._read(hashes)
+        return counts
+
+    async def forget_user(self, tenant: str, user: str) -> None:
+        await self._run(FORGET, tenant, user)
 
     async def _members(self, key: str, first: str, last: str) -> list[str]:
         call = self._connection.client.zrangebylex(f"{self._root}v2:{key}", first, last)
         members = cast(list[bytes], await self._connection.within(CALL_SECONDS, call))
         return list(map(bytes.decode, members))
 
-    async def _read(self, pairs: list[tuple[str, str]]) -> Counts:
+    async def _read(self, hashes: dict[str, Account]) -> Counts:
+        """Each hash holds its account for every model."""
         counts: Counts = {}
-        hashes = _page_decoder.decode(await self._run(READ, *pairs))
-        for (day, tenant), fields in zip(pairs, hashes, strict=True):
+        found = _page_decoder.decode(await self._run(READ, *hashes))
+        for account, fields in zip(hashes.values(), found, strict=True):
             for field, amount in dict(fields).items():
                 name, _, model = field.partition(":")
-                counts.setdefault(Account(day, tenant, model), Counter())[name] = amount
+                counts.setdefault(Account(*account[:2], model, *account[3:]), Counter())[name] = (
+                    amount
+                )
         return counts
 
     async def _write(self, command: str, batch: Batch) -> None:

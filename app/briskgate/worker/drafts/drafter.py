@@ -44,7 +44,8 @@ class Drafter:
         self.cost = PassCost(facts.experts)  # of the served model
         self._model = draft_runner and DraftModel(draft_runner, facts.vocab_size, load.step_tokens)
         self._index_bytes = load.reply_index_bytes
-        self._indexes: dict[str, ReplyIndex] = {}  # by cache salt
+        self._all_index_bytes = max(load.all_index_bytes, load.reply_index_bytes)
+        self._indexes: dict[str, ReplyIndex] = {}  # by cache salt, the last used last
         self._streams: dict[Sequence, Stream] = {}
         self._drafted: list[Stream] = []  # in the current step
         self._draft_seconds = 0.0  # likewise
@@ -57,7 +58,9 @@ class Drafter:
         salt = sequence.cache_salt
         if request.may_store and self._index_bytes and salt not in self._indexes:
             self._indexes[salt] = ReplyIndex(self._index_bytes)
-        if index := self._indexes.get(salt):
+        if index := self._indexes.pop(salt, None):
+            self._make_room_for(index)
+            self._indexes[salt] = index
             lookups.append(ReplyProposer(index, sequence.tokens, may_add=request.may_store))
         prediction = None
         if request.prediction:
@@ -65,6 +68,16 @@ class Drafter:
             lookups.append(prediction)
         model = self._model.proposer(sequence, sampler) if self._model else None
         self._streams[sequence] = Stream(sequence, lookups, prediction, model)
+
+    def _make_room_for(self, index: ReplyIndex) -> None:
+        """Tokens, reloads and adapters bring scopes that the start did not count on."""
+        excess = (
+            index.size + sum(each.size for each in self._indexes.values()) - self._all_index_bytes
+        )
+        while excess > 0 and self._indexes:
+            oldest = self._indexes.pop(next(iter(self._indexes)))
+            excess -= oldest.size
+            oldest.erase()
 
     def remove(self, sequence: Sequence) -> None:
         if self._streams.pop(sequence, None) and self._model:

@@ -6,14 +6,13 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Query, Request, Response
 from pydantic import Field
 
-from briskgate.api.access import caller_of
+from briskgate.api.access.caller import caller_of
 from briskgate.api.body import documented, read_body
 from briskgate.api.json_response import json_response
 from briskgate.api.openai.fields import MAX_METADATA, Metadata
 from briskgate.api.openai.items import InputItems
 from briskgate.api.openai.listed_items import ListQuery, item_json
-from briskgate.api.openai.routes.history import count_call, page_response, read_items
-from briskgate.api.state import gateway_of
+from briskgate.api.openai.routes.history import count_call, histories_of, page_response, read_items
 from briskgate.api.users import stored_name, users_among
 from briskgate.chat.messages import Json
 from briskgate.errors import InvalidRequestError
@@ -66,7 +65,7 @@ router = APIRouter(prefix="/v1/conversations", dependencies=[Depends(count_call)
 async def create_conversation(request: Request) -> Response:
     body = await read_body(request, ConversationBody)
     conversation = await _open(request, new_id("conv"))
-    users = users_among(body.user, body.safety_identifier)
+    users = caller_of(request).users(users_among(body.user, body.safety_identifier))
     await conversation.create(body.metadata, await read_items(request, body.items), users)
     return _describe(conversation)
 
@@ -75,14 +74,13 @@ async def create_conversation(request: Request) -> Response:
 async def list_conversations(
     request: Request, query: Annotated[ConversationsQuery, Query()]
 ) -> Response:
-    histories = gateway_of(request).histories
-    tenant = caller_of(request).tenant
+    histories = histories_of(request)
     after = Found(*query.cursor.split("-")) if query.cursor else None
     if query.after and not after:
-        after = await directory.locate(histories, tenant, query.after)
+        after = await directory.locate(histories, query.after)
     user = query.user and stored_name(query.user)
     wanted = directory.Query(user, query.metadata(), after, query.limit, query.order == "desc")
-    heads, last = await directory.list_conversations(histories, tenant, wanted)
+    heads, last = await directory.list_conversations(histories, wanted)
     data = [_conversation_json(head.conversation, head) for head in heads if head.conversation]
     ids = {"first_id": data[0]["id"] if data else None, "last_id": data[-1]["id"] if data else None}
     more = {"has_more": last is not None, "next_cursor": "-".join(last) if last else None}
@@ -138,7 +136,7 @@ async def delete_conversation(request: Request, conversation_id: str) -> Respons
 
 
 async def _open(http: Request, id_: str) -> StoredConversation:
-    return await StoredConversation.open(gateway_of(http).histories, caller_of(http).tenant, id_)
+    return await StoredConversation.open(histories_of(http), id_)
 
 
 def _describe(conversation: StoredConversation) -> Response:

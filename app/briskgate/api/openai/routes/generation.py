@@ -5,7 +5,7 @@ from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
-from briskgate.api.access import caller_of
+from briskgate.api.access.caller import caller_of
 from briskgate.api.body import documented, read_body
 from briskgate.api.common_fields import cache_policy
 from briskgate.api.delivery import Delivery
@@ -53,10 +53,11 @@ async def prefill(request: Request) -> Response:
 
 
 def make_call(http: Request, body: GenerationBody, translated: Translated) -> Call:
-    users = body.users
+    caller = caller_of(http)
+    users = caller.users(body.users)
     request, continuation = translated
     return Call(
-        tenant=caller_of(http).tenant,
+        tenant=caller.tenant,
         model=body.model,
         request=request,
         arrived=time.perf_counter(),
@@ -64,6 +65,8 @@ def make_call(http: Request, body: GenerationBody, translated: Translated) -> Ca
         priority=body.priority,
         continuation=continuation and continuation._replace(users=users),
         users=users,
+        key=caller.key,
+        person=caller.person,
     )
 
 

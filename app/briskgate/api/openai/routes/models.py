@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 from fastapi import APIRouter, Request, Response
 
-from briskgate.api.access import caller_of
+from briskgate.api.access.caller import caller_of
 from briskgate.api.json_response import json_response
 from briskgate.api.state import gateway_of
 from briskgate.chat.messages import Json

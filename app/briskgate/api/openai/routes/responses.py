@@ -5,7 +5,6 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 
-from briskgate.api.access import caller_of
 from briskgate.api.body import documented, read_body
 from briskgate.api.common_fields import passed_headers
 from briskgate.api.delivery import Delivery
@@ -21,7 +20,7 @@ from briskgate.api.openai.listed_items import ListQuery, item_json
 from briskgate.api.openai.response_events import ResponseFormat
 from briskgate.api.openai.responses import ResponseBody
 from briskgate.api.openai.routes.generation import make_call
-from briskgate.api.openai.routes.history import count_call, page_response, read_items
+from briskgate.api.openai.routes.history import count_call, histories_of, page_response, read_items
 from briskgate.api.state import gateway_of
 from briskgate.api.token_count import token_count
 from briskgate.errors import InvalidRequestError
@@ -79,9 +78,7 @@ async def retrieve_response(request: Request, response_id: str, stream: bool = F
 
 @router.delete("/{response_id}", dependencies=COUNTED)
 async def delete_response(request: Request, response_id: str) -> Response:
-    await responses.delete_response(
-        gateway_of(request).histories, caller_of(request).tenant, response_id
-    )
+    await responses.delete_response(histories_of(request), response_id)
     return json_response({"id": response_id, "object": "response.deleted", "deleted": True})
 
 
@@ -104,4 +101,4 @@ async def _make_call(http: Request, body: ResponseBody, items: list[Item]) -> Ca
 
 
 async def _open(http: Request, id_: str) -> StoredResponse:
-    return await StoredResponse.open(gateway_of(http).histories, caller_of(http).tenant, id_)
+    return await StoredResponse.open(histories_of(http), id_)

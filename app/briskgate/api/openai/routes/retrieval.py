@@ -6,15 +6,16 @@ from typing import TypeVar
 
 from fastapi import APIRouter, Request, Response
 
-from briskgate.api.access import caller_of
+from briskgate.api.access.caller import caller_of
 from briskgate.api.body import documented, read_body
 from briskgate.api.common_fields import cache_policy
 from briskgate.api.direct_route import DirectRoute
 from briskgate.api.disconnect import unless_abandoned
 from briskgate.api.json_response import json_response
-from briskgate.api.openai.pooling import EmbeddingsBody, RerankBody
+from briskgate.api.openai.pooling import EmbeddingsBody, PoolingBody, RerankBody
 from briskgate.api.rate_headers import rate_headers
 from briskgate.api.state import gateway_of
+from briskgate.api.users import users_among
 from briskgate.gateway.offload import offload, on_thread
 from briskgate.gateway.retrieval import Pooled, PoolingCall
 from briskgate.telemetry.trace import current_trace
@@ -28,7 +29,7 @@ router = APIRouter(route_class=DirectRoute)
 @router.post("/v1/embeddings", openapi_extra=documented(EmbeddingsBody))
 async def embeddings(request: Request) -> Response:
     body = await read_body(request, EmbeddingsBody)
-    call = _call(request, body.model)
+    call = _call(request, body)
     work = gateway_of(request).retrieval.embed(call, await offload(body.translate))
     return await _respond(request, work, body.answer)
 
@@ -37,13 +38,16 @@ async def embeddings(request: Request) -> Response:
 @router.post("/v2/rerank", include_in_schema=False)  # where Cohere's newer client sends it
 async def rerank(request: Request) -> Response:
     body = await read_body(request, RerankBody)
-    call = _call(request, body.model)
+    call = _call(request, body)
     work = gateway_of(request).retrieval.rerank(call, await offload(body.translate))
     return await _respond(request, work, body.answer)
 
 
-def _call(http: Request, model: str | None) -> PoolingCall:
-    return PoolingCall(caller_of(http).tenant, model, time.perf_counter(), cache_policy(http))
+def _call(http: Request, body: PoolingBody) -> PoolingCall:
+    caller = caller_of(http)
+    user = next(iter(caller.users(users_among(body.user))), "")
+    arrived = time.perf_counter()
+    return PoolingCall(caller.tenant, body.model, arrived, cache_policy(http), caller.key, user)
 
 
 async def _respond(

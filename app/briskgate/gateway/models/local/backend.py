@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 from briskgate.errors import StartupError
 from briskgate.gateway.events import Usage
 from briskgate.gateway.generation import Generation
-from briskgate.gateway.models.backend import Checked, Job, PoolingJob, Prefill, Status
+from briskgate.gateway.models.backend import Checked, Job, PoolingJob, Prefill, Preview, Status
 from briskgate.gateway.models.local.decoding import TokenDecoder
 from briskgate.gateway.models.local.memory import MemoryBudget, memory_needed
 from briskgate.gateway.models.local.pooling import LocalPooling
@@ -227,16 +227,25 @@ class LocalBackend(OnWorkers[EncodedRequest]):
         )
         return generation
 
+    async def preview(self, job: Job) -> Preview:
+        prompt = await self._first_prompt(job.request)
+        text = await offload(self._encoder.tokenizer.decode, prompt.ids)
+        return Preview(self.name, len(prompt.ids), prompt.dropped_turns, text)
+
+    async def _first_prompt(self, request: Request) -> EncodedPrompt:
+        """That of triage, if there is to be any."""
+        if self.entry.tool_triage and needs_triage(self._encoder, request):
+            request = with_prose_tool(request)
+        (prompt,) = await self._encoder.encode(request, self.prompt_budget(request))
+        return prompt
+
     async def count_tokens(self, request: Request) -> int:
         return await offload(self._encoder.count, request)
 
     async def prefill(self, job: Job) -> Prefill:
         """The worker computes the prompt while it has nothing else to do."""
         encoder = self._encoder
-        request = job.request
-        if self.entry.tool_triage and needs_triage(encoder, request):
-            request = with_prose_tool(request)
-        (prompt,) = await encoder.encode(request, self.prompt_budget(request))
+        prompt = await self._first_prompt(job.request)
         token = None
         if encoder.facts.batching:
             sequence = self._for_workers(prefill_sequence(encoder, prompt.ids, job))

@@ -18,7 +18,7 @@ from briskgate.chat.messages import Chat, Json
 from briskgate.errors import InvalidRequestError, StartupError, queue_full, too_busy
 from briskgate.gateway.folding import merge, to_message
 from briskgate.gateway.generation import Generation
-from briskgate.gateway.models.backend import Backend, Checked, Job, PoolingJob, Status
+from briskgate.gateway.models.backend import Backend, Checked, Job, PoolingJob, Preview, Status
 from briskgate.gateway.models.remote.attempt import JsonAttempt
 from briskgate.gateway.models.remote.errors import AttemptError
 from briskgate.gateway.models.remote.exchange import Sender
@@ -208,6 +208,15 @@ class RemoteBackend(Backend[Encoded]):
         self._running.add(job.scope, generation, self._run(job.scope, pipeline, relaying, patience))
         return generation
 
+    async def preview(self, job: Job) -> Preview:
+        encoded = await self.encode(job)
+        unread = Relay(Pipeline(job.request, Generation(job.request.choices)))
+        path, body, dropped, _ = await offload(self._exchange(job, encoded, unread).preview)
+        turns = encoded.fitted.dropped_turns
+        return Preview(
+            self.name, encoded.prompt_tokens, turns, path=path, body=body, dropped_fields=dropped
+        )
+
     async def count_tokens(self, request: Request) -> int | None:
         """By the provider's own route, if it has one and that answers."""
         able = self._able_to_take(request)
@@ -340,7 +349,7 @@ class RemoteBackend(Backend[Encoded]):
             if relaying.cancel():  # which closes the upstream's stream, if it is still open
                 await asyncio.wait([relaying])
 
-    async def _relay(self, job: Job, encoded: Encoded, pipeline: Pipeline) -> None:
+    def _exchange(self, job: Job, encoded: Encoded, relay: Relay) -> StreamExchange:
         request = job.request
         entry = self.entry
         members = self._upstreams.members
@@ -354,11 +363,13 @@ class RemoteBackend(Backend[Encoded]):
             first_token_seconds=timeout_ms and timeout_ms / 1000,
             dropped_fields=[BUDGET_PARAM] if is_fallback and _has_own_budget(request) else [],
         )
+        eligible = self._able_to_take(request)
+        return StreamExchange(self._upstreams, eligible, sender, terms, encoded.fitted, relay)
+
+    async def _relay(self, job: Job, encoded: Encoded, pipeline: Pipeline) -> None:
         relay = Relay(pipeline)
-        exchange = StreamExchange(
-            self._upstreams, self._able_to_take(request), sender, terms, encoded.fitted, relay
-        )
-        budget = self.prompt_budget(request)
+        exchange = self._exchange(job, encoded, relay)
+        budget = self.prompt_budget(job.request)
         try:
             await exchange.run()
             await offload(self._recent_chats.note, exchange.fitted, job.scope, budget, relay.stated)

@@ -93,6 +93,10 @@ class Exchange(ABC, Generic[Kind]):
                 return
         raise await self._final_error()
 
+    def preview(self) -> Outgoing:
+        """What the first upstream would be sent."""
+        return self._outgoing_for(choose(self._untried() or self._eligible, self._sender.affinity))
+
     @abstractmethod
     def _request_for(self, upstream: Upstream) -> Outgoing:
         """Raises InvalidRequestError if its API cannot say this."""

@@ -8,7 +8,7 @@ from typing import Any
 from briskgate.errors import RequestError, UnavailableError, shutting_down
 from briskgate.gateway.events import Delta
 from briskgate.gateway.generation import Generation
-from briskgate.gateway.models.backend import Checked, Job, PoolingJob, Prefill, Status
+from briskgate.gateway.models.backend import Checked, Job, PoolingJob, Prefill, Preview, Status
 from briskgate.gateway.models.on_workers import OnWorkers
 from briskgate.gateway.models.shared.host import Asker, Loaded, State
 from briskgate.gateway.pooling import Embedding, EmbedRequest, Ranking, RerankRequest
@@ -94,6 +94,9 @@ class SharedBackend(OnWorkers[None]):
         following = asyncio.create_task(self._follow(job._replace(requested=None), generation))
         self._running[generation] = asyncio.create_task(self._run(generation, following))
         return generation
+
+    async def preview(self, job: Job) -> Preview:
+        return Preview(*await self._work("preview", job))
 
     async def count_tokens(self, request: Request) -> int:
         return int(await self._work("count_tokens", request))
