@@ -13,7 +13,7 @@ END = "<!-- to here -->"
 # Each heading links to the page that explains its settings.
 TOPICS = {
     "Serving": "model config host port processes max_body_mb cors_origin grace_seconds",
-    "[Keys](tenants.md#keys) and [limits](tenants.md#rate-limits)": (
+    "[Keys](access.md) and [limits](tenants.md#rate-limits)": (
         "api_key admin_key api_key_file admin_key_file oidc_issuer oidc_audience oidc_tenant_claim "
         "tenant_models requests_per_minute "
         "tokens_per_minute tokens_per_day spend_per_day spend_per_month"

@@ -100,7 +100,7 @@ def test_a_file_can_ask_for_the_defaults(read):
         ("models:\n\t- m", "spaces, not tabs"),
         ("port=1", "should be a mapping"),
         ("api_key: ['a:k', 'b:k']", "Two tenants have the same key"),
-        ("api_key: 'a b:k'", "briskgate.yaml: api_key: a tenant's name"),
+        ("api_key: 'a/b:k'", "briskgate.yaml: api_key: a tenant's name"),
         ("api_key: ['team:']", "briskgate.yaml: api_key: a key is"),
         ("redis_prefix: 'a*'", "redis_prefix is 'a*'"),
         (

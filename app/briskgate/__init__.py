@@ -1,3 +1,3 @@
 """A low-latency, OpenAI-compatible gateway for GPT models."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

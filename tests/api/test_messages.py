@@ -166,14 +166,15 @@ def test_errors_take_anthropics_form(anthropic, client, server, connect):
     assert refusal(said="a" * 5_000_000)[:2] == (413, "request_too_large")
     assert refusal(said="a<nan>")[:2] == (500, "api_error")
     for fields, cause in (
-        ({"max_tokens": 0}, "max_tokens"),
-        ({"said": "a" * 5000}, "maximum context length"),
+        ({"max_tokens": -2}, "max_tokens"),
+        ({"said": "a" * 5000}, "prompt is too long"),
         ({"said": user([IMAGE])}, "only text"),
         ({"said": user([{"type": "hologram"}])}, "hologram"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool", "name": "other"}}, "requires other"),
     ):
         status, kind, message = refusal(**fields)
-        assert (status, kind, cause in message) == (400, "invalid_request_error", True)
+        assert (status, kind) == (400, "invalid_request_error")
+        assert cause in message
     stream = client.messages.create(model="", max_tokens=9, messages=user("a<nan>"), stream=True)
     with pytest.raises(anthropic.APIStatusError, match="NaN"):
         list(stream)

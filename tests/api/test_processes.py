@@ -71,6 +71,7 @@ def test_work_spreads_evenly_and_is_counted_as_by_one(front, fake, each_front, s
     )
     assert {pid_of(server, each) for each in replies} == set(before)
 
+    server.http.close()
     for _ in range(2):
         with httpx.Client(base_url=server.url, **CLIENT) as server.http:
             assert server.metric("tenant_requests_total") == served
@@ -123,6 +124,7 @@ def test_a_front_that_dies_costs_only_its_own_streams(front, fake, each_front):
 
     eventually(lambda: len(now := fronts(server)) == 2 and doomed not in now and all(now.values()))
     assert f"The process {doomed} ended with status -9" in server.log
+    server.http.close()
     with httpx.Client(base_url=server.url, **CLIENT) as server.http:
         assert server.metric("tenant_requests_total") >= 3  # what it had counted stays
         upstream.cues += [(200, {}, after(0.3)), (200, {}, after(0.3))]

@@ -133,11 +133,11 @@ def test_a_cross_encoder_made_of_modules_ranks(load, tmp_path):
         save_file({"linear.weight": weight[None]}, tmp_path / "2_Dense/model.safetensors")
         encoder, runner = load()
         (pair,) = encoder.encode_pairs(RerankRequest(query="w5", documents=["w6"]))
-        assert pair == ([2, 5, 3, 6, 3], [0, 0, 0, 1, 1])
+        assert pair[:2] == ([2, 5, 3, 6, 3], [0, 0, 0, 1, 1])
         with torch.no_grad():
             output = model(torch.tensor([pair.ids]), token_type_ids=torch.tensor([pair.types]))
         expected = output.last_hidden_state[0, 0].numpy() @ weight
-        assert runner.forward([Text(*pair)])[0, 0] == pytest.approx(expected, abs=1e-4)
+        assert runner.forward([Text(pair.ids, pair.types)])[0, 0] == pytest.approx(expected, abs=1e-4)
         fingerprints.add(encoder.fingerprint)
     assert len(fingerprints) == 2
     with pytest.raises(StartupError, match="holds a CrossEncoder, which cannot embed"):

@@ -42,7 +42,7 @@ def stack(tmp_path_factory, cache_dir):
             {"model": str(tiny_models.write_model(folder / "tiny")), "name": "tiny", "threads": 1},
             {"model": "slow", "upstreams": [upstream]},
         ]
-        (folder / "config.yaml").write_text(yaml.dump({"models": models}))
+        (folder / "config.yaml").write_text(yaml.dump({"models": models, "tokens_per_day": 10**9}))
         keys = f"BRISKGATE_ADMIN_KEY=ops:{KEY},other:sk-7"
         (folder / ".env").write_text(f"BRISKGATE_CONFIG={folder}/config.yaml\n{keys}\n")
         stack = NativeStack(folder, compose_config(folder=folder)["services"])

@@ -47,7 +47,8 @@ def test_every_route_field_header_metric_flag_and_setting_exists_or_has_an_upgra
         server = surface.start_server(serve, tmp_path, scripted_model, upstream, redis_server.url)
         lines = surface.http_lines(server) | surface.command_lines() | surface.python_lines()
     promised = set((LAST / "surface.txt").read_text().splitlines())
-    assert without_an_upgrade_step(promised - lines) == set()
+    lost = without_an_upgrade_step(promised - lines)
+    assert not lost, "\n".join(sorted(lost))
     assert without_an_upgrade_step({"flag serve --max-queue"})
 
 

@@ -85,8 +85,8 @@ def test_no_cut_or_changed_byte_gives_other_records():
         assert found == records  # it was a byte of gzip's own header
     with pytest.raises(StartupError, match="not a backup"):
         read(gzip.compress(b"other"))
-    with pytest.raises(StartupError, match="has format 2"):
-        read(write_backup([End(0)], version=2))
+    with pytest.raises(StartupError, match="has format 3"):
+        read(write_backup([End(0)], version=3))
 
 
 def test_a_cut_file_changes_nothing_and_the_expired_stay_out(briskgate, store_flags, tmp_path):

@@ -72,6 +72,9 @@ class ManualBackend(Backend):
     async def encode(self, job):
         await self._pass("encode")
 
+    async def preview(self, job):
+        raise NotImplementedError
+
     def submit(self, job, encoded):
         if self.error:
             raise self.error

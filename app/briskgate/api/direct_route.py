@@ -25,7 +25,8 @@ class DirectDispatch:
         self._routes = {(verb, each.path): each for each in direct for verb in each.methods or ()}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if not (route := self._routes.get((scope.get("method", ""), route_path(scope)))):
+        is_http = scope["type"] == "http"
+        if not (is_http and (route := self._routes.get((scope["method"], route_path(scope))))):
             return await self._app(scope, receive, send)
         scope["route"] = route
         try:

@@ -78,7 +78,7 @@ class Server(uvicorn.Server):
         self._loading = asyncio.create_task(self._load())
         self._watching = [asyncio.create_task(self._gateway.metrics.watch_event_loop())]
         if issuer := self._app.state.keys.issuer:
-            self._watching.append(asyncio.create_task(issuer.follow()))
+            self._watching.append(issuer.follow())
         if reloader := self._app.state.reloader:  # a key can be taken away while models load
             self._watching.append(asyncio.create_task(reloader.watch(self._loading)))
 

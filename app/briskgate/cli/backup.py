@@ -40,7 +40,7 @@ def run(flags: dict[str, Any]) -> None:
             if output.path.exists():
                 with output.path.open("rb") as older:
                     await require_successor(archive, older, tally["histories"])
-        if not tally:
+        if not tally.total():
             print("The store is empty. Is it the one that the server uses?", file=sys.stderr)
         return f"{tally['histories']:,} histories and {tally['usage']:,} rows of usage"
 

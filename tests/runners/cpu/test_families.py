@@ -190,7 +190,7 @@ def test_a_stored_head_counts_though_the_config_says_tied(family, tmp_path, cach
     tensors = load_file(tmp_path / "model.safetensors")
     (embedding,) = (v for k, v in tensors.items() if k.endswith(("wte.weight", "tokens.weight")))
     save_file(tensors | {"lm_head.weight": embedding.copy()}, tmp_path / "model.safetensors")
-    assert families.describe(Checkpoint(tmp_path)).embedding.table is None
+    assert families.describe(Checkpoint(tmp_path)).embedding.is_tied
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])

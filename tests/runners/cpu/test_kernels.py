@@ -31,6 +31,7 @@ from briskgate.runners.cpu.network import make_step
 from briskgate.runners.cpu.program import Program
 from briskgate.runners.cpu.rotation import HADAMARD, choose_factors
 from briskgate.runners.cpu.rounding import bits_of, pack_matrix, pack_mxfp4
+from briskgate.runners.cpu.team import Team
 
 FORMS = [(8, 16), (8, 8), (4, 8)]  # the bits of the weights and of the activations
 # For a product of int16s and one of int8s. LLVM may fuse a product and a sum, or take them apart.
@@ -52,7 +53,7 @@ def run(cache_dir):
         step = make_step([Span(list(tokens), 0, list(blocks), 0)], [group], segment)
         phase = Phase(is_for_outputs=False)
         phase.ops += ops
-        Program(execute, [phase], 2, scratch_length(64, 1024)).run(step, step)
+        Program(execute, [phase], Team(2), scratch_length(64, 1024)).run(step, step)
 
     return run
 
@@ -152,7 +153,16 @@ def product(run, matrix, x, form, factors, y=None, bias=None):
     outputs = len(matrix)
     bias = np.zeros(outputs, np.float32) if bias is None else bias
     out = np.full((len(x), outputs), np.nan, np.float32) if y is None else y.copy()
-    op = Matmul(packed, weight_bits, bias, len(packed), rounded, rows_of(out), y is not None)
+    op = Matmul(
+        packed,
+        weight_bits,
+        bias,
+        len(packed),
+        packed[0].nbytes,
+        rounded,
+        rows_of(out),
+        y is not None,
+    )
     run(rounding(x, rounded), op, tokens=range(len(x)))
     return out, packed, rounded
 
@@ -184,7 +194,7 @@ def test_mxfp4_weights_are_multiplied_exactly(run, rows):
     packed = pack_mxfp4(matrix)
     x = room_for(rows, 192)
     y = np.zeros((rows, 48), np.float32)
-    product = Matmul(packed, 4, np.zeros(48, np.float32), 3, x, rows_of(y), False)
+    product = Matmul(packed, 4, np.zeros(48, np.float32), 3, packed[0].nbytes, x, rows_of(y), False)
     run(rounding(normal(rows, 192), x), product, tokens=range(rows))
     np.testing.assert_allclose(y, values(x, rows) @ matrix.T, atol=1e-4)
     assert packed["weights"].nbytes == matrix.size / 2

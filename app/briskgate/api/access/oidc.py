@@ -5,6 +5,7 @@ import contextlib
 import json
 import logging
 import re
+from contextvars import Context
 from typing import Any
 
 import httpx
@@ -39,11 +40,18 @@ class Issuer:
         self._tenant_claim = settings.oidc_tenant_claim
         self._keys: list[Json] = []
         self._is_reachable = True  # at the last try
+        self._following: asyncio.Task[None] | None = None
         self._is_wanted = asyncio.Event()
         self._next_fetch = asyncio.Event()  # set when the next to begin has ended
 
-    async def follow(self) -> None:
-        """Fetches its keys now and then, for ever. While it is down, the last ones stand."""
+    def follow(self) -> asyncio.Task[None]:
+        """A server calls this at its start. Under another program's, the first token does."""
+        if not self._following or self._following.done():
+            self._following = asyncio.create_task(self._fetch_for_ever(), context=Context())
+        return self._following
+
+    async def _fetch_for_ever(self) -> None:
+        """While the issuer is down, its last keys stand."""
         while True:
             self._is_wanted.clear()
             this_fetch = self._next_fetch
@@ -93,6 +101,7 @@ class Issuer:
     async def _key(self, id_: str | None, algorithm: str) -> Json:
         """One that is not known may be new, so the keys are fetched again."""
         if not self._find(id_):
+            self.follow()
             self._is_wanted.set()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(PAUSE_SECONDS + FETCH_SECONDS):

@@ -132,7 +132,16 @@ def _read_shown(given: object) -> list[Part | Message]:
     return _read_blocks(given)
 
 
-Content = Annotated[Any, PlainValidator(_read_shown, json_schema_input_type=str | list[Json])]
+class TextContent(Schema):
+    """The usual block, for the OpenAPI document."""
+
+    type: Literal["text"]
+    text: str
+
+
+Content = Annotated[
+    Any, PlainValidator(_read_shown, json_schema_input_type=str | list[TextContent | Json])
+]
 Blocks = Annotated[Any, PlainValidator(_read_blocks, json_schema_input_type=str | list[Json])]
 
 

@@ -158,12 +158,14 @@ class CallItem(_Item):
     call_id: CallId
     name: ToolName
     namespace: ToolName | None = None
+    arguments: str | None = None
+    input: str | None = None
 
     def to_message(self) -> Message:
         fields = self.own_fields()
         kind = CALL_TYPES[self.type]
         field = "arguments" if kind == "function" else "input"
-        if not isinstance(text := fields.pop(field, None), str):
+        if (text := getattr(self, field)) is None:
             raise ValueError(f"a {self.type} needs a string in `{field}`")
         native = Native.of(RESPONSES, fields)
         if signed := {name: fields[name] for name in SIGNED_FIELDS if name in fields}:

@@ -188,7 +188,7 @@ class ResponseFormat(PartsFormat):
             self._logprobs += self._unsent_logprobs
             self._unsent_logprobs = []
             yield self._part_event(DELTAS["text"], delta=piece.text, logprobs=logprobs)
-        elif piece.kind == "call" and piece.text and self._item["type"] == "function_call":
+        elif piece.kind == "call" and piece.text and self._item.get("type") == "function_call":
             yield self._event(DELTAS["call"], delta=piece.text)
         elif piece.kind in ("reasoning", "refusal") and piece.text and not self._is_passed_on:
             if piece.kind == "reasoning" and not self._has_reasoning_text:
@@ -239,7 +239,7 @@ class ResponseFormat(PartsFormat):
 
     def _renumbered(self, event: Json) -> Json:
         ours: Json = {"output_index": self._index, "item_id": self._item.get("id")}
-        if event["type"] == ADDED and "item" in event:
+        if event["type"] == ADDED and event.get("item"):
             ours["item"] = event["item"] | {"id": self._item["id"]}
             if "call_id" in self._item:
                 ours["item"]["call_id"] = self._item["call_id"]

@@ -260,7 +260,8 @@ class Backend(ABC, Generic[Encoded]):
         """
 
     @abstractmethod
-    async def preview(self, job: Job) -> Preview: ...
+    async def preview(self, job: Job) -> Preview:
+        """Of its chat, with nothing computed or sent."""
 
     async def count_tokens(self, request: Request) -> int | None:
         """Of its chat's prompt, or None if the model cannot say."""

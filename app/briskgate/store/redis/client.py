@@ -113,7 +113,8 @@ class _Pipeline(Pipeline):
 
     async def execute(self, raise_on_error: bool = True) -> list[Any]:
         if not (cluster := await self._client.cluster_client()):
-            return await super().execute(raise_on_error)
+            async with self:  # or a failure to load its scripts would keep the connection
+                return await super().execute(raise_on_error)
         # A cluster's pipeline does not load a script that a shard lacks, so each is sent whole.
         sources = {script.sha: script.script for script in self.scripts}
         pipeline = cluster.pipeline(self.is_transaction)
