@@ -137,7 +137,9 @@ def test_a_cross_encoder_made_of_modules_ranks(load, tmp_path):
         with torch.no_grad():
             output = model(torch.tensor([pair.ids]), token_type_ids=torch.tensor([pair.types]))
         expected = output.last_hidden_state[0, 0].numpy() @ weight
-        assert runner.forward([Text(pair.ids, pair.types)])[0, 0] == pytest.approx(expected, abs=1e-4)
+        assert runner.forward([Text(pair.ids, pair.types)])[0, 0] == pytest.approx(
+            expected, abs=1e-4
+        )
         fingerprints.add(encoder.fingerprint)
     assert len(fingerprints) == 2
     with pytest.raises(StartupError, match="holds a CrossEncoder, which cannot embed"):

@@ -25,6 +25,7 @@ from briskgate.runners.cpu.kernels.dots import (
     add_quad_dot,
     load_quads,
     nibble_total,
+    settled,
 )
 from briskgate.runners.cpu.kernels.groups import Cursor, fetch_line, spread_x
 from briskgate.runners.cpu.kernels.jit import inlined
@@ -43,6 +44,7 @@ from briskgate.runners.cpu.kernels.vector import (
 
 RUN = 32  # inputs whose codes lie together, and which share a scale of their activations
 EACH_BYTE = 0x01010101
+Step = Callable[[Tile, int, Cursor, int, int], Tile]
 
 
 class BlockType(NamedTuple):
@@ -85,6 +87,20 @@ BLOCK_TYPES = {
 BLOCK_LAYOUTS = {kind.dtype: name for name, kind in BLOCK_TYPES.items()}
 
 
+def _unrolled(step: Step, times: int) -> Step:
+    """So many steps in a row, a power of two. LLVM would keep a loop, and work out each shift."""
+    if times == 1:
+        return step
+    half_of_them = _unrolled(step, times // 2)
+
+    @inlined
+    def steps(total: Tile, rows: int, at: Cursor, half: int, first: int) -> Tile:
+        total = half_of_them(total, rows, at, half, first)
+        return half_of_them(total, rows, at, half, first + times // 2)
+
+    return steps
+
+
 def block_matmul(kind: BlockType) -> Callable[[int, int, int, int], None]:
     """What `execute` calls for a Matmul of this type. Each number here is a constant to LLVM."""
     bits = kind.bits
@@ -96,7 +112,8 @@ def block_matmul(kind: BlockType) -> Callable[[int, int, int, int], None]:
     terms = 1 + has_minimums
     scales_per_run = RUN // kind.scale_inputs
     quads_per_scale = kind.scale_inputs // 4
-    quads_per_partial = min(quads_per_scale, 8 >> max(0, min(bits, 6) - 4))  # as int16 holds
+    quads_per_partial = min(quads_per_scale, 8 if bits == 8 else 8 >> bits - 4)  # as int16 holds
+    partials_per_scale = quads_per_scale // quads_per_partial
     high_bits = bits - 4
     quads_per_high_line = 8 // max(1, high_bits)
     sums = QUARTER_SUMS if scales_per_run == 2 else HALF_SUMS
@@ -120,24 +137,28 @@ def block_matmul(kind: BlockType) -> Callable[[int, int, int, int], None]:
         return low | high << 4
 
     @inlined
-    def dot(rows: int, at: Cursor, half: int, first: int) -> Tile:
-        """Over the quads of one scale, from `first` on in the run at the cursor."""
-        exact = for_all_panels(zeros(rows, int32))
-        for start in range(first, first + quads_per_scale, quads_per_partial):
-            partial = for_all_panels(zeros(rows, int32))
-            for quad in range(start, start + quads_per_partial):
-                if (quad + 1) * bits // 8 > quad * bits // 8:
-                    fetch_line(at, quad * bits // 8)
-                other = at.group + at.apart
-                codes = by_panel(load_codes(at.group, quad), load_codes(other, quad), rows)
-                x = spread_x(at.x + half * RUN // 4 + quad, UNROTATED, rows)
-                if bits == 8:
-                    exact = add_quad_dot(exact, codes, x)
-                else:
-                    partial = add_nibble_dot(partial, codes, x)
-            if bits != 8:
-                exact += nibble_total(partial)
-        return exact
+    def add_quad(partial: Tile, rows: int, at: Cursor, half: int, quad: int) -> Tile:
+        if (quad + 1) * bits // 8 > quad * bits // 8:
+            fetch_line(at, quad * bits // 8)
+        other = at.group + at.apart
+        codes = by_panel(load_codes(at.group, quad), load_codes(other, quad), rows)
+        x = spread_x(at.x + half * RUN // 4 + quad, UNROTATED, rows)
+        if bits == 8:
+            return add_quad_dot(partial, codes, x)
+        return settled(add_nibble_dot(partial, codes, x))
+
+    add_quads = _unrolled(add_quad, quads_per_partial)
+
+    @inlined
+    def add_partial(exact: Tile, rows: int, at: Cursor, half: int, index: int) -> Tile:
+        if bits == 8:  # it has nothing to shift, and is faster as a loop
+            for quad in range(quads_per_scale):
+                exact = add_quad(exact, rows, at, half, quad)
+            return exact
+        empty = for_all_panels(zeros(rows, int32))
+        return exact + nibble_total(add_quads(empty, rows, at, half, index * quads_per_partial))
+
+    add_partials = _unrolled(add_partial, partials_per_scale)
 
     @inlined
     def skip(at: Cursor, lines: int, words: int) -> Cursor:
@@ -149,7 +170,8 @@ def block_matmul(kind: BlockType) -> Callable[[int, int, int, int], None]:
         trailer = pointer(at.x + GROUP // 4, float32)
         other = header + at.apart
         for part in range(scales_per_run):
-            exact = dot(rows, at, half, part * quads_per_scale)
+            empty = for_all_panels(zeros(rows, int32))
+            exact = add_partials(empty, rows, at, half, part * partials_per_scale)
             index = run * scales_per_run + part
             scales = by_panel(load_scales(header, index, 0), load_scales(other, index, 0), rows)
             x_scales = spread_x(trailer + half, UNROTATED, rows)

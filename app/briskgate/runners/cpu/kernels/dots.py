@@ -155,6 +155,22 @@ def add_nibble_dot(_: Any, partial: Any, weights: Any, x: Any) -> Any:
 
 
 @primitive
+def settled(_: Any, partial: Any) -> Any:
+    """The same sums, which must be in registers here. Without this, LLVM regroups an unrolled run
+    of them as a tree, whose branches do not fit in AVX2's 16 registers."""
+    half = ir.VectorType(I32, LANES // 2)
+
+    def emit_row(builder: Any, row: Any) -> Any:
+        if instruction_set() != "avx2":
+            return row
+        parts = (pick(builder, row, row, range(at, at + half.count)) for at in (0, half.count))
+        kept = [builder.asm(ir.FunctionType(half, [half]), "", "=x,0", [p], True) for p in parts]
+        return pick(builder, kept[0], kept[1], range(LANES))
+
+    return rowwise((partial,), emit_row)
+
+
+@primitive
 def nibble_total(_: Any, partial: Any) -> Any:
     def emit_row(builder: Any, row: Any) -> Any:
         return row if _byte_dot_instruction() else _widen(builder, builder.bitcast(row, PAIRS))

@@ -22,7 +22,15 @@ from briskgate.runners.cpu.kernels.groups import (
     spread_x,
 )
 from briskgate.runners.cpu.kernels.jit import inlined, kernel, pasted
-from briskgate.runners.cpu.kernels.memory import CACHE_LINE, Bytes, Floats, Longs, Rows, pointer
+from briskgate.runners.cpu.kernels.memory import (
+    CACHE_LINE,
+    Bytes,
+    Floats,
+    Longs,
+    Rows,
+    align_stack,
+    pointer,
+)
 from briskgate.runners.cpu.kernels.stacks import STACK_PANELS, by_panel, for_all_panels, of_panel
 from briskgate.runners.cpu.kernels.vector import (
     LANES,
@@ -126,6 +134,7 @@ def tile_multiplier(product: Callable[[Matmul, int, Cursor], Tile]) -> MultiplyT
         op: Matmul, expert: int, panel: int, row: int, rows: int, ahead: Bytes, pace: int
     ) -> None:
         """`rows` tokens by one stack of panels."""
+        align_stack()
         other = second_panel(op, panel)
         size = op.panel_bytes
         x = pointer(first_record(op.x, row), int32)

@@ -181,3 +181,13 @@ def pause(_: Any) -> Any:
 
 
 yield_cpu = types.ExternalFunction("sched_yield", types.int32())
+
+
+@primitive
+def align_stack(_: Any) -> Any:
+    """Of the kernel that calls it, whose spilled registers would otherwise straddle cache lines."""
+
+    def emit(_: Any, builder: Any, *__: Any) -> None:
+        builder.function.attributes.alignstack = CACHE_LINE
+
+    return types.void(), emit

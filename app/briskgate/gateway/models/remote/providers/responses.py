@@ -278,7 +278,7 @@ class EventReader(StreamReader):
         self._item = item = typed(dict, event.get("item"), "an item") or {}
         self._content = 0
         self._opened.add(self._index)
-        type_ = typed(str, item.get("type"), "a type") or ""
+        type_ = _type_of(item)
         if type_ == "message":
             self._kind = "text"
             return
@@ -301,7 +301,7 @@ class EventReader(StreamReader):
         if index not in self._opened:
             yield from self._open_item(event)
         item = typed(dict, event.get("item"), "an item") or {}
-        type_ = typed(str, item.get("type"), "a type") or ""
+        type_ = _type_of(item)
         if type_ == "message":
             self._item = item
             parts = objects_in(item.get("content"))
@@ -319,7 +319,7 @@ class EventReader(StreamReader):
         yield (index, 0), Piece(kind, text, native=self._fragment(kind, item))
 
     def _whole_content(self, part: Json) -> Pieces:
-        self._kind = kind = CONTENT_KINDS.get(str(part.get("type")), "opaque")
+        self._kind = kind = CONTENT_KINDS.get(_type_of(part), "opaque")
         fields = dict(part)
         text = ""
         if kind != "opaque":
@@ -380,6 +380,12 @@ class EventReader(StreamReader):
         fields = {k: v for k, v in response.items() if k not in OWN_FIELDS and v is not None}
         step.pieces.append((None, Piece("reply", native=Fragment(RESPONSES, fields))))
         return Chunk([step], _read_usage(typed(dict, response.get("usage"), "usage") or {}))
+
+
+def _type_of(item: Json) -> str:
+    if not (type_ := typed(str, item.get("type"), "a type")):
+        raise AttemptError("it sent an item or a part with no type")
+    return type_
 
 
 def _arguments(kind: ToolKind, item: Json) -> str:
