@@ -163,6 +163,8 @@ class Notices(Protocol):
     """The latest mark of each subject. A mark is about the store's time in microseconds, and is
     higher than all before it."""
 
+    never_waits: bool  # for a read
+
     async def post(self, subjects: Sequence[str], brief_seconds: float) -> int:
         """Gives them all one new mark. BRIEF subjects that are older than that may go."""
 

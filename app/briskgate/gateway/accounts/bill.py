@@ -1,6 +1,5 @@
 """What one request has reserved, and what it owes."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
@@ -46,7 +45,7 @@ class Bill:
         self._price = price
         self._most = most
         self._reserved: dict[Budget, int] = {}
-        self._entered: Counter[str] = Counter()
+        self._entered: dict[str, int] = {}
 
     def __enter__(self) -> "Bill":
         self._book.open_bills.add(self)
@@ -61,7 +60,8 @@ class Bill:
         RequestError. A model that costs nothing needs no money."""
         day = self._account.day
         tenant = self._account.tenant
-        budgets = [b for b in self._book.budgets if b.terms.unit == unit and b.limit_of(tenant)]
+        in_force = [each for each in self._book.budgets if each.limits]
+        budgets = [each for each in in_force if each.terms.unit == unit and each.limit_of(tenant)]
         if not budgets:
             return False
         most = await offload(self._most)
@@ -88,17 +88,20 @@ class Bill:
 
     def _enter(self, counts: dict[str, int], *, is_last: bool) -> None:
         """The change may be negative, as when an upstream's count replaces a guess."""
+        entered = self._entered
         for budget in self._book.budgets:
-            balance = budget.balance(self._account.day, self._account.tenant)
-            before = budget.terms.amount_of(self._entered)
+            before = budget.terms.amount_of(entered) if entered else 0
             now = budget.terms.amount_of(counts)
+            if not (now or before or self._reserved):
+                continue
+            balance = budget.balance(self._account.day, self._account.tenant)
             balance.unsent += now - before
             if reserved := self._reserved.get(budget):
                 still_reserved = 0 if is_last else max(0, reserved - now)
                 balance.reserved += still_reserved - max(0, reserved - before)
                 if is_last:
                     balance.has_room.set()
-        change = {name: amount - self._entered[name] for name, amount in counts.items()}
+        change = {name: amount - entered.get(name, 0) for name, amount in counts.items()}
         if change := {name: amount for name, amount in change.items() if amount}:
             self._book.enter(self._account, self._payer, change)
-            self._entered = Counter(counts)
+            self._entered = counts

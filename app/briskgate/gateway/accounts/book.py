@@ -72,7 +72,9 @@ class Accounts:
             accounts.append(account._replace(by="user", who=payer.user))
             self._named.setdefault((payer.tenant, payer.user), payer)
         for each in accounts:
-            self._new.setdefault(each, Counter()).update(change)
+            counts = self._new.get(each) or self._new.setdefault(each, Counter())
+            for name, amount in change.items():
+                counts[name] += amount
 
     async def forget_user(self, tenant: str, user: str) -> None:
         """Once the notice of the erasure is posted. Raises StoreError."""

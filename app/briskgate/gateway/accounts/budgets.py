@@ -56,7 +56,7 @@ class Budget:
         self._ledger = ledger
         self._writer = writer
         self._ledger_turn = ledger_turn
-        self._balances: defaultdict[Period, defaultdict[str, Balance]]  # and then by tenant
+        self._balances: defaultdict[str, defaultdict[str, Balance]]  # by date, and then by tenant
         self._balances = defaultdict(lambda: defaultdict(Balance))
         self._surveyed_at: float | None = None
 
@@ -65,11 +65,11 @@ class Budget:
         return self.limits.get(tenant, self.limits.get("", 0))
 
     def balance(self, day: str, tenant: str) -> Balance:
-        return self._balances[self.terms.period(day)][tenant]
+        return self._balances[self.terms.date(day)][tenant]
 
     def shares_used(self) -> Iterator[tuple[str, float]]:
         """By tenant. A scrape calls it on another thread."""
-        for tenant, balance in dict(self._balances.get(self.terms.period(today()), {})).items():
+        for tenant, balance in dict(self._balances.get(self.terms.date(today()), {})).items():
             if limit := self.limit_of(tenant):
                 yield tenant, (balance.spent + balance.unsent) / limit
 
@@ -111,7 +111,7 @@ class Budget:
             del self._balances[earlier]
         now = time.monotonic()
         claims = {}
-        for tenant, balance in self._balances[period].items():
+        for tenant, balance in self._balances[self.terms.date(day)].items():
             is_active = not is_last and now - balance.wanted_at < IDLE_SECONDS
             limit = self.limit_of(tenant)
             if balance.held or (limit and (is_active or balance.used)):
@@ -170,4 +170,4 @@ class Budget:
             for account, counts in page.items():
                 spent[account.tenant] += self.terms.amount_of(counts)
         for tenant, amount in spent.items():
-            self._balances[period][tenant].spent = amount
+            self.balance(period.days[0], tenant).spent = amount

@@ -22,6 +22,10 @@ class Terms(NamedTuple):
     def setting(self) -> str:
         return f"{self.unit}_per_{self.span}"
 
+    def date(self, day: str) -> str:
+        """Of the day, or of its month."""
+        return day if self.span == "day" else day[:7]
+
     def period(self, day: str) -> Period:
         return _period(self, day)
 
@@ -62,6 +66,6 @@ def _period(terms: Terms, day: str) -> Period:
         return Period(day, (day,), ("prompt_tokens", "completion_tokens"))
     if terms.span == "day":
         return Period(f"cost/{day}", (day,), ("cost",))
-    month = day[:7]
+    month = terms.date(day)
     _, length = calendar.monthrange(*map(int, month.split("-")))
     return Period(f"cost/{month}", tuple(f"{month}-{n + 1:02}" for n in range(length)), ("cost",))

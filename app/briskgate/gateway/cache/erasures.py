@@ -60,6 +60,8 @@ class Erasures:
     async def catch_up(self) -> None:
         """If the store is out of reach, the request goes on with what this replica knows."""
         with contextlib.suppress(StoreError), self._breaker.guard():
+            if self._notices.never_waits:  # a timer would cost more than the read
+                return await self.confirm()
             try:
                 async with asyncio.timeout(READ_SECONDS):
                     await self.confirm()

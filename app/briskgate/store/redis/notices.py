@@ -22,6 +22,8 @@ return mark
 
 
 class RedisNotices:
+    never_waits = False
+
     """Replicas ask, so one that was cut off hears what it missed, which pub/sub would lose."""
 
     def __init__(self, connection: Connection, prefix: str) -> None:

@@ -17,6 +17,8 @@ AFTER = "SELECT CAST(subject AS TEXT), mark FROM erasures_v1 WHERE mark > ? ORDE
 
 
 class SqliteNotices:
+    never_waits = True
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
