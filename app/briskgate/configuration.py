@@ -174,7 +174,7 @@ def _require_prices(settings: Settings, models: list[ModelEntry]) -> None:
         is_barred = tenant in granted and granted[tenant].isdisjoint(
             [model.served_name, *model.aliases]
         )
-        if model.upstreams and "price" not in model.model_fields_set and not is_barred:
+        if model.upstreams and not model.price.model_fields_set and not is_barred:
             raise StartupError(
                 f"{tenant or 'Every tenant'} has a budget of money, and {model.served_name} has no "
                 "price. Give it one, which is price: {input: 0, output: 0} if it is free."

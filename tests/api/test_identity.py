@@ -167,6 +167,10 @@ def test_a_subject_reaches_only_their_own(processes, front, fake, issuer):
     ana, bo, backend = issuer.token(), issuer.token("bo"), bearer("backend")
     call = server.http.request
     assert text(server.chat("secret", ana, conversation="c", user="bo")) == "fake"
+    said = {"max_tokens": 9, "messages": [{"role": "user", "content": "hi"}]}
+    assert upstream.bodies[-1]["user"] == "ana"
+    call("POST", "/v1/messages", json=said | {"metadata": {"user_id": "ana"}}, headers=bo)
+    assert "ana" not in json.dumps(upstream.bodies[-1])
     server.chat("nobody's", backend, conversation="unowned")
     response = call("POST", "/v1/responses", json={"input": "secret"}, headers=ana).json()
     item = call("GET", "/v1/conversations/c/items", headers=ana).json()["data"][0]["id"]
@@ -213,5 +217,5 @@ def test_a_subject_reaches_only_their_own(processes, front, fake, issuer):
     assert [listed(ana), listed(bo), listed(bo, "?user=ana")] == [["c"], [], []]
     assert listed(backend, "?user=ana") == ["c"]
     rows = call("GET", "/v1/usage?group_by=user", headers=backend).json()["data"]
-    assert {row["user"]: row["requests"] for row in rows} == {None: 1, "ana": 3}
+    assert {row["user"]: row["requests"] for row in rows} == {None: 1, "ana": 3, "bo": 1}
     assert call("DELETE", "/v1/users/ana", headers=ana).json()["conversations"] == 1

@@ -281,12 +281,17 @@ def test_code_and_arithmetic_are_shown_as_they_were_meant(visit, scripted_server
     plain = (
         "2**3 + 4**2, (1+2)*(3+4) or (5)*(6), count(*) > count(*), __init__, a*b*c, /* x */ *.py"
     )
-    assert show(plain) == plain
+    more = r"'a'*3 + 'b'*'c', α*β + γ*δ, char **argv; void* x, C:\me\.ssh, \\host, \(x\), **/*.py"
+    assert [show(plain), show(more)] == [plain, more]
+    show('**.env**, **src/**, "*quoted*" and **Step:**Go')
+    assert reply.locator("strong, em").all_text_contents() == [".env", "src/", "quoted", "Step:"]
     show("**Bold:** (*it*), 中**文**字, main.py and https://a.example/x_y_z.")
     assert reply.locator("strong, em").all_text_contents() == ["Bold:", "it", "文"]
     assert reply.locator("a").all_text_contents() == ["https://a.example/x_y_z"]
     show("1. One\n\nText\n\n2. Two\n5. Five")
-    assert reply.locator("li").evaluate_all("items => items.map(li => li.value)") == [1, 2, 5]
+    assert reply.locator("li").evaluate_all(
+        "all => all.map(li => li.value || li.parentNode.start)"
+    ) == [1, 2, 5]
 
     code = "if a:\n\tb()\n\n  *c*"
     for before, indent, fence in [
@@ -298,7 +303,9 @@ def test_code_and_arithmetic_are_shown_as_they_were_meant(visit, scripted_server
         show(before + "\n".join(indent + line for line in lines) + "\n\nEnd")
         assert copied(page, reply.get_by_role("button")) == code
     for text, wanted in {
-        "1. Run:\n   ```\nls\n   ```\n2. Go": "ls",
+        "1. Run:\n   ```\nif x:\n    y\n   ```\n2. Go": "if x:\n    y",
+        "- a\n  ```go\n\tf()\n\t\tg()\n  ```": "\tf()\n\t\tg()",
+        "1.\t```sh\n\tls\n\t```": "ls",
         "````md\n```py\nx\n```\n````": "```py\nx\n```",
     }.items():
         show(text)
@@ -342,14 +349,15 @@ def test_a_stop_a_copy_and_a_reload_in_the_middle_of_a_reply(visit, front, fake)
 
     page = visit(front(upstream.url))
     page.get_by_label("When it repeats").uncheck()
-    upstream.cues = [(200, {}, after(20)), (200, {}, code())]
+    counting = [{"role": "user", "content": "Count"}]
+    upstream.cues = [(200, {}, after(20))]
+    upstream.rule = lambda body: body["messages"] == counting and (200, {}, code())
     send(page, "Never mind")
     eventually(lambda: upstream.requests)
     page.get_by_role("button", name="Stop").click()
     expect(page.locator("article dl")).to_contain_text("by you")
     send(page, "Count")
     expect(page.locator("article code")).to_contain_text("0 1 2")
-    assert upstream.bodies[-1]["messages"] == [{"role": "user", "content": "Count"}]
     assert copied(page, page.locator("figure button")).startswith("0 1 2")
     page.reload()
     may_end.set()

@@ -5,6 +5,7 @@ import csv
 import io
 import threading
 
+import httpx
 import pytest
 
 from briskgate.configuration import configure
@@ -61,6 +62,35 @@ async def test_a_burst_passes_a_budget_by_at_most_a_request_and_what_is_free_goe
     first.http.headers.update(bearer("root"))
     share = first.metric("budget_used_ratio", tenant="shop", budget=f"spend_per_{span}")
     assert share == pytest.approx(2.5 / 2.45)
+
+
+def test_a_reservation_covers_a_schema_and_lasts_while_others_share_the_reply(front, fake):
+    upstream = fake()
+    may_end = threading.Event()
+
+    def held():
+        yield event(chunk("{"))
+        may_end.wait(60)
+        yield from map(event, [chunk("}", "stop"), ANSWER[2][1]])
+
+    server = front(upstream.url, price=PRICE, flags=["--spend-per-day", 10])
+    schema = {"name": "s", "schema": {"type": "object", "description": "long " * 4000}}
+    body = {"messages": user("hi"), "temperature": 0, "max_tokens": 2, "stream": True}
+    body["response_format"] = {"type": "json_schema", "json_schema": schema}
+    upstream.cues.append((200, {}, held()))
+    with (
+        server.http.stream("POST", CHAT, json=body) as first,
+        server.http.stream("POST", CHAT, json=body) as second,
+    ):
+        assert second.headers["x-cache"] == "HIT"
+        first.close()
+        eventually(lambda: server.metric("requests_total", outcome="cancelled"))
+        with pytest.raises(httpx.ReadTimeout):
+            server.http.post(CHAT, json={"messages": user("other")}, timeout=1)
+        assert len(upstream.requests) == 1
+        may_end.set()
+        second.read()
+    assert server.chat("other").status_code == 200
 
 
 def test_amounts_as_people_write_them_and_a_model_with_no_price(tmp_path):

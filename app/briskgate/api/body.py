@@ -29,12 +29,12 @@ async def read_body(request: Request, schema: type[Body]) -> Body:
     trace.input_bytes += len(raw)
     if trace.texts is not None:
         trace.texts["request"] = raw.decode(errors="replace")
-    return await offload(parse_body, raw, schema)
+    return await offload(parse_body, raw, schema, request.scope["caller"].person)
 
 
-def parse_body(raw: bytes, schema: type[Body]) -> Body:
+def parse_body(raw: bytes, schema: type[Body], person: str | None = None) -> Body:
     try:
-        return schema.model_validate(_parse(raw))
+        return schema.model_validate(_spoken_by(person, _parse(raw), schema))
     except pydantic.ValidationError as error:
         first = error.errors(include_input=False, include_url=False)[0]
         raise invalid_field(first["loc"], first["msg"]) from None
@@ -77,7 +77,19 @@ async def _read(request: Request, in_flight: BytesInFlight) -> bytes:
     return b"".join(chunks)
 
 
-def _parse(raw: bytes) -> object:
+def _spoken_by(person: str | None, body: dict[str, Any], schema: type[Body]) -> dict[str, Any]:
+    """One who has signed in cannot give another's name, even to an upstream."""
+    if not person:
+        return body
+    body |= dict.fromkeys(body.keys() & {"user", "safety_identifier"}, person)
+    metadata = body.get("metadata")
+    is_anthropics = "messages" in body and "user" not in schema.model_fields
+    if is_anthropics and isinstance(metadata, dict) and "user_id" in metadata:
+        metadata["user_id"] = person
+    return body
+
+
+def _parse(raw: bytes) -> dict[str, Any]:
     """Refuses NaN, and half a surrogate pair, which could be neither hashed nor tokenized."""
     containers = raw.count(b"[") + raw.count(b"{")  # at most, since some are in strings
     keys = raw.count(b":")

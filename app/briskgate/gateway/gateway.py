@@ -1,12 +1,13 @@
 """A request's life: limits, model, history, cache, generation."""
 
+import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
 from functools import partial
 from itertools import product
 from typing import NamedTuple
 
-from briskgate.errors import UnavailableError
+from briskgate.errors import OverloadedError, UnavailableError
 from briskgate.gateway.accounts.bill import Bill, Payer
 from briskgate.gateway.accounts.book import Accounts
 from briskgate.gateway.accounts.counts import most_usage
@@ -38,6 +39,8 @@ from briskgate.store.contracts import StoreError
 from briskgate.store.stores import Stores
 from briskgate.telemetry.metrics import Metrics
 from briskgate.telemetry.trace import current_trace
+
+LONG_WAIT_SECONDS = 0.02  # in which a reply could be made, and be gone from those in flight
 
 
 class Call(NamedTuple):
@@ -123,7 +126,7 @@ class Gateway:
                         await bill.reserve("tokens")
                         owners = self.erasures.owners(tenant, (*call.users, *turn.people), mark)
                         lookup = await self.cache.look_up(job, backend, owners)
-                        source = await self._find_or_start(lookup, bill)
+                        source = lookup.found or await self._start(lookup, bill)
 
                     route.follow(source.generation)
                     reply = Reply(backend.name, source, turn, charge.allowances, route.passed_over)
@@ -140,17 +143,21 @@ class Gateway:
                 guard = self.eraser.unless_erased(tenant, turn.users, mark)
                 await turn.store(reply.answer(), guard)
 
-    async def _find_or_start(self, lookup: Lookup, bill: Bill) -> Source:
-        """A cached reply needs no money. One that is still running does, as its payer may leave.
-
-        An identical request may have started while this one was being encoded. Nothing is awaited
-        between that last look and the start.
-        """
-        found = lookup.found
-        is_free = found and found.generation.outcome
-        has_waited = not is_free and await bill.reserve("spend")
-        if found and not has_waited:
-            return found
+    async def _start(self, lookup: Lookup, bill: Bill) -> Source:
+        """An identical request may have started while this one waited for money or was being
+        encoded. Nothing is awaited between that last look and the start."""
+        asked_at = time.monotonic()
+        refusal = None
+        try:
+            await bill.reserve("spend")
+        except OverloadedError as error:
+            refusal = error
+        if refusal or time.monotonic() > asked_at + LONG_WAIT_SECONDS:
+            lookup = await self.cache.look_up(lookup.job, lookup.backend, lookup.owners)
+            if lookup.found:
+                return lookup.found
+        if refusal:
+            raise refusal
         backend = lookup.backend
         job = await backend.triage(lookup.job)
         encoded = await backend.encode(job)

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from typing import Literal, Protocol, Self
 
 from msgspec.structs import asdict, replace
@@ -71,6 +72,7 @@ class Generation:
         # payer leaves, another pays for the rest.
         self._payer: Follower | None = None
         self._paid = Usage()  # by earlier payers
+        self.on_end: Callable[[], None] | None = None
         self._followers: set[Follower] = set()
         self._ended = asyncio.Event()
 
@@ -172,3 +174,5 @@ class Generation:
         self._ended.set()
         while self._followers:
             self._followers.pop().on_end(outcome)
+        if self.on_end:
+            self.on_end()

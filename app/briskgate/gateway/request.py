@@ -189,7 +189,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
         return bool(self.sampling.logit_bias) or any(isinstance(p, list) for p in self.prompts)
 
     def guess_prompt_tokens(self) -> int:
-        return sum(map(guess_tokens, self.prompts))
+        return sum(map(guess_tokens, self.prompts)) + len(self.output.schema or "") // 4
 
 
 class CachePolicy(msgspec.Struct, frozen=True):

@@ -28,6 +28,9 @@ def bill_when_ended(reply: Reply, bill: Bill, charge: Charge) -> None:
         if outcome != "failed" or has_tokens or generation.has_expired:
             usage, saved = generation.owed_by(reply, is_last=True)
             charge.settle(usage.prompt_tokens + usage.completion_tokens)
+            is_its_own = reply.source.result in ("miss", "bypass")
+            if is_its_own and not generation.outcome:  # others go on, who have reserved no money
+                generation.on_end = bill.pass_on().__exit__
             bill.settle((usage, saved))
 
     bill.read = lambda: generation.owed_by(reply)

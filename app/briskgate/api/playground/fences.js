@@ -1,33 +1,38 @@
 // Models indent fences as they please. CommonMark takes one that is too deep for text, and ends one
 // in a list at a line that is too shallow. So each block is first moved to where it is expected.
 
-const ITEM = /^ *(?:[-*+]|\d{1,9}[.)]) +/;
+const ITEM = /^ *(?:[-*+]|\d{1,9}[.)])[ \t]+/;
 const OPENING = /^([ \t]*)(`{3,}(?!.*`)|~{3,})/;
 
 const indentOf = (line) => line.search(/[^ \t]|$/);
 
 export function alignFences(text) {
+  const lines = text.split(/\r?\n/);
   let columns = []; // at which the text of each open list item starts
-  let fence = null;
-  const align = (line) => " ".repeat(fence.column) + line.slice(Math.min(fence.indent, indentOf(line)));
-
-  function inCode(line) {
-    const aligned = align(line);
-    const isClosing = fence.closing.test(line) && indentOf(line) < fence.indent + 4;
-    if (isClosing) fence = null;
-    return aligned;
-  }
-
-  function inText(line) {
-    const [marker = ""] = ITEM.exec(line) ?? [];
-    if (line.trim()) columns = columns.filter((column) => column <= indentOf(line));
+  for (let at = 0; at < lines.length; at += 1) {
+    const [marker = ""] = ITEM.exec(lines[at]) ?? [];
+    if (lines[at].trim()) columns = columns.filter((column) => column <= indentOf(lines[at].replace("\t", "    ")));
     if (marker) columns.push(marker.length);
-    const [, space, mark] = OPENING.exec(line.slice(marker.length)) ?? [];
-    if (!mark) return line;
-    const closing = new RegExp(`^\\s*${mark[0]}{${mark.length},}\\s*$`);
-    fence = { closing, indent: marker.length + space.length, column: columns.at(-1) ?? 0 };
-    return marker ? line : align(line);
+    const rest = lines[at].slice(marker.length);
+    const [, space, mark] = OPENING.exec(rest) ?? [];
+    if (!mark) continue;
+    const margin = " ".repeat(columns.at(-1) ?? 0);
+    const indent = marker.replace(/\S/g, " ").replace(/ +\t/, "\t") + space;
+    lines[at] = (marker.replaceAll("\t", " ") || margin) + rest.trimStart();
+    at = alignBlock(lines, at + 1, mark, indent, margin);
   }
+  return lines.join("\n");
+}
 
-  return text.split(/\r?\n/).map((line) => (fence ? inCode(line) : inText(line))).join("\n");
+// The code loses as much of its fence's indent as all of its lines have. Returns its closing line.
+function alignBlock(lines, start, mark, indent, margin) {
+  const closing = new RegExp(`^[ \\t]{0,${indent.length + 3}}${mark[0]}{${mark.length},}\\s*$`);
+  let shared = indent;
+  let end = start;
+  for (; end < lines.length && !closing.test(lines[end]); end += 1) {
+    while (lines[end].trim() && !lines[end].startsWith(shared)) shared = shared.slice(0, -1);
+  }
+  for (let at = start; at < end; at += 1) lines[at] = margin + lines[at].slice(shared.length);
+  if (end < lines.length) lines[end] = margin + mark;
+  return end;
 }

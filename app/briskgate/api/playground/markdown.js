@@ -4,6 +4,11 @@ import { codeBlock, element, patch } from "./elements.js";
 import { alignFences } from "./fences.js";
 import MarkdownIt from "./vendor/markdown-it.js";
 
+const UNSPACED = "\\p{sc=Han}\\p{sc=Hiragana}\\p{sc=Katakana}\\p{sc=Thai}\\u3000-\\u303f\\uff00-\\uffef";
+const WORD_START = new RegExp(`(^|[\\s([{*_~:—“‘«${UNSPACED}]|(^|\\s)["'-])$`, "u");
+const IN_WORD = /^[\p{sc=Latin}\p{sc=Greek}\p{N}([{]/u;
+const MAX_OPEN_MARKS = 100;
+
 const parser = new MarkdownIt({ html: false, linkify: true });
 parser.disable(["entity", "reference", "lheading"]); // each would swallow text that models mean
 parser.linkify.set({ fuzzyLink: false, fuzzyEmail: false }); // main.py is no address
@@ -13,14 +18,28 @@ parser.validateLink = (url) => /^(https?:\/\/|mailto:)/i.test(url);
 parser.inline.State = class extends parser.inline.State {
   scanDelims(start, canSplitWord) {
     const run = super.scanDelims(start, canSplitWord);
-    const before = this.src[start - 1] ?? " ";
-    const after = this.src[start + run.length] ?? " ";
-    const isDunder = this.src[start] === "_" && run.length === 2;
-    run.can_open &&= !(isDunder || /[A-Za-z0-9)\]}.\\^+=/]/.test(before) || /[)\]},./]/.test(after));
-    run.can_close &&= !(isDunder || /[([{\\/]/.test(before) || /[A-Za-z0-9([{]/.test(after));
+    const mark = this.src[start];
+    const before = this.src.slice(Math.max(0, start - 2), start);
+    const after = this.src.slice(start + run.length, start + run.length + 2);
+    const isBold = mark === "*" && run.length > 1;
+    const pairs = ({ open, marker, length }) =>
+      open && marker === mark.charCodeAt(0) && (length === run.length || Math.max(length, run.length) === 3);
+    const isDunder = mark === "_" && run.length === 2;
+    run.can_open &&= !isDunder && WORD_START.test(before) && !(isBold ? /^([)\]},]|\/\*)/ : /^[)\]},./]/).test(after);
+    run.can_close &&= !(isBold ? /[([{\\]$/ : /[([{\\/]$/).test(before) && !IN_WORD.test(after);
+    run.can_close ||= isBold && before.endsWith(":");
+    run.can_close &&= this.delimiters.slice(-MAX_OPEN_MARKS).some(pairs);
     return run;
   }
 };
+
+// A backslash is an escape only before a mark of emphasis, code or a table. C:\dir\.ssh keeps its own.
+parser.inline.ruler.before("escape", "backslash", (state, isSilent) => {
+  if (!/^\\[^*_`|]/.test(state.src.slice(state.pos, state.pos + 2))) return false;
+  if (!isSilent) state.pending += "\\";
+  state.pos += 1;
+  return true;
+});
 
 export function render(parent, text) {
   patch(parent, build(element("div"), parser.parse(alignFences(text), {})));
@@ -29,7 +48,7 @@ export function render(parent, text) {
 function build(root, tokens) {
   const open = [root];
   for (const token of tokens) {
-    if (token.nesting > 0) open.push(open.at(-1).appendChild(container(token)));
+    if (token.nesting > 0) open.push(open.at(-1).appendChild(container(token, open.at(-1))));
     else if (token.nesting < 0) open.pop();
     else if (token.type === "inline") build(open.at(-1), token.children);
     else open.at(-1).append(leaf(token));
@@ -37,9 +56,10 @@ function build(root, tokens) {
   return root;
 }
 
-function container(token) {
+function container(token, parent) {
   if (token.tag === "a") return link(token.attrGet("href"));
-  if (token.tag === "li" && token.info) return element("li", { value: Number(token.info) });
+  // A list that is written as 1, 1, 1 counts up.
+  if (token.tag === "li" && token.info && Number(token.info) !== parent.start) return element("li", { value: token.info });
   if (token.tag === "ol") return element("ol", { start: token.attrGet("start") ?? 1 });
   if (token.type === "heading_open") return element(`h${Math.min(token.markup.length + 1, 6)}`);
   return element(token.tag);

@@ -55,15 +55,15 @@ class Bill:
         """Unless it has been settled, its request was refused or got no token, and owes nothing."""
         self.settle(None)
 
-    async def reserve(self, unit: str) -> bool:
-        """In each of the tenant's budgets of this unit. Returns whether it has any, or raises
-        RequestError. A model that costs nothing needs no money."""
+    async def reserve(self, unit: str) -> None:
+        """In each of the tenant's budgets of this unit, or raises RequestError. A model that costs
+        nothing needs no money."""
         day = self._account.day
         tenant = self._account.tenant
         in_force = [each for each in self._book.budgets if each.limits]
         budgets = [each for each in in_force if each.terms.unit == unit and each.limit_of(tenant)]
         if not budgets:
-            return False
+            return
         most = await offload(self._most)
         tokens = most.prompt_tokens + most.completion_tokens
         amount = tokens if unit == "tokens" else most_cost(self._price, most)
@@ -71,7 +71,14 @@ class Bill:
             if amount and budget not in self._reserved:
                 await budget.reserve(day, tenant, amount)
                 self._reserved[budget] = amount
-        return True
+
+    def pass_on(self) -> "Bill":
+        """An open bill that takes over what this one has reserved, and owes nothing."""
+        heir = Bill(self._book, self._account, self._payer, self._price, self._most)
+        for budget, amount in self._reserved.items():
+            heir._reserved[budget] = max(0, amount - budget.terms.amount_of(self._entered))
+        self._reserved = {}
+        return heir.__enter__()
 
     def accrue(self) -> None:
         if self.read:

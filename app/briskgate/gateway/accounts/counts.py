@@ -3,10 +3,12 @@
 import math
 import time
 
+from briskgate.chat.messages import Media
 from briskgate.gateway.events import Usage
 from briskgate.gateway.request import Request
 from briskgate.settings.schema import Price
 from briskgate.settings.types import BILLIONTHS
+from briskgate.telemetry.trace import current_trace
 
 MOST_TOKENS = 10**8  # of one request. An upstream can claim anything
 TOKENS = ("prompt_tokens", "cached_tokens", "completion_tokens", "saved_tokens")
@@ -15,6 +17,8 @@ MONEY = ("cost", "saved_cost")
 DETAILS = ("cache_write_tokens", "reasoning_tokens")  # of the prompt's, and of the completion's
 LONG_REPLY = 32_768  # tokens, for a request that sets no limit
 TEMPLATE_TOKENS = 64
+IMAGE_TOKENS = 8192
+FILE_TOKENS = 2**18  # its size says little of that, and is not known of one that is only named
 MOST_COST = 2**48  # that a request reserves. Sums of these stay exact in Lua's floats
 
 
@@ -48,9 +52,15 @@ def count_request(price: Price, usage: Usage, saved: Usage) -> dict[str, int]:
 
 
 def most_usage(request: Request, context: int | None) -> Usage:
-    """No token is shorter than a byte, and the guess is of four bytes each."""
+    """No token is shorter than a byte, and the guess is of four bytes each. The bytes that were
+    read cover what the guess leaves out, such as files and the fields that are only passed on."""
     prompts = len(request.prompts)
-    prompt = 4 * request.guess_prompt_tokens() + TEMPLATE_TOKENS * prompts
+    chat = request.chat
+    media = [part for message in (chat.messages if chat else ()) for part in message.media]
+    images = [each.url for each in media if isinstance(each, Media) and each.kind == "image"]
+    read = current_trace().input_bytes - sum(map(len, images))
+    prompt = max(read, 4 * request.guess_prompt_tokens()) + TEMPLATE_TOKENS * prompts
+    prompt += IMAGE_TOKENS * len(images) + FILE_TOKENS * (len(media) - len(images))
     reply = LONG_REPLY if request.max_tokens is None else request.max_tokens
     room = context or MOST_TOKENS
     return Usage(min(prompt, room * prompts), completion_tokens=min(reply, room) * request.choices)
