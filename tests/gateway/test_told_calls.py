@@ -102,3 +102,20 @@ def test_a_marker_that_is_spelled_without_its_bars_begins_a_call_too(serve, tmp_
         reply = server.chat(f'So <c {marker}[{{"name": "f", "arguments": {{}}}}]', tools=tools)
         message = reply.json()["choices"][0]["message"]
         assert (message["content"], message["tool_calls"][0]["function"]["name"]) == ("So <c ", "f")
+
+
+def test_a_model_that_is_shown_an_example_gets_triage_only_when_it_would_think(serve, tmp_path):
+    template = BY_EXAMPLE + "{% if enable_thinking is false %}<think></think>{% endif %}"
+    model = scripted.write_model(tmp_path, thinks=True, context=2048, chat_template=template)
+    server = serve("--model", model, scripted=True)
+    tools = [{"type": "function", "function": {"name": "f"}}]
+
+    def first_prompt(**fields):
+        body = {"messages": [{"role": "user", "content": "Hi"}], "tools": tools, **fields}
+        return server.http.post("/apply-template", json=body).json()["prompt"]
+
+    assert '"chat"' not in first_prompt(reasoning_effort="none")
+    assert '"chat"' in first_prompt()
+    assert first_prompt().endswith("</think>")
+    message = server.chat("<t>Hm</t>Hello", tools=tools).json()["choices"][0]["message"]
+    assert (message["reasoning_content"], message["content"]) == ("Hm", "Hello")

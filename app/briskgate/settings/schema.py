@@ -101,7 +101,7 @@ class ModelOptions(BaseModel):
     chat_template_kwargs: Annotated[VariablesSetting, NoDecode] = {}
     """Default variables for the template, as JSON: {"enable_thinking": false}."""
     tool_triage: bool = True
-    """If the template has no tools, first ask the model whether a question needs one."""
+    """First ask a model that is poor at choosing whether a question needs a tool."""
     sampling: Annotated[SamplingSetting, NoDecode] = DefaultSampling()
     """Default sampling fields, as JSON: {"temperature": 0.3}. They lie over the model's own."""
     early_stop: Annotated[DefaultRules, NoDecode] = None

@@ -43,7 +43,7 @@ class Triaged(NamedTuple):
     tokens: Sequence[int] = ()
     cached_tokens: int = 0
     restored_tokens: int = 0
-    is_prose: bool = False  # then the request has another prompt, and both count
+    is_apart: bool = False  # then the request has another prompt, and both count
 
 
 class Job(NamedTuple):

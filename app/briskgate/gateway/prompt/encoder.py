@@ -184,6 +184,13 @@ class Encoder:
             return await on_thread(lambda: list(map(encode_one, request.prompts)))
         return list(map(encode_one, request.prompts))
 
+    def may_think(self, request: Request) -> bool:
+        """By its variables, and whatever its messages say."""
+        variables = request.chat.variables if request.chat else None
+        brief = Chat([Message.of("user", "Hello")], variables=variables)
+        brief = self._with_variables(brief, request.reasoning_effort)
+        return self.template.thought_start(brief, self.template.render(brief)) is not None
+
     def count(self, request: Request) -> int:
         """The tokens of its chat, whether or not they fit the context."""
         chat = self._with_variables(request.chat or Chat([]), request.reasoning_effort)

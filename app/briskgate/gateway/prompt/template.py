@@ -54,6 +54,7 @@ class ChatTemplate:
             self._told = told
             learnt = told.syntax
         self.has_tools = learnt is not None
+        self.is_told_by_example = bool(self._told and self._told.has_example)
         self.call_syntax = learnt or fallback.SYNTAX
         self.thoughts = Thoughts(self._default, self.source, tokenizer.added_tokens, self.format)
         self._roles = Roles.learn(self._default)

@@ -199,7 +199,7 @@ class LocalBackend(OnWorkers[EncodedRequest]):
             may_be_refused=bool(job.due or structure or patience),
         )
         triaged = job.triaged
-        if triaged.is_prose:
+        if triaged.is_apart:
             generation.emit(
                 Usage(len(triaged.tokens), triaged.cached_tokens, triaged.restored_tokens)
             )
@@ -235,7 +235,7 @@ class LocalBackend(OnWorkers[EncodedRequest]):
     async def _first_prompt(self, request: Request) -> EncodedPrompt:
         """That of triage, if there is to be any."""
         if self.entry.tool_triage and needs_triage(self._encoder, request):
-            request = with_prose_tool(request)
+            request = with_prose_tool(self._encoder, request)
         (prompt,) = await self._encoder.encode(request, self.prompt_budget(request))
         return prompt
 

@@ -1,8 +1,9 @@
-"""Decides whether a question needs a tool, for a model whose template has no tools.
+"""Decides whether a question needs a tool, for a model that is poor at choosing as it writes.
 
-Left to choose between a call and prose, such a model is often wrong both ways. It is far better at
-choosing among tools. So it is made to begin a call, with one more tool on offer that stands for
-prose. The request then runs as one that must call, or as one with no tools.
+That is one whose template has no tools, or only tells of them and has it think. Left to choose
+between a call and prose, it is often wrong both ways. It is far better at choosing among tools.
+So it is made to begin a call, with one more tool on offer that stands for prose. The request then
+runs as one that must call, or as one with no tools.
 """
 
 import json
@@ -34,29 +35,43 @@ PROSE_PARAMETERS = {
 
 
 def needs_triage(encoder: Encoder, request: Request) -> bool:
-    """A model that thinks decides for itself, and so does any model that has just had a result.
+    """Any model that has just had a result decides for itself.
     A long list of tools stays in the prompt, where the next request will look for it."""
     template = encoder.template
     chat = request.chat
     return bool(
         request.output.callable
-        and not (request.output.is_constrained or template.has_tools or template.thoughts.syntax)
+        and not request.output.is_constrained
         and chat
         and chat.opens_reply
         and chat.messages
         and chat.messages[-1].role == "user"
         and sum(len(t.description + t.parameters) for t in chat.tools) <= FEW_TOOLS_CHARACTERS
+        and (
+            not (template.has_tools or template.thoughts.syntax) or _thinks_amiss(encoder, request)
+        )
     )
 
 
-def with_prose_tool(request: Request) -> Request:
-    """It comes first, since a model in doubt takes the first."""
+def _thinks_amiss(encoder: Encoder, request: Request) -> bool:
+    """After a thought, SmolLM3 calls tools even when it has concluded that it needs none."""
+    template = encoder.template
+    if not (template.is_told_by_example and template.thoughts.variables_for("none")):
+        return False
+    return encoder.may_think(request)
+
+
+def with_prose_tool(encoder: Encoder, request: Request) -> Request:
+    """It comes first, since a model in doubt takes the first. No thought precedes the choice."""
     if not (chat := request.chat):
         return request
     name = PROSE_NAME
     while any(tool.name == name for tool in chat.tools):
         name += "_"
     prose = Tool(name, PROSE_DESCRIPTION, json.dumps(PROSE_PARAMETERS), is_strict=False)
+    if encoder.template.thoughts.syntax:
+        off = encoder.template.thoughts.variables_for("none")
+        chat = replace(chat, variables=json.dumps(json.loads(chat.variables or "{}") | off))
     return replace(request, prompts=[replace(chat, tools=[prose, *chat.tools])])
 
 
@@ -67,7 +82,7 @@ async def triage(
     budget: int,
     for_workers: Callable[[Generate], Generate],
 ) -> Job:
-    offered = with_prose_tool(job.request)
+    offered = with_prose_tool(encoder, job.request)
     (prompt,) = await encoder.encode(offered, budget)
     opening = encoder.template.call_syntax.opening
     tokens = prompt.ids + encoder.tokens_of(opening)
@@ -95,6 +110,9 @@ async def triage(
     triaged = Triaged(tokens, token.cached_tokens, token.restored_tokens)
     if not (prose.encode().startswith(name) and (chat := job.request.chat)):
         chosen = replace(offered.output, is_call_chosen=True)
+        if encoder.template.thoughts.syntax:
+            triaged = triaged._replace(is_apart=True)
+            offered = job.request
         return job._replace(request=replace(offered, output=chosen), triaged=triaged)
     plain = replace(job.request, prompts=[replace(chat, tools=[])], output=Output())
-    return job._replace(request=plain, triaged=triaged._replace(is_prose=True))
+    return job._replace(request=plain, triaged=triaged._replace(is_apart=True))

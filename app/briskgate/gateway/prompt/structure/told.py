@@ -41,6 +41,7 @@ class ToldCalls(NamedTuple):
     instructions: str  # that the template leaves out of a chat which has a system prompt
     shows_results: bool
     lists_in_system: bool = False
+    has_example: bool = False
 
     @classmethod
     def learn(cls, render: Render, added_tokens: Collection[str]) -> Self | None:
@@ -54,7 +55,8 @@ class ToldCalls(NamedTuple):
         lost = [each for each in SENTENCE_OF_TOOLS.findall(prompt) if each not in with_system]
         answered = [QUESTION, {"role": "assistant", "content": "Hello"}]
         answered.append({"role": "tool", "content": "probe_result"})
-        return cls(syntax, " ".join(lost), "probe_result" in with_probe_tool(render, answered))
+        shows_results = "probe_result" in with_probe_tool(render, answered)
+        return cls(syntax, " ".join(lost), shows_results, has_example=bool(EXAMPLE.search(prompt)))
 
     def spelled(self, messages: list[Json], tools: list[Json]) -> list[Json]:
         """With each call in its message's text, as the model wrote it."""
