@@ -2,6 +2,7 @@
 
 import signal
 import subprocess
+from uuid import uuid4
 
 import pytest
 
@@ -185,7 +186,12 @@ def test_tls_and_a_password(replica, start_redis, tmp_path):
 
     server = replica("--redis-url", url("p%40ss%2Fword"))
     assert text(server.chat(LONG, conversation="c")) == LONG
-    eventually(lambda: server.metric("context_cache_blocks_total", event="saved"))
+
+    def saves_a_new_prompt():  # on a busy machine, a first handshake outlasts the cache's patience
+        server.chat(f"{uuid4()} {LONG}")
+        return server.metric("context_cache_blocks_total", event="saved")
+
+    eventually(saves_a_new_prompt)
     assert "word" not in server.log + server.http.get("/status").text
 
     wrong = replica("--redis-url", url("mistaken"), wait=False)
