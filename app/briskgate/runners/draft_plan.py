@@ -52,9 +52,10 @@ def plan_draft(name: str, served: Load, source: Source, plan: Plan) -> Load:
 def _with_plan(load: Load, served: Source, max_context: int | None) -> Load:
     source = load.source or prepare(load)
     checkpoint = Checkpoint(Path(source.folder))
-    model = survey(checkpoint, load)
-    if load.quantization == "auto" and not checkpoint.gguf_type:
+    # A draft cannot change a reply, so even a GGUF file is rounded again where that halves it.
+    if load.quantization == "auto" and checkpoint.gguf_type in (None, "Q8_0"):
         load = replace(load, quantization=DEFAULT_PRECISION)
+    model = survey(checkpoint, load)
     if lack := model.kernels_lack:
         raise StartupError(f"A draft runs on the CPU kernels, which do not support {lack}.")
     _require_same_tokens(_ordinary_tokens(source), _ordinary_tokens(served))

@@ -41,7 +41,11 @@ def survey(checkpoint: Checkpoint, load: Load, task: Task = "generate") -> Surve
         overflows_float16=str(config.get("model_type")).startswith(OVERFLOW_FLOAT16),
         kernels_lack=kernels_lack,
         kernel_bytes=kernel_bytes,
-        quantized_as=checkpoint.gguf_type or _quantized_as(config.get("quantization_config")),
+        quantized_as=(
+            _kept_type(checkpoint, load)
+            if checkpoint.is_gguf
+            else _quantized_as(config.get("quantization_config"))
+        ),
         is_gguf=checkpoint.is_gguf,
         file_bytes=file_bytes,
     )
@@ -69,8 +73,13 @@ def _kernel_bytes(checkpoint: Checkpoint, load: Load, task: Task) -> dict[str, i
         shortlist = 0 if load.is_draft else shortlist_bytes(model, widths)
         return packed_bytes(model, widths) + mtp + shortlist
 
-    forms = [checkpoint.gguf_type] if checkpoint.gguf_type else QUANTIZATIONS
-    return {each: with_extras(each) for each in forms}
+    kept = _kept_type(checkpoint, load)
+    return {each: with_extras(each) for each in ([kept] if kept else QUANTIZATIONS)}
+
+
+def _kept_type(checkpoint: Checkpoint, load: Load) -> str | None:
+    """Of a quantized GGUF file. Only a draft may be packed in another."""
+    return None if load.is_draft and load.quantization != "auto" else checkpoint.gguf_type
 
 
 def _kv_values_per_token(config: dict[str, Any]) -> int:

@@ -195,3 +195,14 @@ def test_it_is_served_and_drafts_with_the_same_reply(serve, tmp_path):
     assert replies[0] == replies[1] != ""
     (worker,) = drafting.workers()
     assert (worker["quantization"], worker["draft"]["quantization"]) == ("Q4_K_M", "Q4_0")
+
+
+def test_a_q8_0_file_is_served_as_it_is_and_drafts_at_4bit(serve, tmp_path):
+    file = unpack("llama3_rope.gguf", tmp_path)
+    server = serve("--model", file, "--draft-model", file)
+    server.chat("hi", min_tokens=30, max_tokens=30)
+    (worker,) = server.workers()
+    assert (worker["quantization"], worker["draft"]["quantization"]) == ("Q8_0", "4bit")
+    assert "Q8_0" in worker["weight_types"]
+    assert "Q8_0" not in worker["draft"]["weight_types"]
+    assert server.metric("drafts_accepted_total", source="model") > 0

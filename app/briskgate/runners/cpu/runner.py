@@ -51,7 +51,8 @@ class CpuRunner:
         packed = prepare_weights(
             checkpoint, model, machine, cache_dir, plan.quantization, load.activations
         )
-        _log_unpacked(checkpoint, packed)
+        if plan.quantization == checkpoint.gguf_type:
+            _log_unpacked(checkpoint, packed)
         self.weights = packed.arrays
         weights = dict(packed.arrays)
         facts = describe_packed(checkpoint, packed, load, model.vocab_size, context)
@@ -133,6 +134,7 @@ def describe_packed(
     has_int8_inputs = any(
         array.dtype in (QUADS, NIBBLES, *BLOCK_LAYOUTS) for array in weights.values()
     )
+    file_type = checkpoint.gguf_type if load.quantization not in ("4bit", "8bit") else None
     return ModelFacts(
         fingerprint=digest(
             checkpoint.digest(Path(load.cache_dir)),
@@ -146,7 +148,7 @@ def describe_packed(
         kernels=jit.instruction_set(),
         threads=load.threads,
         dtype=weights["head.norm"].dtype.name,
-        quantization=checkpoint.gguf_type or ("4bit" if "int4" in weight_types else "8bit"),
+        quantization=file_type or ("4bit" if "int4" in weight_types else "8bit"),
         activations="int8" if has_int8_inputs else "int16",
         weight_bytes=weight_types.total(),
         weight_types=dict(weight_types),
