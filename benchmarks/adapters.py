@@ -5,10 +5,12 @@ The adapters have random weights, of rank 16 on every linear layer. Nothing is g
 
 import argparse
 import json
+import random
 import statistics
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import permutations
 from pathlib import Path
 
 import peft
@@ -20,7 +22,7 @@ from briskgate.settings.schema import DEFAULT_MODEL
 
 USERS = 8
 REPLY_TOKENS = 48
-ROUNDS = 5
+REPEATS = 3  # of each order of the loads
 QUESTION_WORDS = 30
 
 
@@ -47,10 +49,11 @@ def tokens_per_second(server: Replica, names: list[str], questions: list[str]) -
 
 
 def main(model: str) -> None:
-    words = iter(Path(__file__).with_name("prose.txt").read_text().split() * 20)
+    words = Path(__file__).with_name("prose.txt").read_text().split()
+    chance = random.Random(0)
 
     def questions() -> list[str]:
-        return [" ".join(next(words) for _ in range(QUESTION_WORDS)) for _ in range(USERS)]
+        return [" ".join(chance.choices(words, k=QUESTION_WORDS)) for _ in range(USERS)]
 
     with tempfile.TemporaryDirectory() as folder:
         adapters = write_adapters(model, Path(folder))
@@ -61,9 +64,13 @@ def main(model: str) -> None:
             serve("--model", model, "--no-speculation") as plain,
         ):
             loads = [(shared, list(adapters)), (shared, [model] * USERS), (plain, [model] * USERS)]
-            rounds = [
-                [tokens_per_second(*load, questions()) for load in loads] for _ in range(1 + ROUNDS)
-            ][1:]
+
+            def measure(order: tuple[int, ...]) -> dict[int, float]:
+                return {place: tokens_per_second(*loads[place], questions()) for place in order}
+
+            orders = list(permutations(range(len(loads))))
+            measure(orders[0])  # to warm up
+            rounds = [measure(order) for order in orders * REPEATS]
     for name, place in (("On adapters, over the base", 0), ("On the base, over a plain server", 1)):
         ratios = sorted(each[place] / each[place + 1] for each in rounds)
         print(f"{name}: {statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})")
