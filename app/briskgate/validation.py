@@ -25,6 +25,12 @@ class Schema(BaseModel):
         return {name: value for name, value in given.items() if value is not None}
 
 
+class Options(Schema):
+    """A part of a body. It is frozen, or as a default it would be copied for each request."""
+
+    model_config = ConfigDict(frozen=True)
+
+
 class KeptAsGiven(BaseModel):
     """Has its own JSON too. That is in a slot, as a private attribute costs 3% of a request."""
 

@@ -21,14 +21,14 @@ from briskgate.gateway.request import (
     StopRules,
 )
 from briskgate.settings.early_stop import EarlyStop
-from briskgate.validation import KeptAsGiven, Schema
+from briskgate.validation import KeptAsGiven, Options, Schema
 
 # These are not for an upstream, or go to it in a form that the gateway decides.
 OWN_FIELDS = ("model", "messages", "system", "stream", "max_tokens", "early_stop")
 HINTS = ("context_management",)  # without which a model only reads more of the chat
 
 
-class Thinking(Schema):
+class Thinking(Options):
     type: str = "adaptive"  # all but "enabled" and "disabled" leave it to the model
     budget_tokens: int | None = Field(default=None, ge=1, lt=2**31)
 
@@ -38,12 +38,12 @@ class JsonFormat(Schema):
     schema_: JsonSchema = Field(alias="schema")
 
 
-class OutputConfig(Schema):
+class OutputConfig(Options):
     effort: Effort | None = None
     format: JsonFormat | None = None
 
 
-class UserMetadata(Schema):
+class UserMetadata(Options):
     user_id: str | None = None
 
 

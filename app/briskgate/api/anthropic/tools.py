@@ -10,7 +10,7 @@ from briskgate.chat.reading import MAX_TOOLS, Function, JsonSchema, ToolName
 from briskgate.chat.writing import definitions
 from briskgate.errors import InvalidRequestError
 from briskgate.gateway.request import Need, Output
-from briskgate.validation import Schema
+from briskgate.validation import Options, Schema
 
 CHANGES = ("tool_reference", "tool_addition", "tool_removal")
 
@@ -30,7 +30,7 @@ class ToolDefinition(Schema):
         return Function(**fields, parameters=self.input_schema).to_tool()
 
 
-class ToolChoice(Schema):
+class ToolChoice(Options):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False

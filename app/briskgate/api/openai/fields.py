@@ -29,7 +29,7 @@ from briskgate.gateway.request import (
 )
 from briskgate.settings.early_stop import EarlyStop
 from briskgate.settings.sampling import SamplingFields
-from briskgate.validation import KeptAsGiven, Schema
+from briskgate.validation import KeptAsGiven, Options
 
 MAX_CHOICES = 128
 MAX_LOGIT_BIASES = 4096
@@ -88,9 +88,7 @@ class Translated(NamedTuple):
     continuation: Continuation | None = None  # what it asks of stored history
 
 
-class StreamOptions(Schema):
-    model_config = ConfigDict(frozen=True)  # so that the default is not copied for each request
-
+class StreamOptions(Options):
     include_usage: bool = False
     include_drafts: bool = False  # apart from usage, since it differs between equal replies
 

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from briskgate.chat.reading import JsonSchema, schema_text
 from briskgate.gateway.request import Output
-from briskgate.validation import Schema
+from briskgate.validation import Options, Schema
 
 
 class NamedSchema(Schema):
@@ -37,7 +37,7 @@ class ResponseFormatOption(Schema):
         return _with_format(output, self.type, self.json_schema, "response_format")
 
 
-class TextFormatOption(NamedSchema):
+class TextFormatOption(NamedSchema, Options):
     """The same in Responses' `text.format`, where it is flat."""
 
     type: Literal["text", "json_object", "json_schema"]

@@ -27,10 +27,10 @@ from briskgate.errors import InvalidRequestError
 from briskgate.gateway.history.records import Item
 from briskgate.gateway.history.turn import Continuation
 from briskgate.gateway.request import Need, Output, Request
-from briskgate.validation import Schema
+from briskgate.validation import Options
 
 
-class TextOptions(Schema):
+class TextOptions(Options):
     verbosity: str = "medium"
     format: TextFormatOption = TextFormatOption(type="text")
 

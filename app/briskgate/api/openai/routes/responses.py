@@ -8,6 +8,7 @@ from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 from briskgate.api.body import documented, read_body
 from briskgate.api.common_fields import passed_headers
 from briskgate.api.delivery import Delivery
+from briskgate.api.direct_route import DirectRoute
 from briskgate.api.json_response import json_response
 from briskgate.api.openai.compaction import (
     TRIGGER,
@@ -35,13 +36,21 @@ COUNTED = [Depends(count_call)]
 router = APIRouter(prefix="/v1/responses")
 
 
-@router.post("", openapi_extra=documented(ResponseBody))
 async def create_response(request: Request) -> Response:
     body, items = await _read(request)
     call = await _make_call(request, body, items)
     wire_format = CompactionFormat if asks_to_compact(items) else ResponseFormat
     make_wire = partial(wire_format, echo=await offload(body.echo))
     return Delivery(gateway_of(request), call, make_wire, stream=body.stream)
+
+
+router.add_api_route(
+    "",
+    create_response,
+    methods=["POST"],
+    openapi_extra=documented(ResponseBody),
+    route_class_override=DirectRoute,
+)
 
 
 @router.get("", include_in_schema=False)
