@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from matplotlib.figure import Figure
+from briskgate.bench.charts import Bar, bar_chart
 
 DOCS = Path(__file__).parents[1] / "docs"
-PANELS = {  # each one's title, and its column in the table
-    "Tokens/s, over ik_llama.cpp's (more is better)": 3,
-    "Time to the first token, over its (less is better)": 4,
+PANELS = {  # each one's heading, and its column in the table
+    "Tokens/s (more is better)": 3,
+    "Time to the first token (less is better)": 4,
 }
 
 
@@ -20,21 +20,18 @@ def read_races() -> list[list[str]]:
     return [row for row in rows if row[3]]
 
 
+def bars(column: int) -> list[Bar]:
+    ours = [
+        Bar(row[0].replace("†", "*"), float(row[column]), f"{row[column]}x", is_accented=True)
+        for row in read_races()
+    ]
+    return [Bar("ik_llama.cpp", 1, "1x", is_accented=False), *ours]
+
+
 def main() -> None:
-    races = read_races()
-    figure = Figure(figsize=(12, 4), layout="constrained")
-    panels = figure.subplots(1, len(PANELS), sharey=True)
-    for axes, (title, column) in zip(panels, PANELS.items(), strict=True):
-        ratios = [float(row[column]) for row in races]
-        bars = axes.barh([row[0] for row in races], ratios, color="#0b6bcb")
-        axes.bar_label(bars, [f"{row[column]}x" for row in races], padding=5)
-        axes.axvline(1, color="#6b7280", linestyle=":")
-        axes.set(
-            title=title, xticks=[1], xticklabels=["ik_llama.cpp"], xlim=(0, 1.15 * max(1, *ratios))
-        )
-        axes.spines[["top", "right"]].set_visible(False)
-    panels[0].invert_yaxis()
-    figure.savefig(DOCS / "speed.png", dpi=100)
+    panels = {heading: bars(column) for heading, column in PANELS.items()}
+    title = "Briskgate over ik_llama.cpp (* on random weights)"
+    (DOCS / "speed.png").write_bytes(bar_chart(title, panels))
 
 
 if __name__ == "__main__":

@@ -1,20 +1,15 @@
-"""Tables, pictures and JSON, in one style for every command."""
+"""Tables and JSON, in one style for every command."""
 
-import io
 import json
 import os
 import platform
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from briskgate import __version__
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 REPORT_VERSION = 1
-ACCENT, PLAIN, FAINT = "#0b6bcb", "#6b7280", "#e5e7eb"
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
@@ -38,28 +33,6 @@ def number(value: float | None, form: str | None = None) -> str:
 def to_json(report: dict[str, Any]) -> bytes:
     header = {"version": REPORT_VERSION, "briskgate": __version__, "machine": _machine()}
     return (json.dumps(header | report, indent=2, allow_nan=False) + "\n").encode()
-
-
-def new_figure(width: float, height: float) -> "Figure":
-    import matplotlib
-    from matplotlib.figure import Figure
-
-    matplotlib.rcParams.update(
-        {
-            "text.parse_math": False,  # names may hold dollar signs
-            "axes.spines.top": False,
-            "axes.spines.right": False,
-            "axes.axisbelow": True,
-            "grid.color": FAINT,
-            "font.size": 9,
-        }
-    )
-    return Figure((width, height), dpi=130, layout="constrained")
-
-
-def to_png(figure: "Figure") -> bytes:
-    figure.savefig(image := io.BytesIO(), format="png")
-    return image.getvalue()
 
 
 def _machine() -> dict[str, Any]:

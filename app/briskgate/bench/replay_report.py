@@ -2,7 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from briskgate.bench.presentation import ACCENT, PLAIN, new_figure, number, table, to_json, to_png
+from briskgate.bench.charts import Point, scatter_chart
+from briskgate.bench.presentation import number, table, to_json
 from briskgate.bench.replay import Hit, interval
 
 
@@ -57,18 +58,14 @@ class ReplayReport:
         return to_json({"method": method, "recommended": recommended, "thresholds": thresholds})
 
     def picture(self) -> bytes:
-        figure = new_figure(7, 4)
-        axes = figure.subplots()
-        points = [(100 * row.hit_share, 100 * (row.wrong_share or 0)) for row in self._rows]
-        axes.plot(*zip(*points, strict=True), marker="o", color=PLAIN)
-        for row, point in zip(self._rows, points, strict=True):
-            axes.annotate(f"{row.threshold:g}", point, (-6, 7), textcoords="offset points")
-            if row is self._best:
-                axes.plot(*point, marker="o", markersize=10, color=ACCENT)
-        axes.axhline(100 * self._max_wrong, color=ACCENT, linestyle="--", linewidth=1)
-        axes.set(xlabel="Hits, % of questions", ylabel="Wrong, % of hits")
-        axes.set_xlim(left=0)
-        axes.set_ylim(bottom=0)
-        axes.grid()
-        axes.set_title("The semantic cache, by threshold", fontweight="bold")
-        return to_png(figure)
+        points = [
+            Point(
+                x=100 * row.hit_share,
+                y=100 * (row.wrong_share or 0),
+                label=f"{row.threshold:g}",
+                is_accented=row is self._best,
+            )
+            for row in self._rows
+        ]
+        titles = ("The semantic cache, by threshold", "Hits, % of questions", "Wrong, % of hits")
+        return scatter_chart(*titles, points, y_limit=100 * self._max_wrong)

@@ -4,11 +4,12 @@ from dataclasses import asdict
 from typing import Any
 
 from briskgate.bench import figures
+from briskgate.bench.charts import Bar, bar_chart
 from briskgate.bench.client import Target
 from briskgate.bench.contest import Contest
 from briskgate.bench.figures import GUESSES, PERCENTS, TIMES
 from briskgate.bench.load import Run
-from briskgate.bench.presentation import ACCENT, PLAIN, new_figure, number, table, to_json, to_png
+from briskgate.bench.presentation import number, table, to_json
 
 ROWS = {
     "tokens_per_second": "Tokens/s",
@@ -75,26 +76,19 @@ class Report:
         return to_json({"load": asdict(self._contest), "servers": servers, "ratios": self._ratios})
 
     def picture(self) -> bytes:
-        panels = {"Tokens/s": {"": "tokens_per_second"}} | {
-            f"{TIMES[key]}, ms": {f"p{p}": f"{key}_p{p}_ms" for p in PERCENTS}
+        def bars(keys: dict[str, str]) -> list[Bar]:
+            servers = list(enumerate(zip(self._targets, self._medians, strict=True)))
+            return [
+                Bar(f"{target.name} {name}", found[key] or 0, number(found[key]), index == 0)
+                for name, key in keys.items()
+                for index, (target, found) in servers
+            ]
+
+        panels = {"Tokens/s": bars({"": "tokens_per_second"})} | {
+            f"{TIMES[key]}, ms": bars({f"p{p}": f"{key}_p{p}_ms" for p in PERCENTS})
             for key in ("first_token", "inter_token", "reply")
         }
-        figure, width = new_figure(10, 3.2), 0.8 / len(self._targets)
-        all_axes = figure.subplots(1, len(panels), width_ratios=[1.3, 2, 2, 2])
-        for axes, (title, keys) in zip(all_axes, panels.items(), strict=True):
-            for index, (target, found) in enumerate(zip(self._targets, self._medians, strict=True)):
-                values = [found[key] for key in keys.values()]
-                places = [n - 0.4 + (index + 0.5) * width for n in range(len(keys))]
-                style = {"color": (ACCENT, PLAIN)[index], "label": target.name}
-                bars = axes.bar(places, [value or 0 for value in values], width * 0.94, **style)
-                axes.bar_label(bars, list(map(number, values)), fontsize=7.5, padding=1)
-            axes.set_xticks(range(len(keys)), list(keys))
-            axes.set(title=title, yticks=[], ymargin=0.1)
-            axes.spines["left"].set_visible(False)
-        handles = all_axes[0].get_legend_handles_labels()
-        figure.legend(*handles, loc="outside lower center", ncols=2, frameon=False)
         workload = self._contest.workload
         users = f"{workload.users} user{'s' * (workload.users > 1)}"
         load = f"{workload.rate:g} chats a second" if workload.rate else users
-        figure.suptitle(f"{self._runs[0][0].model}, {load}", fontweight="bold")
-        return to_png(figure)
+        return bar_chart(f"{self._runs[0][0].model}, {load}", panels)

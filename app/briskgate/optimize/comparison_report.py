@@ -5,14 +5,11 @@ from dataclasses import asdict
 from pathlib import PurePath
 from typing import Any
 
+from briskgate.bench.charts import Point, scatter_chart
 from briskgate.bench.presentation import (
-    ACCENT,
-    PLAIN,
-    new_figure,
     number,
     table,
     to_json,
-    to_png,
 )
 from briskgate.optimize.compare import Result, recommend
 
@@ -75,28 +72,21 @@ class ComparisonReport:
         return to_json({"method": method, **choice, "candidates": candidates})
 
     def picture(self) -> bytes:
-        figure = new_figure(8, 4.2)
-        axes = figure.subplots()
-        losses, limit = [100 * each.extra_loss for each in self._results], 100 * self._max_loss
-        margin = 0.12 * (max(*losses, limit) - min(losses)) or 1
-        axes.set_ylim(min(losses) - margin, max(*losses, limit) + margin)
-        axes.axhspan(min(losses) - margin, limit, color=ACCENT, alpha=0.07, lw=0)
-        axes.axhline(limit, color=ACCENT, lw=0.8, ls="--", label=f"Limit, {self._max_loss:.1%}")
-        points = zip(self._names, self._results, losses, strict=True)
-        for index, (name, result, loss) in enumerate(points, 1):
-            is_best = result is self._best
-            label = f"{index}  {name}{' (recommended)' * is_best}"
-            axes.scatter(result.reply_ms, loss, 170, ACCENT if is_best else PLAIN, label=label)
-            axes.text(
-                result.reply_ms, loss, str(index), c="white", ha="center", va="center_baseline"
-            )
-        axes.set_xlim(0, 1.08 * max(each.reply_ms for each in self._results))
-        axes.set_xlabel("Mean time for a reply, ms")
-        axes.set_ylabel("Loss on the answers, % over the reference")
-        axes.set_title("Latency against quality: the lower left is best", fontweight="bold")
-        axes.grid()
-        figure.legend(loc="outside right upper", frameon=False, markerscale=0.5)
-        return to_png(figure)
+        points = [
+            Point(each.reply_ms, 100 * each.extra_loss, str(index), each is self._best)
+            for index, each in enumerate(self._results, 1)
+        ]
+        return scatter_chart(
+            title="Latency against quality: the lower left is best",
+            x_title="Mean time for a reply, ms",
+            y_title="Loss on the answers, % over the reference",
+            points=points,
+            y_limit=100 * self._max_loss,
+            legend=[
+                f"{point.label}: {name}{' (recommended)' * point.is_accented}"
+                for point, name in zip(points, self._names, strict=True)
+            ],
+        )
 
 
 def _short_names(results: list[Result]) -> list[str]:

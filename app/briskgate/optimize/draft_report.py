@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from briskgate.bench.charts import Bar, bar_chart
 from briskgate.bench.figures import Figures
-from briskgate.bench.presentation import ACCENT, PLAIN, new_figure, number, table, to_json, to_png
+from briskgate.bench.presentation import number, table, to_json
 from briskgate.optimize.candidate import Candidate
 
 COLUMNS = {
@@ -44,15 +45,9 @@ class DraftReport:
         return to_json({"method": method, **choice, "drafts": drafts})
 
     def picture(self) -> bytes:
-        figure = new_figure(8, 1.2 + 0.4 * len(self._names))
-        axes = figure.subplots()
-        places = range(len(self._names))
-        rates = [speed["tokens_per_second"] or 0 for speed in self._speeds]
-        bars = axes.barh(
-            places, rates, color=[ACCENT if n == self._best else PLAIN for n in places]
-        )
-        axes.bar_label(bars, list(map(number, rates)), padding=2)
-        axes.set_yticks(places, self._names)
-        axes.invert_yaxis()
-        axes.set_title(f"{self._candidates[0]}, tokens/s", fontweight="bold")
-        return to_png(figure)
+        rates = [speed["tokens_per_second"] for speed in self._speeds]
+        bars = [
+            Bar(name, rate or 0, number(rate), is_accented=index == self._best)
+            for index, (name, rate) in enumerate(zip(self._names, rates, strict=True))
+        ]
+        return bar_chart(str(self._candidates[0]), {"Tokens/s": bars})
