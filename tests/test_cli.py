@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from briskgate.runners.cpu.compiler import load_kernels
 from briskgate.settings import Settings
+from tests.support.cache_dir import compile_kernels
 from tests.support.server import ROOT
 from tests.support.tiny_models import write_model
 
@@ -88,7 +88,7 @@ def test_a_built_wheel_serves_outside_the_checkout_on_the_same_kernels(
     installed = run(python, "-c", "import briskgate; print(briskgate.__file__)")
     assert Path(installed).resolve().is_relative_to(site.resolve())
 
-    load_kernels(cache_dir)
+    compile_kernels(cache_dir)
     server = serve(
         "--model", write_model(tmp_path / "model"), command=[tmp_path / "env/bin/briskgate"]
     )

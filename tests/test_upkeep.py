@@ -6,8 +6,8 @@ import shutil
 import pytest
 import transformers
 
-from briskgate.runners.cpu.compiler import load_kernels
 from tests.support import tiny_models
+from tests.support.cache_dir import compile_kernels
 
 
 def test_check_reports_each_part_and_fails_if_any_does(
@@ -43,7 +43,7 @@ def test_a_pulled_model_starts_with_no_work_and_clean_removes_only_the_stale(
     briskgate, serve, cache_dir, tmp_path
 ):
     cache = tmp_path / "cache"
-    load_kernels(cache_dir)
+    compile_kernels(cache_dir)
     shutil.copytree(cache_dir / "kernels", cache / "kernels")  # which spares compiling them again
     for seed, name in enumerate(("kept", "gone")):
         tiny_models.write_model(tmp_path / name, seed=seed)

@@ -13,9 +13,9 @@ import pytest
 import redis
 import yaml
 
-from briskgate.runners.cpu.compiler import load_kernels
 from briskgate.telemetry.metrics import LATENCY_BUCKETS
 from tests.support import scripted, tiny_models
+from tests.support.cache_dir import compile_kernels
 from tests.support.compose import NativeStack, compose_config
 from tests.support.dashboard import DASHBOARD, PANELS, queries
 from tests.support.programs import require_program
@@ -46,7 +46,7 @@ def stack(tmp_path_factory, cache_dir):
         keys = f"BRISKGATE_ADMIN_KEY=ops:{KEY},other:sk-7"
         (folder / ".env").write_text(f"BRISKGATE_CONFIG={folder}/config.yaml\n{keys}\n")
         stack = NativeStack(folder, compose_config(folder=folder)["services"])
-        load_kernels(cache_dir)
+        compile_kernels(cache_dir)
         stack.seed("gateway", "models/briskgate/kernels", cache_dir / "kernels")
         try:
             for name in ("redis", "cache", "prometheus", "gateway"):

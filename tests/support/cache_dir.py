@@ -20,3 +20,13 @@ def own_cache_dir(cache_dir, tmp_path_factory):
     folder = tmp_path_factory.mktemp("own-cache")
     (folder / "kernels").symlink_to(cache_dir / "kernels")
     return folder
+
+
+def compile_kernels(cache_dir):
+    """All that a model needs at 8bit."""
+    from briskgate.runners.cpu import compiler  # which takes seconds, for Numba
+    from briskgate.runners.cpu.kernels.groups import PAIRS, QUADS
+
+    compiler.load_kernels(cache_dir)
+    for layout in (PAIRS, QUADS):
+        compiler.load_matmul(cache_dir, layout)

@@ -2,8 +2,12 @@
 
 import errno
 import os
+import re
 import shutil
+import subprocess
+import sys
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import numba
@@ -17,6 +21,7 @@ from briskgate.runners.cpu import compiler, preparation
 from briskgate.runners.cpu.kernels import jit
 from briskgate.runners.cpu.weight_file import open_weights
 from briskgate.runners.origins import Origin
+from tests.support.cache_dir import compile_kernels
 from tests.support.tiny_models import all_logits, load_runner, write_model
 
 ARRAYS = [("a", np.arange(5, dtype=np.float32)), ("b", np.ones((2, 3), np.float32))]
@@ -115,9 +120,23 @@ def test_a_stand_in_folder_that_others_can_write_to_is_refused(tmp_path, read_on
 
 
 def test_kernels_are_loaded_not_compiled_the_second_time(cache_dir, tmp_path, monkeypatch):
-    compiler.load_kernels(cache_dir)
+    compile_kernels(cache_dir)
     monkeypatch.setattr(numba, "njit", lambda *_, **__: pytest.fail("compiled again"))
     assert np.std(all_logits(load_runner(write_model(tmp_path), cache_dir), [5])) > 0
+
+
+def test_products_that_were_compiled_apart_share_no_symbol(tmp_path):
+    """Or a process that loads both would multiply one form of weights as if it were the other."""
+    script = "import sys, pathlib; from briskgate.runners.cpu import compiler as c; "
+    script += "c.load_matmul(pathlib.Path(sys.argv[1]), getattr(c, sys.argv[2]))"
+    for layout in ("PAIRS", "QUADS"):
+        subprocess.run([sys.executable, "-c", script, tmp_path, layout], check=True)
+    first, second = (
+        set(re.findall(rb"\0(_ZN9briskgate\w*locals\w*)(?=\0)", file.read_bytes()))
+        for file in tmp_path.rglob(compiler.CODE_FILE)
+    )
+    assert any(b"multiply_tile" in symbol for symbol in first)
+    assert not first & second
 
 
 def do_nothing(stages_at, count, pass_at, scratch_at, to_the_end):
@@ -126,6 +145,7 @@ def do_nothing(stages_at, count, pass_at, scratch_at, to_the_end):
 
 def test_damaged_kernels_are_compiled_again(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(compiler, "execute", do_nothing)  # which compiles a hundred times as fast
+    monkeypatch.setattr(compiler.subprocess, "Popen", lambda *_, **__: nullcontext())
     compiler.load_kernels(tmp_path)
     (file,) = tmp_path.rglob(compiler.CODE_FILE)
     with file.open("r+b") as code:  # within the machine code, where unpickling sees nothing

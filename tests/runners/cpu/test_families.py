@@ -14,8 +14,8 @@ from briskgate.model_files import read_json
 from briskgate.runners.checkpoint import Checkpoint
 from briskgate.runners.cpu import families, preparation
 from briskgate.runners.cpu.bit_widths import BitWidths, packed_bytes
-from briskgate.runners.cpu.compiler import load_kernels
 from briskgate.runners.cpu.kernels.groups import PAIRS, QUADS
+from tests.support.cache_dir import compile_kernels
 from tests.support.families import (
     GEMMA,
     MIXED,
@@ -250,7 +250,7 @@ def test_auto_takes_int8_activations_only_if_they_are_faster_and_sound(
     has_byte_dot, most_divergence, layout, tmp_path, cache_dir, monkeypatch, caplog
 ):
     caplog.set_level("INFO")
-    load_kernels(cache_dir)
+    compile_kernels(cache_dir)
     monkeypatch.setattr(preparation.jit, "has_byte_dot", lambda: has_byte_dot)
     monkeypatch.setattr(preparation, "MOST_INT8_DIVERGENCE", most_divergence)
     runner = load_runner(write_model(tmp_path, seed=7 + int(most_divergence)), cache_dir)

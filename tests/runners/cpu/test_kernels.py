@@ -12,7 +12,7 @@ from numba import int8, int32
 
 from briskgate.engine.batch import Span
 from briskgate.runners.cpu.builder import Phase
-from briskgate.runners.cpu.compiler import load_kernels
+from briskgate.runners.cpu.compiler import load_kernels, load_matmul
 from briskgate.runners.cpu.kernels import activate, dots, jit, vector
 from briskgate.runners.cpu.kernels.activations import TILE_ROWS, Activations, buffer_bytes
 from briskgate.runners.cpu.kernels.attention import Attend, Merge, scratch_length
@@ -49,10 +49,14 @@ INSTRUCTIONS = {
 def run(cache_dir):
     execute = load_kernels(cache_dir)
 
+    def with_routine(op):
+        is_matmul = isinstance(op, Matmul)
+        return op._replace(routine=load_matmul(cache_dir, op.weights.dtype)) if is_matmul else op
+
     def run(*ops, tokens, blocks=(0,), group=1, segment=256):
         step = make_step([Span(list(tokens), 0, list(blocks), 0)], [group], segment)
         phase = Phase(is_for_outputs=False)
-        phase.ops += ops
+        phase.ops += map(with_routine, ops)
         Program(execute, [phase], Team(2), scratch_length(64, 1024)).run(step, step)
 
     return run

@@ -13,7 +13,6 @@ from briskgate.protocol import Load
 from briskgate.runners.checkpoint import Checkpoint
 from briskgate.runners.cpu import families
 from briskgate.runners.cpu.calibration import Calibrator, energy_shares
-from briskgate.runners.cpu.compiler import load_kernels
 from briskgate.runners.cpu.kernels.experts import Route
 from briskgate.runners.cpu.kernels.matmul import Matmul
 from briskgate.runners.cpu.network import Capacity, Machine, Network
@@ -27,7 +26,7 @@ GB = 10**9
 
 @pytest.fixture(scope="module")
 def machine(cache_dir):
-    return Machine(load_kernels(cache_dir), threads=2)
+    return Machine.load(cache_dir, threads=2)
 
 
 def network_of(folder, weights, machine, **options):

@@ -56,12 +56,12 @@ class Builder:
         eps: float,
         cache: Cache,
         limits: Limits,
+        routine_for: Callable[[np.dtype], int],
         *,
         keeps_inputs: bool = False,
         is_post_norm: bool = False,
-        routine_for: Callable[[str], int] | None = None,
     ) -> None:
-        """`routine_for` gives the address of a GGUF type's kernel."""
+        """`routine_for` gives the address of the kernel for a layout of weights."""
         self.weights = weights
         self.hidden_size = hidden_size
         self.width = round_up(hidden_size, GROUP)
@@ -184,7 +184,6 @@ class Builder:
         bias = self.weights.get(f"{name}.bias")
         if bias is None:
             bias = self.zeros(matrix.size // matrix.shape[-1] * LANES)
-        kind = BLOCK_LAYOUTS.get(matrix.dtype)
         first = panels.indices(len(matrix))[0] * LANES
         return Matmul(
             weights=matrix[panels],
@@ -196,7 +195,7 @@ class Builder:
             y=rows_of(y[:, first:]),
             accumulate=False,
             factor=float(self.weights.get(f"{name}.factor", [1.0])[0]),
-            routine=self._routine_for(kind) if kind and self._routine_for else 0,
+            routine=self._routine_for(matrix.dtype),
         )
 
     def addition(self, y: np.ndarray, target: np.ndarray, norm: str) -> Add:

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from pathlib import Path
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from briskgate.engine.batch import Batch, Fork, Span
 from briskgate.runners.cpu.builder import Builder, Limits, Phase, Weights
 from briskgate.runners.cpu.cache_layout import Cache
-from briskgate.runners.cpu.compiler import Execute
+from briskgate.runners.cpu.compiler import Execute, load_kernels, load_matmul
 from briskgate.runners.cpu.kernels.attention import BUNDLE, segment_length
 from briskgate.runners.cpu.kernels.kv_cache import BLOCK_TOKENS
 from briskgate.runners.cpu.kernels.step import TILE_FIELDS, Step
@@ -22,7 +23,11 @@ from briskgate.runners.cpu.team import Team
 class Machine(NamedTuple):
     execute: Execute
     threads: int
-    routine_for: Callable[[str], int] | None = None  # the address of a GGUF type's kernel
+    routine_for: Callable[[np.dtype], int]  # the address of the matmul for a layout of weights
+
+    @classmethod
+    def load(cls, cache_dir: Path, threads: int) -> Self:
+        return cls(load_kernels(cache_dir), threads, partial(load_matmul, cache_dir))
 
 
 class Capacity(NamedTuple):
@@ -52,8 +57,8 @@ class Network:
             model.eps,
             cache,
             limits,
+            machine.routine_for,
             keeps_inputs=keeps_inputs,
-            routine_for=machine.routine_for,
         )
         self._model = model
         self._execute = machine.execute

@@ -3,7 +3,6 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +17,7 @@ from briskgate.runners.context import fit_context
 from briskgate.runners.cpu import families
 from briskgate.runners.cpu.adapters import LoadedAdapter
 from briskgate.runners.cpu.builder import Phase
-from briskgate.runners.cpu.compiler import block_routine, kernel_version, load_kernels
+from briskgate.runners.cpu.compiler import kernel_version
 from briskgate.runners.cpu.kernels import jit
 from briskgate.runners.cpu.kernels.blocks import BLOCK_LAYOUTS
 from briskgate.runners.cpu.kernels.groups import FP4, NIBBLES, PAIRS, QUADS
@@ -47,7 +46,7 @@ class CpuRunner:
         )
         capacity = Capacity(plan.kv_bytes // size, context, load.step_tokens)
 
-        machine = Machine(load_kernels(cache_dir), load.threads, partial(block_routine, cache_dir))
+        machine = Machine.load(cache_dir, load.threads)
         packed = prepare_weights(
             checkpoint, model, machine, cache_dir, plan.quantization, load.activations
         )

@@ -11,7 +11,6 @@ from briskgate.runners.cpu.bert import families
 from briskgate.runners.cpu.bert.families import Bert
 from briskgate.runners.cpu.bert.network import BertNetwork
 from briskgate.runners.cpu.bert.packing import pack_for_int8, pack_for_int16, sample_texts
-from briskgate.runners.cpu.compiler import load_kernels
 from briskgate.runners.cpu.kernels import jit
 from briskgate.runners.cpu.network import Machine
 from briskgate.runners.cpu.packing import NamedArrays
@@ -29,7 +28,7 @@ def load_bert(
 ) -> PoolingRunner:
     cache_dir = Path(load.cache_dir)
     bert = families.describe(checkpoint)
-    machine = Machine(load_kernels(cache_dir), load.threads)
+    machine = Machine.load(cache_dir, load.threads)
     activations = load.activations
     if activations == "auto" and not jit.has_byte_dot():
         activations = "int16"

@@ -37,6 +37,7 @@ class BertNetwork:
             bert.eps,
             cache,
             Limits(rows, context, segment),
+            machine.routine_for,
             keeps_inputs=keeps_inputs,
             is_post_norm=True,
         )

@@ -1,15 +1,14 @@
 """Products with the codes and scales of a GGUF file, which are rearranged and never rounded again.
 
 A panel of 16 outputs is a run of blocks. Each has its scales and then its codes, and a weight is
-its scale times its code, less an offset. The kernel of each type is compiled apart, when a model
-first has that type.
+its scale times its code, less an offset.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from numba import float32, int16, int32, int64
+from numba import float32, int16, int32
 
 from briskgate.runners.cpu.kernels.activations import (
     GROUP,
@@ -29,8 +28,8 @@ from briskgate.runners.cpu.kernels.dots import (
 )
 from briskgate.runners.cpu.kernels.groups import Cursor, fetch_line, spread_x
 from briskgate.runners.cpu.kernels.jit import inlined
-from briskgate.runners.cpu.kernels.matmul import Matmul, matmul_of, tile_multiplier
-from briskgate.runners.cpu.kernels.memory import CACHE_LINE, Bytes, from_slots, pointer
+from briskgate.runners.cpu.kernels.matmul import Matmul, Product
+from briskgate.runners.cpu.kernels.memory import CACHE_LINE, Bytes, pointer
 from briskgate.runners.cpu.kernels.stacks import by_panel, for_all_panels
 from briskgate.runners.cpu.kernels.vector import (
     LANES,
@@ -101,8 +100,8 @@ def _unrolled(step: Step, times: int) -> Step:
     return steps
 
 
-def block_matmul(kind: BlockType) -> Callable[[int, int, int, int], None]:
-    """What `execute` calls for a Matmul of this type. Each number here is a constant to LLVM."""
+def block_product(kind: BlockType) -> Product:
+    """Each number here is a constant to LLVM."""
     bits = kind.bits
     is_k = kind.is_k
     has_minimums = kind.zero is None
@@ -200,10 +199,4 @@ def block_matmul(kind: BlockType) -> Callable[[int, int, int, int], None]:
                 at = skip(at, bits, TILE_ROWS * record_bytes(UNROTATED) // 4)
         return total
 
-    matmul = matmul_of(tile_multiplier(product))
-
-    def routine(op_at: int, rows: int, job: int, jobs: int) -> None:
-        matmul(from_slots(Matmul, pointer(op_at, int64)), rows, job, jobs)
-
-    routine.__qualname__ += f"_{bits}_{inputs}"  # its symbol is made from this
-    return routine
+    return product

@@ -35,7 +35,7 @@ from briskgate.runners.cpu.kernels.experts import (
 from briskgate.runners.cpu.kernels.jit import kernel, pasted
 from briskgate.runners.cpu.kernels.kv_cache import StoreKv, store_kv
 from briskgate.runners.cpu.kernels.lora import Adapt, adapt
-from briskgate.runners.cpu.kernels.matmul import STREAM_AHEAD, Matmul, first_weights, matmul
+from briskgate.runners.cpu.kernels.matmul import STREAM_AHEAD, Matmul, first_weights
 from briskgate.runners.cpu.kernels.memory import (
     CACHE_LINE,
     Bytes,
@@ -167,11 +167,8 @@ def run_on_row(kind: int, op: Longs, step: Step, row: int, scratch: Floats) -> N
 @pasted
 def run_job(stage: Longs, step: Step, job: int, jobs: int, scratch: Floats) -> None:
     if stage[KIND] == MATMUL:
-        product = from_slots(Matmul, stage + FIELDS)
-        if product.routine:
-            call_routine(product.routine, stage + FIELDS, step.rows, job, jobs)
-        else:
-            matmul(product, step.rows, job, jobs)
+        routine = from_slots(Matmul, stage + FIELDS).routine
+        call_routine(routine, stage + FIELDS, step.rows, job, jobs)
     elif stage[KIND] == ATTEND:
         attend(from_slots(Attend, stage + FIELDS), step, job, scratch)
     elif stage[KIND] == CONVOLVE:

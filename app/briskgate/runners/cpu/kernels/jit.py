@@ -42,6 +42,14 @@ def pasted(function: Function) -> Function:
     return cast(Function, njit(inline="always", **OPTIONS)(function))
 
 
+def named(closure: Function, variant: str) -> Function:
+    """A symbol is a function's name and a count that each process starts anew. So variants that
+    were compiled in different processes could share one, and then all would run the first loaded.
+    A closure that is not inlined must therefore have its variant in its name."""
+    closure.__qualname__ += f"_{variant}"
+    return closure
+
+
 def primitive(definition: Callable[..., Any]) -> Callable[..., Any]:
     """An operation written in LLVM IR: it maps argument types to (signature, emitter)."""
     return cast(Callable[..., Any], intrinsic(prefer_literal=True)(definition))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from numba import float32, int32
+from numba import float32, int32, int64
 
 from briskgate.runners.cpu.kernels.activations import (
     GROUP,
@@ -21,7 +21,7 @@ from briskgate.runners.cpu.kernels.groups import (
     group_bytes,
     spread_x,
 )
-from briskgate.runners.cpu.kernels.jit import inlined, kernel, pasted
+from briskgate.runners.cpu.kernels.jit import inlined, kernel, named
 from briskgate.runners.cpu.kernels.memory import (
     CACHE_LINE,
     Bytes,
@@ -29,6 +29,7 @@ from briskgate.runners.cpu.kernels.memory import (
     Longs,
     Rows,
     align_stack,
+    from_slots,
     pointer,
 )
 from briskgate.runners.cpu.kernels.stacks import STACK_PANELS, by_panel, for_all_panels, of_panel
@@ -60,9 +61,10 @@ class Matmul(NamedTuple):
     top_k: int = 0  # the experts of each token, if it has experts
     batches: Longs = 0  # their count, and then for each: its expert, first row and number of rows
     factor: float = 1.0  # of the weights
-    routine: int = 0  # the address of the kernel for a GGUF type
+    routine: int = 0  # the address of the kernel for its form of weights
 
 
+Product = Callable[[Matmul, int, Cursor], Tile]
 MultiplyTile = Callable[[Matmul, int, int, int, int, Bytes, int], None]
 
 
@@ -100,36 +102,32 @@ def advance(at: Cursor, op: Matmul) -> Cursor:
     return Cursor(at.group + size, at.apart, x, at.ahead + size // CACHE_LINE * at.pace, at.pace)
 
 
-@inlined
-def own_product(op: Matmul, rows: int, at: Cursor) -> Tile:
-    x_scale = pointer(at.x + GROUP // 2, float32)  # of int16
-    groups = op.x.width // GROUP
-    total = for_all_panels(zeros(rows, float32))
-    if op.x.bits == 16:
-        if op.bits == 8:
-            for _ in range(groups):
-                total = add_pairs(total, rows, at)
-                at = advance(at, op)
-        else:
-            for _ in range(groups):
-                total = add_fp4(total, rows, at)
-                at = advance(at, op)
-        total *= spread_x(x_scale, 16, rows)
-    elif op.bits == 8:
-        for _ in range(groups):
-            total = add_quads(total, rows, at)
+def own_product(add_group: Callable[[Tile, int, Cursor], Tile], *, is_int16: bool) -> Product:
+    """For one of our own forms of weights, whose groups `add_group` reads."""
+
+    @inlined
+    def product(op: Matmul, rows: int, at: Cursor) -> Tile:
+        x_scale = pointer(at.x + GROUP // 2, float32)  # of int16
+        total = for_all_panels(zeros(rows, float32))
+        for _ in range(op.x.width // GROUP):
+            total = add_group(total, rows, at)
             at = advance(at, op)
-    else:
-        for _ in range(groups):
-            total = add_nibbles(total, rows, at)
-            at = advance(at, op)
-    return total
+        return total * spread_x(x_scale, 16, rows) if is_int16 else total
+
+    return product
 
 
-def tile_multiplier(product: Callable[[Matmul, int, Cursor], Tile]) -> MultiplyTile:
+OWN_PRODUCTS = {
+    "pairs": own_product(add_pairs, is_int16=True),
+    "fp4": own_product(add_fp4, is_int16=True),
+    "quads": own_product(add_quads, is_int16=False),
+    "nibbles": own_product(add_nibbles, is_int16=False),
+}
+
+
+def tile_multiplier(product: Product, form: str) -> MultiplyTile:
     """For the form of weights that `product` reads, from a cursor to the end of its panel."""
 
-    @kernel
     def multiply_tile(
         op: Matmul, expert: int, panel: int, row: int, rows: int, ahead: Bytes, pace: int
     ) -> None:
@@ -153,13 +151,16 @@ def tile_multiplier(product: Callable[[Matmul, int, Cursor], Tile]) -> MultiplyT
         if other != panel:
             store_rows(other_y, stride, of_panel(total, 1))
 
-    return multiply_tile
+    return kernel(named(multiply_tile, form))
 
 
-def matmul_of(multiply_tile: MultiplyTile) -> Callable[[Matmul, int, int, int], None]:
-    @pasted
-    def matmul(op: Matmul, step_rows: int, job: int, jobs: int) -> None:
+def matmul_routine(product: Product, form: str) -> Callable[[int, int, int, int], None]:
+    """What `execute` calls for a Matmul. Each form's is compiled when a model first has it."""
+    multiply_tile = tile_multiplier(product, form)
+
+    def matmul(op_at: int, step_rows: int, job: int, jobs: int) -> None:
         """A job is a run of the stacks of all the batches."""
+        op = from_slots(Matmul, pointer(op_at, int64))
         size = op.panel_bytes
         stacks = stack_count(op)
         total = batch_count(op) * stacks
@@ -193,11 +194,7 @@ def matmul_of(multiply_tile: MultiplyTile) -> Callable[[Matmul, int, int, int], 
                 else:
                     multiply_tile(op, expert, panel, row, ONE_SHORT, ahead, pace)
 
-    return matmul
-
-
-multiply_tile = tile_multiplier(own_product)
-matmul = matmul_of(multiply_tile)
+    return named(matmul, form)
 
 
 @inlined

@@ -14,7 +14,7 @@ from briskgate.runners.cpu.kernels.activations import (
     record_bytes,
 )
 from briskgate.runners.cpu.kernels.jit import inlined, kernel
-from briskgate.runners.cpu.kernels.matmul import STREAM_AHEAD, Matmul, multiply_tile
+from briskgate.runners.cpu.kernels.matmul import OWN_PRODUCTS, STREAM_AHEAD, Matmul, tile_multiplier
 from briskgate.runners.cpu.kernels.memory import CACHE_LINE, Floats, Longs, Rows, pointer
 from briskgate.runners.cpu.kernels.vector import (
     LANES,
@@ -26,6 +26,8 @@ from briskgate.runners.cpu.kernels.vector import (
     store,
     zeros,
 )
+
+multiply_tile = tile_multiplier(OWN_PRODUCTS["pairs"], "pairs")  # as any head with a copy is
 
 
 class Rescore(NamedTuple):
