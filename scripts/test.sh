@@ -3,6 +3,7 @@
 set -euo pipefail
 pytest=$1
 unset PYTHONDONTWRITEBYTECODE # or each process would compile every test
+export OPENBLAS_NUM_THREADS=1 # its idle threads would spin on cores that other tests need
 
 log=$(mktemp)
 trap 'rm -f "$log"' EXIT
