@@ -51,13 +51,15 @@ def pack_adapter(pairs: dict[str, Pair], base: Checkpoint) -> Arrays:
         left.discard(module)
         if len(a) > MAX_RANK:
             raise UnsupportedModelError(f"a rank over {MAX_RANK}")
-        panels = pad(b, LANES).reshape(-1, LANES, len(a))
+        rank = len(a) + len(a) % 2
+        panels = pad(pad(b, LANES), 2, axis=1).reshape(-1, LANES, rank)
         (used,) = np.nonzero(panels.any(axis=(1, 2)))
         if used.size:
-            a_levels, a_scales = _to_int8(pad(a, GROUP, axis=1))
+            a_levels, a_scales = _to_int8(pad(pad(a, 2), GROUP, axis=1))
             b_levels, b_scales = _to_int8(panels[used[0] : used[-1] + 1])
             a_levels = a_levels.T if site == "embedding" else a_levels
-            fields = zip(FIELDS, (a_levels, a_scales, b_levels.mT, b_scales), strict=True)
+            b_pairs = b_levels.reshape(-1, LANES, rank // 2, 2).swapaxes(1, 2)
+            fields = zip(FIELDS, (a_levels, a_scales, b_pairs, b_scales), strict=True)
             arrays |= {f"{site} {used[0]} {len(arrays)} {name}": each for name, each in fields}
     for module in sorted(left):
         raise UnsupportedModelError(f"the module {module}")
