@@ -94,5 +94,5 @@ def test_a_built_wheel_serves_outside_the_checkout_on_the_same_kernels(
     )
     reply = server.chat("hi", min_tokens=3, max_tokens=3).json()
     assert reply["usage"]["completion_tokens"] == 3
-    assert f"curl {server.url}/v1/chat/completions" in server.log
+    assert server.logs(f"curl {server.url}/v1/chat/completions")
     assert "Compiling" not in server.log

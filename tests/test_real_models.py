@@ -127,7 +127,7 @@ def test_a_model_without_a_template_chats_and_stops_at_the_next_turn(gpt2):
     turns = [*user("Hi"), {"role": "assistant", "content": "Hello"}] * 3 + user("Hi")
     (choice,) = gpt2.chat("", messages=turns, max_tokens=30).json()["choices"]
     assert (choice["message"]["content"], choice["stop_reason"]) == (" Hello", "stop_sequence")
-    assert "has no chat template" in gpt2.log
+    assert gpt2.logs("has no chat template")
 
 
 def test_gpt2_at_the_end_of_its_context(gpt2):

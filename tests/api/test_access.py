@@ -41,7 +41,7 @@ def test_only_an_admin_key_gets_the_metrics_that_name_tenants_and_upstreams(fron
 def test_a_key_that_did_not_arrive_stops_the_start(replica, env):
     server = replica(env=env, wait=False)
     assert server.process.wait(30)
-    assert "would be open to all" in server.log
+    assert server.logs("would be open to all")
 
 
 def test_listening_beyond_loopback_without_a_key_draws_a_warning(replica, scripted_server):

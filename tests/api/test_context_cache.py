@@ -100,7 +100,7 @@ def test_a_folder_that_cannot_be_written_fails_no_request(on_disk, tmp_path):
     (tmp_path / "kept/context-v1").write_text("in the way")
     server = on_disk()
     assert [recite(server), int(recite(server))] == [0, BLOCKS]
-    assert server.log.count("The context cache refused a call") == 1
+    eventually(lambda: server.log.count("The context cache refused a call") == 1)
 
 
 def test_a_fresh_replica_restores_what_another_computed(on_redis):

@@ -162,7 +162,7 @@ def test_a_draft_that_cannot_work_stops_the_start(serve, model, tmp_path, spoil,
     spoil(draft := write_model(tmp_path / "draft"))
     server = serve("--model", model, "--draft-model", draft, *flags, wait=False)
     assert server.process.wait(300) != 0
-    assert reason in server.log
+    assert server.logs(reason)
     assert "Traceback" not in server.log
 
 

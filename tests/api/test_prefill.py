@@ -69,4 +69,4 @@ def test_the_system_prompt_is_warm_and_is_all_that_tenants_share(replica):
 def test_a_system_prompt_that_fills_the_context_stops_the_start(replica):
     server = replica("--system-prompt", "x" * 1100, wait=False)
     assert server.process.wait(30) == 1
-    assert "The system prompt cannot be used" in server.log
+    assert server.logs("The system prompt cannot be used")

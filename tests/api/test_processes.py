@@ -123,7 +123,7 @@ def test_a_front_that_dies_costs_only_its_own_streams(front, fake, each_front):
         assert b"last" in kept.read()
 
     eventually(lambda: len(now := fronts(server)) == 2 and doomed not in now and all(now.values()))
-    assert f"The process {doomed} ended with status -9" in server.log
+    assert server.logs(f"The process {doomed} ended with status -9")
     server.http.close()
     with httpx.Client(base_url=server.url, **CLIENT) as server.http:
         assert server.metric("tenant_requests_total") >= 3  # what it had counted stays

@@ -76,13 +76,13 @@ def test_a_turn_that_cannot_be_stored_is_not_reported_complete(replica, redis_se
     chunks, done = events(server.chat("full again", conversation="c", stream=True))
     assert (done, chunks[-1]["error"]["code"]) == (False, "store_unavailable")
     assert not any(chunk["choices"][0]["finish_reason"] for chunk in chunks[:-1])
-    assert "maxmemory" in server.log
+    assert server.logs("maxmemory")
 
 
 def test_it_starts_without_redis_and_finds_it_later(replica, redis_server):
     redis_server.stop()
     server = replica("--redis-url", redis_server.url)
-    assert "Starting without the Redis of --redis-url" in server.log
+    assert server.logs("Starting without the Redis of --redis-url")
     redis_server.start()
     assert text(server.chat("hi", conversation="c")) == "hi"
 
@@ -119,7 +119,7 @@ def test_a_redis_that_may_evict_stops_the_start_or_later_stores_no_turn(replica,
     set_policy("volatile-lru")
     refused = replica("--redis-url", redis_server.url, wait=False)
     assert refused.process.wait(30) == 1
-    assert "volatile-lru, which can evict conversations" in refused.log
+    assert refused.logs("volatile-lru, which can evict conversations")
 
     set_policy("noeviction")
     server = replica("--redis-url", redis_server.url)
@@ -196,5 +196,5 @@ def test_tls_and_a_password(replica, start_redis, tmp_path):
 
     wrong = replica("--redis-url", url("mistaken"), wait=False)
     assert wrong.process.wait(30) == 1
-    assert "refused the user or password" in wrong.log
+    assert wrong.logs("refused the user or password")
     assert "mistaken" not in wrong.log

@@ -66,7 +66,7 @@ def test_keys_limits_and_defaults_change_and_the_model_stays(live, scripted_mode
         models=[changed], requests_per_minute="shop:1", history_quota_mb=1, port=1, host="::"
     )
     assert status["needs_restart"] == ["host"]  # a flag sets the port
-    assert "only after a restart: --host" in server.log
+    assert server.logs("only after a restart: --host")
     assert text(live.chat("two", "One. Two. Three.", model="gpt")) == "One."
     assert live.chat("two").status_code == 429
     assert server.metric("tenant_cost_total", tenant="shop") > 0

@@ -157,7 +157,7 @@ def test_replicas_share_an_upstreams_replies_but_not_its_tool_calls(front, fake,
 def test_an_encoder_of_another_kind_stops_the_start(replica):
     server = replica(*SEMANTIC, "--semantic-model", RERANKER, wait=False)
     assert server.process.wait(120) == 1
-    assert "gives no embeddings" in server.log
+    assert server.logs("gives no embeddings")
 
 
 def test_replay_counts_hits_and_wrong_hits_by_threshold(briskgate, tmp_path):

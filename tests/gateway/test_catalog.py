@@ -138,4 +138,4 @@ def test_a_lazy_models_tokenizer_is_checked_at_the_start(serve, tmp_path):
     (scripted.write_model(tmp_path) / "tokenizer.json").write_text("{")
     server = serve("--model", tmp_path, "--lazy", scripted=True, wait=False)
     assert server.process.wait(30) == 1
-    assert "Cannot read" in server.log
+    assert server.logs("Cannot read")

@@ -108,7 +108,7 @@ def test_an_idle_worker_that_freezes_is_found_and_restarts_back_off(serve_script
         if count == 3:
             assert server.http.get("/ready").status_code == 503
         assert server.chat(str(count), max_tokens=1).status_code == 200  # it waits
-    assert "replaced in 1 s" in server.log
+    assert server.logs("replaced in 1 s")
 
 
 def test_a_stream_fails_once_its_worker_cannot_be_replaced(serve_scripted):

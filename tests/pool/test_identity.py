@@ -101,10 +101,10 @@ def test_embeddings_never_come_from_another_model(front, fake):
     server = front(first.url, fallback="spare", more=more)
     roots = {each["id"]: each["root"] for each in server.http.get("/v1/models").json()["data"]}
     assert roots["remote"] == roots["spare"] != roots["known"]  # for a gateway in front
-    assert "known will not fall back on spare" in server.log
+    assert server.logs("known will not fall back on spare")
     for number in range(12):
         assert vectors(embed(server, f"{number}", model="unlike")) == [[1, 0]]
-    assert f"{other.url} gets no embeddings" in server.log
+    assert server.logs(f"{other.url} gets no embeddings")
     assert embed(server, "a", model="alike").is_success
     assert embed(server, "a", dimensions=1).json()["error"]["param"] == "dimensions"
 

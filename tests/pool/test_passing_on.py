@@ -262,7 +262,7 @@ def test_a_field_that_is_refused_is_left_out_only_if_it_cannot_change_the_reply(
         upstream.rule = refuse(name, words)
         reply = server.chat("", UNCACHED, messages=MESSAGES, **FIELDS)
         assert (text(reply), name in reply.headers["x-dropped-fields"]) == ("fake", True)
-        assert f"refused {name}, so the request goes again" in server.log
+        assert server.logs(f"refused {name}, so the request goes again")
     assert FIELDS.keys() - upstream.bodies[-1].keys() == {"user"}
     assert len(upstream.bodies) == 2 * len(UNKNOWN)  # no refusal is met twice
 
@@ -353,5 +353,5 @@ def test_proxy_variables_work_or_stop_the_start(front, fake):
     )
     refused = front(direct.url, env=socks, wait=False)
     assert refused.process.wait(60) == 1
-    assert "ALL_PROXY should be" in refused.log
+    assert refused.logs("ALL_PROXY should be")
     assert not any(word in refused.log for word in ("Traceback", "hidden"))

@@ -113,7 +113,7 @@ def test_the_nearest_wins_until_it_fails_and_again_when_it_is_back(front, fake):
     assert (
         len(near.requests) == 4 + 3 + 1
     )  # the last was a health check, and then it was out of use
-    assert f"fails over from {near.url} to {far.url}: status 502" in server.log
+    assert server.logs(f"fails over from {near.url} to {far.url}: status 502")
     near.rule = lambda _: None
     assert server.metric("upstream_up") == 1
     eventually(lambda: text(server.chat("hi")) == "near")
@@ -221,7 +221,7 @@ def test_a_local_model_stands_in_for_an_upstream_that_is_down(front, fake, scrip
     upstream.close()
     for stream in (False, True):
         assert '"model":"local"' in server.chat("hi", model="remote", stream=stream).text
-    assert "remote falls back on local. No upstream" in server.log
+    assert server.logs("remote falls back on local. No upstream")
     image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
     assert server.chat("", model="remote", messages=image).json()["error"]["code"] == "no_upstream"
     assert server.metric("fallbacks_total") == 2

@@ -113,4 +113,4 @@ def test_an_unknown_api_stops_the_start(serve_models):
         {"model": "m", "upstreams": [{"url": "http://127.0.0.1:9/v1", "api": "claude"}]}, wait=False
     )
     assert server.process.wait(30)
-    assert "Use one of anthropic, gemini, openai, responses" in server.log
+    assert server.logs("Use one of anthropic, gemini, openai, responses")

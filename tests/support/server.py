@@ -116,6 +116,10 @@ class Server:
     def log(self):
         return self._log.read_text()
 
+    def logs(self, words):
+        """A thread writes the log, so a line can come after the reply that it is about."""
+        return eventually(lambda: words in self.log)
+
     def logged(self, response):
         """The log's line for this request."""
         mark = f'"request_id":"{response.headers["x-request-id"]}","method"'

@@ -113,7 +113,7 @@ def test_remote_code_runs_only_when_asked_for(tmp_path, serve):
     env = {"HF_MODULES_CACHE": str(tmp_path / "modules")}
     refused = serve("--model", folder, wait=False, env=env)
     assert refused.process.wait(120) == 1
-    assert "--trust-remote-code" in refused.log
+    assert refused.logs("--trust-remote-code")
     assert not mark.exists()
     assert (
         serve("--model", folder, "--trust-remote-code", env=env).chat("hi", max_tokens=2).is_success
