@@ -11,7 +11,7 @@ import pytest
 from briskgate.configuration import configure
 from briskgate.errors import StartupError
 from briskgate.settings.types import by_tenant
-from tests.api.test_usage import ANSWER, total, usage
+from tests.api.test_usage import ANSWER, shared_stream_whose_payer_left, total, usage
 from tests.support.fake_upstream import chunk, event
 from tests.support.server import CHAT, bearer, text, user
 from tests.support.waiting import eventually
@@ -78,18 +78,11 @@ def test_a_reservation_covers_a_schema_and_lasts_while_others_share_the_reply(fr
     body = {"messages": user("hi"), "temperature": 0, "max_tokens": 2, "stream": True}
     body["response_format"] = {"type": "json_schema", "json_schema": schema}
     upstream.cues.append((200, {}, held()))
-    with (
-        server.http.stream("POST", CHAT, json=body) as first,
-        server.http.stream("POST", CHAT, json=body) as second,
-    ):
-        assert second.headers["x-cache"] == "HIT"
-        first.close()
-        eventually(lambda: server.metric("requests_total", outcome="cancelled"))
+    with shared_stream_whose_payer_left(server, body):
         with pytest.raises(httpx.ReadTimeout):
             server.http.post(CHAT, json={"messages": user("other")}, timeout=1)
         assert len(upstream.requests) == 1
         may_end.set()
-        second.read()
     assert server.chat("other").status_code == 200
 
 

@@ -1,6 +1,7 @@
 """What tenants use, their budgets, and the models that they may use."""
 
 import asyncio
+import contextlib
 import csv
 import datetime
 import io
@@ -19,6 +20,20 @@ ANSWER = (
     {},
     [chunk("ok", "stop"), {"choices": [], "usage": {"prompt_tokens": 30, "completion_tokens": 10}}],
 )
+
+
+@contextlib.contextmanager
+def shared_stream_whose_payer_left(server, body):
+    """The client that remains reads to the end afterwards."""
+    with (
+        server.http.stream("POST", CHAT, json=body) as payer,
+        server.http.stream("POST", CHAT, json=body) as sharer,
+    ):
+        assert sharer.headers["x-cache"] == "HIT"
+        payer.close()
+        eventually(lambda: server.metric("requests_total", outcome="cancelled"))
+        yield
+        sharer.read()
 
 
 def usage(server, key, **query):
@@ -148,15 +163,8 @@ def test_work_is_charged_whoever_leaves_and_however_it_ends(front, fake, store_f
     server.http.headers.update(bearer("s"))
     body = {"messages": user("hi"), "temperature": 0, "stream": True}
     upstream.cues.append((200, {}, held()))
-    with (
-        server.http.stream("POST", CHAT, json=body) as first,
-        server.http.stream("POST", CHAT, json=body) as second,
-    ):
-        assert second.headers["x-cache"] == "HIT"
-        first.close()
-        eventually(lambda: server.metric("requests_total", outcome="cancelled"))
+    with shared_stream_whose_payer_left(server, body):
         may_end.set()
-        second.read()
     assert (total(server, "requests"), total(server, "cost")) == (2, 40)
 
     may_end.clear()

@@ -26,6 +26,7 @@ from briskgate.runners.cpu.kernels.matmul import Matmul
 from briskgate.runners.cpu.network import Capacity, Machine, Network
 from briskgate.runners.cpu.preparation import prepare_extras, prepare_weights
 from briskgate.runners.cpu.weight_file import WeightFile
+from briskgate.runners.plan import QUANTIZATIONS
 
 log = logging.getLogger(__name__)
 
@@ -50,11 +51,12 @@ class CpuRunner:
         packed = prepare_weights(
             checkpoint, model, machine, cache_dir, plan.quantization, load.activations
         )
-        if plan.quantization == checkpoint.gguf_type:
-            _log_unpacked(checkpoint, packed)
         self.weights = packed.arrays
         weights = dict(packed.arrays)
         facts = describe_packed(checkpoint, packed, load, model.vocab_size, context)
+        if plan.quantization not in QUANTIZATIONS:  # so it is a GGUF file's own type
+            _log_unpacked(checkpoint, packed)
+            facts = replace(facts, quantization=plan.quantization)
         weight_types = dict(facts.weight_types)
         for kind, file in prepare_extras(
             checkpoint, model, packed, load, plan.quantization
@@ -133,7 +135,6 @@ def describe_packed(
     has_int8_inputs = any(
         array.dtype in (QUADS, NIBBLES, *BLOCK_LAYOUTS) for array in weights.values()
     )
-    file_type = checkpoint.gguf_type if load.quantization not in ("4bit", "8bit") else None
     return ModelFacts(
         fingerprint=digest(
             checkpoint.digest(Path(load.cache_dir)),
@@ -147,7 +148,7 @@ def describe_packed(
         kernels=jit.instruction_set(),
         threads=load.threads,
         dtype=weights["head.norm"].dtype.name,
-        quantization=file_type or ("4bit" if "int4" in weight_types else "8bit"),
+        quantization="4bit" if "int4" in weight_types else "8bit",
         activations="int8" if has_int8_inputs else "int16",
         weight_bytes=weight_types.total(),
         weight_types=dict(weight_types),

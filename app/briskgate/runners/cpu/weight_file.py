@@ -18,8 +18,7 @@ import msgspec
 import numpy as np
 import xxhash
 
-from briskgate.runners.cpu.kernels.blocks import BLOCK_LAYOUTS
-from briskgate.runners.cpu.kernels.groups import FP4, NIBBLES, PAIRS, QUADS
+from briskgate.runners.cpu.compiler import FORMS
 from briskgate.runners.cpu.kernels.memory import CACHE_LINE
 from briskgate.runners.cpu.packing import NamedArrays
 from briskgate.runners.derived import DamagedFileError, find_or_make
@@ -28,13 +27,8 @@ from briskgate.runners.origins import Origin
 log = logging.getLogger(__name__)
 
 VERSION = 3
-LAYOUTS = {
-    "pairs": PAIRS,
-    "quads": QUADS,
-    "nibbles": NIBBLES,
-    "fp4": FP4,
-    "float32": np.dtype(np.float32),
-} | {name: layout for layout, name in BLOCK_LAYOUTS.items()}
+LAYOUT_NAMES = FORMS | {np.dtype(np.float32): "float32"}
+LAYOUTS = {name: layout for layout, name in LAYOUT_NAMES.items()}
 LENGTH_BYTES = 8
 CHECKSUM_BYTES = 16
 
@@ -87,9 +81,8 @@ def _write(file: IO[bytes], arrays: NamedArrays) -> None:
         hasher.update(data)
 
     for name, array in arrays:
-        layout = next(key for key, dtype in LAYOUTS.items() if dtype == array.dtype)
         append(bytes(-file.tell() % CACHE_LINE))
-        entries[name] = Entry(layout, array.shape, file.tell())
+        entries[name] = Entry(LAYOUT_NAMES[array.dtype], array.shape, file.tell())
         append(array.ravel().view(np.uint8).data)
     index = msgspec.json.encode(entries)
     append(index + len(index).to_bytes(LENGTH_BYTES, "little"))
