@@ -72,7 +72,7 @@ def test_a_deadline_beats_min_tokens_and_its_reply_is_not_cached(serve_scripted,
     server = serve_scripted("--redis-url", redis_server.url, step_seconds=0.02)
     script = "Go on. " * 70  # 10 s of it
     for _ in range(2):
-        cut = server.chat(script, min_tokens=400, early_stop={"deadline_ms": 1500})
+        cut = server.chat(script, min_tokens=400, early_stop={"deadline_ms": 4000})
         assert (cut.headers["x-cache"], ending(cut)) == ("MISS", ("length", "deadline"))
         assert script.startswith(text(cut))
         assert text(cut).endswith(".")

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from tests.support.fake_upstream import after, chunk, event
-from tests.support.server import CHAT, CLIENT, UNCACHED, bearer, cached_tokens, text, user
+from tests.support.server import CHAT, CLIENT, SCRIPTED, UNCACHED, bearer, cached_tokens, text, user
 from tests.support.waiting import eventually
 
 TWO = ("--processes", 2)
@@ -163,7 +163,7 @@ def test_a_reload_reaches_all_and_a_drain_waits_for_all(
 
 
 def test_fronts_share_one_worker_and_end_with_their_parent(serve_scripted, each_front):
-    server = serve_scripted(*TWO, step_seconds=0.01)
+    server = serve_scripted(*TWO, step_seconds=0.01, command=SCRIPTED)  # so none is forked
     one, other = each_front(server)
     (worker,) = server.workers()
     long = "red green blue " * 9

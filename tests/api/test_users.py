@@ -6,6 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import aiohttp
 import pytest
 
 from tests.support.fake_upstream import chunk, event
@@ -127,12 +128,15 @@ async def test_nothing_of_a_burst_outlives_an_erasure_through_another_gateway(
     one, other = (front(upstream.url, flags=store_flags) for _ in range(2))
 
     async def hits(server, headers=None, **fields):
-        async with server.async_http() as http:
-            bodies = ({"messages": user(str(n)), "temperature": 0, **fields} for n in range(400))
-            replies = await asyncio.gather(
-                *(http.post(CHAT, json=b, headers=headers) for b in bodies)
-            )
-        return sum(each.raise_for_status().headers["x-cache"] == "HIT" for each in replies)
+        async def is_hit(n):
+            body = {"messages": user(str(n)), "temperature": 0, **fields}
+            async with http.post(CHAT, json=body, headers=headers) as reply:
+                await reply.read()
+                return reply.headers["x-cache"] == "HIT"
+
+        # The pool of httpx takes time in the square of the requests that wait for it.
+        async with aiohttp.ClientSession(server.url, raise_for_status=True) as http:
+            return sum(await asyncio.gather(*map(is_hit, range(400))))
 
     await hits(one, user="ana")
     assert other.http.delete("/v1/users/ana").json()["cached_replies"] > 0

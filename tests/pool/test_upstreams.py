@@ -85,7 +85,7 @@ def test_the_cache_conversations_and_metrics_apply(pair):
 def test_a_stop_a_deadline_or_a_client_that_leaves_closes_the_upstreams_stream(pair):
     (server, back), long = pair(step_seconds=0.02), "Go on. " * 60
     assert text(server.chat(long, early_stop={"sentences": 1})) == "Go on."
-    (choice,) = server.chat(long, early_stop={"deadline_ms": 1500}).json()["choices"]
+    (choice,) = server.chat(long, early_stop={"deadline_ms": 4000}).json()["choices"]
     assert (choice["stop_reason"], choice["message"]["content"][-1]) == ("deadline", ".")
     with server.http.stream("POST", CHAT, json={"messages": user(long), "stream": True}):
         pass

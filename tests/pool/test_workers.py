@@ -1,6 +1,6 @@
 """Worker processes seen from outside: sharing, dying, and ending with the gateway."""
 
-import asyncio
+import contextlib
 import json
 import os
 import signal
@@ -36,14 +36,21 @@ def test_a_model_changed_on_disk_is_not_served_as_the_old_one(serve_scripted):
     assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
 
 
-async def test_load_spreads_over_workers_and_a_chat_stays_with_its_history(serve_scripted):
-    server = serve_scripted("--workers", 2, step_seconds=0.002)
+def test_load_spreads_over_workers_and_a_chat_stays_with_its_history(serve_scripted):
+    server = serve_scripted("--workers", 2, step_seconds=0.02)
     chats = [user(letter * 100) for letter in "abcd"]
-    async with server.async_http() as http:
-        await asyncio.gather(*(http.post(CHAT, json={"messages": chat}) for chat in chats))
-    assert [worker["computed_tokens"] > 300 for worker in server.workers()] == [True, True]
+    with contextlib.ExitStack() as streams:
+        for chat in chats:
+            create = server.sdk.chat.completions.create
+            stream = create(model="", messages=chat, stream=True, extra_body={"min_tokens": 900})
+            # A prompt that is still being read would count against its worker too.
+            next(each for each in streams.enter_context(stream) if each.choices[0].delta.content)
+        eventually(lambda: [worker["running"] for worker in server.workers()] == [2, 2])
+    eventually(server.is_idle)
     for chat in chats:
-        reply = server.http.post(CHAT, json={"messages": chat + user("more")}).json()
+        reply = server.http.post(
+            CHAT, json={"messages": chat + user("more"), "max_tokens": 1}
+        ).json()
         assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] > 100
 
 

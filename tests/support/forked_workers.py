@@ -1,5 +1,5 @@
-"""A forked gateway's workers, which are forked too. A gateway has threads by the time it wants a
-worker, so it asks a nursery: a copy of itself from before it had any."""
+"""A forked gateway's workers and fronts, which are forked too. A gateway has threads by the time
+it wants one, so it asks a nursery: a copy of itself from before it had any."""
 
 import asyncio
 import contextlib
@@ -13,9 +13,11 @@ import socket
 import sys
 import traceback
 
+from briskgate.api.processes import parent
 from briskgate.pool import process
 
 MAX_REQUEST_BYTES = 2**20
+MAX_DESCRIPTORS = 8
 
 
 def fork_workers():
@@ -28,9 +30,12 @@ def fork_workers():
     start_process = asyncio.create_subprocess_exec
 
     async def start(*command, **options):
-        if list(command[:-1]) != process.COMMAND:
-            return await start_process(*command, **options)
-        return await ForkedWorker().start(ours, command[-2], options["env"], *options["pass_fds"])
+        for known in (process.COMMAND, parent.COMMAND):
+            if list(command[: len(known)]) == known:
+                argv = command[len(known) - 1 :]
+                env = dict(options.get("env", os.environ))
+                return await ForkedWorker().start(ours, argv, env, options["pass_fds"])
+        return await start_process(*command, **options)
 
     asyncio.create_subprocess_exec = start
 
@@ -40,12 +45,13 @@ class ForkedWorker:
 
     returncode = None
 
-    async def start(self, nursery, module, env, channel):
+    async def start(self, nursery, argv, env, passed):
+        """`argv` is a module, the numbers of the descriptors in `passed`, and other arguments."""
         status, theirs = socket.socketpair()
         stdin, self.stdin = socket.socketpair()
         with theirs, stdin:
-            request = json.dumps([module, env]).encode()
-            socket.send_fds(nursery, [request], [theirs.fileno(), stdin.fileno(), channel])
+            request = json.dumps([argv, env]).encode()
+            socket.send_fds(nursery, [request], [theirs.fileno(), stdin.fileno(), *passed])
         self.pid = _receive_number(status)  # which also keeps the nursery's requests apart
         self._ended = asyncio.Event()
         asyncio.get_running_loop().add_reader(status.fileno(), self._note_end, status)
@@ -78,27 +84,27 @@ def _nurse(gateway):
             os.close(status)
             os.close(pipe)
         if gateway in ready:
-            request, descriptors, _, _ = socket.recv_fds(gateway, MAX_REQUEST_BYTES, 3)
+            request, descriptors, *_ = socket.recv_fds(gateway, MAX_REQUEST_BYTES, MAX_DESCRIPTORS)
             if not request:
                 return
-            status, stdin, channel = descriptors
+            status, stdin, *passed = descriptors
             pipe, held = os.pipe()
             if not (pid := os.fork()):
                 gateway.close()
-                _run_and_exit(_work, *json.loads(request), stdin, channel)
-            for each in (held, stdin, channel):
+                _run_and_exit(_work, *json.loads(request), stdin, passed)
+            for each in (held, stdin, *passed):
                 os.close(each)
             workers[pipe] = pid, status
             _send_number(status, pid)
 
 
-def _work(module, env, stdin, channel):
+def _work(argv, env, stdin, passed):
     os.setsid()
     os.environ.clear()
     os.environ.update(env)
     os.dup2(stdin, sys.stdin.fileno())
-    sys.argv = [module, str(channel)]
-    runpy.run_module(module, run_name="__main__")
+    sys.argv = [argv[0], *map(str, passed), *argv[1 + len(passed) :]]
+    runpy.run_module(argv[0], run_name="__main__")
 
 
 def _run_and_exit(function, *arguments):

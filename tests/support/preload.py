@@ -4,8 +4,11 @@ import gc
 import importlib
 import os
 
+from tests.support.patience import lengthen_limits
+
 # Not huggingface_hub, which reads its variables when it is imported, and tests set those.
 MODULES = (
+    "briskgate.api.processes.parent",
     "briskgate.api.server",
     "briskgate.cli",
     "briskgate.gateway.assembly",
@@ -28,5 +31,6 @@ gc.disable()
 for name in MODULES:
     importlib.import_module(name)
 importlib.import_module("briskgate.api.app").body_schemas()
+lengthen_limits()
 gc.freeze()  # or a collection would copy every page that a fork shares with this process
 gc.enable()
