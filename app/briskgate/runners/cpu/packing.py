@@ -47,7 +47,8 @@ class Packer:
             while queue:
                 yield from queue.popleft().result()
         finally:
-            pool.shutdown(cancel_futures=True)
+            # A large matrix takes longer than a stopping worker has to remove its half-made file.
+            pool.shutdown(wait=False, cancel_futures=True)
 
     def _pack(self, parameter: Parameter) -> NamedArrays:
         match parameter:
