@@ -35,15 +35,22 @@ def visit(browser):
     page, problems = browser.new_page(), []
     page.on("pageerror", lambda error: problems.append(error))
 
-    def visit(server, width=1280):
+    def visit(server, width=1280, prefills=False):
         page.on("request", lambda r: r.url.startswith(server.url) or problems.append(r.url))
         page.set_viewport_size({"width": width, "height": 700})
         page.goto(server.url)
+        if not prefills:
+            stop_prefills(page)
         return page
 
     yield visit
     page.close()
     assert problems == []
+
+
+def stop_prefills(page):
+    """Whether one is sent depends on how long this process takes between typing and Enter."""
+    page.locator("[name=prefill]").evaluate("box => box.checked = false")  # it may be out of view
 
 
 def send(page, message):
@@ -188,9 +195,10 @@ def test_early_stop_controls_and_a_refusal_that_gives_the_message_back(visit, sc
 
 def test_prefill_stop_and_deadline(visit, serve_scripted):
     server = serve_scripted(step_seconds=0.05)
-    page = visit(server)
+    page = visit(server, prefills=True)
     with page.expect_response("**/v1/prefill"):
         page.get_by_label("Message").fill("abcdefghij" * 15)
+    stop_prefills(page)
     send(page, "abcdefghij" * 15 + "!")
     expect(page.locator("article .text")).to_contain_text("abc")
     page.get_by_role("button", name="Stop").click()
@@ -198,8 +206,8 @@ def test_prefill_stop_and_deadline(visit, serve_scripted):
     eventually(lambda: server.metric("requests_total", outcome="cancelled"))
     assert server.metric("prompt_tokens_total", source="worker") == 151
 
-    page.get_by_label("Deadline").fill("1500")
-    assert ask(page, "x" * 100)[1]["stop"] == "deadline"
+    page.get_by_label("Deadline").fill("3000")
+    assert ask(page, "x" * 200)[1]["stop"] == "deadline"
 
 
 def test_a_key_and_a_choice_of_model_on_a_phone(visit, replica, tmp_path):

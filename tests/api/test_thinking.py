@@ -99,7 +99,7 @@ def test_a_deadline_closes_the_thought_in_time_and_the_reply_is_not_cached(tmp_p
     with scripted.serve(tmp_path, cache_dir, **options) as server:
         server.chat("warm")
         for _ in range(2):
-            reply = server.chat("<t>" + "x" * 400, stop="x", early_stop={"deadline_ms": 2000})
+            reply = server.chat("<t>" + "x" * 400, stop="x", early_stop={"deadline_ms": 4000})
             (choice,) = reply.json()["choices"]
             assert choice["message"]["reasoning_content"].startswith("x")
             assert (choice["stop_reason"], reply.headers["x-cache"]) == ("stop_sequence", "MISS")

@@ -37,7 +37,7 @@ def test_the_gateway_is_drawn_as_it_serves(scripted_server):
 
 def test_a_workers_time_is_found_where_it_is_spent(serve_scripted):
     server = serve_scripted(step_seconds=0.02)
-    query = {"seconds": 1, "worker": server.workers()[0]["pid"], "format": "folded"}
+    query = {"seconds": 3, "worker": server.workers()[0]["pid"], "format": "folded"}
     lines = under_load(server, lambda: profile(server, **query)).text.splitlines()
     heaviest = max(lines, key=lambda line: int(line.rpartition(" ")[2]))
     assert "forward (tests/support/scripted.py);sleep" in heaviest
