@@ -184,8 +184,14 @@ def briskgate(cache_dir, tmp_path, monkeypatch, capsys):
 
 @pytest.fixture
 def front(serve, tmp_path):
-    def start(*urls, flags=(), more=(), each=None, env=None, wait=True, **own):
-        upstreams = [{"url": url, "api_key_env": "UPSTREAM_KEY", **(each or {})} for url in urls]
+    """Starts servers of upstreams. A `spare` gets only what the others cannot take, whatever their
+    timings, which a busy machine would upset."""
+
+    def start(*urls, spare=None, flags=(), more=(), each=None, env=None, wait=True, **own):
+        common = {"api_key_env": "UPSTREAM_KEY", **(each or {})}
+        upstreams = [{"url": url, **common} for url in urls]
+        if spare:
+            upstreams.append({"url": spare, "weight": 0, **common})
         models = [{"model": "remote", "upstreams": upstreams, **own}, *more]
         (tmp_path / "front.yaml").write_text(json.dumps({"models": models}))
         config = ("--config", tmp_path / "front.yaml", *flags)

@@ -68,7 +68,7 @@ def test_an_upstream_whose_quota_is_spent_is_out_of_use_and_not_busy(front, fake
     spent = fake()
     said = error("You exceeded your quota", type="insufficient_quota", code="insufficient_quota")
     spent.rule = lambda _: (429, {"x-should-retry": "false"}, said)
-    pair = {"model": "pair", "upstreams": [spent.url, fake("far", 0.2).url]}
+    pair = {"model": "pair", "upstreams": [spent.url, {"url": fake("far").url, "weight": 0}]}
     server = front(spent.url, more=[pair])
     for _ in range(4):
         reply = server.chat("hi", model="remote")
@@ -79,7 +79,7 @@ def test_an_upstream_whose_quota_is_spent_is_out_of_use_and_not_busy(front, fake
 
 def test_an_error_as_the_first_event_fails_over(front, fake):
     near = fake("near")
-    server = front(near.url, fake("far", 0.3).url)
+    server = front(near.url, spare=fake("far").url)
     near.cues = [(200, {}, [chunk("", role="assistant") | {"leak": 1}, error("Overloaded")])]
     reply = server.chat("hi")
     assert (text(reply), "leak" in reply.json()) == ("far", False)

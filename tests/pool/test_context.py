@@ -82,7 +82,7 @@ def shared(tmp_path_factory, cache_dir):
         | ({"max_context": CONTEXT} if name in ("stated", "capped") else {})
         for name, each in upstreams.items()
     ]
-    both = [upstreams[name].url for name in ("listed", "million")]
+    both = [upstreams["listed"].url, {"url": upstreams["million"].url, "weight": 0}]
     models.append({"model": "m", "name": "both", "upstreams": both})
     folder = tmp_path_factory.mktemp("context")
     (folder / "config.yaml").write_text(json.dumps({"models": models}))
@@ -230,8 +230,7 @@ def test_a_stored_cut_holds_for_its_model_alone(shared):
 def test_an_upstream_with_a_larger_context_takes_what_another_refuses(shared):
     server, upstreams = shared
     calls = len(upstreams["listed"].requests)
-    for number in range(20):
-        assert dropped(ask(server, "both", [*user(f"{number}"), *chat_of(20, 250)[1:]])) == 0
+    assert dropped(ask(server, "both", chat_of(20, 250))) == 0
     assert len(upstreams["listed"].requests) > calls
 
 

@@ -3,9 +3,10 @@
 import threading
 
 from briskgate.gateway.models.remote.hedging import BURST, Hedging
+from briskgate.gateway.models.remote.upstream import TIMINGS, Upstream, choose
+from briskgate.settings import ModelEntry
 from tests.support.fake_upstream import after, chunk, event
-from tests.support.server import text, user
-from tests.support.waiting import eventually
+from tests.support.server import text
 
 
 def test_the_first_to_speak_wins_and_the_other_is_closed(front, fake):
@@ -19,8 +20,8 @@ def test_the_first_to_speak_wins_and_the_other_is_closed(front, fake):
             is_closed.set()
 
     near = fake("near")
-    far = fake("far", 0.3)
-    server = front(near.url, far.url, hedge_after_ms=100)
+    far = fake("far")
+    server = front(near.url, spare=far.url, hedge_after_ms=100)
     near.cues = [(200, {}, stalling())]
     assert text(server.chat("hi")) == "far"
     assert is_closed.wait(30)
@@ -31,11 +32,10 @@ def test_the_first_to_speak_wins_and_the_other_is_closed(front, fake):
 
 def test_a_hedge_that_is_refused_spoils_nothing_and_none_goes_to_one_that_rests(front, fake):
     near = fake("near")
-    far = fake("far", 0.6)
-    server = front(near.url, far.url, hedge_after_ms=50)
-    far.distance = 0
+    far = fake("far")
+    server = front(near.url, spare=far.url, hedge_after_ms=50)
     far.cues = [(400, {}, {}), (429, {"Retry-After": "100"}, {})]
-    near.rule = lambda _: (200, {}, after(0.2))
+    near.rule = lambda _: (200, {}, after(1))
     assert [text(server.chat("hi")) for _ in range(3)] == ["late"] * 3
     assert (len(far.requests), server.metric("hedges_won_total")) == (2, 0)
 
@@ -43,10 +43,10 @@ def test_a_hedge_that_is_refused_spoils_nothing_and_none_goes_to_one_that_rests(
 def test_a_stream_that_has_spoken_is_not_hedged(front, fake):
     def pausing():
         yield event(chunk("a"))
-        yield from after(1.2, "b")
+        yield from after(2.5, "b")
 
     near = fake("near")
-    server = front(near.url, fake("far", 0.3).url, hedge_after_ms=1000)
+    server = front(near.url, spare=fake("far").url, hedge_after_ms=2000)
     near.cues = [(200, {}, pausing())]
     assert (text(server.chat("hi")), server.metric("hedges_sent_total")) == ("ab", 0)
 
@@ -71,15 +71,20 @@ def test_auto_waits_for_the_recent_p95_unless_that_is_a_stall():
     assert hedging.admit() < 0.2
 
 
-def test_a_conversation_stays_on_one_of_upstreams_that_are_as_fast(front, fake):
-    server = front(*(fake(name, 0.05).url for name in "abc"))
-    homes = set()
-    for number in range(12):
-        messages = user(f"Chat {number}")
-        for _ in range(3):
-            said = text(server.chat("", messages=messages))
-            messages += [{"role": "assistant", "content": said}, *user("More")]
-        homes.add(tuple({each["content"] for each in messages[1::2]}))
-    assert len(homes) > 1
-    assert sum(len(each) == 1 for each in homes) >= len(homes) - 1  # a busy machine can move one
-    eventually(lambda: server.metric("num_requests_running") == 0)
+def test_a_conversation_stays_on_one_of_upstreams_that_are_as_fast():
+    model = ModelEntry(model="m", upstreams=[f"http://{name}/v1" for name in "abcd"])
+    upstreams = [Upstream(each, model) for each in model.upstreams]
+
+    def homes(*timings):
+        for upstream, seconds in zip(upstreams, timings, strict=True):
+            for _ in range(TIMINGS):
+                upstream.note_first_token(seconds)
+        return [choose(upstreams, f"chat {number}") for number in range(30)]
+
+    before = homes(0.10, 0.12, 0.14, 0.5)
+    assert set(before) == set(upstreams[:3])
+    assert homes(0.14, 0.12, 0.10, 0.5) == before
+    after_one_slowed = homes(0.5, 0.12, 0.10, 0.5)
+    assert {old for old, new in zip(before, after_one_slowed, strict=True) if old != new} == {
+        upstreams[0]
+    }

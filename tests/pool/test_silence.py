@@ -36,7 +36,7 @@ def leave(server, message, model="remote"):
 async def test_requests_that_wait_on_a_silent_upstream_get_the_others_reply(front, fake):
     silent = fake()
     silent.rule = lambda _: (200, {}, hanging())
-    server = front(silent.url, fake("good", 0.3).url)
+    server = front(silent.url, spare=fake("good").url)
     async with server.async_http() as http:
         calls = (http.post(CHAT, json={"messages": user(f"{n}")}, timeout=60) for n in range(5))
         assert list(map(text, await asyncio.gather(*calls))) == ["good"] * 5

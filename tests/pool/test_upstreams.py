@@ -105,7 +105,7 @@ async def test_more_streams_at_once_than_a_client_library_allows_by_default(pair
 
 
 def test_the_nearest_wins_until_it_fails_and_again_when_it_is_back(front, fake):
-    far, near = fake("far", 0.3), fake("near")
+    far, near = fake("far", 1.0), fake("near")
     server = front(far.url, f"http://127.0.0.1:{free_port()}", near.url)
     assert [text(server.chat("hi")) for _ in range(4)] == ["near"] * 4
     near.rule = lambda _: (502, {}, {})
@@ -153,8 +153,8 @@ def test_retry_after_is_honoured(front, fake):
     ],
 )
 def test_a_stream_that_has_begun_is_never_retried_nor_taken_for_whole(front, fake, rest):
-    one, other = fake(), fake("other", 0.3)
-    server, one.cues = front(one.url, other.url), [(200, {}, [chunk("a"), *rest])]
+    one, other = fake(), fake("other")
+    server, one.cues = front(one.url, spare=other.url), [(200, {}, [chunk("a"), *rest])]
     response = server.chat("hi", stream=True, temperature=0)
     chunks, done = events(response)
     assert (done, chunks[-1]["error"]["code"], other.requests) == (False, "upstream_failed", [])
@@ -163,9 +163,9 @@ def test_a_stream_that_has_begun_is_never_retried_nor_taken_for_whole(front, fak
 
 
 def test_one_that_answers_200_and_then_fails_is_put_out_of_use(front, fake):
-    bad, good = fake(), fake("good", 0.4)
+    bad, good = fake(), fake("good")
     server, bad.cues = (
-        front(bad.url, good.url),
+        front(bad.url, spare=good.url),
         [(200, {}, "<html>"), *[(200, {}, [chunk("a")])] * 9],
     )
     bad.cues[3] = (200, {}, "<html>")  # for the health check
