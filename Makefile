@@ -1,11 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(PATH):$(CURDIR)/.tools/bin
+# Without bytecode each process would compile every test, and idle threads of OpenBLAS would spin.
+PYTEST := env -u PYTHONDONTWRITEBYTECODE OPENBLAS_NUM_THREADS=1 $(BIN)/pytest
 
 # With a GPU, serving needs torch. Apple's processors have one.
 HAS_GPU = $(shell nvidia-smi -L >/dev/null 2>&1 || [ "$$(uname -sm)" = "Darwin arm64" ] && echo yes)
 
-.PHONY: serve torch test agents image lint docs dashboard constraints
+.PHONY: serve torch test test-slow agents image lint docs dashboard constraints
 
 # Flags go in ARGS: make serve ARGS="--port 9000"
 serve: .venv/installed$(if $(HAS_GPU),-torch)
@@ -14,9 +16,15 @@ serve: .venv/installed$(if $(HAS_GPU),-torch)
 # For other architectures, tune, prune and compare.
 torch: .venv/installed-torch
 
+# More processes than cores, since many tests mostly wait. tests/conftest.py sets the order.
 test: .venv/installed-dev
 	@scripts/get-test-programs.sh
-	scripts/test.sh $(BIN)/pytest
+	$(PYTEST) -n 4 --dist loadfile --no-loadscope-reorder -m "not slow"
+
+# For a change to the kernels, to rounding, or to the API's schema.
+test-slow: .venv/installed-dev
+	$(PYTEST) -n 2 --dist loadfile -m slow
+	scripts/test-other-kernels.sh $(BIN)/pytest
 
 # Needs Linux and npm.
 agents: .venv/installed-dev

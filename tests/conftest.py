@@ -19,12 +19,12 @@ from tests.support.server import Server
 pytest_plugins = ["tests.support.cache_dir"]
 
 # These go first, so that no process is left to finish one alone. The first compiles the kernels,
-# and the next two do not wait for that.
+# and the next three do not wait for that.
 SLOWEST = [
     "test_bit_identity.py",
-    "test_fuzz.py",
     "test_playground.py",
-    "test_accuracy.py",
+    "test_processes.py",
+    "test_reload.py",
     "test_real_models.py",
     "test_clients.py",
     "test_compare.py",

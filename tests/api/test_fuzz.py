@@ -11,9 +11,10 @@ from tests.support.mutations import mutants
 from tests.support.server import ROOT
 
 
+@pytest.mark.slow
 def test_no_request_made_from_the_openapi_document_gets_a_5xx(replica, tmp_path):
     server = replica()
-    options = "--checks not_the_servers_fault --phases coverage,fuzzing --max-examples 15 --seed 1"
+    options = "--checks not_the_servers_fault --phases coverage,fuzzing --max-examples 25 --seed 1"
     options += " --generation-database none"  # for which it would rank every example
     options += " --exclude-path /debug/profile"  # which takes as many seconds as it is asked to
     hooks = {"SCHEMATHESIS_HOOKS": "tests.support.fuzz_hooks", "PYTHONPATH": str(ROOT)}

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.support.real_model import real_model
-from tests.support.server import BRISKGATE, CHAT, SCRIPTED, UNCACHED, events, user
+from tests.support.server import CHAT, SCRIPTED, UNCACHED, events, user
 from tests.support.waiting import eventually
 
 LONG = {"messages": user("x"), "min_tokens": 900, "max_tokens": 900}
@@ -131,7 +131,7 @@ def test_ctrl_c_while_loading_leaves_nothing_behind(serve, tmp_path, cache_dir, 
     if stage != "Compiling":
         (tmp_path / "fresh/kernels").symlink_to(cache_dir / "kernels")
     flags = ("--model", real_model(), "--cache-dir", tmp_path / "fresh")
-    server = serve(*flags, wait=False, command=BRISKGATE)
+    server = serve(*flags, wait=False)
     eventually(lambda: stage in server.log, 600)
     assert server.http.get("/health").status_code == 200
     assert server.http.get("/ready").status_code == 503

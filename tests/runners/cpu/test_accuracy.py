@@ -8,6 +8,7 @@ from tests.support.real_model import require_default_model
 NF4_KL = 0.17  # of bitsandbytes' 4-bit form, on SmolLM2-135M
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [DEFAULT_MODEL, "distilbert/distilgpt2"])
 def test_real_models_stay_close_to_float32_in_a_fraction_of_its_bytes(model, cache_dir):
     if model == DEFAULT_MODEL:

@@ -125,6 +125,7 @@ def test_kernels_are_loaded_not_compiled_the_second_time(cache_dir, tmp_path, mo
     assert np.std(all_logits(load_runner(write_model(tmp_path), cache_dir), [5])) > 0
 
 
+@pytest.mark.slow
 def test_products_that_were_compiled_apart_share_no_symbol(tmp_path):
     """Or a process that loads both would multiply one form of weights as if it were the other."""
     script = "import sys, pathlib; from briskgate.runners.cpu import compiler as c; "

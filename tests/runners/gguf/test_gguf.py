@@ -56,6 +56,7 @@ def test_each_family_has_the_logits_of_the_model_that_was_converted(family, tmp_
     assert ("Q8_0" in runners[2].facts.weight_types) == (family != "gpt2")
 
 
+@pytest.mark.slow  # for compiling the product of each type
 @pytest.mark.parametrize("kind", KEPT)
 def test_codes_are_kept_and_a_token_is_the_same_in_any_batch(kind, tmp_path, cache_dir, caplog):
     file = unpack(f"wide-{kind}.gguf", tmp_path)
@@ -183,6 +184,7 @@ def test_only_the_file_that_is_named_is_downloaded(tmp_path, monkeypatch):
     assert find_model("a/b:Q4_K_M") == tmp_path / files[0]
 
 
+@pytest.mark.slow
 def test_it_is_served_and_drafts_with_the_same_reply(serve, tmp_path):
     model = unpack("wide-Q4_K_M.gguf", tmp_path)
     blob = unpack("wide-Q4_0.gguf", tmp_path).rename(tmp_path / "sha256-0a1b")  # as Ollama's
