@@ -139,7 +139,11 @@ def test_a_late_first_token_moves_the_request_on(start_upstream, serve_models, s
     assert response.headers["x-passed-over"] == "a[0]=timeout, a[1]=timeout, a=no_upstream"
     assert events(response)[1] if stream else text(response) == "late"
 
-    first.plans = [Plan("Done.", "A slow thought.", pace=0.2)]
+
+def test_a_thought_counts_as_a_first_token(start_upstream, serve_models):
+    first, last = start_upstream("openai"), start_upstream("gemini")
+    server = serve_models(on("a", first, fallback="b", first_token_timeout_ms=2500), on("b", last))
+    first.plans = [Plan("Done.", "A slow thought.", pace=1)]  # it thinks at 1 s, and speaks at 3
     assert text(server.chat("Hi", model="a")) == "Done."
 
 
