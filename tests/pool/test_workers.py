@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.support.real_model import real_model
-from tests.support.server import CHAT, SCRIPTED, UNCACHED, events, user
+from tests.support.server import CHAT, SCRIPTED, UNCACHED, cached_tokens, events, user
 from tests.support.waiting import eventually
 
 LONG = {"messages": user("x"), "min_tokens": 900, "max_tokens": 900}
@@ -48,10 +48,7 @@ def test_load_spreads_over_workers_and_a_chat_stays_with_its_history(serve_scrip
         eventually(lambda: [worker["running"] for worker in server.workers()] == [2, 2])
     eventually(server.is_idle)
     for chat in chats:
-        reply = server.http.post(
-            CHAT, json={"messages": chat + user("more"), "max_tokens": 1}
-        ).json()
-        assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] > 100
+        assert cached_tokens(server.chat("", messages=chat + user("more"), max_tokens=1)) > 100
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="this system has no CPU affinity")
